@@ -1,0 +1,1 @@
+"""Flattening, splitting and joining nested values. Pure functions."""

@@ -1,0 +1,47 @@
+"""The kinds of value that mean the same in every replica."""
+
+import sys
+from enum import Enum
+from types import BuiltinFunctionType, EllipsisType, FunctionType, NoneType
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+_ATOMS = (
+    *(NoneType, bool, int, float, complex, str, bytes, range, EllipsisType, Enum, type),
+    *(np.number, np.bool_, torch.dtype, torch.device, torch.memory_format, torch.layout),
+)
+
+
+def is_atom(value: object) -> bool:
+    """Whether a value is immutable and hashable, and holds nothing that is not."""
+    return isinstance(value, _ATOMS) or (isinstance(value, FunctionType | BuiltinFunctionType) and _is_global(value))
+
+
+def _is_global(function: FunctionType | BuiltinFunctionType) -> bool:
+    module = function.__module__
+    return module != "__main__" and getattr(sys.modules.get(module), function.__name__, None) is function
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    """Whether a tensor is no more than a strided view of CPU memory."""
+    return (
+        type(tensor) in (Tensor, nn.Parameter)
+        and tensor.is_cpu
+        and tensor.layout == torch.strided
+        and not (tensor.is_quantized or tensor.is_nested)
+    )
+
+
+def is_portable(leaf: object) -> bool:
+    return is_ordinary(leaf) if isinstance(leaf, Tensor) else is_atom(leaf)
+
+
+def describe(leaf: object) -> str:
+    """What keeps a leaf from being portable."""
+    if not isinstance(leaf, Tensor) or type(leaf) not in (Tensor, nn.Parameter):
+        return f"of type {type(leaf).__name__}"
+    if not leaf.is_cpu:
+        return f"on {leaf.device}"
+    return "quantized" if leaf.is_quantized else "nested" if leaf.is_nested else f"of layout {leaf.layout}"

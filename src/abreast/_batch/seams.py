@@ -1,0 +1,72 @@
+"""How a whole value relates to the replicas' parts of it.
+
+A seam's `spread` and `join` are each other's transpose. So the seam that joins an output also spreads its gradient,
+the seam that spreads an argument also joins its gradient, and so on to any order.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+
+def share_sizes(rows: int, replicas: int) -> tuple[int, ...]:
+    """Rows for each replica that gets any, as even as can be. The caller has other work, so it gets no extra row."""
+    active = min(rows, replicas)
+    size, extra = divmod(rows, active)
+    return (size,) * (active - extra) + (size + 1,) * extra
+
+
+class Cut(NamedTuple):
+    """The parts lie side by side along an axis."""
+
+    axis: int
+    sizes: tuple[int, ...]
+
+    def spread(self, whole: Tensor) -> Sequence[Tensor]:
+        if whole.layout != torch.strided:
+            whole = whole.to_dense()
+        return whole.split_with_sizes(self.sizes, self.axis)
+
+    def join(self, parts: Sequence[Tensor | None]) -> Tensor | None:
+        """A missing part counts as zeros."""
+        present = [part.to_dense() if part.is_sparse else part for part in parts if part is not None]
+        if len(present) == len(parts):
+            return torch.cat(present, self.axis)
+        if not present:
+            return None
+        shape = list(present[0].shape)
+        shape[self.axis] = sum(self.sizes)
+        whole = present[0].new_zeros(shape)
+        for place, part in zip(self.spread(whole), parts, strict=True):
+            if part is not None:
+                place.add_(part)
+        return whole
+
+
+class Blend(NamedTuple):
+    """The whole is a weighted sum of the parts."""
+
+    weights: tuple[float, ...]
+
+    @classmethod
+    def sum(cls, shares: Sequence[int]) -> "Blend":
+        return cls((1,) * len(shares))
+
+    @classmethod
+    def mean(cls, shares: Sequence[int]) -> "Blend":
+        rows = sum(shares)
+        return cls(tuple(share / rows for share in shares))
+
+    def spread(self, whole: Tensor) -> Sequence[Tensor]:
+        return [whole if weight == 1 else whole * weight for weight in self.weights]
+
+    def join(self, parts: Sequence[Tensor | None]) -> Tensor | None:
+        """A missing part counts as zeros."""
+        terms = [part * weight for part, weight in zip(parts, self.weights, strict=True) if part is not None]
+        terms.sort(key=lambda term: term.is_sparse)  # torch adds sparse to dense, but not dense to sparse.
+        return sum(terms[1:], terms[0]) if terms else None
+
+
+Seam: TypeAlias = Cut | Blend

@@ -1,0 +1,148 @@
+"""The replicas of one snapshot, driven together through forward and backward passes."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from itertools import compress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._batch.arguments import Batch
+from .._batch.seams import Blend, Seam
+from .._errors import USE_A_SUBMODULE, CannotSplit
+from .._links.gradients import Board
+from .._links.peers import Peers
+from .._mirror.watch import Edits
+from .._private_torch import versions
+from .._replica.messages import Backward, Backwarded, Forward, Forwarded, Update
+from .._replica.replica import Replica, Tape
+from .._workers.crew import Crew
+from .original import Original
+
+
+class Kept:
+    """The number under which the workers keep something. They drop it once this object is dropped."""
+
+    def __init__(self, crew: Crew, replicas: int) -> None:
+        self.number = crew.new_number()
+        weakref.finalize(self, crew.forget, self.number, replicas).atexit = False
+
+
+class Graph(NamedTuple):
+    """The replicas' tapes of one pass, and how its inputs and outputs relate to their parts."""
+
+    tape: Tape
+    kept: Kept
+    shares: tuple[int, ...]
+    input_seams: list[Seam]
+    """For the inputs besides the trainable weights."""
+    output_seams: dict[int, Seam]
+    """For the outputs that require grad, by their index."""
+
+
+class Gradients(NamedTuple):
+    values: list[Tensor | None]
+    """For the trainable weights, then the other inputs."""
+    writes: Edits
+    graph: Graph | None
+    """With `create_graph`: from the same inputs, and the seeds that require grad, to `values`."""
+
+
+class Ensemble:
+    def __init__(self, crew: Crew, original: Original, replicas: int, rehearsal: torch.dtype | None = None) -> None:
+        self.crew = crew
+        self.original = original
+        self._kept = Kept(crew, replicas)
+        self._versions = versions(original.tensors)
+        self._updates = [Update(Edits(), set()) for _ in range(replicas)]
+        # A rehearsal may be at a higher precision, and must not leave the crew's board that much larger.
+        local, remote = original.loads(crew.board if rehearsal is None else Board.create(), rehearsal)
+        crew.remember(original.classes_sent_by_value())
+        self.local: Replica = crew.run(lambda _: Replica(local), [remote] * (replicas - 1), None, self._kept.number)[0]
+
+    def queue(self, edits: Edits) -> None:
+        """Have each replica make these edits before its next pass."""
+        for update in self._updates:
+            update.edits.update(edits)
+
+    def forward(
+        self, batch: Batch, shares: tuple[int, ...], pooled: bool, seeds: Sequence[int | None]
+    ) -> tuple[list[Forwarded], Graph]:
+        """Each replica's reply, valid until the next pass, and a graph whose `output_seams` are yet to be filled."""
+        trainable, differentiable = self.original.trainable(), batch.differentiable
+        self.original.memory.refresh()
+        requests = [
+            Forward(update, trainable, batch.structure, leaves, differentiable, pooled, seed)
+            for update, leaves, seed in zip(self._pending_updates(), batch.split(shares), seeds, strict=False)
+        ]
+        kept = Kept(self.crew, len(shares))
+        replies, tape = self._run(lambda peers: self.local.forward(requests[0], peers), requests, self._kept, kept)
+        return replies, Graph(tape, kept, shares, [batch.seam(index, shares) for index in differentiable], {})
+
+    def backward(self, graph: Graph, seeds: Sequence[Tensor | None], keep_graph: bool, create_graph: bool) -> Gradients:
+        """`seeds` are the gradients of the outputs in `graph.output_seams`."""
+        replicas, seams = len(graph.shares), list(graph.output_seams.values())
+        columns = [
+            [None] * replicas if seed is None else seam.spread(seed.detach())
+            for seed, seam in zip(seeds, seams, strict=True)
+        ]
+        differentiable = tuple(
+            i for i, seed in enumerate(seeds) if create_graph and seed is not None and seed.requires_grad
+        )
+        total = self.local.gradient_sum(graph.tape.trainable, replicas)
+        slot = total.reserve()
+        requests = [
+            Backward(update, list(parts), tuple(graph.output_seams), keep_graph, create_graph, differentiable, slot)
+            for update, parts in zip(self._pending_updates(), zip(*columns, strict=True), strict=False)
+        ]
+        kept = Kept(self.crew, replicas) if create_graph else None
+        replies: list[Backwarded]
+        replies, tape = self._run(
+            lambda peers: self.local.backward(graph.tape, requests[0], peers), requests, graph.kept, kept
+        )
+
+        values = total.collect(slot, replies[0].summed)
+        for index in {index for reply in replies for index in reply.sparse}:
+            parts = [values[index], *(reply.sparse.get(index) for reply in replies)]
+            values[index] = Blend((1,) * len(parts)).join(parts)
+        value_seams = [*[Blend.sum(graph.shares)] * len(values), *graph.input_seams]
+        values += [seam.join([reply.inputs[i] for reply in replies]) for i, seam in enumerate(graph.input_seams)]
+        writes = self.agreed([reply.writes for reply in replies])
+        if kept is None:
+            return Gradients(values, writes, None)
+        requires_grad = map(any, zip(*(reply.differentiable for reply in replies), strict=True))
+        input_seams = [*graph.input_seams, *(seams[index] for index in differentiable)]
+        output_seams = dict(compress(enumerate(value_seams), requires_grad))
+        return Gradients(values, writes, Graph(tape, kept, graph.shares, input_seams, output_seams))
+
+    def agreed(self, writes: Sequence[Edits]) -> Edits:
+        """What the replicas wrote to the model, which must be the same in all."""
+        first = writes[0]
+        for other in writes[1:]:
+            if other != first:
+                attributes = [key for key, _ in first.attributes.items() ^ other.attributes.items()]
+                contents = [
+                    self.original.tensors[index] for index, _ in first.contents.items() ^ other.contents.items()
+                ]
+                names = [self.original.name_of_attribute(*key) for key in attributes]
+                name = min([*names, *map(self.original.name_of_tensor, contents)])
+                raise CannotSplit(f"forward() writes a value to {name} that depends on the rows", USE_A_SUBMODULE)
+        return first
+
+    def _pending_updates(self) -> list[Update]:
+        now = versions(self.original.tensors)
+        if now != self._versions:
+            edited = [index for index, (a, b) in enumerate(zip(now, self._versions, strict=True)) if a != b]
+            for update in self._updates:
+                update.edited_tensors.update(edited)
+            self._versions = now
+        return self._updates
+
+    def _run(
+        self, local: Callable[[Peers], Any], requests: Sequence[Forward | Backward], subject: Kept, product: Kept | None
+    ) -> tuple[list[Any], Any]:
+        (reply, tape), *others = self.crew.run(local, requests[1:], subject.number, product and product.number)
+        # Only now: a pass that fails may not have reached every replica, and an update does no harm twice.
+        self._updates[: len(requests)] = [Update(Edits(), set()) for _ in requests]
+        return [reply, *others], tape

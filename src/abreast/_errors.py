@@ -1,0 +1,44 @@
+"""The warning and the errors that abreast raises."""
+
+
+class NotSplitWarning(UserWarning):
+    """A call gave the plain model's result, but ran whole in the calling process. The message says why."""
+
+
+class WorkerError(RuntimeError):
+    """A worker process died or stopped answering. The next call starts new workers."""
+
+
+class CannotSplit(Exception):
+    """Abandons a split call, so that it is done whole. Users see it as a `NotSplitWarning`.
+
+    `cause` holds nothing that varies from call to call, since each cause is warned about once; such figures go in
+    `detail`. `passing` says that the obstacle may be gone on a later call of the same kind.
+    """
+
+    def __init__(self, cause: str, way_out: str, detail: str = "", passing: bool = False) -> None:
+        super().__init__(cause, way_out, detail, passing)
+        self.cause = cause
+        self.way_out = way_out
+        self.detail = detail
+        self.passing = passing
+
+    def __str__(self) -> str:
+        detail = f" ({self.detail})" if self.detail else ""
+        return f"{self.cause}{detail}. {self.way_out}"
+
+
+USE_A_SUBMODULE = "Move that step out of forward(), or parallelize a submodule that does not contain it."
+
+
+def not_rebuilt(what: str, error: Exception) -> CannotSplit:
+    return CannotSplit(
+        f"{what} could not be unpickled for a replica",
+        "Make sure that a new interpreter can import its classes, or define them in the script.",
+        summarize(error),
+    )
+
+
+def summarize(error: BaseException) -> str:
+    """An exception's type and the first line of its message."""
+    return f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"

@@ -1,0 +1,1 @@
+"""Copying a model around other tensors, and noticing when it changes."""

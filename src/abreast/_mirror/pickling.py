@@ -1,0 +1,161 @@
+"""Pickling a model without its tensors, for another process or for a copy in this one."""
+
+import copyreg
+import io
+import pickle
+import weakref
+from collections import OrderedDict
+from collections.abc import Sequence
+from types import CellType, FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from .._batch.leaves import is_atom
+from .._private_torch import HOOK_TABLES
+from .overrides import Overrides
+
+
+class _ModelPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, root: nn.Module) -> None:
+        self.file = io.BytesIO()
+        super().__init__(self.file, pickle.HIGHEST_PROTOCOL)
+        self._root = root
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, nn.Module):
+            return self._reduce_module(obj)
+        if type(obj) is weakref.ref and obj() is not None:
+            return weakref.ref, (obj(),)
+        return super().reducer_override(obj)
+
+    def _reduce_module(self, module: nn.Module) -> Any:
+        is_root = module is self._root
+        if overrides := Overrides.of(module):
+            module = overrides.plain_twin(unwrapped=is_root)
+        # A parametrized module refuses pickling only because its class has no name to import it by.
+        reduced: Any = (
+            (copyreg.__newobj__, (type(module),), vars(module))  # type: ignore[attr-defined]
+            if parametrize.is_parametrized(module)
+            else module.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        )
+        if is_root and len(reduced) > 2 and isinstance(reduced[2], dict):
+            # The root's own hooks run around the split call, on the whole batch.
+            return *reduced[:2], reduced[2] | {table: OrderedDict() for table in HOOK_TABLES}, *reduced[3:]
+        return reduced
+
+
+class Surveyor(_ModelPickler):
+    """Pickles for another process, and lists the tensors and other objects that the model reaches on the way."""
+
+    def __init__(self, root: nn.Module) -> None:
+        super().__init__(root)
+        self.tensors: list[Tensor] = []
+        self.objects: list[Any] = []
+        self.indices: dict[int, int] = {}
+        self._met: set[int] = set()
+
+    def persistent_id(self, obj: Any) -> int | None:
+        if isinstance(obj, Tensor):
+            if id(obj) not in self.indices:
+                self.indices[id(obj)] = len(self.tensors)
+                self.tensors.append(obj)
+            return self.indices[id(obj)]
+        if id(obj) not in self._met and _can_change(obj):
+            self._met.add(id(obj))
+            self.objects.append(obj)
+        return None
+
+
+def _can_change(obj: object) -> bool:
+    return isinstance(obj, type) or not (type(obj) is tuple or is_atom(obj))
+
+
+class Cloner(_ModelPickler):
+    """Pickles for this process: classes and globals are referred to, never copied.
+
+    Loading a `Surveyor`'s pickle here instead would rewrite the methods of every class that the script defines.
+    """
+
+    def __init__(self, root: nn.Module, indices: dict[int, int]) -> None:
+        super().__init__(root)
+        self.kept: list[Any] = []
+        self.tensors_met: set[int] = set()
+        self._indices = indices
+        self._copied: dict[int, Any] = {}
+        self._copying = True
+
+    def stop_copying(self) -> None:
+        """From now on, refer to every object that has not been copied already."""
+        self._copying = False
+
+    def persistent_id(self, obj: Any) -> int | None:
+        """A tensor's index, or the complement of an index into `kept`."""
+        if isinstance(obj, Tensor) and id(obj) in self._indices:
+            if self._copying:
+                self.tensors_met.add(self._indices[id(obj)])
+            return self._indices[id(obj)]
+        if id(obj) in self._copied or type(obj) in (tuple, str, int, float, bool, bytes, type(None)):
+            return None
+        if self._copying and not _is_identity(obj):
+            self._copied[id(obj)] = obj
+            return None
+        self.kept.append(obj)
+        return ~(len(self.kept) - 1)
+
+    def reducer_override(self, obj: Any) -> Any:
+        # A closure may hold the model or its parts, and the copy's must hold the copy's.
+        if isinstance(obj, FunctionType):
+            cells = {index: cell.cell_contents for index, cell in enumerate(obj.__closure__ or ()) if _is_set(cell)}
+            state = cells, obj.__defaults__, obj.__kwdefaults__
+            return _empty_function, (_Original(obj),), state, None, None, _fill_function
+        return super().reducer_override(obj)
+
+
+class _Original:
+    def __init__(self, function: FunctionType) -> None:
+        self.function = function
+
+
+def _is_identity(obj: object) -> bool:
+    """Whether a copy of `obj` would be no use, or not the same thing. A bare `object()` is a sentinel."""
+    if isinstance(obj, FunctionType):
+        return is_atom(obj) or not (obj.__closure__ or obj.__defaults__ or obj.__kwdefaults__)
+    return isinstance(obj, type | ModuleType | Tensor | _Original) or type(obj) is object
+
+
+def _is_set(cell: CellType) -> bool:
+    try:
+        cell.cell_contents  # noqa: B018
+    except ValueError:
+        return False
+    return True
+
+
+def _empty_function(original: _Original) -> FunctionType:
+    function = original.function
+    cells = tuple(CellType() for _ in function.__closure__ or ())
+    duplicate = FunctionType(function.__code__, function.__globals__, function.__name__, None, cells)
+    vars(duplicate).update(vars(function))
+    return duplicate
+
+
+def _fill_function(function: FunctionType, state: tuple[dict[int, Any], Any, Any]) -> None:
+    cells, function.__defaults__, function.__kwdefaults__ = state
+    for index, cell in enumerate(function.__closure__ or ()):
+        if index in cells:
+            cell.cell_contents = cells[index]
+
+
+class Loader(pickle.Unpickler):
+    """Loads, one `load` for each `dump`, what a `Surveyor` or a `Cloner` pickled, built around other tensors."""
+
+    def __init__(self, pickled: bytes, tensors: Sequence[Tensor], kept: Sequence[Any]) -> None:
+        super().__init__(io.BytesIO(pickled))
+        self._tensors = tensors
+        self._kept = kept
+
+    def persistent_load(self, index: int) -> Any:
+        return self._tensors[index] if index >= 0 else self._kept[~index]

@@ -1,0 +1,96 @@
+"""The variables outside a model that its code reads: globals and closures."""
+
+import dis
+import sys
+from collections.abc import Iterator, MutableMapping
+from functools import lru_cache
+from types import CodeType, FunctionType
+from typing import Any
+
+_UNSET = object()
+
+
+class Variables(MutableMapping[str, Any]):
+    """A live view of some of a module's globals. One that does not exist reads as a placeholder."""
+
+    def __init__(self, namespace: dict[str, Any], names: frozenset[str]) -> None:
+        self._namespace = namespace
+        self._names = sorted(names)
+
+    def __getitem__(self, name: str) -> Any:
+        return self._namespace.get(name, _UNSET)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if value is _UNSET:
+            self._namespace.pop(name, None)
+        else:
+            self._namespace[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        self[name] = _UNSET
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+class Closure(Variables):
+    """A live view of a function's closure."""
+
+    def __init__(self, function: FunctionType) -> None:
+        self._cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+        self._names = list(self._cells)
+
+    def __getitem__(self, name: str) -> Any:
+        try:
+            return self._cells[name].cell_contents
+        except ValueError:
+            return _UNSET
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if value is _UNSET:
+            del self._cells[name].cell_contents
+        else:
+            self._cells[name].cell_contents = value
+
+
+def scopes_of(functions: list[FunctionType]) -> list[Variables]:
+    """The closures of some functions, and the globals that they name."""
+    namespaces = {id(function.__globals__): function.__globals__ for function in functions}
+    names = dict.fromkeys(namespaces, frozenset[str]())
+    for function in functions:
+        names[id(function.__globals__)] |= _global_names(function.__code__)
+    closures = [Closure(f) for f in functions if set(f.__code__.co_freevars) - {"__class__"}]
+    return [*(Variables(namespaces[key], names[key]) for key in namespaces if names[key]), *closures]
+
+
+@lru_cache(maxsize=4096)
+def _global_names(code: CodeType) -> frozenset[str]:
+    own = [step.argval for step in dis.get_instructions(code) if step.opname.endswith("_GLOBAL")]
+    return frozenset(own).union(*(_global_names(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
+
+
+def is_importable(definition: type | FunctionType) -> bool:
+    """Whether another process finds this class or function by its name. Otherwise it is sent by value."""
+    found: Any = sys.modules.get(definition.__module__)
+    for name in definition.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is definition and definition.__module__ != "__main__"
+
+
+def imported_scopes(objects: list[Any]) -> list[Any]:
+    """The attributes of the user's own imported classes among `objects`, and the globals that their methods name.
+
+    A worker imports these afresh, so it never sees a change to them.
+    """
+    classes = {base for obj in objects if isinstance(obj, type) for base in obj.__mro__ if _is_users_import(base)}
+    methods = [member for cls in classes for member in vars(cls).values() if isinstance(member, FunctionType)]
+    return [*map(vars, classes), *scopes_of(methods)]
+
+
+def _is_users_import(cls: type) -> bool:
+    file = getattr(sys.modules.get(cls.__module__), "__file__", None)
+    installed = cls.__module__.partition(".")[0] in {"torch", *sys.stdlib_module_names} or "-packages" in str(file)
+    return file is not None and not installed and is_importable(cls)

@@ -1,0 +1,97 @@
+"""A model as it is at one moment, from which replicas are built."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from .._batch.leaves import describe, is_ordinary
+from .._errors import CannotSplit, not_rebuilt, summarize
+from .names import Names
+from .pickling import Cloner, Loader, Surveyor
+from .tensors import TensorSpec, first_users, is_weight
+
+
+class Recipe(NamedTuple):
+    """A pickled model that lacks only its tensors."""
+
+    pickled: bytes
+    kept: Sequence[Any] = ()
+    """The objects of this process that the pickle refers to. A recipe for another process has none."""
+
+    def build(self, tensors: Sequence[Tensor]) -> tuple[nn.Module, list[Any]]:
+        """The model, and its counterpart of each of the snapshot's `objects`."""
+        loader = Loader(self.pickled, tensors, self.kept)
+        try:
+            model, tensor_attributes, objects = loader.load(), loader.load(), loader.load()
+        except Exception as error:
+            raise not_rebuilt("the model", error) from None
+        for tensor, attributes in zip(tensors, tensor_attributes, strict=False):
+            vars(tensor).update(attributes)
+        return model, list(objects)
+
+
+class Snapshot:
+    """Everything that `model` reaches: its attributes, and for code that is sent by value, the globals it names.
+
+    `objects` and `tensors` are the model's own, and their order is the same in every replica. If the model cannot
+    be sent, `obstacle` says why, and the lists hold what was reached: enough to notice the user removing it.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        surveyor = Surveyor(model)
+        self.objects: list[Any] = surveyor.objects
+        self.tensors: list[Tensor] = surveyor.tensors
+        self.obstacle: CannotSplit | None = None
+        try:
+            self._pickle(model, surveyor)
+        except Exception as error:
+            self.obstacle = CannotSplit(
+                f"{self.names.of(self.objects[-1], 'the model')} cannot be sent to another process",
+                "Keep it outside the model, or leave it out in __getstate__.",
+                summarize(error),
+            )
+        else:
+            self.obstacle = self._unusual_tensor()
+
+    def _pickle(self, model: nn.Module, surveyor: Surveyor) -> None:
+        surveyor.dump(model)
+        tensor_attributes = [vars(tensor) for tensor in self.tensors]
+        surveyor.dump(tensor_attributes)
+        objects = tuple(self.objects)
+        surveyor.dump(objects)
+        self.objects = list(objects)
+        self.for_workers = Recipe(surveyor.file.getvalue())
+
+        cloner = Cloner(model, surveyor.indices)
+        cloner.dump(model)
+        cloner.dump(tensor_attributes)
+        cloner.stop_copying()
+        cloner.dump(objects)
+        self.for_this_process = Recipe(cloner.file.getvalue(), cloner.kept)
+        # A weight that is reached only through a global is not the model's: replica 0 would use the original.
+        self.weights = [index for index in sorted(cloner.tensors_met) if is_weight(self.tensors[index])]
+
+    def _unusual_tensor(self) -> CannotSplit | None:
+        for tensor in self.tensors:
+            if is_ordinary(tensor) and not (tensor.is_conj() or tensor.is_neg()):
+                continue
+            name = self.names.of(tensor, "a tensor of the model")
+            if nn.parameter.is_lazy(tensor):
+                return CannotSplit(f"{name} is lazy and has no shape yet", "Later calls can be split.", passing=True)
+            kind = "a lazily conjugated view" if is_ordinary(tensor) else describe(tensor)
+            return CannotSplit(f"{name} is {kind}", "Workers can share only plain, dense CPU tensors.", passing=True)
+        return None
+
+    @cached_property
+    def names(self) -> Names:
+        return Names(self.objects)
+
+    def shared_tensors(self) -> list[int]:
+        """The tensors on a weight's memory. Replicas read that in place, and get a copy of every other tensor."""
+        storages = {tensor.untyped_storage() for tensor in self.tensors if is_weight(tensor)}
+        return [index for index, tensor in enumerate(self.tensors) if tensor.untyped_storage() in storages]
+
+    def specs(self) -> list[TensorSpec]:
+        return list(map(TensorSpec.of, self.tensors, first_users(self.tensors)))

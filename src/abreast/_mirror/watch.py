@@ -1,0 +1,231 @@
+"""Noticing what has changed in a model since it was last looked at, cheaply enough to do on every call.
+
+The caller watches the model, to keep the replicas up to date. Each replica watches its copy, to learn what
+`forward` wrote.
+"""
+
+import pickle
+import random
+from array import array
+from collections import OrderedDict, deque
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import chain, compress
+from operator import is_, not_
+from types import FunctionType, MappingProxyType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._batch.leaves import is_atom, is_ordinary
+from .scopes import Closure, Variables, is_importable, scopes_of
+from .tensors import bytes_of, first_users, is_weight
+
+_MISSING = object()
+_NO_STATE_IN_ATTRIBUTES = (ModuleType, FunctionType, MethodType, OrderedDict, Variables, Closure)
+_GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.BitGenerator)
+
+
+@dataclass
+class Edits:
+    """Changes that can be carried from one copy of a model to another without a new snapshot."""
+
+    attributes: dict[tuple[int, str], Any] = field(default_factory=dict)
+    """New flags, numbers and strings, by the index of their object and their name."""
+    contents: dict[int, bytes] = field(default_factory=dict)
+    """The new bytes of buffers, by the index of the first tensor on their storage."""
+
+    def update(self, later: "Edits") -> None:
+        self.attributes.update(later.attributes)
+        self.contents.update(later.contents)
+
+
+class Change(NamedTuple):
+    holder: Any
+    """The object or tensor that changed, or `None` for a global or a closure."""
+    key: Any = None
+    """The attribute, item or variable that changed, unless `holder` changed as a whole."""
+    before: Any = _MISSING
+    after: Any = _MISSING
+
+
+@dataclass
+class Changes:
+    edits: Edits = field(default_factory=Edits)
+    edited: list[Change] = field(default_factory=list)
+    """The attributes in `edits`, with their earlier values."""
+    others: list[Change] = field(default_factory=list)
+    """What `edits` cannot express."""
+
+
+class _Place(NamedTuple):
+    """Something that holds references, all of which are compared by identity."""
+
+    entries: Any
+    holder: Any
+    instance: int | None = None
+    """The index of the object whose `__dict__` this is."""
+
+
+class Watch:
+    """Watches the containers and attributes among `objects`, and `tensors`. `shared` ones' contents are not read."""
+
+    def __init__(self, objects: Sequence[Any], tensors: Sequence[Tensor], shared: Collection[int]) -> None:
+        self._objects = objects
+        places = {id(place.entries): place for place in reversed(list(_places(objects)))}
+        self._places = list(places.values())
+        self._opaque = [obj for obj in objects if _has_hidden_state(obj)]
+        self._tensors = [tensor for tensor in tensors if is_ordinary(tensor)]
+        self._constants = [tensor for tensor in self._tensors if not is_weight(tensor)]
+        self._storages = {}
+        if len(self._tensors) == len(tensors):
+            self._storages = {i: tensors[i].untyped_storage() for i in set(first_users(tensors)).difference(shared)}
+        self.accept()
+
+    def accept(self) -> None:
+        """Take the model as it is now for the state to compare with."""
+        self._accept_references()
+        self._states = list(map(_hidden_state, self._opaque))
+        self._geometry = self._read_geometry()
+        self._memory = {index: bytes_of(storage) for index, storage in self._storages.items()}
+        self._contents = {index: bytes(memory) for index, memory in self._memory.items()}
+
+    def _accept_references(self) -> None:
+        # Most of a module's dicts are hook tables that stay empty.
+        self._empty = [place.entries for place in self._places if not place.entries]
+        self._filled = [place.entries for place in self._places if place.entries]
+        self._iterables = self._filled + [entries.values() for entries in self._filled if isinstance(entries, Mapping)]
+        self._lengths = list(map(len, self._filled))
+        self._references = list(chain.from_iterable(self._iterables))
+        self._saved = {id(entries): _contents_of(entries) for entries in self._filled}
+
+    def _read_geometry(self) -> tuple[list[Any], list[bool]]:
+        geometry = [(tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype) for tensor in self._tensors]
+        return geometry, [tensor.requires_grad for tensor in self._constants]
+
+    def changes(self) -> Changes:
+        changes = Changes()
+        if not self._references_are_same():
+            for place in self._places:
+                self._compare(place, changes)
+            if not (changes.edited or changes.others):
+                self._accept_references()  # Only equal values were assigned.
+        for obj, state in zip(self._opaque, self._states, strict=True):
+            if _hidden_state(obj) != state:
+                changes.others.append(Change(obj))
+        if (geometry := self._read_geometry()) != self._geometry:
+            for tensors, now, before in zip((self._tensors, self._constants), geometry, self._geometry, strict=True):
+                changes.others += [Change(tensor) for tensor, a, b in zip(tensors, now, before, strict=True) if a != b]
+        else:  # Otherwise the memory may be gone.
+            changes.edits.contents = self.changed_contents()
+        return changes
+
+    def changed_contents(self) -> dict[int, bytes]:
+        # `startswith` is a memcmp, with no copy and no trouble with NaN.
+        same = map(bytes.startswith, self._contents.values(), self._memory.values())
+        return {index: bytes(self._memory[index]) for index in compress(self._memory, map(not_, same))}
+
+    def _references_are_same(self) -> bool:
+        return (
+            not any(self._empty)
+            and list(map(len, self._filled)) == self._lengths
+            and all(map(is_, chain.from_iterable(self._iterables), self._references))
+        )
+
+    def _compare(self, place: _Place, changes: Changes) -> None:
+        entries, before = place.entries, self._saved.get(id(place.entries), {})
+        if not isinstance(entries, Mapping):
+            if len(entries) != len(before) or not all(map(is_, entries, before)):
+                changes.others.append(Change(place.holder))
+            return
+        keys = [key for key, value in entries.items() if before.get(key, _MISSING) is not value]
+        keys += [key for key in before if key not in entries]
+        if not keys and place.holder is entries and list(entries) != list(before):
+            changes.others.append(Change(place.holder))
+        for key in keys:
+            change = Change(place.holder, key, before.get(key, _MISSING), entries.get(key, _MISSING))
+            between_atoms = is_atom(change.before) and is_atom(change.after)
+            if between_atoms and type(change.before) is type(change.after) and change.before == change.after:
+                continue
+            if between_atoms and place.instance is not None:
+                changes.edits.attributes[place.instance, key] = change.after
+                changes.edited.append(change)
+            elif key not in ("__slotnames__", "__annotations__"):  # Python adds these to classes by itself.
+                changes.others.append(change)
+
+    def apply(self, edits: Edits) -> None:
+        """Make edits that were seen in another copy. They do not count as changes."""
+        for (instance, name), value in edits.attributes.items():
+            vars(self._objects[instance])[name] = value
+        if edits.attributes:
+            self._accept_references()
+        for index, contents in edits.contents.items():
+            # Not through `_memory`, which is known to be valid only right after `changes`.
+            bytes_of(self._storages[index])[:] = self._contents[index] = contents
+
+    def undo(self, changes: Changes) -> None:
+        """Put back the references and contents that have changed."""
+        for change in changes.edited:
+            vars(change.holder)[change.key] = change.before
+        for index in changes.edits.contents:
+            self._memory[index][:] = self._contents[index]
+        if changes.others:
+            for place in self._places:
+                _put_back(place.entries, self._saved.get(id(place.entries), {}))
+
+
+def _places(objects: Sequence[Any]) -> Iterator[_Place]:
+    for index, obj in enumerate(objects):
+        if isinstance(obj, dict | list | set | deque | Variables):
+            yield _Place(obj, None if isinstance(obj, Variables) else obj)
+        if isinstance(obj, type):
+            if not is_importable(obj):
+                yield _Place(vars(obj), obj)
+        elif isinstance(obj, MappingProxyType):
+            yield _Place(obj, obj)
+        elif type(obj) not in _NO_STATE_IN_ATTRIBUTES and isinstance(getattr(obj, "__dict__", None), dict):
+            yield _Place(vars(obj), obj, index)
+    functions = [obj for obj in objects if isinstance(obj, FunctionType) and not is_importable(obj)]
+    for scope in scopes_of(functions):
+        yield _Place(scope, None)
+
+
+def _contents_of(entries: Any) -> Any:
+    return dict(entries.items()) if isinstance(entries, Mapping) else list(entries)
+
+
+def _put_back(entries: Any, before: Any) -> None:
+    if isinstance(entries, MappingProxyType):
+        return
+    if isinstance(entries, dict | Variables):
+        for key in [key for key in entries if key not in before]:
+            del entries[key]
+        for key, value in before.items():
+            if entries.get(key, _MISSING) is not value:
+                entries[key] = value
+    elif len(entries) != len(before) or not all(map(is_, entries, before)):
+        entries.clear()
+        (entries.update if isinstance(entries, set) else entries.extend)(before)
+
+
+def _has_hidden_state(obj: object) -> bool:
+    if isinstance(obj, np.ndarray | bytearray | array | Iterator) or isinstance(obj, _GENERATORS):
+        return True
+    return not isinstance(obj, type | tuple) and bool(getattr(type(obj), "__slots__", None))
+
+
+def _hidden_state(obj: Any) -> object:
+    if isinstance(obj, torch.Generator):
+        return obj.get_state().numpy().tobytes()
+    if isinstance(obj, np.ndarray):
+        return obj.shape, obj.tobytes()
+    if isinstance(obj, bytearray | array | Iterator) or isinstance(obj, _GENERATORS):
+        with suppress(Exception):  # The snapshot has reported that.
+            return pickle.dumps(obj)
+        return None
+    state: Any = object.__getstate__(obj)
+    slots = state[1] if isinstance(state, tuple) else {}
+    return {name: value if is_atom(value) else id(value) for name, value in slots.items()}

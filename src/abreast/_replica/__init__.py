@@ -1,0 +1,1 @@
+"""What every replica runs, in the caller and in the workers alike."""

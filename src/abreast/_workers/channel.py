@@ -1,0 +1,79 @@
+"""Frames of bytes, and descriptors, over a local socket. Every wait can be given up."""
+
+import os
+import select
+import socket
+import struct
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+
+_HEADER = struct.Struct("<Q")
+_MOST_DESCRIPTORS = 200  # The kernel takes 253 in one message.
+_CHUNK = 1 << 16
+
+TICK = 0.05
+"""Seconds between a waiting process's looks at whether to go on waiting."""
+
+Patience = Callable[[], None]
+"""Called after every `TICK` of waiting. It raises to give up."""
+
+
+class Channel:
+    def __init__(self, connection: socket.socket) -> None:
+        connection.setblocking(False)
+        self._socket = connection
+        self._unread = bytearray()
+        self._readable, self._writable = select.poll(), select.poll()
+        self._readable.register(connection, select.POLLIN)
+        self._writable.register(connection, select.POLLOUT)
+        self.descriptors: deque[int] = deque()
+        """Those received, in order. Each arrives no later than the frame that it was sent with."""
+
+    def send(self, frame: bytes, descriptors: Sequence[int], patience: Patience) -> None:
+        """Raises `ConnectionError` if the other end is closed."""
+        while len(descriptors) > _MOST_DESCRIPTORS:
+            self.send(b"", descriptors[:_MOST_DESCRIPTORS], patience)
+            descriptors = descriptors[_MOST_DESCRIPTORS:]
+        unsent = memoryview(_HEADER.pack(len(frame)) + frame)
+        while unsent:
+            try:
+                if descriptors:
+                    sent = socket.send_fds(self._socket, [unsent], descriptors)
+                else:
+                    sent = self._socket.send(unsent)
+            except BlockingIOError:
+                if not self._writable.poll(TICK * 1000):
+                    patience()
+            else:
+                unsent, descriptors = unsent[sent:], ()
+
+    def receive(self, patience: Patience, spin: float = 0.0) -> bytes:
+        """Polls for `spin` seconds before it sleeps. Raises `ConnectionError` if the other end is closed."""
+        while True:
+            if len(self._unread) >= _HEADER.size:
+                end = _HEADER.size + _HEADER.unpack_from(self._unread)[0]
+                if len(self._unread) >= end:
+                    frame = bytes(self._unread[_HEADER.size : end])
+                    del self._unread[:end]
+                    if frame:
+                        return frame
+                    continue
+            self._wait(patience, spin)
+            data, descriptors, _, _ = socket.recv_fds(self._socket, _CHUNK, _MOST_DESCRIPTORS)
+            if not data:
+                raise ConnectionResetError
+            self._unread += data
+            self.descriptors += descriptors
+
+    def _wait(self, patience: Patience, spin: float) -> None:
+        give_up = time.perf_counter() + spin
+        while not self._readable.poll(0):
+            if time.perf_counter() >= give_up:
+                while not self._readable.poll(TICK * 1000):
+                    patience()
+                return
+            os.sched_yield()
+
+    def close(self) -> None:
+        self._socket.close()

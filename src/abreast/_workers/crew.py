@@ -1,0 +1,245 @@
+"""The workers of one model, and the running of one job on all of them and on replica 0 at once."""
+
+import itertools
+import os
+import pickle
+import weakref
+from collections import deque
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from .._errors import CannotSplit, WorkerError, summarize
+from .._links.gradients import Board
+from .._links.peers import Peers
+from .._machine import threads
+from .._machine.cores import usable_cores
+from .._replica.messages import Backward, Forward, Load
+from .._settings import Settings
+from . import failures
+from .channel import TICK, Patience
+from .process import WorkerProcess
+from .protocol import Answer, Cancel, Done, Failed, Halted, Job, Offer, Surroundings
+
+_START_SECONDS = 600.0
+"""The least time allowed for a worker to import torch and the model's modules."""
+
+SPIN = 0.005
+
+
+class Crew:
+    """Also the `Peers` of replica 0: every exchange goes through here, where a disagreement or a death is seen.
+
+    A crew that has lost a worker, or was interrupted in the middle of a message, is closed for good.
+    """
+
+    rank = 0
+
+    def __init__(self, replicas: int, timeout: float) -> None:
+        self.size = replicas
+        self.board = Board.create()
+        self._timeout = timeout
+        self._cores = usable_cores()
+        self._numbers = itertools.count()
+        self._workers: list[WorkerProcess] = []
+        self.close = weakref.finalize(self, _stop, self._workers, os.getpid())
+        try:
+            for rank in range(1, replicas):
+                self._workers.append(WorkerProcess(rank, self._threads_each(replicas)))
+        except BaseException:
+            self.close()
+            raise
+        self._forgotten: list[deque[int]] = [deque() for _ in self._workers]
+        self._busy: list[WorkerProcess] = []
+        """The workers that owe the reply to a job."""
+        self._limit = timeout
+        self._failure: BaseException | None = None
+
+    @property
+    def pids(self) -> tuple[int, ...]:
+        return tuple(worker.pid for worker in self._workers)
+
+    def is_whole(self) -> bool:
+        return self.close.alive and all(worker.is_alive() for worker in self._workers)
+
+    def new_number(self) -> int:
+        return next(self._numbers)
+
+    def forget(self, number: int, replicas: int) -> None:
+        """Have the workers drop a replica or a tape with their next job. Safe in a finalizer."""
+        for forgotten in self._forgotten[: replicas - 1]:
+            forgotten.append(number)
+
+    def remember(self, classes: Sequence[type]) -> None:
+        for worker, cls in itertools.product(self._workers, classes):
+            worker.wire.remember(cls)
+
+    def run(
+        self,
+        local: Callable[[Peers], Any],
+        requests: Sequence[Load | Forward | Backward],
+        subject: int | None,
+        product: int | None,
+    ) -> list[Any]:
+        """Run `local` here and one request in each of the first workers. Returns the replies by rank.
+
+        The workers' replies hold views of memory that the next job overwrites.
+        """
+        if not self.close.alive:
+            raise WorkerError(
+                "The workers that ran this forward pass have been stopped, by a failure or by release(). "
+                "Run the forward pass again."
+            )
+        try:
+            while self._busy:  # With a job that failed elsewhere.
+                self._receive(self._busy[0])
+            self.size = len(requests) + 1
+            count = self._threads_each(self.size)
+            with threads.limited_to(count):
+                self._hand_out(requests, subject, product, count)
+                return [self._run_here(local), *map(self._reply_of, self._workers[: len(requests)])]
+        except BaseException as error:
+            if isinstance(error, Exception) and not isinstance(error, WorkerError) and self.close.alive:
+                self._cancel()
+            else:
+                self.close()
+            raise
+
+    def _threads_each(self, replicas: int) -> int:
+        return max(1, min(self._cores, torch.get_num_threads()) // replicas)
+
+    def _hand_out(
+        self, requests: Sequence[Load | Forward | Backward], subject: int | None, product: int | None, count: int
+    ) -> None:
+        loading = any(isinstance(request, Load) for request in requests)
+        self._limit = max(self._timeout, _START_SECONDS) if loading else self._timeout
+        settings, surroundings = Settings.capture(), Surroundings.capture() if loading else None
+        for worker, forgotten, request in zip(self._workers, self._forgotten, requests, strict=False):
+            forget = [forgotten.popleft() for _ in range(len(forgotten))]
+            job = Job(request, subject, product, self.size, count, settings, surroundings, forget)
+            try:
+                frame, descriptors = worker.wire.encode(job)
+            except (pickle.PicklingError, TypeError, AttributeError) as error:
+                forgotten += forget
+                way_out = "Pass tensors, numbers and containers of them."
+                raise CannotSplit("an argument cannot be sent to another process", way_out, summarize(error)) from None
+            self._send(worker, frame, descriptors)
+            self._busy.append(worker)
+
+    def _run_here(self, local: Callable[[Peers], Any]) -> Any:
+        try:
+            return local(self)
+        except Halted:
+            pass
+        except Exception as error:
+            failures.attribute(error, 0)
+            raise
+        failure, self._failure = self._failure, None
+        assert failure is not None
+        raise failure
+
+    def exchange(self, tag: Hashable, payload: bytes) -> list[bytes]:
+        workers = self._workers[: self.size - 1]
+        try:
+            payloads = [payload]
+            for worker in workers:
+                message = self._next_from(worker)
+                if not isinstance(message, Offer) or message.tag != tag:
+                    raise _different_paths()
+                payloads.append(message.payload)
+            frame = pickle.dumps(Answer(payloads))
+            for worker in workers:
+                self._send(worker, frame)
+        except BaseException as error:
+            self._failure = error
+            raise Halted from None
+        return payloads
+
+    def _reply_of(self, worker: WorkerProcess) -> Any:
+        message = self._next_from(worker)
+        if not isinstance(message, Done):
+            raise _different_paths()
+        return message.reply
+
+    def _next_from(self, worker: WorkerProcess) -> Offer | Done:
+        message = self._receive(worker)
+        if isinstance(message, Failed):
+            error = failures.unpack(message, worker.wire)
+            failures.attribute(error, worker.rank)
+            raise error
+        return message
+
+    def _cancel(self) -> None:
+        """Unblock the workers without waiting for them. The next job does that."""
+        try:
+            for worker in self._busy:
+                self._send(worker, pickle.dumps(Cancel()))
+        except WorkerError:
+            self.close()
+
+    def _send(self, worker: WorkerProcess, frame: bytes, descriptors: Sequence[int] = ()) -> None:
+        try:
+            worker.wire.channel.send(frame, descriptors, self._patience(worker))
+        except BaseException as error:
+            raise self._broken(worker, error) from None
+
+    def _receive(self, worker: WorkerProcess) -> Offer | Done | Failed:
+        try:
+            frame = worker.wire.channel.receive(self._patience(worker), SPIN)
+        except BaseException as error:
+            raise self._broken(worker, error) from None
+        try:
+            message: Offer | Done | Failed = worker.wire.decode(frame)
+        except Exception as error:
+            self._busy.remove(worker)
+            way_out = "Define the classes that forward() returns outside of it."
+            raise CannotSplit("a worker's output could not be rebuilt here", way_out, summarize(error)) from None
+        if not isinstance(message, Offer):
+            self._busy.remove(worker)
+        return message
+
+    def _broken(self, worker: WorkerProcess, error: BaseException) -> BaseException:
+        """Whatever interrupted a message, even the user's own signal handler, has left the channel unusable."""
+        error = _died(worker) if isinstance(error, ConnectionError) else error
+        self.close()
+        return error
+
+    def _patience(self, worker: WorkerProcess) -> Patience:
+        return partial(self._check, worker, itertools.count(1))
+
+    def _check(self, awaited: WorkerProcess, ticks: "itertools.count[int]") -> None:
+        for worker in self._workers[: self.size - 1]:
+            if not worker.is_alive():
+                raise _died(worker)
+        # Counted in ticks and not by the clock, which also runs while the caller is suspended.
+        if next(ticks) * TICK >= self._limit:
+            raise WorkerError(
+                f"replica {awaited.rank} (pid {awaited.pid}) did not answer for {self._limit:g} seconds, and was "
+                f"stopped. If its share needs longer, pass a larger timeout to parallelize(). {_WHAT_NOW}"
+            )
+
+
+_WHAT_NOW = "The model is unchanged. Repeat the step from its forward pass, which starts new workers."
+
+
+def _died(worker: WorkerProcess) -> WorkerError:
+    return WorkerError(f"replica {worker.rank} (pid {worker.pid}) {worker.how_it_ended()}. {_WHAT_NOW}")
+
+
+def _different_paths() -> CannotSplit:
+    return CannotSplit(
+        "the replicas did not reach the same BatchNorm layers and losses in the same order",
+        "Avoid calling those once for each row, or only for some rows or random draws.",
+        passing=True,
+    )
+
+
+def _stop(workers: list[WorkerProcess], owner: int) -> None:
+    if os.getpid() == owner:  # A forked child has a copy of this finalizer, but the workers are its parent's.
+        for worker in workers:
+            worker.kill()
+        for worker in workers:
+            worker.join()
+        workers.clear()

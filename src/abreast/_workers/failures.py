@@ -1,0 +1,59 @@
+"""Carrying an exception from a worker to the caller, with its type and traceback."""
+
+import traceback
+from contextlib import suppress
+
+from tblib import Traceback
+
+from .._errors import CannotSplit
+from .protocol import Failed
+from .wire import Wire
+
+
+def pack(error: BaseException, wire: Wire) -> Failed:
+    def pickled(obj: object) -> bytes | None:
+        with suppress(Exception):
+            return wire.encode(obj)[0]
+        return None
+
+    cause = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+    if cause is not None:  # Pickling drops the chain.
+        error.add_note("It followed:\n" + "".join(traceback.format_exception(cause)).rstrip())
+    frames = Traceback(error.__traceback__).to_dict() if error.__traceback__ else None
+    # The instance last, since any tensors that it holds stay in the outbox only until the next encoding.
+    pickled_type = pickled(type(error))
+    return Failed(pickled(error), pickled_type, type(error).__qualname__, str(error), frames)
+
+
+def unpack(failed: Failed, wire: Wire) -> BaseException:
+    error = _rebuild(failed, wire)
+    return error.with_traceback(Traceback.from_dict(failed.traceback).as_traceback() if failed.traceback else None)
+
+
+def _rebuild(failed: Failed, wire: Wire) -> BaseException:
+    error: BaseException
+    with suppress(Exception):
+        error = wire.decode(failed.pickled or b"")
+        # A constructor that takes something other than the message has just garbled it.
+        if str(error) != failed.text and len(error.args) == 1 and isinstance(error.args[0], str):
+            error.args = (failed.text,)
+        return error
+    with suppress(Exception):
+        cls = wire.decode(failed.pickled_type or b"")
+        error = cls.__new__(cls)
+        error.args = (failed.text,)
+        str(error)  # Its `__str__` may need what its constructor would have set.
+        return error
+    return RuntimeError(f"{failed.type_name}: {failed.text}")
+
+
+def attribute(error: BaseException, rank: int) -> None:
+    """Say which replica raised `error`: in its message if that is a plain string, or else in a note."""
+    if isinstance(error, CannotSplit):
+        return
+    if len(error.args) <= 1 and type(error).__str__ is BaseException.__str__ and isinstance(error, Exception):
+        message = error.args[0] if error.args else ""
+        if isinstance(message, str):
+            error.args = (f"{message} (raised in replica {rank})".lstrip(),)
+            return
+    error.add_note(f"Raised in replica {rank}.")

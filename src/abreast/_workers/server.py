@@ -1,0 +1,104 @@
+"""A worker's life: running the caller's jobs, one after another."""
+
+import gc
+import os
+import pickle
+import socket
+from collections.abc import Hashable
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from .._errors import not_rebuilt
+from .._links.segment import Segment
+from .._machine.allocator import keep_freed_memory
+from .._replica.messages import Forward, Load
+from .._replica.replica import Replica, Tape
+from . import failures
+from .channel import Channel
+from .protocol import Answer, Done, Halted, Job, Offer
+from .wire import Wire
+
+SPIN_FOR_JOB = 0.0005
+SPIN_FOR_PEERS = 0.005
+
+
+def serve(caller: int, connection: int, inbox: int, outbox: int, rank: int) -> None:
+    keep_freed_memory()
+    gc.freeze()  # Spares every full collection a walk over all that torch's import made.
+    wire = Wire(Channel(socket.socket(fileno=connection)), Segment(outbox), Segment(inbox), in_worker=True)
+    with suppress(ConnectionError):
+        _Server(caller, wire, rank).run()
+
+
+class _Server:
+    """Also the `Peers` of the replicas that it runs."""
+
+    def __init__(self, caller: int, wire: Wire, rank: int) -> None:
+        self.rank = rank
+        self.size = 0
+        self._caller = caller
+        self._wire = wire
+        self._replicas: dict[int | None, Replica] = {}
+        self._tapes: dict[int | None, tuple[Replica, Tape]] = {}
+
+    def run(self) -> None:
+        while True:
+            frame = self._wire.channel.receive(self._while_caller_lives, SPIN_FOR_JOB)
+            try:
+                job = self._decode(frame)
+                if not isinstance(job, Job):  # A `Cancel` that crossed our last reply.
+                    continue
+                self._wire.send(Done(self._do(job)), self._while_caller_lives)
+            except BaseException as error:
+                self._wire.send(failures.pack(error, self._wire), self._while_caller_lives)
+
+    def _decode(self, frame: bytes) -> object:
+        try:
+            return self._wire.decode(frame)
+        except Exception as error:
+            raise not_rebuilt("an argument", error) from None
+
+    def _do(self, job: Job) -> Any:
+        self._forget(job.forget)
+        self.size = job.replicas
+        if torch.get_num_threads() != job.threads:
+            torch.set_num_threads(job.threads)
+        if job.surroundings is not None:
+            job.surroundings.adopt()
+        job.settings.adopt_process_wide()
+
+        if isinstance(job.request, Load):
+            self._replicas[job.product] = Replica(job.request)
+            return None
+
+        reply: Any
+        tape: Tape | None
+        with job.settings.on_this_thread():
+            if isinstance(job.request, Forward):
+                replica = self._replicas[job.subject]
+                reply, tape = replica.forward(job.request, self)
+            else:
+                replica, tape = self._tapes[job.subject]
+                reply, tape = replica.backward(tape, job.request, self)
+        if tape is not None and job.product is not None:
+            self._tapes[job.product] = replica, tape
+        return reply
+
+    def _forget(self, numbers: list[int]) -> None:
+        for number in numbers:
+            self._tapes.pop(number, None)
+            self._replicas.pop(number, None)
+
+    def exchange(self, tag: Hashable, payload: bytes) -> list[bytes]:
+        self._wire.channel.send(pickle.dumps(Offer(tag, payload)), (), self._while_caller_lives)
+        answer = pickle.loads(self._wire.channel.receive(self._while_caller_lives, SPIN_FOR_PEERS))
+        if not isinstance(answer, Answer):
+            raise Halted
+        return answer.payloads
+
+    def _while_caller_lives(self) -> None:
+        # The socket alone would not tell: the caller's forked children hold it open.
+        if os.getppid() != self._caller:
+            os._exit(0)
