@@ -33,7 +33,7 @@ USE_A_SUBMODULE = "Move that step out of forward(), or parallelize a submodule t
 
 def not_rebuilt(what: str, error: Exception) -> CannotSplit:
     return CannotSplit(
-        f"{what} could not be unpickled for a replica",
+        f"{what} could not be unpickled in another process",
         "Make sure that a new interpreter can import its classes, or define them in the script.",
         summarize(error),
     )

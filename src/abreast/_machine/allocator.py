@@ -30,12 +30,10 @@ def keep_freed_memory() -> bool:
     glibc = _glibc()
     if glibc is None or _left_to_the_user():
         return False
-    bound = min(1024 * _MIB, psutil.virtual_memory().total // 16)
-    glibc.mallopt(_M_TRIM_THRESHOLD, bound)
+    glibc.mallopt(_M_TRIM_THRESHOLD, min(1024 * _MIB, psutil.virtual_memory().total // 16))
     glibc.mallopt(_M_TOP_PAD, 16 * _MIB)
-    # Before glibc 2.35 the threshold could not exceed 32 MiB.
-    if not glibc.mallopt(_M_MMAP_THRESHOLD, bound // 2):
-        glibc.mallopt(_M_MMAP_THRESHOLD, 32 * _MIB)
+    # The most that glibc would move up to by itself. Larger blocks fragment the heap by several times their size.
+    glibc.mallopt(_M_MMAP_THRESHOLD, 32 * _MIB)
     return True
 
 

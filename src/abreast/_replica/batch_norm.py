@@ -1,6 +1,9 @@
-"""BatchNorm with the statistics of the whole batch, from torch's own kernels and one exchange in each direction."""
+"""BatchNorm with the statistics of the whole batch, from torch's own kernels and one exchange in each direction.
 
-from collections.abc import Hashable
+The arithmetic on a number per channel is NumPy's, in float64. It runs between large kernels, on cold caches, where
+every small torch operation costs ten microseconds.
+"""
+
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,13 +14,21 @@ from torch import Tensor
 from .._errors import CannotSplit
 from .pool import Pool
 
+_BACKWARD_KERNEL = torch.ops.aten.native_batch_norm_backward.default
+_FULL_PRECISION = (torch.float32, torch.float64)
 
-class _Moments(NamedTuple):
-    """Per channel, over all replicas."""
+Channels = NDArray[np.float64]
 
+
+class _Step(NamedTuple):
+    """One run of a layer. The statistics are the whole batch's."""
+
+    pool: Pool
+    tag: str
     values: int
-    mean: NDArray[np.float64]
-    variance: NDArray[np.float64]
+    mean: Channels
+    variance: Channels
+    eps: float
 
 
 def batch_norm(
@@ -32,35 +43,112 @@ def batch_norm(
 ) -> Tensor:
     """What `F.batch_norm` in training would give for this share's rows of the whole batch."""
     tag = pool.next_tag("BatchNorm", weight if running_mean is None else running_mean)
-    moments = _moments(pool, tag, x.detach())
-    if moments.values < 2:
+    gathered = pool.gather(tag, _own_statistics(x.detach()))
+    counts, means, variances = gathered[:, 0, 0], gathered[:, 1], gathered[:, 2]
+    values = int(sum(counts.tolist()))
+    if values < 2:
         raise CannotSplit("BatchNorm got fewer than two values for each channel", "Use a larger batch.", passing=True)
-    unbiased = moments.variance * (moments.values / (moments.values - 1))
-    for running, current in ((running_mean, moments.mean), (running_var, unbiased)):
-        if running is not None:
-            # Through `.data`, since torch's kernel bumps no version either, and an earlier graph may hold these.
-            running.data.lerp_(torch.from_numpy(current).to(running.dtype), momentum)
-    output: Tensor = _Normalize.apply(x, weight, bias, moments, eps, pool, tag)
+    fractions = counts / values
+    mean = fractions @ means
+    # Around the common mean, not from sums of squares, which cancel when the mean is large.
+    variance = fractions @ (variances + np.square(means - mean))
+
+    _update_estimate(running_mean, mean, momentum)
+    _update_estimate(running_var, variance * (values / (values - 1)), momentum)
+    output: Tensor = _Normalize.apply(x, weight, bias, _Step(pool, tag, values, mean, variance, eps))
     return output
 
 
-def _precision(x: Tensor) -> torch.dtype:
-    return torch.promote_types(x.dtype, torch.float32)
+def _own_statistics(x: Tensor) -> Channels:
+    """This share's count, mean and variance for each channel."""
+    channels = x.shape[1]
+    statistics = np.zeros((3, channels))
+    statistics[0] = count = x.numel() // channels
+    if not count:
+        return statistics
+    if x.dtype in _FULL_PRECISION and x.stride(1) > 1:
+        # With the channels first, torch's kernel for this is not vectorized, and takes thrice as long as these three.
+        mean = x.mean([0, *range(2, x.ndim)], keepdim=True)
+        centred = x - mean
+        squares, remainder = _products_and_sums(centred, centred, *_tensors(x, np.zeros(channels), np.ones(channels)))
+        shift = remainder.numpy() / count
+        statistics[1] = mean.numpy().ravel() + shift
+        statistics[2] = np.maximum(squares.numpy() / count - shift * shift, 0)
+    else:
+        # It answers in the dtype of the running estimates, so half precision needs a pair to throw away.
+        mean, variance = torch.batch_norm_update_stats(x, *_tensors(x, statistics[1], statistics[2]), 0.0)
+        statistics[1], statistics[2] = mean.numpy(), variance.numpy()
+    return statistics
 
 
-def _moments(pool: Pool, tag: Hashable, x: Tensor) -> _Moments:
-    local = np.zeros((3, x.shape[1]))
-    if x.numel():
-        # The kernel answers in the dtype of the running estimates, so half precision needs a pair to throw away.
-        spare = (None, None) if x.dtype == _precision(x) else torch.zeros(2, x.shape[1], dtype=torch.float32).unbind()
-        mean, variance = torch.batch_norm_update_stats(x, spare[0], spare[1], 0.0)
-        local[0], local[1], local[2] = x.numel() // x.shape[1], mean.numpy(), variance.numpy()
-    counts, means, variances = pool.gather(tag, local).swapaxes(0, 1)
-    values = int(counts[:, 0].sum())
-    fractions = counts[:, 0] / max(values, 1)
-    mean = fractions @ means
-    # Around the common mean, not from sums of squares, which cancel when the mean is large.
-    return _Moments(values, mean, fractions @ (variances + (means - mean) ** 2))
+def _update_estimate(estimate: Tensor | None, current: Channels, momentum: float) -> None:
+    # Neither way bumps its version. torch's kernel does not either, and an earlier graph may hold it.
+    if estimate is None:
+        return
+    if estimate.dtype in _FULL_PRECISION:
+        values = estimate.numpy()
+        values[:] = values * (1 - momentum) + current * momentum
+    else:
+        estimate.data.copy_(estimate.double().lerp_(torch.from_numpy(current), momentum))
+
+
+class _Normalize(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, step: _Step) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.step = step
+        if x.dtype not in _FULL_PRECISION:  # The kernel wants all its vectors in one dtype.
+            weight, bias = (None if tensor is None else tensor.float() for tensor in (weight, bias))
+        mean, variance = _tensors(x, step.mean, step.variance)
+        return _affine(x, mean, variance, weight, bias, step.eps)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        """The gradients of weight and bias are this share's alone, like those of any other parameter."""
+        x, weight = ctx.saved_tensors
+        of_x, of_weight, of_bias, _ = ctx.needs_input_grad
+        dx: Tensor | None
+        if torch.is_grad_enabled():
+            dx, d_weight, d_bias = _differentiable_gradients(ctx.step, dy, x, weight)
+        else:
+            dx, d_weight, d_bias = _gradients(ctx.step, dy, x, weight, of_x)
+        return dx if of_x else None, d_weight if of_weight else None, d_bias if of_bias else None, None
+
+
+def _gradients(
+    step: _Step, dy: Tensor, x: Tensor, weight: Tensor | None, of_x: bool
+) -> tuple[Tensor | None, Tensor, Tensor]:
+    inverse_std = 1 / np.sqrt(step.variance + step.eps)
+    mean, inverse = _tensors(x, step.mean, inverse_std)
+    d_weight, d_bias = _products_and_sums(dy, x, mean, inverse)
+    if not of_x:
+        return None, d_weight, d_bias
+
+    gathered = step.pool.gather(f"{step.tag} backward", np.array((d_weight.numpy(), d_bias.numpy()), np.float64))
+    # dx = scale * (dy - mean(dy * normal) * normal - mean(dy)), where normal = (x - mean) * inverse_std
+    scale = inverse_std if weight is None else inverse_std * _array(weight)
+    terms = gathered.sum(0) * (scale / -step.values)
+    variance, of_normal, constant, of_dy = _tensors(x, step.variance, terms[0], terms[1], scale)
+    dx = _affine(x, mean, variance, of_normal, constant, step.eps)
+    return dx.addcmul_(dy, _per_channel(of_dy, x)), d_weight, d_bias
+
+
+def _differentiable_gradients(
+    step: _Step, dy: Tensor, x: Tensor, weight: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The same in elementary operations, with the statistics computed again so that they depend on `x`."""
+    axes = [0, *range(2, x.ndim)]
+
+    def whole_mean(values: Tensor) -> Tensor:
+        return step.pool.sum(f"{step.tag} gradient", values.sum(axes, keepdim=True)) / step.values
+
+    if x.dtype not in _FULL_PRECISION:
+        x, dy = x.float(), dy.float()
+    centred = x - whole_mean(x)
+    inverse_std = torch.rsqrt(whole_mean(centred.square()) + step.eps)
+    normal = centred * inverse_std
+    scale = inverse_std if weight is None else inverse_std * _per_channel(weight, x)
+    return scale * (dy - whole_mean(dy) - normal * whole_mean(dy * normal)), (dy * normal).sum(axes), dy.sum(axes)
 
 
 def _affine(
@@ -69,79 +157,27 @@ def _affine(
     """`(x - mean) / sqrt(variance + eps) * weight + bias` for each channel, in one pass."""
     if not x.numel():
         return torch.empty_like(x)
-    weight, bias = (None if tensor is None else tensor.to(mean.dtype) for tensor in (weight, bias))
     return torch.native_batch_norm(x, weight, bias, mean, variance, False, 0.0, eps)[0]
 
 
-class _Normalize(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        moments: _Moments,
-        eps: float,
-        pool: Pool,
-        tag: Hashable,
-    ) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        ctx.moments, ctx.eps, ctx.pool, ctx.tag = moments, eps, pool, tag
-        mean, variance = _tensors(x, moments.mean, moments.variance)
-        return _affine(x, mean, variance, weight, bias, eps)
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        """The gradients of weight and bias are this share's alone, like those of any other parameter."""
-        compute = _differentiable_gradients if torch.is_grad_enabled() else _gradients
-        gradients = compute(ctx, dy, *ctx.saved_tensors)
-        wanted = [
-            gradient if needed else None for gradient, needed in zip(gradients, ctx.needs_input_grad, strict=False)
-        ]
-        return *wanted, None, None, None, None
+def _products_and_sums(dy: Tensor, x: Tensor, mean: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+    """The sums of `dy * (x - mean) * scale` and of `dy` for each channel, in one pass."""
+    if not x.numel():
+        return torch.zeros_like(mean), torch.zeros_like(mean)
+    # The weight, here `scale` again, enters only into the first result, which is not asked for.
+    _, products, sums = _BACKWARD_KERNEL(dy, x, scale, None, None, mean, scale, True, 0.0, (False, True, True))
+    return products, sums
 
 
-def _tensors(x: Tensor, *arrays: NDArray[np.float64]) -> tuple[Tensor, ...]:
-    return torch.from_numpy(np.array(arrays)).to(_precision(x)).unbind()
+def _tensors(x: Tensor, *vectors: Channels) -> tuple[Tensor, ...]:
+    """In the dtype in which the kernels compute for `x`."""
+    dtype = np.float64 if x.dtype == torch.float64 else np.float32
+    return tuple([torch.from_numpy(vector.astype(dtype)) for vector in vectors])
 
 
-def _gradients(ctx: Any, dy: Tensor, x: Tensor, weight: Tensor | None) -> tuple[Tensor | None, Tensor, Tensor]:
-    moments: _Moments = ctx.moments
-    inverse_std = (moments.variance + ctx.eps) ** -0.5
-    mean, inverse, ones = _tensors(x, moments.mean, inverse_std, np.ones_like(inverse_std))
-    if x.numel():
-        _, d_weight, d_bias = torch.ops.aten.native_batch_norm_backward.default(
-            dy, x, ones, None, None, mean, inverse, True, ctx.eps, (False, True, True)
-        )
-    else:
-        d_weight, d_bias = torch.zeros_like(mean), torch.zeros_like(mean)
-    if not ctx.needs_input_grad[0]:
-        return None, d_weight, d_bias
-
-    local = np.array((d_weight.numpy(), d_bias.numpy()), np.float64)
-    mean_dy_normal, mean_dy = ctx.pool.gather((ctx.tag, "backward"), local).sum(0) / moments.values
-    # dx = scale * (dy - mean(dy) - normal * mean(dy * normal)), where normal = (x - mean) * inverse_std
-    scale = inverse_std if weight is None else inverse_std * weight.detach().double().numpy()
-    of_dy, of_x, constant = _tensors(x, scale, -scale * inverse_std * mean_dy_normal, -scale * mean_dy)
-    dx = _affine(x, mean, ones, of_x, constant, 0.0)
-    return dx.addcmul_(dy, _per_channel(of_dy, x)), d_weight, d_bias
+def _array(vector: Tensor) -> NDArray[Any]:
+    return (vector if vector.dtype in _FULL_PRECISION else vector.float()).numpy(force=True)
 
 
-def _differentiable_gradients(ctx: Any, dy: Tensor, x: Tensor, weight: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    """The same in elementary operations, with the statistics computed again so that they depend on `x`."""
-    axes = [0, *range(2, x.ndim)]
-
-    def whole_mean(values: Tensor) -> Tensor:
-        total: Tensor = ctx.pool.sum("BatchNorm's gradient", values.sum(axes, keepdim=True))
-        return total / int(ctx.moments.values)
-
-    x, dy = x.to(_precision(x)), dy.to(_precision(x))
-    centred = x - whole_mean(x)
-    inverse_std = torch.rsqrt(whole_mean(centred.square()) + ctx.eps)
-    normal = centred * inverse_std
-    scale = inverse_std if weight is None else inverse_std * _per_channel(weight, x)
-    return scale * (dy - whole_mean(dy) - normal * whole_mean(dy * normal)), (dy * normal).sum(axes), dy.sum(axes)
-
-
-def _per_channel(values: Tensor, x: Tensor) -> Tensor:
-    return values.reshape(-1, *[1] * (x.ndim - 2))
+def _per_channel(vector: Tensor, x: Tensor) -> Tensor:
+    return vector.view(-1, *[1] * (x.ndim - 2))

@@ -1,6 +1,6 @@
 """Combining small tensors over the replicas, in the middle of a forward or backward pass."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -24,16 +24,15 @@ class Pool:
         self._tensors = weights_and_buffers
         self._indices: dict[int, int] = {}
 
-    def next_tag(self, kind: str, owned: Tensor | None = None) -> Hashable:
+    def next_tag(self, kind: str, owned: Tensor | None = None) -> str:
         """A tag for a new step. `owned` is a tensor of the layer's, by which other replicas know the layer."""
         self._indices = self._indices or {id(tensor): index for index, tensor in enumerate(self._tensors)}
         self._steps += 1
-        return kind, self._indices.get(id(owned)), self._steps
+        return f"{kind} {self._indices.get(id(owned))} {self._steps}"
 
-    def gather(self, tag: Hashable, values: NDArray[np.float64]) -> NDArray[np.float64]:
+    def gather(self, tag: str, values: NDArray[np.float64]) -> NDArray[np.float64]:
         """Every replica's values, stacked. NumPy, since its operations on a few numbers cost a third of torch's."""
-        payloads = self._peers.exchange((tag, values.shape), values.tobytes())
-        return np.frombuffer(b"".join(payloads)).reshape(len(payloads), *values.shape)
+        return np.frombuffer(self._peers.exchange(tag, values.tobytes())).reshape(self._peers.size, *values.shape)
 
     def sum(self, kind: str, tensor: Tensor) -> Tensor:
         """The sum over all replicas, differentiable to any order."""
@@ -45,10 +44,10 @@ class _Sum(torch.autograd.Function):
     """Each replica's copy of the sum gets its own gradient, so the gradient of each term is again a sum."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, pool: Pool, tag: Hashable) -> Tensor:
+    def forward(ctx: Any, tensor: Tensor, pool: Pool, tag: str) -> Tensor:
         ctx.pool, ctx.tag = pool, tag
         return torch.tensor(pool.gather(tag, tensor.detach().double().numpy()).sum(0), dtype=tensor.dtype)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return _Sum.apply(gradient, ctx.pool, (ctx.tag, "backward")), None, None
+        return _Sum.apply(gradient, ctx.pool, f"{ctx.tag} backward"), None, None

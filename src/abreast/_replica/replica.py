@@ -130,31 +130,21 @@ class Replica:
         seeds, seed_inputs = request.seeds, []
         if request.create_graph:
             seeds, seed_inputs = _own_copies(seeds, request.differentiable)
-        pairs = [(tape.roots[output], seed) for output, seed in zip(request.outputs, seeds, strict=True)]
-        roots = [root for root, seed in pairs if root is not None and seed is not None]
-        seeds_used = [seed for root, seed in pairs if root is not None and seed is not None]
         leaves = [*weights, *tape.inputs]
-
-        gradients: Sequence[Tensor | None] = [None] * len(leaves)
         try:
             with self._running(tape.pool):
-                if request.create_graph and roots and leaves:
-                    gradients = run_backward(roots, seeds_used, True, differentiable_for=leaves)
-                elif roots:
-                    # Into `.grad`, since reentrant checkpointing delivers gradients in no other way.
-                    run_backward(roots, seeds_used, request.keep_graph)
+                gradients = _differentiate(tape, request, seeds, leaves)
         finally:
-            accumulated, lost = _take_gradients(leaves), _take_gradients(self._foreign)
+            _take_gradients(leaves)  # Those of a pass that failed halfway.
+            lost = _take_gradients(self._foreign)
             # Layers that are run again for checkpointing update their buffers again, as in the plain model.
-            changes = Changes(Edits(contents=self._watch.changed_contents()))
-            if self._stage is not None:
-                changes = self._watch.changes()
+            changes = self._watch.changes() if self._stage else Changes(Edits(contents=self._watch.changed_contents()))
             self._watch.undo(changes)
         if any(gradient is not None for gradient in lost):
             raise uses_foreign_gradient()
         self._refuse_other_writes(changes)
-        if not request.create_graph:
-            gradients = accumulated
+        if not request.keep_graph:
+            tape.roots.clear()  # A long graph takes a while to free, which the faster replica can spare now.
 
         with torch.no_grad():
             of_weights = gradients[: len(weights)]
@@ -195,6 +185,23 @@ class Replica:
         if changes.others:
             name = Names(self._objects).of_change(changes.others[0].holder, changes.others[0].key)
             raise CannotSplit(f"forward() writes to {name}", USE_A_SUBMODULE)
+
+
+def _differentiate(
+    tape: Tape, request: Backward, seeds: Sequence[Tensor | None], leaves: list[Tensor]
+) -> Sequence[Tensor | None]:
+    roots, seeds_used = [], []
+    for output, seed in zip(request.outputs, seeds, strict=True):
+        if (root := tape.roots[output]) is not None and seed is not None:
+            roots.append(root)
+            seeds_used.append(seed)
+    if not roots or not leaves:
+        return [None] * len(leaves)
+    if request.create_graph:
+        return run_backward(roots, seeds_used, True, differentiable_for=leaves)
+    # Into `.grad`, since reentrant checkpointing delivers gradients in no other way.
+    run_backward(roots, seeds_used, request.keep_graph)
+    return _take_gradients(leaves)
 
 
 def _own_copies(values: Sequence[Any], differentiable: Sequence[int]) -> tuple[list[Any], list[Tensor]]:

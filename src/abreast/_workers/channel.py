@@ -5,11 +5,13 @@ import select
 import socket
 import struct
 import time
+from array import array
 from collections import deque
 from collections.abc import Callable, Sequence
 
 _HEADER = struct.Struct("<Q")
 _MOST_DESCRIPTORS = 200  # The kernel takes 253 in one message.
+_DESCRIPTOR_SPACE = socket.CMSG_SPACE(_MOST_DESCRIPTORS * array("i").itemsize)
 _CHUNK = 1 << 16
 
 TICK = 0.05
@@ -60,11 +62,12 @@ class Channel:
                         return frame
                     continue
             self._wait(patience, spin)
-            data, descriptors, _, _ = socket.recv_fds(self._socket, _CHUNK, _MOST_DESCRIPTORS)
+            data, ancillary, _, _ = self._socket.recvmsg(_CHUNK, _DESCRIPTOR_SPACE)
             if not data:
                 raise ConnectionResetError
             self._unread += data
-            self.descriptors += descriptors
+            for _, _, packed in ancillary:
+                self.descriptors += array("i", packed)
 
     def _wait(self, patience: Patience, spin: float) -> None:
         give_up = time.perf_counter() + spin

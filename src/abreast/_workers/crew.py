@@ -5,13 +5,13 @@ import os
 import pickle
 import weakref
 from collections import deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 
-from .._errors import CannotSplit, WorkerError, summarize
+from .._errors import CannotSplit, WorkerError, not_rebuilt, summarize
 from .._links.gradients import Board
 from .._links.peers import Peers
 from .._machine import threads
@@ -21,12 +21,15 @@ from .._settings import Settings
 from . import failures
 from .channel import TICK, Patience
 from .process import WorkerProcess
-from .protocol import Answer, Cancel, Done, Failed, Halted, Job, Offer, Surroundings
+from .protocol import ANSWER, CANCEL, OFFER, Done, Failed, Halted, Job, Surroundings, offer_header
 
 _START_SECONDS = 600.0
 """The least time allowed for a worker to import torch and the model's modules."""
 
-SPIN = 0.005
+_SPIN_SECONDS = 0.005
+"""Replicas mostly arrive within this of each other, and waking a core that has gone to sleep takes time."""
+
+_FITS_IN_SOCKET = 1 << 15
 
 
 class Crew:
@@ -54,6 +57,7 @@ class Crew:
         self._forgotten: list[deque[int]] = [deque() for _ in self._workers]
         self._busy: list[WorkerProcess] = []
         """The workers that owe the reply to a job."""
+        self._settings: dict[WorkerProcess, Settings] = {}
         self._limit = timeout
         self._failure: BaseException | None = None
 
@@ -99,7 +103,10 @@ class Crew:
             count = self._threads_each(self.size)
             with threads.limited_to(count):
                 self._hand_out(requests, subject, product, count)
-                return [self._run_here(local), *map(self._reply_of, self._workers[: len(requests)])]
+                replies = [self._run_here(local)]
+                return replies + [
+                    self._reply_in(self._receive(worker), worker) for worker in self._workers[: len(requests)]
+                ]
         except BaseException as error:
             if isinstance(error, Exception) and not isinstance(error, WorkerError) and self.close.alive:
                 self._cancel()
@@ -118,7 +125,8 @@ class Crew:
         settings, surroundings = Settings.capture(), Surroundings.capture() if loading else None
         for worker, forgotten, request in zip(self._workers, self._forgotten, requests, strict=False):
             forget = [forgotten.popleft() for _ in range(len(forgotten))]
-            job = Job(request, subject, product, self.size, count, settings, surroundings, forget)
+            new_settings = None if self._settings.get(worker) == settings else settings
+            job = Job(request, subject, product, self.size, count, new_settings, surroundings, forget)
             try:
                 frame, descriptors = worker.wire.encode(job)
             except (pickle.PicklingError, TypeError, AttributeError) as error:
@@ -127,6 +135,7 @@ class Crew:
                 raise CannotSplit("an argument cannot be sent to another process", way_out, summarize(error)) from None
             self._send(worker, frame, descriptors)
             self._busy.append(worker)
+            self._settings[worker] = settings
 
     def _run_here(self, local: Callable[[Peers], Any]) -> Any:
         try:
@@ -140,42 +149,47 @@ class Crew:
         assert failure is not None
         raise failure
 
-    def exchange(self, tag: Hashable, payload: bytes) -> list[bytes]:
-        workers = self._workers[: self.size - 1]
+    def exchange(self, tag: str, payload: bytes) -> bytes:
+        workers, header = self._workers[: self.size - 1], offer_header(tag, payload)
+        # A lone worker needs nothing but our part, so if it arrives last it need not wait for us at all. The part
+        # has to fit in the socket, or each of us could be stuck sending to the other.
+        early = len(workers) == 1 and len(payload) <= _FITS_IN_SOCKET
         try:
-            payloads = [payload]
+            if early:
+                self._send(workers[0], ANSWER + payload)
+            parts = [payload]
             for worker in workers:
-                message = self._next_from(worker)
-                if not isinstance(message, Offer) or message.tag != tag:
+                frame = self._receive(worker)
+                if not frame.startswith(header):
+                    self._reply_in(frame, worker)  # Raises the worker's own error, if that is the reason.
                     raise _different_paths()
-                payloads.append(message.payload)
-            frame = pickle.dumps(Answer(payloads))
-            for worker in workers:
-                self._send(worker, frame)
+                parts.append(frame[len(header) :])
+            for worker in () if early else workers:
+                self._send(worker, b"".join([ANSWER, *parts[: worker.rank], *parts[worker.rank + 1 :]]))
         except BaseException as error:
             self._failure = error
             raise Halted from None
-        return payloads
+        return b"".join(parts)
 
-    def _reply_of(self, worker: WorkerProcess) -> Any:
-        message = self._next_from(worker)
-        if not isinstance(message, Done):
+    def _reply_in(self, frame: bytes, worker: WorkerProcess) -> Any:
+        if frame.startswith(OFFER):
             raise _different_paths()
-        return message.reply
-
-    def _next_from(self, worker: WorkerProcess) -> Offer | Done:
-        message = self._receive(worker)
+        try:
+            message: Done | Failed = worker.wire.decode(frame)
+        except Exception as error:
+            raise not_rebuilt("an output", error) from None
         if isinstance(message, Failed):
-            error = failures.unpack(message, worker.wire)
-            failures.attribute(error, worker.rank)
-            raise error
-        return message
+            failure = failures.unpack(message, worker.wire)
+            failures.attribute(failure, worker.rank)
+            raise failure
+        return message.reply
 
     def _cancel(self) -> None:
         """Unblock the workers without waiting for them. The next job does that."""
+        self._settings.clear()  # A worker may not even have understood its job.
         try:
             for worker in self._busy:
-                self._send(worker, pickle.dumps(Cancel()))
+                self._send(worker, CANCEL)
         except WorkerError:
             self.close()
 
@@ -185,20 +199,14 @@ class Crew:
         except BaseException as error:
             raise self._broken(worker, error) from None
 
-    def _receive(self, worker: WorkerProcess) -> Offer | Done | Failed:
+    def _receive(self, worker: WorkerProcess) -> bytes:
         try:
-            frame = worker.wire.channel.receive(self._patience(worker), SPIN)
+            frame = worker.wire.channel.receive(self._patience(worker), _SPIN_SECONDS)
         except BaseException as error:
             raise self._broken(worker, error) from None
-        try:
-            message: Offer | Done | Failed = worker.wire.decode(frame)
-        except Exception as error:
+        if not frame.startswith(OFFER):
             self._busy.remove(worker)
-            way_out = "Define the classes that forward() returns outside of it."
-            raise CannotSplit("a worker's output could not be rebuilt here", way_out, summarize(error)) from None
-        if not isinstance(message, Offer):
-            self._busy.remove(worker)
-        return message
+        return frame
 
     def _broken(self, worker: WorkerProcess, error: BaseException) -> BaseException:
         """Whatever interrupted a message, even the user's own signal handler, has left the channel unusable."""

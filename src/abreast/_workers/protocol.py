@@ -1,16 +1,23 @@
 """The messages that frame a replica's work.
 
 The caller sends a `Job` and gets exactly one `Done` or `Failed`. In between, the worker may send any number of
-`Offer`s, and the caller answers each with an `Answer`, or with `Cancel` once the call cannot go on.
+offers, its part of an exchange. The caller answers each with the other replicas' parts, or with `CANCEL` once the
+call cannot go on. Those three are bare bytes, since a step makes two exchanges for every BatchNorm.
 """
 
 import os
 import sys
-from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from .._replica.messages import Backward, Forward, Load
 from .._settings import Settings
+
+OFFER, ANSWER, CANCEL = b"O", b"A", b"C"
+"""The first byte of such a frame. No pickle starts with one of them."""
+
+
+def offer_header(tag: str, payload: bytes) -> bytes:
+    return b"%b%b %d;" % (OFFER, tag.encode(), len(payload))
 
 
 class Surroundings(NamedTuple):
@@ -45,23 +52,11 @@ class Job(NamedTuple):
     """The number under which to keep the new replica or tape."""
     replicas: int
     threads: int
-    settings: Settings
+    settings: Settings | None
+    """Unless they are those of the last job."""
     surroundings: Surroundings | None
     forget: list[int]
     """Replicas and tapes that the caller no longer needs."""
-
-
-class Offer(NamedTuple):
-    tag: Hashable
-    payload: bytes
-
-
-class Answer(NamedTuple):
-    payloads: list[bytes]
-
-
-class Cancel(NamedTuple):
-    pass
 
 
 class Done(NamedTuple):

@@ -2,9 +2,7 @@
 
 import gc
 import os
-import pickle
 import socket
-from collections.abc import Hashable
 from contextlib import suppress
 from typing import Any
 
@@ -15,13 +13,14 @@ from .._links.segment import Segment
 from .._machine.allocator import keep_freed_memory
 from .._replica.messages import Forward, Load
 from .._replica.replica import Replica, Tape
+from .._settings import Settings
 from . import failures
 from .channel import Channel
-from .protocol import Answer, Done, Halted, Job, Offer
+from .protocol import ANSWER, CANCEL, Done, Halted, Job, offer_header
 from .wire import Wire
 
-SPIN_FOR_JOB = 0.0005
-SPIN_FOR_PEERS = 0.005
+_SPIN_SECONDS = 0.005
+"""For an answer only. Between jobs a worker sleeps at once, since the user's loss and optimizer want its core."""
 
 
 def serve(caller: int, connection: int, inbox: int, outbox: int, rank: int) -> None:
@@ -40,25 +39,27 @@ class _Server:
         self.size = 0
         self._caller = caller
         self._wire = wire
+        self._settings = Settings.capture()
         self._replicas: dict[int | None, Replica] = {}
         self._tapes: dict[int | None, tuple[Replica, Tape]] = {}
 
     def run(self) -> None:
         while True:
-            frame = self._wire.channel.receive(self._while_caller_lives, SPIN_FOR_JOB)
+            frame = self._wire.channel.receive(self._while_caller_lives)
+            if frame.startswith((ANSWER, CANCEL)):  # It crossed our last reply.
+                continue
             try:
                 job = self._decode(frame)
-                if not isinstance(job, Job):  # A `Cancel` that crossed our last reply.
-                    continue
                 self._wire.send(Done(self._do(job)), self._while_caller_lives)
             except BaseException as error:
                 self._wire.send(failures.pack(error, self._wire), self._while_caller_lives)
 
-    def _decode(self, frame: bytes) -> object:
+    def _decode(self, frame: bytes) -> Job:
         try:
-            return self._wire.decode(frame)
+            job: Job = self._wire.decode(frame)
         except Exception as error:
             raise not_rebuilt("an argument", error) from None
+        return job
 
     def _do(self, job: Job) -> Any:
         self._forget(job.forget)
@@ -67,7 +68,9 @@ class _Server:
             torch.set_num_threads(job.threads)
         if job.surroundings is not None:
             job.surroundings.adopt()
-        job.settings.adopt_process_wide()
+        if job.settings is not None:
+            self._settings = job.settings
+            self._settings.adopt_process_wide()
 
         if isinstance(job.request, Load):
             self._replicas[job.product] = Replica(job.request)
@@ -75,7 +78,7 @@ class _Server:
 
         reply: Any
         tape: Tape | None
-        with job.settings.on_this_thread():
+        with self._settings.on_this_thread():
             if isinstance(job.request, Forward):
                 replica = self._replicas[job.subject]
                 reply, tape = replica.forward(job.request, self)
@@ -91,12 +94,13 @@ class _Server:
             self._tapes.pop(number, None)
             self._replicas.pop(number, None)
 
-    def exchange(self, tag: Hashable, payload: bytes) -> list[bytes]:
-        self._wire.channel.send(pickle.dumps(Offer(tag, payload)), (), self._while_caller_lives)
-        answer = pickle.loads(self._wire.channel.receive(self._while_caller_lives, SPIN_FOR_PEERS))
-        if not isinstance(answer, Answer):
+    def exchange(self, tag: str, payload: bytes) -> bytes:
+        self._wire.channel.send(offer_header(tag, payload) + payload, (), self._while_caller_lives)
+        answer = self._wire.channel.receive(self._while_caller_lives, _SPIN_SECONDS)
+        if answer == CANCEL or len(answer) != len(ANSWER) + (self.size - 1) * len(payload):
             raise Halted
-        return answer.payloads
+        place = len(ANSWER) + self.rank * len(payload)
+        return answer[len(ANSWER) : place] + payload + answer[place:]
 
     def _while_caller_lives(self) -> None:
         # The socket alone would not tell: the caller's forked children hold it open.

@@ -7,6 +7,7 @@ import io
 import pickle
 import weakref
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 import cloudpickle
@@ -60,10 +61,10 @@ class _Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(obj, Segment):
             self.descriptors.append(obj.descriptor)
             return _segment, ()
-        if isinstance(obj, type):
-            if is_importable(obj):
-                return NotImplemented
-            if self._wire.in_worker and obj.__module__ != "builtins":
+        if not isinstance(obj, type | FunctionType) or obj.__module__.startswith("abreast.") or is_importable(obj):
+            return NotImplemented
+        if isinstance(obj, type) and obj.__module__ != "builtins":
+            if self._wire.in_worker:
                 return _class, (obj.__module__, obj.__name__)
             self._wire.remember(obj)
         return super().reducer_override(obj)

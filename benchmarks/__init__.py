@@ -1,0 +1,1 @@
+"""Benchmarks of abreast beside its peers. `python -m benchmarks --help` lists the options."""

@@ -1,0 +1,131 @@
+"""Runs the benchmarks and prints their tables as Markdown."""
+
+import argparse
+import os
+import platform
+from importlib.metadata import version
+from pathlib import Path
+from statistics import geometric_mean, median
+
+from .measures import Ratio, Rounds, launch_times, memory, step_times
+
+WORKLOADS = ["mlp", "resnet20", "lstm", "transformer", "gru-loop"]
+PEERS = ["DDP", "plain", "DDP + allocator", "plain + allocator", "limit"]
+
+Target = tuple[str, float, str, float]
+"""A measure, its figure, and the bound that it should be "at least" or "at most"."""
+
+
+def print_table(title: str, header: list[str], rows: list[list[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    print(f"\n{title}\n")
+    for row in [header, ["-" * width for width in widths], *rows]:
+        print("| " + " | ".join(map(str.ljust, row, widths)) + " |", flush=True)
+
+
+def print_speeds(title: str, results: dict[str, Rounds]) -> dict[str, list[float]]:
+    """Returns, for each peer, abreast's speed against it on each workload."""
+    ratios = {peer: [Ratio.of(times[peer], times["abreast"]) for times in results.values()] for peer in PEERS}
+    medians = {peer: [ratio.median for ratio in ratios[peer]] for peer in PEERS}
+    rows = [
+        [workload, f"{median(times['abreast']) * 1e3:.1f}", *(str(ratios[peer][index]) for peer in PEERS)]
+        for index, (workload, times) in enumerate(results.items())
+    ]
+    rows.append(["geometric mean", "", *(f"{geometric_mean(medians[peer]):.2f}" for peer in PEERS)])
+    print_table(f"{title}: abreast's speed against each peer, median (quartiles)", ["workload", "ms", *PEERS], rows)
+    return medians
+
+
+def training(options: argparse.Namespace) -> list[Target]:
+    results = {name: step_times(["abreast", *PEERS], name, options.cores, options.rounds) for name in options.workloads}
+    speeds = print_speeds("Training", results)
+    gains = [
+        [peer, f"{geometric_mean(Ratio.of(t[peer], t[f'{peer} + allocator']).median for t in results.values()):.2f}"]
+        for peer in ("DDP", "plain")
+    ]
+    print_table("What the allocator settings alone gain, geometric mean", ["peer", "speed-up"], gains)
+    return [
+        ("speed against DDP, geometric mean", geometric_mean(speeds["DDP"]), "at least", 1.15),
+        ("speed against the plain model, geometric mean", geometric_mean(speeds["plain"]), "at least", 1.15),
+        ("speed against DDP, worst workload", min(speeds["DDP"]), "at least", 0.95),
+        ("speed against DDP + allocator, geometric mean", geometric_mean(speeds["DDP + allocator"]), "at least", 1.05),
+    ]
+
+
+def inference(options: argparse.Namespace) -> list[Target]:
+    names, rounds = ["abreast", *PEERS], max(2, options.rounds // 2)
+    print_speeds(
+        "Inference", {name: step_times(names, name, options.cores, rounds, True) for name in options.workloads}
+    )
+    return []
+
+
+def fixed_cost(options: argparse.Namespace) -> list[Target]:
+    times = step_times(["abreast", "DDP", "plain"], "tiny", options.cores, options.rounds)
+    rows = [[name, f"{median(seconds) * 1e3:.2f}"] for name, seconds in times.items()]
+    print_table("Fixed cost: a training step of a tiny model", ["contestant", "ms"], rows)
+    return []
+
+
+def memory_use(options: argparse.Namespace) -> list[Target]:
+    results = {name: memory(name, "mlp-25m", options.cores) for name in ("abreast", "DDP", "DDP + allocator", "plain")}
+    rows = [[name, *(f"{size / 1e6:.0f}" for size in sizes)] for name, sizes in results.items()]
+    print_table("Memory: total PSS in MB, 25M-parameter MLP with Adam", ["contestant", "peak", "between steps"], rows)
+    ours, theirs = results["abreast"], results["DDP"]
+    return [
+        ("memory against DDP, peak", ours.peak / theirs.peak, "at most", 0.85),
+        ("memory against DDP, between steps", ours.between_steps / theirs.between_steps, "at most", 0.85),
+    ]
+
+
+def launch(options: argparse.Namespace) -> list[Target]:
+    times = launch_times(
+        ["abreast", "DDP by torchrun", "DDP", "plain"], "mlp", options.cores, max(2, options.rounds // 3)
+    )
+    ratios = {name: Ratio.of(times["abreast"], seconds) for name, seconds in times.items()}
+    rows = [[name, f"{median(seconds):.2f}", str(ratios[name])] for name, seconds in times.items()]
+    print_table(
+        "From launch to the end of the MLP's first step", ["contestant", "s", "abreast's time against it"], rows
+    )
+    return [(f"launch time against {name}", ratios[name].median, "at most", 1.0) for name in ("DDP by torchrun", "DDP")]
+
+
+PARTS = {"training": training, "inference": inference, "fixed-cost": fixed_cost, "memory": memory_use, "launch": launch}
+
+
+def processor() -> str:
+    names = [line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("model name")]
+    return names[0].partition(":")[2].strip() if names else platform.machine()
+
+
+def main() -> None:
+    available = sorted(os.sched_getaffinity(0))
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--cores", type=int, default=2, help="cores for every contestant (default: 2)")
+    parser.add_argument("--rounds", type=int, default=21, help="turns that each contestant gets (default: 21)")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
+    options = parser.parse_args()
+    if not 2 <= options.cores <= len(available):
+        parser.error(f"--cores must be at least 2, and at most the {len(available)} that this process may use")
+    if options.rounds < 2:
+        parser.error("--rounds must be at least 2, to give a spread")
+    os.sched_setaffinity(0, available[: options.cores])
+
+    print(f"{options.cores} cores of {processor()}, torch {version('torch')}, Python {platform.python_version()}")
+    rows = [
+        [
+            measure,
+            f"{figure:.2f}",
+            f"{side} {bound:.2f}",
+            "met" if (figure >= bound) == (side == "at least") else "MISSED",
+        ]
+        for part in options.parts
+        for measure, figure, side, bound in PARTS[part](options)
+    ]
+    if rows:
+        print_table("Targets, which are set for two cores", ["measure", "ratio", "target", ""], rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,98 @@
+"""The models that are timed, each with its batch. Every one is trained with cross-entropy on random labels."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+VOCABULARY = 1000
+
+
+def mlp(*widths: int) -> nn.Module:
+    layers = [layer for pair in zip(widths, widths[1:], strict=False) for layer in (nn.Linear(*pair), nn.ReLU())]
+    return nn.Sequential(*layers[:-1])
+
+
+class Block(nn.Module):
+    def __init__(self, before: int, after: int) -> None:
+        super().__init__()
+        stride = after // before
+        self.body = nn.Sequential(*convolution(before, after, 3, stride), nn.ReLU(), *convolution(after, after, 3, 1))
+        self.shortcut = nn.Identity() if stride == 1 else nn.Sequential(*convolution(before, after, 1, stride))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.relu(self.body(x) + self.shortcut(x))
+
+
+def convolution(before: int, after: int, size: int, stride: int) -> list[nn.Module]:
+    return [nn.Conv2d(before, after, size, stride, size // 2, bias=False), nn.BatchNorm2d(after)]
+
+
+def resnet20() -> nn.Module:
+    widths = [16] * 4 + [32] * 3 + [64] * 3
+    blocks = [Block(*pair) for pair in zip(widths, widths[1:], strict=False)]
+    head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10)]
+    return nn.Sequential(*convolution(3, 16, 3, 1), nn.ReLU(), *blocks, *head)
+
+
+class Lstm(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(VOCABULARY, 256)
+        self.lstm = nn.LSTM(256, 256, num_layers=2, batch_first=True)
+        self.head = nn.Linear(256, VOCABULARY)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.head(self.lstm(self.embedding(tokens))[0])
+
+
+class Transformer(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(VOCABULARY, 256)
+        self.positions = nn.Parameter(torch.randn(64, 256))
+        layer = nn.TransformerEncoderLayer(256, nhead=4, dim_feedforward=1024, batch_first=True)
+        self.encoder = nn.TransformerEncoder(layer, num_layers=4)
+        self.head = nn.Linear(256, VOCABULARY)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.head(self.encoder(self.embedding(tokens) + self.positions))
+
+
+class GruLoop(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.cell = nn.GRUCell(64, 64)
+        self.head = nn.Linear(64, 10)
+
+    def forward(self, x: Tensor) -> Tensor:
+        state = x.new_zeros(len(x), 64)
+        for step in x.unbind(1):
+            state = self.cell(step, state)
+        return self.head(state)
+
+
+def features(rows: int, *shape: int) -> tuple[Tensor, Tensor]:
+    return torch.randn(rows, *shape), torch.randint(10, (rows,))
+
+
+def tokens(rows: int, length: int) -> tuple[Tensor, Tensor]:
+    return torch.randint(VOCABULARY, (rows, length)), torch.randint(VOCABULARY, (rows, length))
+
+
+class Workload(NamedTuple):
+    model: Callable[[], nn.Module]
+    batch: Callable[[], tuple[Tensor, Tensor]]
+
+
+WORKLOADS = {
+    "mlp": Workload(lambda: mlp(784, 2048, 2048, 10), lambda: features(256, 784)),
+    "resnet20": Workload(resnet20, lambda: features(64, 3, 32, 32)),
+    "lstm": Workload(Lstm, lambda: tokens(64, 64)),
+    "transformer": Workload(Transformer, lambda: tokens(32, 64)),
+    "gru-loop": Workload(GruLoop, lambda: features(256, 100, 64)),
+    "tiny": Workload(lambda: mlp(8, 16, 10), lambda: features(64, 8)),
+    "mlp-25m": Workload(lambda: mlp(2048, 4096, 4096, 10), lambda: features(256, 2048)),
+}
