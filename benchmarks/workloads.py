@@ -1,6 +1,7 @@
 """The models that are timed, each with its batch. Every one is trained with cross-entropy on random labels."""
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ VOCABULARY = 1000
 
 
 def mlp(*widths: int) -> nn.Module:
-    layers = [layer for pair in zip(widths, widths[1:], strict=False) for layer in (nn.Linear(*pair), nn.ReLU())]
+    layers = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())]
     return nn.Sequential(*layers[:-1])
 
 
@@ -32,7 +33,7 @@ def convolution(before: int, after: int, size: int, stride: int) -> list[nn.Modu
 
 def resnet20() -> nn.Module:
     widths = [16] * 4 + [32] * 3 + [64] * 3
-    blocks = [Block(*pair) for pair in zip(widths, widths[1:], strict=False)]
+    blocks = [Block(*pair) for pair in pairwise(widths)]
     head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10)]
     return nn.Sequential(*convolution(3, 16, 3, 1), nn.ReLU(), *blocks, *head)
 

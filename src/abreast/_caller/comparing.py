@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-TOLERANCE = {torch.float32: 1e-4, torch.float64: 1e-7}
+TOLERANCE = {torch.float32: 2e-5, torch.float64: 1e-9}
 """How far results may differ, relative to their size, when computed at each precision."""
 
 

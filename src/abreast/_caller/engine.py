@@ -6,7 +6,6 @@ import threading
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
 from itertools import compress
 from typing import Any
 
@@ -18,7 +17,7 @@ from .._batch.leaves import is_ordinary
 from .._batch.seams import share_sizes
 from .._batch.tree import unflatten
 from .._errors import CannotSplit, NotSplitWarning
-from .._links.parameters import SharedParameters, make_private
+from .._links.parameters import make_private
 from .._machine.allocator import keep_freed_memory, return_freed_memory
 from .._mirror.overrides import Overrides
 from .._private_torch import active_transform, has_global_module_hooks
@@ -68,12 +67,17 @@ class Engine:
         self._crew: Crew | None = None
         self._original: Original | None = None
         self._ensemble: Ensemble | None = None
+        self._uncompiled_call: Callable[..., Any] | None = None
+        self._overrides = Overrides(model, self)
         if self._replicas > 1:
-            self._working_crew()  # Now, so that the workers import torch while the user sets up the rest.
-            SharedParameters(list(filter(is_ordinary, model.parameters())))
+            try:
+                self._working_crew()  # Now, so that the workers import torch while the user sets up the rest.
+                self._original = Original(model)
+            except BaseException:
+                self.release()
+                raise
             return_freed_memory()
             keep_freed_memory()
-        self._overrides = Overrides(model, self)
 
     def status(self) -> Status:
         crew = self._crew
@@ -92,8 +96,11 @@ class Engine:
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if torch.compiler.is_exporting() or inside_replica():
             return self._overrides.plain_forward(self._model)(*args, **kwargs)
-        call = _hidden_from_compiler() if "torch._dynamo" in sys.modules else Engine._call
-        return call(self, args, kwargs)
+        if self._uncompiled_call is None and "torch._dynamo" in sys.modules:
+            # A compiled function that calls the model must not trace our code. Not sooner, since this would
+            # import the compiler.
+            self._uncompiled_call = torch.compiler.disable(Engine._call)
+        return (self._uncompiled_call or Engine._call)(self, args, kwargs)
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         batch = None
@@ -212,13 +219,6 @@ class Engine:
         if self._ensemble is None or not self._ensemble.original.is_current:
             self._ensemble = Ensemble(crew, self._new_original(), self._replicas)
         return self._ensemble
-
-
-@cache
-def _hidden_from_compiler() -> Callable[[Engine, tuple[Any, ...], dict[str, Any]], Any]:
-    """A compiled function that calls the model must not trace our code. Made late, since it imports the compiler."""
-    hidden: Callable[..., Any] = torch.compiler.disable(Engine._call)
-    return hidden
 
 
 def _refuse_circumstances() -> None:

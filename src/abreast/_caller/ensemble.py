@@ -142,7 +142,7 @@ class Ensemble:
     def _run(
         self, local: Callable[[Peers], Any], requests: Sequence[Forward | Backward], subject: Kept, product: Kept | None
     ) -> tuple[list[Any], Any]:
-        (reply, tape), *others = self.crew.run(local, requests[1:], subject.number, product and product.number)
+        (reply, tape), *others = self.crew.run(local, requests[1:], subject.number, product.number if product else None)
         # Only now: a pass that fails may not have reached every replica, and an update does no harm twice.
         self._updates[: len(requests)] = [Update(Edits(), set()) for _ in requests]
         return [reply, *others], tape

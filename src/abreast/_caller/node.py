@@ -40,7 +40,7 @@ class Call:
         outputs, indices = list(outputs), list(self._graph.output_seams)
         if indices:
             with torch.enable_grad():  # `forward` may have turned it on for itself.
-                attached = _Replicas.apply(self, [outputs[index] for index in indices], *self._inputs)
+                attached = _Replicas.apply(self, [outputs[index] for index in indices], *self._inputs)  # type: ignore[no-untyped-call]
             for index, output in zip(indices, attached, strict=True):
                 outputs[index] = output
         return outputs

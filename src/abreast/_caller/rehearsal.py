@@ -53,18 +53,33 @@ def rehearse(crew: Crew, original: Original, batch: Batch, with_one_row_share: b
     try:
         with torch.inference_mode(False), torch.set_grad_enabled(grad), torch.autocast("cpu", enabled=False):
             sample, uniform = _sample(batch)
-            try:
-                plan = _Rehearsal(crew, original, sample, shares, torch.float32).run()
-            except _Difference as difference:
-                # A deep net can amplify float32's rounding to several percent. In float64 only mixing is left.
-                try:
-                    plan = _Rehearsal(crew, original, sample, shares, torch.float64).run()
-                except Inconclusive:
-                    raise difference from None
+            plan = _at_enough_precision(crew, original, sample, shares)
     finally:
         streams.restore()
         return_freed_memory()
     return plan._replace(uniform=uniform)
+
+
+def _at_enough_precision(crew: Crew, original: Original, sample: Batch, shares: tuple[int, int]) -> Plan:
+    """Rehearse in float32, and wherever that leaves a doubt, let float64 decide."""
+    tensors = [*original.weights, *(leaf for leaf in sample.leaves if isinstance(leaf, Tensor))]
+    if all(promoted(tensor.dtype, torch.float64) == tensor.dtype for tensor in tensors):
+        return _Rehearsal(crew, original, sample, shares, torch.float64).run()
+
+    tentative: Plan | CannotSplit
+    try:
+        tentative = _Rehearsal(crew, original, sample, shares, torch.float32).run()
+        # A term of a loss that mixes rows, like a router's balance, can be smaller than float32's rounding.
+        if not any(join.kind in ("mean", "sum") for join in tentative.joins):
+            return tentative
+    except _Difference as difference:  # And a deep net can amplify that rounding to several percent.
+        tentative = CannotSplit(*difference.args)
+    try:
+        return _Rehearsal(crew, original, sample, shares, torch.float64).run()
+    except Inconclusive:
+        if isinstance(tentative, CannotSplit):
+            raise tentative from None
+        return tentative
 
 
 def _sample(batch: Batch) -> tuple[Batch, frozenset[int]]:
@@ -155,8 +170,8 @@ class _Rehearsal:
                 continue
             if self._is_close(whole, distances[join], _NEGLIGIBLE):
                 return join
-        first, second = map(_show, parts)
-        detail = f"{_show(whole)} for {_ROWS} rows, but {first} and {second} for shares of {self._shares[0]} and {self._shares[1]}"
+        values, sizes = " and ".join(map(_show, parts)), " and ".join(map(str, self._shares))
+        detail = f"{_show(whole)} for {_ROWS} rows, but {values} for shares of {sizes}"
         if isinstance(whole, Tensor) and whole.numel() > 1 and size(whole) and distances:
             detail = f"off by {min(distances.values()) / size(whole):.2g} of its size in a trial on {_ROWS} rows"
         raise _Difference(f"{name} changes when the batch is split", _MIXES_ROWS, detail)

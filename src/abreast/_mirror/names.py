@@ -1,6 +1,7 @@
 """What a user would call each thing that a model reaches."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from itertools import pairwise
 from types import FunctionType
 from typing import Any
 
@@ -15,7 +16,14 @@ class Names:
         self._paths = {id(objects[0]): "self"}
         # Their entries are written as attributes of the module.
         self._member_tables: set[int] = set()
-        for obj in objects:
+        for previous, obj in pairwise([None, *objects]):
+            if (
+                id(previous) in self._paths
+                and not hasattr(previous, "__dict__")
+                and not isinstance(previous, Collection)
+            ):
+                # What an opaque object is pickled as, like a NumPy generator's state, goes by that object's name.
+                self._paths.setdefault(id(obj), self._paths[id(previous)])
             if isinstance(obj, FunctionType):
                 for scope in scopes_of([obj]):
                     self._learn(scope.items())

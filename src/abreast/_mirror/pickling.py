@@ -2,11 +2,12 @@
 
 import copyreg
 import io
+import marshal
 import pickle
 import weakref
 from collections import OrderedDict
 from collections.abc import Sequence
-from types import CellType, FunctionType, ModuleType
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -18,10 +19,22 @@ from .._private_torch import HOOK_TABLES
 from .overrides import Overrides
 
 
-class _ModelPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, root: nn.Module) -> None:
+class ByValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles into its own `file`, and sends by value the code that another process could not import."""
+
+    def __init__(self) -> None:
         self.file = io.BytesIO()
         super().__init__(self.file, pickle.HIGHEST_PROTOCOL)
+
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is CodeType:  # cloudpickle would drop its file's name, and so a traceback's lines.
+            return marshal.loads, (marshal.dumps(obj),)
+        return super().reducer_override(obj)
+
+
+class _ModelPickler(ByValuePickler):
+    def __init__(self, root: nn.Module) -> None:
+        super().__init__()
         self._root = root
 
     def reducer_override(self, obj: Any) -> Any:

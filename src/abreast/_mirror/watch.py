@@ -27,6 +27,7 @@ from .tensors import bytes_of, first_users, is_weight
 _MISSING = object()
 _NO_STATE_IN_ATTRIBUTES = (ModuleType, FunctionType, MethodType, OrderedDict, Variables, Closure)
 _GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.BitGenerator)
+_OPAQUE = (np.ndarray, bytearray, array, Iterator, *_GENERATORS)
 
 
 @dataclass
@@ -212,7 +213,7 @@ def _put_back(entries: Any, before: Any) -> None:
 
 
 def _has_hidden_state(obj: object) -> bool:
-    if isinstance(obj, np.ndarray | bytearray | array | Iterator) or isinstance(obj, _GENERATORS):
+    if isinstance(obj, _OPAQUE):
         return True
     return not isinstance(obj, type | tuple) and bool(getattr(type(obj), "__slots__", None))
 
@@ -222,7 +223,7 @@ def _hidden_state(obj: Any) -> object:
         return obj.get_state().numpy().tobytes()
     if isinstance(obj, np.ndarray):
         return obj.shape, obj.tobytes()
-    if isinstance(obj, bytearray | array | Iterator) or isinstance(obj, _GENERATORS):
+    if isinstance(obj, _OPAQUE):
         with suppress(Exception):  # The snapshot has reported that.
             return pickle.dumps(obj)
         return None

@@ -55,7 +55,7 @@ def batch_norm(
 
     _update_estimate(running_mean, mean, momentum)
     _update_estimate(running_var, variance * (values / (values - 1)), momentum)
-    output: Tensor = _Normalize.apply(x, weight, bias, _Step(pool, tag, values, mean, variance, eps))
+    output: Tensor = _Normalize.apply(x, weight, bias, _Step(pool, tag, values, mean, variance, eps))  # type: ignore[no-untyped-call]
     return output
 
 
@@ -76,7 +76,8 @@ def _own_statistics(x: Tensor) -> Channels:
         statistics[2] = np.maximum(squares.numpy() / count - shift * shift, 0)
     else:
         # It answers in the dtype of the running estimates, so half precision needs a pair to throw away.
-        mean, variance = torch.batch_norm_update_stats(x, *_tensors(x, statistics[1], statistics[2]), 0.0)
+        spare = _tensors(x, statistics[1], statistics[2])
+        mean, variance = torch.batch_norm_update_stats(x, spare[0], spare[1], 0.0)
         statistics[1], statistics[2] = mean.numpy(), variance.numpy()
     return statistics
 

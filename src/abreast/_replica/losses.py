@@ -27,5 +27,5 @@ def mean_over_targets(
     # By way of the mean, since a sum may overflow in half precision. A share without targets has no mean.
     local = loss(scores, target, **options | {"reduction": "mean" if divisor else "sum"})
     total = local.double() * (divisor or 1)
-    total, divisors = pool.sum("loss", torch.stack([total, total.new_tensor(divisor)]))
+    total, divisors = pool.sum("loss", torch.stack([total, total.new_tensor(divisor)])).unbind()
     return (total / divisors.detach()).to(local.dtype)

@@ -58,7 +58,7 @@ class Tracker:
         selected = next((origin.selected for _, origin in rows if origin.selected is not None), None)
 
         for number, origin in reduced:
-            divides = name in ("div", "div_", "reciprocal") and number is inputs[-1]
+            divides = name == "reciprocal" or (name in ("div", "div_") and len(inputs) > 1 and number is inputs[1])
             if rows:
                 self._sight("mixes", origin.reduced_from)
             elif divides or (name == "_local_scalar_dense" and origin.is_sum and number.dtype != torch.bool):

@@ -36,7 +36,7 @@ class Pool:
 
     def sum(self, kind: str, tensor: Tensor) -> Tensor:
         """The sum over all replicas, differentiable to any order."""
-        total: Tensor = _Sum.apply(tensor, self, self.next_tag(kind))
+        total: Tensor = _Sum.apply(tensor, self, self.next_tag(kind))  # type: ignore[no-untyped-call]
         return total
 
 
@@ -50,4 +50,4 @@ class _Sum(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return _Sum.apply(gradient, ctx.pool, f"{ctx.tag} backward"), None, None
+        return _Sum.apply(gradient, ctx.pool, f"{ctx.tag} backward"), None, None  # type: ignore[no-untyped-call]

@@ -127,9 +127,10 @@ class Replica:
         """With `create_graph`, also returns the tape from the old inputs and the seeds to the gradients."""
         self._catch_up(request.update, tape.trainable)
         weights = [weight for weight in self._weights if weight.requires_grad]
-        seeds, seed_inputs = request.seeds, []
-        if request.create_graph:
-            seeds, seed_inputs = _own_copies(seeds, request.differentiable)
+        # A graph of the gradients keeps its seeds, whose memory the next message would overwrite.
+        seeds, seed_inputs = (
+            _own_copies(request.seeds, request.differentiable) if request.create_graph else (request.seeds, [])
+        )
         leaves = [*weights, *tape.inputs]
         try:
             with self._running(tape.pool):

@@ -35,7 +35,7 @@ class Stage(DispatchMode):
     """Sees every operator that the replica runs, below autograd."""
 
     def __init__(self, least: torch.dtype, weights: Collection[Tensor], private: Iterable[Tensor]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.tracker: Tracker | None = None
         self.could_pool = False
         self._least = least

@@ -8,13 +8,14 @@ import ctypes
 import pickle
 import random
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 import torch
 
 _MT19937_BYTES = 625 * 4
+_numpy_generator: Callable[[], Any] = np.random.get_bit_generator  # type: ignore[attr-defined]
 
 
 class Streams:
@@ -27,13 +28,13 @@ class Streams:
 
     def seeds(self, replicas: int) -> list[int]:
         """A different seed for each replica, determined by the state."""
-        digest = zlib.crc32(self._numpy, zlib.crc32(self._torch.numpy())), hash(self._python[1])
+        digest = zlib.crc32(self._numpy, zlib.crc32(self._torch.numpy().data)), hash(self._python[1])
         return [hash((*digest, rank)) for rank in range(replicas)]
 
     def restore(self) -> None:
         torch.set_rng_state(self._torch)
         random.setstate(self._python)
-        generator: Any = np.random.get_bit_generator()
+        generator = _numpy_generator()
         if type(generator) is np.random.MT19937:
             ctypes.memmove(generator.ctypes.state_address, self._numpy, _MT19937_BYTES)
         else:
@@ -41,7 +42,7 @@ class Streams:
 
 
 def _numpy_state() -> bytes:
-    generator: Any = np.random.get_bit_generator()
+    generator = _numpy_generator()
     if type(generator) is np.random.MT19937:
         # `get_state` copies word by word, and would take longer than all else in a small call.
         return ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES)
@@ -52,7 +53,7 @@ def _draw_torch() -> float:
     return torch.rand((), dtype=torch.float64).item()
 
 
-_DRAWS = (_draw_torch, np.random.random, random.random)
+_DRAWS: tuple[Callable[[], float], ...] = (_draw_torch, np.random.random, random.random)
 
 
 def restart(seed: int) -> None:

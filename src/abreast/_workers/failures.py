@@ -31,15 +31,14 @@ def unpack(failed: Failed, wire: Wire) -> BaseException:
 
 
 def _rebuild(failed: Failed, wire: Wire) -> BaseException:
-    error: BaseException
     with suppress(Exception):
-        error = wire.decode(failed.pickled or b"")
+        error: BaseException = wire.decode(failed.pickled or b"")
         # A constructor that takes something other than the message has just garbled it.
         if str(error) != failed.text and len(error.args) == 1 and isinstance(error.args[0], str):
             error.args = (failed.text,)
         return error
     with suppress(Exception):
-        cls = wire.decode(failed.pickled_type or b"")
+        cls: type[BaseException] = wire.decode(failed.pickled_type or b"")
         error = cls.__new__(cls)
         error.args = (failed.text,)
         str(error)  # Its `__str__` may need what its constructor would have set.

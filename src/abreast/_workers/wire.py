@@ -10,11 +10,11 @@ from functools import partial
 from types import FunctionType
 from typing import Any
 
-import cloudpickle
 import torch
 from torch import Tensor
 
 from .._links.segment import Segment, aligned, dense_strides, tensor_in
+from .._mirror.pickling import ByValuePickler
 from .._mirror.scopes import is_importable
 from .channel import Channel, Patience
 
@@ -47,10 +47,9 @@ class Wire:
         self.classes[cls.__module__, cls.__name__] = cls
 
 
-class _Encoder(cloudpickle.Pickler):  # type: ignore[misc]
+class _Encoder(ByValuePickler):
     def __init__(self, wire: Wire) -> None:
-        self.file = io.BytesIO()
-        super().__init__(self.file, pickle.HIGHEST_PROTOCOL)
+        super().__init__()
         self.descriptors: list[int] = []
         self._wire = wire
         self._filled = 0
@@ -61,9 +60,9 @@ class _Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(obj, Segment):
             self.descriptors.append(obj.descriptor)
             return _segment, ()
-        if not isinstance(obj, type | FunctionType) or obj.__module__.startswith("abreast.") or is_importable(obj):
-            return NotImplemented
-        if isinstance(obj, type) and obj.__module__ != "builtins":
+        if isinstance(obj, type | FunctionType) and obj.__module__.startswith("abreast."):
+            return NotImplemented  # By name, without the cost of checking that this works.
+        if isinstance(obj, type) and obj.__module__ != "builtins" and not is_importable(obj):
             if self._wire.in_worker:
                 return _class, (obj.__module__, obj.__name__)
             self._wire.remember(obj)

@@ -1,0 +1,32 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from abreast._batch.seams import Blend, Cut, share_sizes
+
+SHARES = st.builds(share_sizes, st.integers(1, 20), st.integers(1, 6))
+
+
+@given(st.integers(1, 100), st.integers(1, 20))
+def test_shares_are_even_and_none_is_empty(rows, replicas):
+    shares = share_sizes(rows, replicas)
+    assert (sum(shares), len(shares)) == (rows, min(rows, replicas))
+    assert 1 <= min(shares) >= max(shares) - 1
+
+
+@given(SHARES, st.integers(0, 2))
+def test_joining_undoes_cutting(shares, axis):
+    whole = torch.randn(sum(shares), 2, 3).movedim(0, axis)
+    cut = Cut(axis, shares)
+    assert cut.join(cut.spread(whole)).equal(whole)
+
+
+@given(SHARES, st.sampled_from([lambda shares: Cut(0, shares), Blend.sum, Blend.mean]), st.data())
+def test_spreading_is_the_transpose_of_joining_also_with_parts_missing(shares, make, data):
+    seam, whole = make(shares), torch.randn(sum(shares), 2)
+    spread = seam.spread(whole)
+    missing = data.draw(st.sets(st.integers(0, len(shares) - 1), max_size=len(shares) - 1))
+    parts = [None if rank in missing else torch.randn_like(part) for rank, part in enumerate(spread)]
+    in_parts = sum((a * b).sum() for a, b in zip(spread, parts, strict=True) if b is not None)
+    assert (seam.join(parts) * whole).sum().item() == pytest.approx(in_parts.item())

@@ -1,0 +1,67 @@
+import pytest
+import torch
+from torch import nn
+
+from abreast._replica import pooling
+from tests.support import Function, Twins, assert_split_like_plain, lopsided
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"affine": False}, {"track_running_stats": False}, {"momentum": None}, {"eps": 0.1, "momentum": 0.5}],
+)
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [(nn.BatchNorm1d, (3,)), (nn.BatchNorm1d, (3, 5)), (nn.BatchNorm2d, (3, 4, 2)), (nn.BatchNorm3d, (1, 2, 3, 2))],
+)
+def test_statistics_and_running_estimates_are_the_whole_batchs(layer, shape, options, replicas):
+    model = layer(shape[0], **options)
+    for parameter in model.parameters():
+        nn.init.normal_(parameter)
+    twins = Twins(model, replicas)
+    for rows in (7, 3, 8):
+        twins.step(lopsided(rows, *shape).requires_grad_())
+    for model in twins:
+        model.eval()
+    twins.step(lopsided(7, *shape).requires_grad_())
+
+
+def test_a_model_without_batch_norm_or_a_loss_does_not_pay_for_pooling(monkeypatch):
+    monkeypatch.setattr(pooling.Pooling, "__init__", None)
+    assert_split_like_plain(nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)).eval(), lopsided(8, 3))
+
+
+def test_channels_last():
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4)).to(memory_format=torch.channels_last)
+    assert_split_like_plain(model, lopsided(7, 3, 5, 5).contiguous(memory_format=torch.channels_last))
+
+
+@pytest.mark.parametrize("shape", [(3,), (3, 50)])
+def test_a_large_mean_does_not_drown_the_variance_in_float32(shape):
+    twins = Twins(nn.BatchNorm1d(3, momentum=1.0).float())
+    x = (lopsided(64, *shape) + 1000).float()
+    twins.model(x)
+    assert twins.status.split_calls == 1
+    exact = x.double().var([0, *range(2, x.ndim)]).float()
+    torch.testing.assert_close(twins.model.running_var, exact, rtol=1e-4, atol=0)
+
+
+def test_a_layer_used_twice_on_rows_that_a_share_may_lack():
+    model = Function(lambda self, x, keep: (self.norm(x), self.norm(x[keep].square())), norm=nn.BatchNorm1d(3))
+    twins = Twins(model)
+    for keep in ([1, 0, 1, 1, 0, 1, 1, 1], [1, 1, 1, 0, 0, 0, 0, 0]):
+        twins.step(lopsided(8, 3).requires_grad_(), torch.tensor(keep).bool())
+
+
+def test_very_many_channels():
+    assert_split_like_plain(nn.BatchNorm1d(20_000), lopsided(8, 20_000).requires_grad_())
+
+
+def test_a_deep_net_in_float32_is_split_although_five_rows_amplify_its_rounding():
+    torch.set_default_dtype(torch.float32)
+    model = nn.Sequential(*(layer for _ in range(40) for layer in (nn.Linear(16, 16), nn.BatchNorm1d(16), nn.ReLU())))
+    twins, x = Twins(model), lopsided(512, 16)
+    exact = twins.plain.double()(x.double())
+    plain_error = (twins.plain.float()(x) - exact).norm()
+    assert (twins.model(x) - exact).norm() < 3 * plain_error
+    assert twins.status.split_calls == 1

@@ -1,0 +1,55 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tests.support import IGNORE, Function, Twins, assert_split_like_plain, lopsided, mlp
+
+LOSSES = {
+    "cross_entropy": F.cross_entropy,
+    "a module": nn.CrossEntropyLoss(),
+    "class weights": lambda y, t: F.cross_entropy(y, t, torch.tensor([0.2, 1.0, 5.0])),
+    "label smoothing": lambda y, t: F.cross_entropy(y, t, torch.tensor([0.0, 1.0, 5.0]), label_smoothing=0.2),
+    "nll_loss": lambda y, t: F.nll_loss(y.log_softmax(1), t),
+    "a sum": lambda y, t: F.cross_entropy(y, t, reduction="sum") + y.square().sum(),
+    "a mix of means": lambda y, t: F.cross_entropy(y, t) + 0.1 * y.square().mean() + F.l1_loss(y, y.detach().round()),
+    "a mean by hand": lambda y, t: y.square().sum() / len(y),
+    "perplexity": lambda y, t: F.cross_entropy(y, t).exp(),
+    "selected rows": lambda y, t: F.cross_entropy(y[t >= 0], t[t >= 0]),
+    "soft targets": lambda y, t: F.cross_entropy(y, F.one_hot(t.clamp(min=0), 3) * 0.7 + 0.1),
+    "pixels": lambda y, t: F.cross_entropy(y[:, :, None, None].expand(-1, -1, 2, 2), t[:, None, None].expand(-1, 2, 2)),
+}
+
+
+def classifier(loss):
+    return Function(lambda self, x, labels: {"scores": (y := self.net(x)), "loss": loss(y, labels)}, net=mlp())
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_a_loss_inside_forward_is_the_whole_batchs_however_the_targets_fall(loss, replicas):
+    twins = Twins(classifier(LOSSES[loss]), replicas)
+    for ignored in ([], [1, 2, 6], [3, 4, 5, 6], [0, 1, 2, 3]):  # At first none, in the end all of a share's.
+        labels = torch.tensor([0, 1, 2, 2, 1, 0, 2])
+        labels[ignored] = IGNORE
+        twins.step(lopsided(7, 4), labels)
+
+
+def test_a_batch_without_targets_gives_nan_like_the_plain_model():
+    twins = Twins(classifier(F.cross_entropy))
+    x, labels = lopsided(6, 4), torch.full((6,), IGNORE)
+
+    def backward(model):
+        (loss := model(x, labels)["loss"]).backward()
+        return loss
+
+    assert twins.compare(backward).isnan()
+
+
+def test_another_ignore_index():
+    model = classifier(nn.CrossEntropyLoss(ignore_index=0))
+    assert_split_like_plain(model, lopsided(7, 4), torch.tensor([0, 0, 0, 1, 2, 0, 1]))
+
+
+def test_a_loss_called_once_for_each_row_is_not_pooled():
+    model = classifier(lambda y, t: torch.stack([F.cross_entropy(*pair) for pair in zip(y, t, strict=True)]).mean())
+    Twins(model).step_whole("once for each row", lopsided(8, 4), torch.randint(3, (8,)))

@@ -1,0 +1,196 @@
+"""The oracle of every test: a plain copy of the model, run on the whole batch."""
+
+import copy
+import subprocess
+import sys
+import textwrap
+import time
+import warnings
+
+import psutil
+import pytest
+import torch
+from torch import nn
+
+import abreast
+from abreast._batch.tree import flatten, unflatten
+from abreast._workers.crew import Crew
+
+IGNORE = -100
+
+
+class SpareCrews:
+    """Real crews of real workers, passed from test to test, since starting a worker takes seconds."""
+
+    def __init__(self):
+        self._idle, self._lent = [], []
+
+    def lend(self, replicas, timeout):
+        fitting = [pair for pair in self._idle if pair[0] == (replicas, timeout) and pair[1].is_whole()]
+        pair = fitting[0] if fitting else ((replicas, timeout), Crew(replicas, timeout))
+        self._idle = [other for other in self._idle if other is not pair]
+        self._lent.append(pair)
+        return pair[1]
+
+    def take_back(self):
+        self._idle = [pair for pair in self._idle + self._lent if pair[1].close.alive]
+        self._lent = []
+
+    def pids(self):
+        return {pid for _, crew in self._idle for pid in crew.pids}
+
+    def close(self):
+        for _, crew in self._idle:
+            crew.close()
+
+
+class Function(nn.Module):
+    """A model whose `forward` is `function(self, ...)`, with the given layers and attributes."""
+
+    def __init__(self, function, **members):
+        super().__init__()
+        self.function = function
+        for name, member in members.items():
+            setattr(self, name, member)
+
+    def forward(self, *args, **kwargs):
+        return self.function(self, *args, **kwargs)
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 3))
+
+
+def lopsided(rows, *shape):
+    """Random rows whose mean and spread grow along the batch, so that no share's statistics pass for the whole's."""
+    ramp = torch.linspace(0.5, 2, rows).reshape(-1, *[1] * len(shape))
+    return torch.randn(rows, *shape) * ramp + ramp
+
+
+def assert_same(found, expected, **tolerance):
+    """Equal structure, container types, values and `requires_grad`."""
+    (found_leaves, found_structure), (expected_leaves, expected_structure) = flatten(found), flatten(expected)
+    assert found_structure == expected_structure
+    for ours, theirs in zip(found_leaves, expected_leaves, strict=True):
+        if isinstance(theirs, torch.Tensor):
+            assert ours.requires_grad == theirs.requires_grad
+            default = {"rtol": 1e-9, "atol": 1e-11} if theirs.dtype == torch.float64 else {}
+            if theirs.is_sparse:
+                ours, theirs = ours.coalesce(), theirs.coalesce()
+            torch.testing.assert_close(ours, theirs, equal_nan=True, **(tolerance or default))
+        else:
+            assert type(ours) is type(theirs)
+            assert ours == (pytest.approx(theirs, rel=1e-9) if isinstance(theirs, float) else theirs)
+
+
+def loss_of(output):
+    """A loss that depends on every differentiable element in its own way."""
+    tensors = [leaf for leaf in flatten(output)[0] if isinstance(leaf, torch.Tensor) and leaf.requires_grad]
+    tensors = [torch.view_as_real(tensor) if tensor.is_complex() else tensor for tensor in tensors]
+    return sum((tensor * torch.linspace(1, 2, tensor.numel()).view(tensor.shape)).sin().sum() for tensor in tensors)
+
+
+def copy_of_arguments(arguments):
+    leaves, structure = flatten(arguments)
+    copies = [
+        leaf.detach().clone().requires_grad_(leaf.requires_grad) if torch.is_tensor(leaf) else leaf for leaf in leaves
+    ]
+    return unflatten(copies, structure), [leaf for leaf in copies if torch.is_tensor(leaf)]
+
+
+class Twins:
+    """A parallelized model beside a plain copy. All that is done to them is compared."""
+
+    def __init__(self, model, devices=2, **options):
+        self.plain = copy.deepcopy(model)
+        self.model = abreast.parallelize(model, devices, **options)
+
+    def __iter__(self):
+        return iter((self.model, self.plain))
+
+    @property
+    def status(self):
+        return abreast.status(self.model)
+
+    def compare(self, action, *, split=True, **tolerance):
+        """Run `action(model)` on both, and compare its results and the state that it leaves."""
+        before = self.status
+        found = action(self.model)
+        after = self.status
+        if split:
+            assert after.split_calls > before.split_calls
+            assert after.whole_calls == before.whole_calls
+            assert len(after.last_shares) > 1
+        else:
+            assert after.split_calls == before.split_calls
+            assert after.whole_calls > before.whole_calls
+        assert_same(found, action(self.plain), **tolerance)
+        assert_same(*map(state_of, self), **tolerance)
+        return found
+
+    def step(self, *args, split=True, tolerance=None, **kwargs):
+        """A forward pass, a backward pass and a step of SGD. Returns the parallelized model's output."""
+
+        def train(model):
+            (own_args, own_kwargs), inputs = copy_of_arguments((args, kwargs))
+            model.zero_grad()
+            output = model(*own_args, **own_kwargs)
+            if torch.is_tensor(loss := loss_of(output)):
+                loss.backward()
+            with torch.no_grad():
+                for parameter in model.parameters():
+                    if parameter.grad is not None:
+                        parameter -= 0.01 * parameter.grad
+            return output, [tensor.grad for tensor in inputs], inputs
+
+        return self.compare(train, split=split, **(tolerance or {}))[0]
+
+    def step_whole(self, cause, *args, **kwargs):
+        """Two steps that run whole, with one warning that names `cause`."""
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            for _ in range(2):
+                self.step(*args, split=False, **kwargs)
+        (warning,) = [warning for warning in caught if warning.category is abreast.NotSplitWarning]
+        assert cause in str(warning.message)
+        assert cause in self.status.last_reason
+
+
+def state_of(model):
+    parameters = dict(model.named_parameters())
+    return parameters, {name: p.grad for name, p in parameters.items()}, dict(model.named_buffers())
+
+
+def assert_split_like_plain(model, *args, devices=2, **kwargs):
+    twins = Twins(model, devices)
+    for _ in range(2):
+        twins.step(*args, **kwargs)
+    return twins
+
+
+def start_script(folder, source, **options):
+    (folder / "script.py").write_text(textwrap.dedent(source))
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen([sys.executable, "-u", "script.py"], cwd=folder, **pipes, **options)
+
+
+def run_script(folder, source, **options):
+    """What a script prints. It must succeed."""
+    with start_script(folder, source, **options) as process:
+        output, errors = process.communicate(timeout=120)
+    assert process.returncode == 0, errors
+    return output
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "The condition never came true."
+        time.sleep(0.01)
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

@@ -1,0 +1,103 @@
+"""One test for each private name of torch's. If an upgrade breaks one, it shows here and says which."""
+
+import contextlib
+
+import pytest
+import torch
+from torch import nn
+from torch.autograd import forward_ad
+from torch.autograd.graph import get_gradient_edge
+from torch.overrides import TorchFunctionMode
+
+import abreast
+from abreast import _private_torch as private
+
+
+def test_batch_norm_is_the_base_of_all():
+    assert all(issubclass(cls, private.BatchNorm) for cls in (nn.BatchNorm1d, nn.BatchNorm3d, nn.SyncBatchNorm))
+
+
+def test_the_tables_of_a_module():
+    module = nn.Sequential(nn.BatchNorm1d(1))
+    for kind in ("forward_pre", "forward", "full_backward_pre", "full_backward"):
+        getattr(module, f"register_{kind}_hook")(print)
+    assert all(vars(module)[table] for table in private.HOOK_TABLES)
+    assert all(vars(module)[table] or vars(module[0])[table] for table in private.MEMBER_TABLES)
+
+
+def test_data_parallel_copies_by_the_method_that_a_parallelized_model_refuses():
+    assert private.DATA_PARALLEL_COPY in nn.parallel.replicate.__code__.co_names
+    with pytest.raises(RuntimeError, match="Remove the DataParallel wrapper"):
+        getattr(abreast.parallelize(nn.Linear(1, 1), 1), private.DATA_PARALLEL_COPY)()
+
+
+def test_versions():
+    with torch.inference_mode():
+        uncounted = torch.ones(1)
+    assert private.versions([torch.ones(1), torch.ones(1).add_(1), uncounted]) == [0, 1, 0]
+
+
+def test_run_backward():
+    x = torch.tensor(3.0, requires_grad=True)
+    (slope,) = private.run_backward([get_gradient_edge(x**3)], [torch.tensor(1.0)], True, differentiable_for=[x])
+    private.run_backward([get_gradient_edge(slope)], [torch.tensor(1.0)], False)
+    assert (slope, x.grad) == (27, 18)
+
+
+@pytest.mark.parametrize("keep", [True, False])
+def test_backward_keeps_graph_and_gradient_hooks(keep):
+    x, seen = torch.ones((), requires_grad=True), []
+    handle = x.register_hook(print)
+    private.gradient_hooks(x)[handle.id] = lambda _: seen.append(private.backward_keeps_graph())
+    x.sin().backward(retain_graph=keep)
+    assert seen == [keep]
+
+
+def test_has_global_module_hooks():
+    with nn.modules.module.register_module_forward_pre_hook(print):
+        assert private.has_global_module_hooks()
+    assert not private.has_global_module_hooks()
+
+
+def test_is_compiled_wrapper():
+    assert private.is_compiled_wrapper(torch.compile(module := nn.Linear(1, 1), backend="eager"))
+    assert not private.is_compiled_wrapper(module)
+
+
+@pytest.mark.parametrize(
+    ("context", "name"),
+    [
+        (contextlib.nullcontext, "None"),
+        (lambda: torch.device("cpu"), "None"),
+        (lambda: torch.device("meta"), "DeviceContext"),
+        (forward_ad.dual_level, "forward-mode"),
+        (private.DispatchMode, "TorchDispatchMode"),
+        (TorchFunctionMode, "TorchFunctionMode"),
+        (torch.autograd.graph.save_on_cpu, "saved-tensor hooks"),
+    ],
+)
+def test_active_transform(context, name):
+    with context():
+        found = private.active_transform()
+    assert name in str(found)
+
+
+def test_written_arguments():
+    assert isinstance(torch.ops.aten.add.out, private.Operator)
+    assert private.written_arguments(torch.ops.aten.add.out) == [(3, "out")]
+    assert private.written_arguments(torch.ops.aten.view.default) == []
+
+
+def test_swap_memory():
+    assert private.can_swap_memory() == (torch.__version__ >= "2.12")
+    if private.can_swap_memory():
+        zeros, ones = torch.zeros(2), torch.ones(2)
+        private.swap_memory(zeros.untyped_storage(), ones.untyped_storage())
+        assert (zeros.sum(), ones.sum()) == (2, 0)
+
+
+def test_copy_each_and_add_each():
+    targets = [torch.zeros(2), torch.zeros(3)]
+    private.copy_each(targets, [torch.ones(2), torch.ones(3)])
+    private.add_each([targets[0]] * 2, [torch.ones(2)] * 2)
+    assert [target.sum() for target in targets] == [6, 3]

@@ -1,0 +1,96 @@
+"""The benchmark's models, a transformers model, and the examples as users run them."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
+
+from benchmarks.workloads import WORKLOADS
+from tests.support import IGNORE, Twins
+
+ROOT = Path(__file__).parents[1]
+
+
+def run(*arguments):
+    return subprocess.run([sys.executable, *arguments], cwd=ROOT, capture_output=True, text=True, timeout=170)
+
+
+def output_of(*arguments):
+    result = run(*arguments)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def tiny_gpt2():
+    return GPT2LMHeadModel(GPT2Config(vocab_size=20, n_embd=8, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0))
+
+
+@pytest.mark.parametrize("name", ["mlp", "resnet20", "lstm", "transformer", "gru-loop"])
+def test_the_benchmarks_models_train_like_the_plain_ones(name):
+    model, (inputs, labels) = WORKLOADS[name].model(), WORKLOADS[name].batch()
+    twins = Twins(model.train(name != "transformer"))  # Whose dropout would differ.
+
+    def train(model):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for rows in (slice(7), slice(7, 13)):
+            optimizer.zero_grad()
+            torch.nn.functional.cross_entropy(model(inputs[rows]).flatten(0, -2), labels[rows].flatten()).backward()
+            optimizer.step()
+        with torch.inference_mode():
+            return model(inputs[:6])
+
+    twins.compare(train)
+
+
+def test_gpt2_with_padding_its_own_loss_and_its_cache(replicas):
+    twins = Twins(tiny_gpt2().eval(), replicas)
+    for padded in (0, 2, 4):
+        tokens, mask = torch.randint(20, (7, 6)), torch.ones(7, 6, dtype=torch.long)
+        mask[:padded, 1:] = 0
+        labels = tokens.masked_fill(mask == 0, IGNORE)
+        # transformers computes the loss in float32.
+        output = twins.step(
+            input_ids=tokens, attention_mask=mask, labels=labels, tolerance={"rtol": 1e-5, "atol": 1e-5}
+        )
+        assert output.past_key_values.layers[1].keys.shape[0] == 7
+        assert output["logits"] is output.logits
+
+
+def test_the_demo_runs_split_and_ends_with_the_plain_weights():
+    output = output_of("examples/digits.py", "--epochs=2", "--replicas=2")
+    assert "2 replicas: 12 calls split, 0 whole" in output
+    plain, parallelized = re.findall(r"accuracy (\S+)%", output)
+    assert plain == parallelized
+    assert float(output.split()[-1]) < 1e-4
+
+
+def test_fine_tuning_follows_the_plain_loss_curve(tmp_path):
+    words = [f"w{number}" for number in range(20)]
+    tokenizer = Tokenizer(models.WordLevel(dict(zip(words, range(20), strict=True)), unk_token="w0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path)
+    tiny_gpt2().float().save_pretrained(tmp_path)
+    (tmp_path / "text.txt").write_text(" ".join(words * 10))
+
+    options = [f"--model={tmp_path}", "--steps=4", "--replicas=2", "--compare", f"--save={tmp_path / 'tuned'}"]
+    output = output_of("examples/finetune_gpt2.py", tmp_path / "text.txt", *options)
+    curves = [tuple(map(float, pair)) for pair in re.findall(r"plain (\S+)  parallelized (\S+)", output)]
+    assert len(curves) == 4
+    assert all(ours == pytest.approx(plain, rel=1e-5) for plain, ours in curves)
+    assert "4 calls split, 0 whole" in output
+    assert (tmp_path / "tuned" / "model.safetensors").exists()
+
+
+def test_the_benchmark_runs():
+    output = output_of("-m", "benchmarks", "--parts=fixed-cost", "--rounds=2")
+    assert re.findall(r"\| (\w+) +\| \d", output) == ["abreast", "DDP", "plain"]
+
+
+def test_the_readmes_code_runs_split():
+    code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    assert output_of("-c", code + "\nprint(abreast.status(model).whole_calls)").split()[-1] == "0"

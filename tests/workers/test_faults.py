@@ -1,0 +1,183 @@
+"""A replica raises, dies or hangs. The user gets an error, repeats the step, and has lost nothing."""
+
+import os
+import signal
+import threading
+import traceback
+
+import pytest
+import torch
+from torch import nn
+
+import abreast
+from tests.support import Twins, assert_same, is_running, lopsided, loss_of, state_of, wait_until
+
+MARK = 1234.5
+
+
+class Trap(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, spring):
+        ctx.spring = spring
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        ctx.spring()
+        return gradient, None
+
+
+class Fragile(nn.Module):
+    """Springs `fault` at `moment` in the share that holds a marked row."""
+
+    def __init__(self, fault, moment):
+        super().__init__()
+        self.fault, self.moment = fault, moment
+        self.first, self.norm, self.last = nn.Linear(4, 3), nn.BatchNorm1d(3), nn.Linear(3, 2)
+
+    def forward(self, x):
+        is_marked = bool((x == MARK).any())
+        hidden = self.first(x)
+        if is_marked and self.moment == "before a pooled step":
+            self.fault()
+        if is_marked and self.moment == "backward":
+            hidden = Trap.apply(hidden, self.fault)
+        hidden = self.norm(hidden)
+        if is_marked and self.moment == "backward, before a pooled step":
+            hidden = Trap.apply(hidden, self.fault)
+        if is_marked and self.moment == "forward":
+            self.fault()
+        return self.last(hidden)
+
+
+MOMENTS = ["before a pooled step", "forward", "backward, before a pooled step", "backward"]
+
+
+def suffer(fault, error, *, moment="forward", replica=1, replicas=2, **options):
+    """Returns the exception, having checked that the model came through."""
+    twins = Twins(Fragile(fault, moment), replicas, **options)
+    twins.step(lopsided(6, 4))
+    x = lopsided(6, 4)
+    x[6 // replicas * replica, 0] = MARK
+    with pytest.raises(error) as caught:
+        loss_of(twins.model(x)).backward()
+    if moment.startswith("backward"):
+        twins.plain(x)  # The forward pass did count, for BatchNorm.
+    assert_same(*map(state_of, twins))
+    twins.step(lopsided(6, 4))
+    return caught.value
+
+
+def divide_by_zero():
+    return 1 / 0
+
+
+@pytest.mark.parametrize("moment", MOMENTS)
+@pytest.mark.parametrize(("replica", "replicas"), [(0, 2), (1, 2), (0, 3), (1, 3), (2, 3)])
+def test_an_exception_keeps_its_type_and_names_its_replica_and_line(moment, replica, replicas):
+    error = suffer(divide_by_zero, ZeroDivisionError, moment=moment, replica=replica, replicas=replicas)
+    assert str(error) == f"division by zero (raised in replica {replica})"
+    assert traceback.extract_tb(error.__traceback__)[-1].line == "return 1 / 0"
+
+
+class NeedsTwo(Exception):
+    def __init__(self, first, second):
+        super().__init__(f"{first} and {second}")
+
+
+class HoldsALock(Exception):
+    def __init__(self):
+        super().__init__("locked")
+        self.lock = threading.Lock()
+
+
+def raise_from_a_class_that_only_the_worker_has():
+    raise type("Homemade", (Exception,), {})("by hand")
+
+
+def throw(make):
+    def fault():
+        raise make()
+
+    return fault
+
+
+@pytest.mark.parametrize(
+    ("fault", "error", "text"),
+    [
+        (throw(lambda: KeyError("key")), KeyError, "KeyError: 'key'"),
+        (throw(lambda: NeedsTwo(1, 2)), NeedsTwo, "1 and 2"),
+        (throw(HoldsALock), HoldsALock, "locked"),
+        (raise_from_a_class_that_only_the_worker_has, RuntimeError, "Homemade: by hand"),
+    ],
+)
+def test_an_awkward_exception_keeps_all_that_can_be_kept(fault, error, text):
+    shown = "".join(traceback.format_exception_only(suffer(fault, error)))
+    assert text in shown
+    assert "replica 1" in shown
+
+
+def test_an_exception_of_a_local_class_is_that_class():
+    class Local(Exception):
+        def describe(self):
+            return "mine"
+
+    method = Local.describe
+    suffer(throw(Local), Local)
+    assert Local.describe is method
+
+
+def test_an_exception_in_a_worker_alone_is_raised_even_from_the_rehearsal():
+    caller = os.getpid()
+
+    class Net(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) if os.getpid() == caller else divide_by_zero()
+
+    with pytest.raises(ZeroDivisionError, match="replica 1") as caught:
+        abreast.parallelize(Net(4, 2), 2)(lopsided(6, 4))
+    assert "else divide_by_zero()" in traceback.extract_tb(caught.tb)[-2].line  # Though the class went by value.
+
+
+def kill_self(number):
+    return lambda: os.kill(os.getpid(), number)
+
+
+@pytest.mark.parametrize("moment", MOMENTS)
+def test_a_killed_worker_is_reported_and_replaced(moment):
+    assert "replica 1" in str(error := suffer(kill_self(signal.SIGKILL), abreast.WorkerError, moment=moment))
+    assert "SIGKILL" in str(error)
+
+
+def test_an_exit_code_is_reported():
+    error = suffer(lambda: os._exit(7), abreast.WorkerError, replica=2, replicas=3)
+    assert "replica 2" in str(error)
+    assert "exited with code 7" in str(error)
+
+
+def test_a_stopped_worker_times_out_though_its_start_took_longer():
+    error = suffer(kill_self(signal.SIGSTOP), abreast.WorkerError, timeout=0.5)
+    assert "did not answer for 0.5 seconds" in str(error)
+
+
+def kill_worker(twins):
+    (pid,) = twins.status.worker_pids
+    os.kill(pid, signal.SIGKILL)
+    wait_until(lambda: not is_running(pid))
+
+
+def test_a_worker_that_died_idle_is_replaced_quietly():
+    twins = Twins(nn.Linear(4, 2))
+    twins.step(lopsided(6, 4))
+    kill_worker(twins)
+    twins.step(lopsided(6, 4))
+
+
+def test_a_worker_that_died_between_forward_and_backward_leaves_no_partial_gradient():
+    twins = Twins(nn.Linear(4, 2))
+    loss = twins.model(lopsided(6, 4)).sum()
+    kill_worker(twins)
+    with pytest.raises(abreast.WorkerError, match="replica 1"):
+        loss.backward()
+    assert twins.model.weight.grad is None
+    twins.step(lopsided(6, 4))

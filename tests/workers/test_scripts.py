@@ -1,0 +1,167 @@
+"""Real scripts, in processes of their own."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import is_running, run_script, start_script, wait_until
+
+PRELUDE = """
+import copy, dataclasses, os, time, warnings
+import torch, abreast
+warnings.simplefilter("error", abreast.NotSplitWarning)
+"""
+
+UNGUARDED = (
+    PRELUDE
+    + """
+print("started")
+SCALE = 2.0
+
+@dataclasses.dataclass
+class Output:
+    scores: torch.Tensor
+
+def scaled(x):
+    return x * SCALE
+
+class Net(torch.nn.Linear):
+    def forward(self, x):
+        return Output(scaled(super().forward(x)))
+
+plain = Net(4, 2)
+model = abreast.parallelize(copy.deepcopy(plain), 2)
+for SCALE in (2.0, 3.0):
+    x = torch.randn(6, 4)
+    for net in (plain, model):
+        output = net(x)
+        assert type(output) is Output
+        output.scores.square().sum().backward()
+    torch.testing.assert_close(model.weight.grad, plain.weight.grad)
+assert Net.forward.__globals__ is globals()
+print(abreast.status(model).split_calls, "split")
+"""
+)
+
+
+def test_a_script_needs_no_main_guard_and_may_define_classes_and_change_globals(tmp_path):
+    assert run_script(tmp_path, UNGUARDED) == "started\n2 split\n"
+
+
+def test_python_dash_c():
+    result = subprocess.run([sys.executable, "-c", UNGUARDED], capture_output=True, text=True, timeout=120)
+    assert (result.stdout, result.stderr) == ("started\n2 split\n", "")
+
+
+def test_a_file_beside_the_script_and_one_found_after_the_workers_started(tmp_path):
+    (tmp_path / "later").mkdir()
+    for path in ("beside.py", "later/found.py"):
+        (tmp_path / path).write_text("import torch\nclass Net(torch.nn.Linear): pass\n")
+    source = """
+import sys, beside
+model = abreast.parallelize(torch.nn.Sequential(beside.Net(4, 4)), 2)
+sys.path.append("later")
+import found
+x = torch.randn(6, 4)
+torch.testing.assert_close(model.append(found.Net(4, 2))(x), model[1](model[0](x)))
+print(abreast.status(model).split_calls)
+"""
+    assert run_script(tmp_path, PRELUDE + source) == "1\n"
+
+
+STUCK = (
+    PRELUDE
+    + """
+CALLER = os.getpid()
+
+class Net(torch.nn.Linear):
+    def forward(self, x):
+        if x.isnan().any() and os.getpid() != CALLER:
+            print(os.getpid())
+            sum(range(10**15))  # Holds the GIL for good.
+        return super().forward(x)
+
+model = abreast.parallelize(Net(4, 2), 2)
+model(torch.randn(6, 4))
+try:
+    model(torch.full((6, 4), torch.nan))
+except KeyboardInterrupt:
+    model(torch.randn(6, 4))
+    print(abreast.status(model).split_calls)
+"""
+)
+
+
+def test_a_busy_worker_does_not_outlive_a_killed_caller(tmp_path):
+    with start_script(tmp_path, STUCK) as caller:
+        worker = int(caller.stdout.readline())
+        caller.kill()
+        wait_until(lambda: not is_running(worker))
+
+
+def test_ctrl_c_frees_the_caller_from_a_stuck_worker_and_the_next_call_works(tmp_path):
+    with start_script(tmp_path, STUCK, process_group=0) as caller:
+        worker = int(caller.stdout.readline())
+        os.killpg(caller.pid, signal.SIGINT)
+        assert caller.communicate(timeout=120) == ("2\n", "")
+    assert not is_running(worker)
+
+
+@pytest.mark.parametrize("ending", ["pass", "os._exit(0)"])
+def test_no_worker_outlives_the_script_even_while_it_is_starting(tmp_path, ending):
+    source = f"print(*abreast.status(model := abreast.parallelize(torch.nn.Linear(4, 2), 3)).worker_pids); {ending}"
+    pids = run_script(tmp_path, PRELUDE + source).split()
+    assert len(pids) == 2
+    wait_until(lambda: not any(is_running(int(pid)) for pid in pids))
+
+
+def test_workers_outlive_the_thread_that_started_them(tmp_path):
+    source = """
+import threading
+model = torch.nn.Linear(4, 2)
+thread = threading.Thread(target=abreast.parallelize, args=(model, 2))
+thread.start(), thread.join()
+pids = abreast.status(model).worker_pids
+model(torch.randn(6, 4))
+print(abreast.status(model).worker_pids == pids)
+"""
+    assert run_script(tmp_path, PRELUDE + source) == "True\n"
+
+
+def test_a_forked_child_runs_whole_and_leaves_its_parents_workers_and_gradients_alone(tmp_path):
+    source = """
+import sys
+torch.set_num_threads(1)  # torch's own threads do not survive a fork.
+model, x = abreast.parallelize(torch.nn.Linear(4, 2), 2), torch.randn(6, 4)
+model(x).sum().backward()
+pids, gradient = abreast.status(model).worker_pids, model.weight.grad.clone()
+if not os.fork():
+    warnings.simplefilter("default")
+    model.zero_grad(set_to_none=False)
+    torch.testing.assert_close(model(x), x @ model.weight.T + model.bias)
+    print(abreast.status(model).last_reason.split(" of ")[0])
+    sys.exit()
+assert os.wait()[1] == 0
+assert model.weight.grad.equal(gradient)
+model(x)
+print(abreast.status(model).worker_pids == pids, abreast.status(model).split_calls)
+"""
+    assert run_script(tmp_path, PRELUDE + source) == "it was called in a forked child\nTrue 2\n"
+
+
+def test_a_first_step_imports_neither_the_compiler_nor_sympy_in_a_worker(tmp_path):
+    source = """
+class Net(torch.nn.BatchNorm1d):
+    def forward(self, x):
+        import sys
+        return super().forward(x), [name for name in ("torch._dynamo", "sympy") if name in sys.modules]
+model = abreast.parallelize(Net(4), 2)
+for _ in range(2):
+    output, imported = model(torch.randn(6, 4))
+    output.sum().backward()
+print(imported, abreast.status(model).split_calls)
+"""
+    assert run_script(tmp_path, PRELUDE + source) == "[] 2\n"
