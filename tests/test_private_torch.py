@@ -82,6 +82,11 @@ def test_active_transform(context, name):
     assert name in str(found)
 
 
+def test_without_function_modes():
+    with torch.device("meta"), private.without_function_modes():
+        assert torch.ones(1).is_cpu
+
+
 def test_written_arguments():
     assert isinstance(torch.ops.aten.add.out, private.Operator)
     assert private.written_arguments(torch.ops.aten.add.out) == [(3, "out")]

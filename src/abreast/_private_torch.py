@@ -17,6 +17,8 @@ MEMBER_TABLES = ("_modules", "_parameters", "_buffers")
 DATA_PARALLEL_COPY = "_replicate_for_data_parallel"
 """The method with which torch.nn.DataParallel copies each module."""
 
+without_function_modes = torch._C.DisableTorchFunction
+
 _version = attrgetter("_version")
 
 

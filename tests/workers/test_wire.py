@@ -14,7 +14,7 @@ class GaveUp(Exception):
     pass
 
 
-def give_up():
+def give_up(ticks):
     raise GaveUp
 
 

@@ -1,8 +1,9 @@
 """Lending the caller's cores to the workers while replica 0 runs.
 
-After the user's loss or optimizer, GNU OpenMP's threads wait for more work by spinning, for up to ten milliseconds,
-on the very cores that the workers need. How long is fixed when the runtime loads, before abreast has any say. So we
-give them work: a parallel region in which each sleeps on a semaphore until the pass is over.
+This goes to the OpenMP runtime directly, for two reasons. `torch.set_num_threads` empties oneDNN's cache of prepared
+convolutions, and sets the count of every thread that starts meanwhile. And after the user's loss or optimizer,
+GNU OpenMP's threads wait for more work by spinning, for milliseconds, on the very cores that the workers need. How
+long is fixed when the runtime loads, before abreast has any say.
 """
 
 import ctypes
@@ -13,42 +14,48 @@ from functools import cache
 import torch
 
 
+@cache
+def _gnu_openmp() -> ctypes.PyDLL | None:
+    """The libraries that torch is linked with, if its OpenMP is GNU's. Intel's and LLVM's only imitate that."""
+    libraries = ctypes.PyDLL(torch._C.__file__)
+    is_imitation = any(hasattr(scope, "__kmpc_fork_call") for scope in (libraries, ctypes.PyDLL(None)))
+    return libraries if hasattr(libraries, "GOMP_parallel_start") and not is_imitation else None
+
+
 @contextmanager
 def limited_to(threads: int) -> Iterator[None]:
     """Let the calling thread's torch operations use `threads` threads, and keep the others off the cores."""
-    before = torch.get_num_threads()
+    before, runtime = torch.get_num_threads(), _gnu_openmp()
     if threads == before:
         yield
         return
-    torch.set_num_threads(threads)
+    _set_count(runtime, threads)
     try:
-        # A region has no threads to offer the operations inside it. With more than one, the first operation
-        # dismisses the surplus by itself.
-        with _asleep(before - 1 if threads == 1 else 0):
+        if runtime is not None and threads == 1:
+            with _asleep(runtime, before - 1):
+                yield
+        else:  # The first parallel operation dismisses the surplus by itself.
             yield
     finally:
-        torch.set_num_threads(before)
+        _set_count(runtime, before)
 
 
-@cache
-def _gnu_openmp() -> ctypes.PyDLL | None:
-    """The runtime that torch is linked with, if it is GNU's. Intel's and LLVM's only imitate its entry points."""
-    library = ctypes.PyDLL(torch._C.__file__)
-    needed = all(hasattr(library, name) for name in ("GOMP_parallel_start", "sem_init"))
-    return library if needed and not hasattr(ctypes.PyDLL(None), "__kmpc_fork_call") else None
+def _set_count(runtime: ctypes.PyDLL | None, threads: int) -> None:
+    if runtime is not None and hasattr(runtime, "MKL_Set_Num_Threads_Local"):
+        runtime.omp_set_num_threads(threads)
+        runtime.MKL_Set_Num_Threads_Local(threads)
+    else:
+        torch.set_num_threads(threads)
 
 
 @contextmanager
-def _asleep(helpers: int) -> Iterator[None]:
-    runtime = _gnu_openmp()
-    if runtime is None or not helpers:
-        yield
-        return
+def _asleep(runtime: ctypes.PyDLL, helpers: int) -> Iterator[None]:
+    """Give the helper threads work: a parallel region in which each sleeps on a semaphore."""
     semaphore = (ctypes.c_int64 * 8)()
     runtime.sem_init(semaphore, 0, 0)
-    # Unlike `GOMP_parallel`, this returns at once in the calling thread, and runs the function in the others.
-    runtime.GOMP_parallel_start(runtime.sem_wait, semaphore, helpers + 1)
     try:
+        # Unlike `GOMP_parallel`, this returns at once in the calling thread, and runs the function in the others.
+        runtime.GOMP_parallel_start(runtime.sem_wait, semaphore, helpers + 1)
         yield
     finally:
         for _ in range(helpers):

@@ -1,33 +1,35 @@
 """BatchNorm with the statistics of the whole batch, from torch's own kernels and one exchange in each direction.
 
-The arithmetic on a number per channel is NumPy's, in float64. It runs between large kernels, on cold caches, where
-every small torch operation costs ten microseconds.
+This code runs between large kernels, on cold caches, where every small operation costs ten microseconds. So it is
+written to have few of them.
 """
 
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from .._errors import CannotSplit
+from .._private_torch import without_function_modes
 from .pool import Pool
 
 _BACKWARD_KERNEL = torch.ops.aten.native_batch_norm_backward.default
 _FULL_PRECISION = (torch.float32, torch.float64)
 
-Channels = NDArray[np.float64]
+_MOST_CANCELLATION = 16
+"""A variance taken from the mean of the squares is trusted while the subtraction costs it at most four bits."""
 
 
 class _Step(NamedTuple):
-    """One run of a layer. The statistics are the whole batch's."""
+    """One run of a layer. The statistics are the whole batch's, in the dtype in which the kernels compute."""
 
     pool: Pool
     tag: str
     values: int
-    mean: Channels
-    variance: Channels
+    mean: Tensor
+    variance: Tensor
     eps: float
 
 
@@ -43,54 +45,46 @@ def batch_norm(
 ) -> Tensor:
     """What `F.batch_norm` in training would give for this share's rows of the whole batch."""
     tag = pool.next_tag("BatchNorm", weight if running_mean is None else running_mean)
-    gathered = pool.gather(tag, _own_statistics(x.detach()))
-    counts, means, variances = gathered[:, 0, 0], gathered[:, 1], gathered[:, 2]
-    values = int(sum(counts.tolist()))
-    if values < 2:
-        raise CannotSplit("BatchNorm got fewer than two values for each channel", "Use a larger batch.", passing=True)
-    fractions = counts / values
-    mean = fractions @ means
-    # Around the common mean, not from sums of squares, which cancel when the mean is large.
-    variance = fractions @ (variances + np.square(means - mean))
-
-    _update_estimate(running_mean, mean, momentum)
-    _update_estimate(running_var, variance * (values / (values - 1)), momentum)
+    data = x.detach()
+    values, mean, variance = _quick_statistics(pool, tag, data) or _careful_statistics(pool, tag, data)
+    # Through `.data`, since torch's kernel bumps no version either, and an earlier graph may hold the estimates.
+    if running_mean is not None:
+        running_mean.data.mul_(1 - momentum).add_(mean, alpha=momentum)
+    if running_var is not None:
+        running_var.data.mul_(1 - momentum).add_(variance, alpha=momentum * values / (values - 1))
     output: Tensor = _Normalize.apply(x, weight, bias, _Step(pool, tag, values, mean, variance, eps))  # type: ignore[no-untyped-call]
     return output
 
 
-def _own_statistics(x: Tensor) -> Channels:
-    """This share's count, mean and variance for each channel."""
-    channels = x.shape[1]
-    statistics = np.zeros((3, channels))
-    statistics[0] = count = x.numel() // channels
-    if not count:
-        return statistics
-    if x.dtype in _FULL_PRECISION and x.stride(1) > 1:
-        # With the channels first, torch's kernel for this is not vectorized, and takes thrice as long as these three.
-        mean = x.mean([0, *range(2, x.ndim)], keepdim=True)
-        centred = x - mean
-        squares, remainder = _products_and_sums(centred, centred, *_tensors(x, np.zeros(channels), np.ones(channels)))
-        shift = remainder.numpy() / count
-        statistics[1] = mean.numpy().ravel() + shift
-        statistics[2] = np.maximum(squares.numpy() / count - shift * shift, 0)
-    else:
+def _quick_statistics(pool: Pool, tag: str, x: Tensor) -> tuple[int, Tensor, Tensor] | None:
+    """From the sums of the values and of their squares, which take one pass. Every replica gives up, or none."""
+    zeros, ones = _zeros_and_ones(x.shape[1], x.dtype)
+    squares, sums = _products_and_sums(x, x, zeros, ones)
+    totals = pool.add_up(tag, np.concatenate((sums.numpy(), squares.numpy(), [x.numel() // len(zeros)]), dtype=float))
+    values = int(totals[-1])
+    if values < 2:
+        raise CannotSplit("BatchNorm got fewer than two values for each channel", "Use a larger batch.", passing=True)
+    moments = totals[:-1].reshape(2, -1) / values
+    squared_mean = moments[0] * moments[0]
+    moments[1] -= squared_mean
+    if not (squared_mean <= _MOST_CANCELLATION * moments[1]).all():
+        return None
+    mean, variance = torch.from_numpy(moments).to(zeros.dtype).unbind()
+    return values, mean, variance
+
+
+def _careful_statistics(pool: Pool, tag: str, x: Tensor) -> tuple[int, Tensor, Tensor]:
+    """From each share's variance around its own mean. That kernel is not vectorized, and six times as slow."""
+    zeros, ones = _zeros_and_ones(x.shape[1], x.dtype)
+    own = np.zeros((3, len(zeros)))
+    if x.numel():
         # It answers in the dtype of the running estimates, so half precision needs a pair to throw away.
-        spare = _tensors(x, statistics[1], statistics[2])
-        mean, variance = torch.batch_norm_update_stats(x, spare[0], spare[1], 0.0)
-        statistics[1], statistics[2] = mean.numpy(), variance.numpy()
-    return statistics
-
-
-def _update_estimate(estimate: Tensor | None, current: Channels, momentum: float) -> None:
-    # Neither way bumps its version. torch's kernel does not either, and an earlier graph may hold it.
-    if estimate is None:
-        return
-    if estimate.dtype in _FULL_PRECISION:
-        values = estimate.numpy()
-        values[:] = values * (1 - momentum) + current * momentum
-    else:
-        estimate.data.copy_(estimate.double().lerp_(torch.from_numpy(current), momentum))
+        own_mean, own_variance = torch.batch_norm_update_stats(x, zeros.clone(), ones.clone(), 0.0)
+        own[0], own[1], own[2] = x.numel() // len(zeros), own_mean.numpy(), own_variance.numpy()
+    counts, means, variances = pool.gather(f"{tag} again", own).swapaxes(0, 1)
+    mean = np.average(means, 0, counts)
+    variance = np.average(variances + np.square(means - mean), 0, counts)
+    return int(counts[:, 0].sum()), torch.tensor(mean, dtype=zeros.dtype), torch.tensor(variance, dtype=zeros.dtype)
 
 
 class _Normalize(torch.autograd.Function):
@@ -100,38 +94,36 @@ class _Normalize(torch.autograd.Function):
         ctx.step = step
         if x.dtype not in _FULL_PRECISION:  # The kernel wants all its vectors in one dtype.
             weight, bias = (None if tensor is None else tensor.float() for tensor in (weight, bias))
-        mean, variance = _tensors(x, step.mean, step.variance)
-        return _affine(x, mean, variance, weight, bias, step.eps)
+        return _affine(x, step.mean, step.variance, weight, bias, step.eps)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         """The gradients of weight and bias are this share's alone, like those of any other parameter."""
-        x, weight = ctx.saved_tensors
+        x, weight = ctx.saved_tensors  # Which may run a checkpoint again, and so needs the pooling mode.
         of_x, of_weight, of_bias, _ = ctx.needs_input_grad
         dx: Tensor | None
         if torch.is_grad_enabled():
             dx, d_weight, d_bias = _differentiable_gradients(ctx.step, dy, x, weight)
         else:
-            dx, d_weight, d_bias = _gradients(ctx.step, dy, x, weight, of_x)
+            with without_function_modes():
+                dx, d_weight, d_bias = _gradients(ctx.step, dy, x, weight, of_x)
         return dx if of_x else None, d_weight if of_weight else None, d_bias if of_bias else None, None
 
 
 def _gradients(
     step: _Step, dy: Tensor, x: Tensor, weight: Tensor | None, of_x: bool
 ) -> tuple[Tensor | None, Tensor, Tensor]:
-    inverse_std = 1 / np.sqrt(step.variance + step.eps)
-    mean, inverse = _tensors(x, step.mean, inverse_std)
-    d_weight, d_bias = _products_and_sums(dy, x, mean, inverse)
+    inverse_std = (step.variance + step.eps).rsqrt_()
+    d_weight, d_bias = _products_and_sums(dy, x, step.mean, inverse_std)
     if not of_x:
         return None, d_weight, d_bias
 
-    gathered = step.pool.gather(f"{step.tag} backward", np.array((d_weight.numpy(), d_bias.numpy()), np.float64))
+    totals = step.pool.add_up(f"{step.tag} backward", np.array((d_weight.numpy(), d_bias.numpy())))
     # dx = scale * (dy - mean(dy * normal) * normal - mean(dy)), where normal = (x - mean) * inverse_std
-    scale = inverse_std if weight is None else inverse_std * _array(weight)
-    terms = gathered.sum(0) * (scale / -step.values)
-    variance, of_normal, constant, of_dy = _tensors(x, step.variance, terms[0], terms[1], scale)
-    dx = _affine(x, mean, variance, of_normal, constant, step.eps)
-    return dx.addcmul_(dy, _per_channel(of_dy, x)), d_weight, d_bias
+    scale = inverse_std if weight is None else inverse_std * weight
+    of_normal, constant = torch.from_numpy(totals / -step.values).mul_(scale).unbind()
+    dx = _affine(x, step.mean, step.variance, of_normal, constant, step.eps)
+    return dx.addcmul_(dy, _per_channel(scale, x)), d_weight, d_bias
 
 
 def _differentiable_gradients(
@@ -170,14 +162,10 @@ def _products_and_sums(dy: Tensor, x: Tensor, mean: Tensor, scale: Tensor) -> tu
     return products, sums
 
 
-def _tensors(x: Tensor, *vectors: Channels) -> tuple[Tensor, ...]:
-    """In the dtype in which the kernels compute for `x`."""
-    dtype = np.float64 if x.dtype == torch.float64 else np.float32
-    return tuple([torch.from_numpy(vector.astype(dtype)) for vector in vectors])
-
-
-def _array(vector: Tensor) -> NDArray[Any]:
-    return (vector if vector.dtype in _FULL_PRECISION else vector.float()).numpy(force=True)
+@lru_cache(maxsize=256)
+def _zeros_and_ones(channels: int, of_input: torch.dtype) -> tuple[Tensor, Tensor]:
+    dtype = torch.promote_types(of_input, torch.float32)
+    return torch.zeros(channels, dtype=dtype), torch.ones(channels, dtype=dtype)
 
 
 def _per_channel(vector: Tensor, x: Tensor) -> Tensor:

@@ -30,9 +30,15 @@ class Pool:
         self._steps += 1
         return f"{kind} {self._indices.get(id(owned))} {self._steps}"
 
-    def gather(self, tag: str, values: NDArray[np.float64]) -> NDArray[np.float64]:
-        """Every replica's values, stacked. NumPy, since its operations on a few numbers cost a third of torch's."""
-        return np.frombuffer(self._peers.exchange(tag, values.tobytes())).reshape(self._peers.size, *values.shape)
+    def gather(self, tag: str, values: NDArray[Any]) -> NDArray[Any]:
+        """Every replica's values, stacked."""
+        joined = self._peers.exchange(tag, values.tobytes())
+        return np.ndarray((self._peers.size, *values.shape), values.dtype, joined)
+
+    def add_up(self, tag: str, values: NDArray[Any]) -> NDArray[Any]:
+        """The sum of every replica's values, the same to the last bit in each."""
+        total: NDArray[Any] = np.add.reduce(self.gather(tag, values))
+        return total
 
     def sum(self, kind: str, tensor: Tensor) -> Tensor:
         """The sum over all replicas, differentiable to any order."""
@@ -46,7 +52,7 @@ class _Sum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, pool: Pool, tag: str) -> Tensor:
         ctx.pool, ctx.tag = pool, tag
-        return torch.tensor(pool.gather(tag, tensor.detach().double().numpy()).sum(0), dtype=tensor.dtype)
+        return torch.tensor(pool.add_up(tag, tensor.detach().double().numpy()), dtype=tensor.dtype)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:

@@ -17,8 +17,8 @@ _CHUNK = 1 << 16
 TICK = 0.05
 """Seconds between a waiting process's looks at whether to go on waiting."""
 
-Patience = Callable[[], None]
-"""Called after every `TICK` of waiting. It raises to give up."""
+Patience = Callable[[int], None]
+"""Called after every `TICK` of waiting, with their number. It raises to give up."""
 
 
 class Channel:
@@ -37,7 +37,7 @@ class Channel:
         while len(descriptors) > _MOST_DESCRIPTORS:
             self.send(b"", descriptors[:_MOST_DESCRIPTORS], patience)
             descriptors = descriptors[_MOST_DESCRIPTORS:]
-        unsent = memoryview(_HEADER.pack(len(frame)) + frame)
+        unsent, ticks = memoryview(_HEADER.pack(len(frame)) + frame), 0
         while unsent:
             try:
                 if descriptors:
@@ -46,37 +46,38 @@ class Channel:
                     sent = self._socket.send(unsent)
             except BlockingIOError:
                 if not self._writable.poll(TICK * 1000):
-                    patience()
+                    patience(ticks := ticks + 1)
             else:
                 unsent, descriptors = unsent[sent:], ()
 
     def receive(self, patience: Patience, spin: float = 0.0) -> bytes:
         """Polls for `spin` seconds before it sleeps. Raises `ConnectionError` if the other end is closed."""
+        unread = self._unread
         while True:
-            if len(self._unread) >= _HEADER.size:
-                end = _HEADER.size + _HEADER.unpack_from(self._unread)[0]
-                if len(self._unread) >= end:
-                    frame = bytes(self._unread[_HEADER.size : end])
-                    del self._unread[:end]
-                    if frame:
-                        return frame
-                    continue
-            self._wait(patience, spin)
+            if len(unread) >= _HEADER.size and len(unread) >= (end := _HEADER.size + _HEADER.unpack_from(unread)[0]):
+                frame = bytes(unread[_HEADER.size : end])
+                del unread[:end]
+                if frame:
+                    return frame
+                continue
+            if not self._readable.poll(0):
+                self._wait(patience, spin)
             data, ancillary, _, _ = self._socket.recvmsg(_CHUNK, _DESCRIPTOR_SPACE)
             if not data:
                 raise ConnectionResetError
-            self._unread += data
+            unread += data
             for _, _, packed in ancillary:
                 self.descriptors += array("i", packed)
 
     def _wait(self, patience: Patience, spin: float) -> None:
         give_up = time.perf_counter() + spin
-        while not self._readable.poll(0):
-            if time.perf_counter() >= give_up:
-                while not self._readable.poll(TICK * 1000):
-                    patience()
-                return
+        while time.perf_counter() < give_up:
             os.sched_yield()
+            if self._readable.poll(0):
+                return
+        ticks = 0
+        while not self._readable.poll(TICK * 1000):
+            patience(ticks := ticks + 1)
 
     def close(self) -> None:
         self._socket.close()

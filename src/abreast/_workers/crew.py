@@ -19,7 +19,7 @@ from .._machine.cores import usable_cores
 from .._replica.messages import Backward, Forward, Load
 from .._settings import Settings
 from . import failures
-from .channel import TICK, Patience
+from .channel import TICK
 from .process import WorkerProcess
 from .protocol import ANSWER, CANCEL, OFFER, Done, Failed, Halted, Job, Surroundings, offer_header
 
@@ -101,8 +101,11 @@ class Crew:
                 self._receive(self._busy[0])
             self.size = len(requests) + 1
             count = self._threads_each(self.size)
+            jobs = self._encode(requests, subject, product, count)  # While all threads can help with the copying.
             with threads.limited_to(count):
-                self._hand_out(requests, subject, product, count)
+                for worker, (frame, descriptors) in zip(self._workers, jobs, strict=False):
+                    self._send(worker, frame, descriptors)
+                    self._busy.append(worker)
                 replies = [self._run_here(local)]
                 return replies + [
                     self._reply_in(self._receive(worker), worker) for worker in self._workers[: len(requests)]
@@ -117,25 +120,25 @@ class Crew:
     def _threads_each(self, replicas: int) -> int:
         return max(1, min(self._cores, torch.get_num_threads()) // replicas)
 
-    def _hand_out(
+    def _encode(
         self, requests: Sequence[Load | Forward | Backward], subject: int | None, product: int | None, count: int
-    ) -> None:
+    ) -> list[tuple[bytes, list[int]]]:
         loading = any(isinstance(request, Load) for request in requests)
         self._limit = max(self._timeout, _START_SECONDS) if loading else self._timeout
         settings, surroundings = Settings.capture(), Surroundings.capture() if loading else None
+        jobs = []
         for worker, forgotten, request in zip(self._workers, self._forgotten, requests, strict=False):
             forget = [forgotten.popleft() for _ in range(len(forgotten))]
             new_settings = None if self._settings.get(worker) == settings else settings
+            self._settings[worker] = settings
             job = Job(request, subject, product, self.size, count, new_settings, surroundings, forget)
             try:
-                frame, descriptors = worker.wire.encode(job)
+                jobs.append(worker.wire.encode(job))
             except (pickle.PicklingError, TypeError, AttributeError) as error:
                 forgotten += forget
                 way_out = "Pass tensors, numbers and containers of them."
                 raise CannotSplit("an argument cannot be sent to another process", way_out, summarize(error)) from None
-            self._send(worker, frame, descriptors)
-            self._busy.append(worker)
-            self._settings[worker] = settings
+        return jobs
 
     def _run_here(self, local: Callable[[Peers], Any]) -> Any:
         try:
@@ -195,13 +198,13 @@ class Crew:
 
     def _send(self, worker: WorkerProcess, frame: bytes, descriptors: Sequence[int] = ()) -> None:
         try:
-            worker.wire.channel.send(frame, descriptors, self._patience(worker))
+            worker.wire.channel.send(frame, descriptors, partial(self._check_on, worker))
         except BaseException as error:
             raise self._broken(worker, error) from None
 
     def _receive(self, worker: WorkerProcess) -> bytes:
         try:
-            frame = worker.wire.channel.receive(self._patience(worker), _SPIN_SECONDS)
+            frame = worker.wire.channel.receive(partial(self._check_on, worker), _SPIN_SECONDS)
         except BaseException as error:
             raise self._broken(worker, error) from None
         if not frame.startswith(OFFER):
@@ -214,15 +217,12 @@ class Crew:
         self.close()
         return error
 
-    def _patience(self, worker: WorkerProcess) -> Patience:
-        return partial(self._check, worker, itertools.count(1))
-
-    def _check(self, awaited: WorkerProcess, ticks: "itertools.count[int]") -> None:
+    def _check_on(self, awaited: WorkerProcess, ticks: int) -> None:
         for worker in self._workers[: self.size - 1]:
             if not worker.is_alive():
                 raise _died(worker)
         # Counted in ticks and not by the clock, which also runs while the caller is suspended.
-        if next(ticks) * TICK >= self._limit:
+        if ticks * TICK >= self._limit:
             raise WorkerError(
                 f"replica {awaited.rank} (pid {awaited.pid}) did not answer for {self._limit:g} seconds, and was "
                 f"stopped. If its share needs longer, pass a larger timeout to parallelize(). {_WHAT_NOW}"

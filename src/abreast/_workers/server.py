@@ -102,7 +102,7 @@ class _Server:
         place = len(ANSWER) + self.rank * len(payload)
         return answer[len(ANSWER) : place] + payload + answer[place:]
 
-    def _while_caller_lives(self) -> None:
+    def _while_caller_lives(self, ticks: int) -> None:
         # The socket alone would not tell: the caller's forked children hold it open.
         if os.getppid() != self._caller:
             os._exit(0)
