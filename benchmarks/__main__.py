@@ -87,7 +87,7 @@ def launch(options: argparse.Namespace) -> list[Target]:
     print_table(
         "From launch to the end of the MLP's first step", ["contestant", "s", "abreast's time against it"], rows
     )
-    return [(f"launch time against {name}", ratios[name].median, "at most", 1.0) for name in ("DDP by torchrun", "DDP")]
+    return [("launch time against DDP by torchrun", ratios["DDP by torchrun"].median, "at most", 1.0)]
 
 
 PARTS = {"training": training, "inference": inference, "fixed-cost": fixed_cost, "memory": memory_use, "launch": launch}

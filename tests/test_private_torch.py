@@ -101,6 +101,13 @@ def test_swap_memory():
         assert (zeros.sum(), ones.sum()) == (2, 0)
 
 
+def test_tensors_using():
+    tensor = torch.ones(2)
+    assert private.tensors_using(tensor.untyped_storage()) == 1
+    array = tensor.numpy()
+    assert private.tensors_using(tensor.untyped_storage()) == 2, array
+
+
 def test_copy_each_and_add_each():
     targets = [torch.zeros(2), torch.zeros(3)]
     private.copy_each(targets, [torch.ones(2), torch.ones(3)])

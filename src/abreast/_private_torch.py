@@ -117,6 +117,10 @@ def swap_memory(first: torch.UntypedStorage, second: torch.UntypedStorage) -> No
     first._swap_data_ptr_(second)  # type: ignore[attr-defined]
 
 
+def tensors_using(storage: torch.UntypedStorage) -> int:
+    return torch._C._storage_Use_Count(storage._cdata) - 1  # One use is the Python object's own.
+
+
 def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
     if targets:
         torch._foreach_copy_(targets, sources)

@@ -73,6 +73,31 @@ def test_arguments_without_a_batch_axis_reach_every_replica_and_get_their_gradie
     assert_split_like_plain(model, lopsided(7, 4), *(tensor.requires_grad_() for tensor in shared), devices=replicas)
 
 
+def test_a_broadcast_argument_may_come_first():
+    model = Function(lambda self, bias, x: self.net(x + bias), net=mlp())
+    assert_split_like_plain(model, torch.randn(1, 4), lopsided(7, 4))
+
+
+def test_one_row_beside_a_square_mask_runs_whole_without_a_warning():
+    Twins(Function(lambda self, x, mix: self.net(x @ mix), net=mlp())).step(lopsided(1, 4), torch.eye(4), split=False)
+
+
+def test_a_local_class_as_both_argument_and_output():
+    @dataclasses.dataclass
+    class Box:
+        rows: torch.Tensor
+
+    assert_split_like_plain(Function(lambda self, box: Box(self.net(box.rows)), net=mlp()), Box(lopsided(7, 4)))
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_the_transformer_encoders_fast_path_with_padding():
+    twins = Twins(nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 2).eval())
+    x, padding = lopsided(7, 6, 4), torch.arange(6) >= torch.tensor([6, 5, 6, 3, 2, 4, 1])[:, None]
+    with torch.no_grad():
+        twins.compare(lambda model: model(x, src_key_padding_mask=padding))
+
+
 def test_an_argument_given_twice_is_one_tensor():
     model = Function(lambda self, a, b: self.net(a + b) * (a is b), net=mlp())
     x = lopsided(6, 4).requires_grad_()

@@ -247,6 +247,27 @@ def test_a_list_outside_the_model_that_forward_fills_keeps_no_rehearsed_rows():
     assert seen == [8]
 
 
+def test_a_class_attribute_that_forward_counts_up():
+    class Net(nn.Linear):
+        calls = 0
+
+        def forward(self, x):
+            Net.calls += 1
+            return super().forward(x)
+
+    with pytest.warns(abreast.NotSplitWarning, match="writes to Net.calls"):
+        abreast.parallelize(Net(4, 2), 2)(lopsided(8, 4))
+    assert Net.calls == 1
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_scripted_part():
+    twins = Twins(mlp())
+    for model in twins:
+        model[2] = torch.jit.script(model[2])
+    twins.step_whole("cannot be sent to another process", lopsided(8, 4))
+
+
 def test_a_trainable_tensor_from_outside_the_model_gets_its_gradient():
     temperature = torch.tensor(2.0, requires_grad=True)
 

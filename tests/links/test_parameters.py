@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -53,6 +54,14 @@ def test_aliases_from_before_follow_the_parameter_where_torch_can_swap_memory():
     assert (alias.data_ptr() == model[0].weight.data_ptr()) == can_swap_memory()
     scribbles = [torch.zeros(24) for _ in range(100)]  # They would land on the array's memory, had it been freed.
     assert (array == values).all(), scribbles
+
+
+def test_an_array_of_a_shared_parameter_stays_readable_after_release():
+    model = abreast.parallelize(mlp(), 2)
+    array = model[0].weight.detach().numpy()
+    abreast.release(model)
+    gc.collect()
+    assert (array == model[0].weight.detach().numpy()).all()
 
 
 def test_a_model_that_the_user_shares_with_other_processes_stays_shared():

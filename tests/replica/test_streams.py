@@ -29,7 +29,7 @@ def states():
     return (
         torch.get_rng_state().tolist(),
         np.random.get_state()[1].tolist(),
-        np.random.get_state()[2],
+        np.random.get_state()[2:],
         random.getstate(),
     )
 
@@ -51,6 +51,16 @@ def test_every_share_of_every_call_draws_anew_and_seeding_repeats_them(draw, rep
     assert len({*first, *shares_of_calls(model, 3, replicas)}) == 6 * replicas
 
 
+def test_seeding_torch_alone_repeats_dropout():
+    model = abreast.parallelize(nn.Dropout(), 2)
+    runs = []
+    for other_seed in (1, 2):
+        seed_all(other_seed)
+        torch.manual_seed(0)
+        runs.append(shares_of_calls(model, 2, 2))
+    assert runs[0] == runs[1]
+
+
 def test_restoring_the_generator_resumes_a_run():
     model = abreast.parallelize(nn.Dropout(), 2)
     shares_of_calls(model, 2, 2)
@@ -69,6 +79,7 @@ def test_a_worker_draws_anew_even_if_replica_0_draws_nothing():
 
 def test_a_model_that_draws_nothing_leaves_the_generators_alone():
     model, x = abreast.parallelize(mlp(), 2), lopsided(6, 4)
+    np.random.randn()  # Which keeps a second number for next time.
     before = states()
     model(x).sum().backward()
     assert states() == before

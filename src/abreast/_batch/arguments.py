@@ -1,6 +1,5 @@
 """The arguments of one call, and how they divide into shares."""
 
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +7,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from .._errors import CannotSplit
-from .leaves import describe, is_ordinary, is_portable
+from .leaves import describe, is_portable
 from .seams import Blend, Cut, Seam
 from .tree import Branch, Structure, flatten, walk
 
@@ -22,22 +21,21 @@ class Batch(NamedTuple):
     rows: int
     axes: tuple[int | None, ...]
     """Each leaf's batch axis, or `None` if every replica gets all of it."""
+    may_have_one_row: bool
+    """Whether the first tensor has at most one row. Then `rows` may be the size of something else, like a mask."""
 
     @classmethod
     def of(cls, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Batch":
-        """A guess, for the rehearsal to test: the rows are the most common size of the tensors' first axes."""
+        """A guess, for the rehearsal to test: the rows are the first axis of the first tensor that has several."""
         leaves, structure = flatten((args, kwargs))
         sizes = [
-            leaf.shape[0] if isinstance(leaf, Tensor) and is_ordinary(leaf) and leaf.ndim else None for leaf in leaves
+            len(leaf) if isinstance(leaf, Tensor) and leaf.ndim and not leaf.is_nested else None for leaf in leaves
         ]
         known = [size for size in sizes if size is not None]
-        rows = 0 if not known else known[0] if len(set(known)) == 1 else Counter(known).most_common(1)[0][0]
-        batch = cls(structure, leaves, rows, tuple([0 if size == rows else None for size in sizes]))
-        if rows != 1:
-            batch._refuse_unusual_leaves()
         if not known:
             raise CannotSplit("no argument is a tensor with a batch axis", _PASS_TENSORS)
-        return batch
+        rows = next((size for size in known if size != 1), 1)
+        return cls(structure, leaves, rows, tuple([0 if size == rows else None for size in sizes]), known[0] < 2)
 
     @property
     def differentiable(self) -> tuple[int, ...]:
@@ -96,7 +94,7 @@ class Batch(NamedTuple):
             for node in walk(child, f"argument {key!r}")
         ]
 
-    def _refuse_unusual_leaves(self) -> None:
+    def refuse_unusual_leaves(self) -> None:
         for index, leaf in enumerate(self.leaves):
             if not is_portable(leaf):
                 raise CannotSplit(f"{self.names()[index]} is {describe(leaf)}", _PASS_TENSORS)

@@ -50,10 +50,6 @@ class Status:
     """Why the last call ran whole, or `None` if it was split."""
 
 
-class _NothingToSplit(CannotSplit):
-    """No obstacle, and so nothing to warn about."""
-
-
 class Engine:
     def __init__(self, model: nn.Module, devices: tuple[torch.device, ...], timeout: float) -> None:
         self._model = model
@@ -108,12 +104,13 @@ class Engine:
             _refuse_circumstances()
             batch = Batch.of(args, kwargs)
             if self._replicas == 1 or batch.rows < 2:
-                raise _NothingToSplit("there is only one replica or one row", "")
+                raise CannotSplit("there is only one replica or one row", "")
+            batch.refuse_unusual_leaves()
             with self._turn():
                 return self._split(batch)
         except CannotSplit as error:
-            obstacle = type(error)(*error.args)  # Without the traceback, which holds the failed attempt's memory.
-        return self._whole(args, kwargs, obstacle, () if batch is None else (batch.rows,))
+            obstacle = CannotSplit(*error.args)  # Without the traceback, which holds the failed attempt's memory.
+        return self._whole(args, kwargs, obstacle, batch)
 
     def _turn(self) -> "threading.RLock":
         """The right to use the replicas, which serve one pass at a time."""
@@ -124,11 +121,9 @@ class Engine:
             )
         return self._lock
 
-    def _whole(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], obstacle: CannotSplit, rows: tuple[int, ...]
-    ) -> Any:
+    def _whole(self, args: tuple[Any, ...], kwargs: dict[str, Any], obstacle: CannotSplit, batch: Batch | None) -> Any:
         status = self._status
-        reason = str(obstacle).strip()
+        reason, rows = str(obstacle).strip(), () if batch is None else (batch.rows,)
         self._status = replace(status, whole_calls=status.whole_calls + 1, last_shares=rows, last_reason=reason)
         try:
             output = self._overrides.plain_forward(self._model)(*args, **kwargs)
@@ -136,7 +131,8 @@ class Engine:
             self._verdicts.forgive()
             raise
         # Only now: if the plain model fails too, its error is all that the user needs.
-        if self._replicas > 1 and not isinstance(obstacle, _NothingToSplit) and obstacle.cause not in self._warned:
+        is_expected = self._replicas == 1 or (batch is not None and batch.may_have_one_row)
+        if not is_expected and obstacle.cause not in self._warned:
             self._warned.add(obstacle.cause)
             message = f"{type(self._model).__name__} ran whole on cpu: {reason}"
             warnings.warn(message, NotSplitWarning, stacklevel=_users_stack_level())
@@ -183,7 +179,7 @@ class Engine:
         try:
             # Also for a BatchNorm on a path that the rehearsed rows did not take.
             pooled = plan.pooled or original.has_training_batch_norm()
-            replies, graph = ensemble.forward(batch, shares, pooled, [None, *streams.seeds(len(shares))[1:]])
+            replies, graph = ensemble.forward(batch, shares, pooled, [None, *map(streams.seeds, range(1, len(shares)))])
             leaves = plan.join(replies, graph)
             writes = ensemble.agreed([reply.writes for reply in replies])
         except BaseException:

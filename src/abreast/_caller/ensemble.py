@@ -17,6 +17,7 @@ from .._mirror.watch import Edits
 from .._private_torch import versions
 from .._replica.messages import Backward, Backwarded, Forward, Forwarded, Update
 from .._replica.replica import Replica, Tape
+from .._replica.streams import Seeds
 from .._workers.crew import Crew
 from .original import Original
 
@@ -67,14 +68,14 @@ class Ensemble:
             update.edits.update(edits)
 
     def forward(
-        self, batch: Batch, shares: tuple[int, ...], pooled: bool, seeds: Sequence[int | None]
+        self, batch: Batch, shares: tuple[int, ...], pooled: bool, random_seeds: Sequence[Seeds | None]
     ) -> tuple[list[Forwarded], Graph]:
         """Each replica's reply, valid until the next pass, and a graph whose `output_seams` are yet to be filled."""
         trainable, differentiable = self.original.trainable(), batch.differentiable
         self.original.memory.refresh()
         requests = [
-            Forward(update, trainable, batch.structure, leaves, differentiable, pooled, seed)
-            for update, leaves, seed in zip(self._pending_updates(), batch.split(shares), seeds, strict=False)
+            Forward(update, trainable, batch.structure, leaves, differentiable, pooled, seeds)
+            for update, leaves, seeds in zip(self._pending_updates(), batch.split(shares), random_seeds, strict=False)
         ]
         kept = Kept(self.crew, len(shares))
         replies, tape = self._run(lambda peers: self.local.forward(requests[0], peers), requests, self._kept, kept)

@@ -17,7 +17,7 @@ from .._mirror.watch import Edits
 from .._replica import mixing
 from .._replica.messages import Forwarded
 from .._replica.stage import promoted
-from .._replica.streams import Streams
+from .._replica.streams import preserved
 from .._workers.crew import Crew
 from .comparing import TOLERANCE, distance, has_nan, size
 from .ensemble import Ensemble, Gradients, Graph
@@ -25,6 +25,7 @@ from .original import Original
 from .plan import Plan
 
 _ROWS = 5
+_SAME_SEEDS = (1, 2, 3)
 _NEGLIGIBLE = 1e-13
 """A difference that is rounding even in float64, for outputs whose true value is 0."""
 
@@ -49,14 +50,13 @@ def rehearse(crew: Crew, original: Original, batch: Batch, with_one_row_share: b
     batch.refuse_per_row_containers()
     # Of unequal sizes, so that a mean differs from a sum. A share of one row has faults of its own, like `squeeze()`.
     shares = (_ROWS - 1, 1) if with_one_row_share else (_ROWS - 2, 2)
-    streams, grad = Streams(), torch.is_grad_enabled()
-    try:
-        with torch.inference_mode(False), torch.set_grad_enabled(grad), torch.autocast("cpu", enabled=False):
-            sample, uniform = _sample(batch)
+    grad = torch.is_grad_enabled()
+    with preserved(), torch.inference_mode(False), torch.set_grad_enabled(grad), torch.autocast("cpu", enabled=False):
+        sample, uniform = _sample(batch)
+        try:
             plan = _at_enough_precision(crew, original, sample, shares)
-    finally:
-        streams.restore()
-        return_freed_memory()
+        finally:
+            return_freed_memory()
     return plan._replace(uniform=uniform)
 
 
@@ -129,7 +129,7 @@ class _Rehearsal:
             raise
 
     def _alone(self, batch: Batch, pooled: bool) -> _Outcome:
-        replies, graph = self._ensemble.forward(batch, (batch.rows,), pooled, [0])
+        replies, graph = self._ensemble.forward(batch, (batch.rows,), pooled, [_SAME_SEEDS])
         reply = replies[0]
         seeds = {index: _seed(index, leaf) for index, leaf in compress(enumerate(reply.leaves), reply.differentiable)}
         Plan(reply.structure, (Join("same"),) * len(reply.leaves), pooled).join(replies, graph)
@@ -143,7 +143,7 @@ class _Rehearsal:
 
     def _split_like(self, whole: _Outcome) -> Plan:
         expected = whole.reply
-        replies, graph = self._ensemble.forward(self._sample, self._shares, expected.could_pool, [0, 0])
+        replies, graph = self._ensemble.forward(self._sample, self._shares, expected.could_pool, [_SAME_SEEDS] * 2)
         if any(reply.structure != expected.structure for reply in replies):
             raise CannotSplit("the structure of the output depends on the rows", "Return tensors, not per-row lists.")
         names = leaf_paths(expected.structure, "output")

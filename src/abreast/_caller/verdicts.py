@@ -105,7 +105,7 @@ class Verdicts:
 
     def forgive(self) -> None:
         """The plain model has raised too, so a recent failure said more about that batch than about the model."""
-        for verdict in self._verdicts.values():
+        for verdict in list(self._verdicts.values()):
             if verdict.obstacle is not None and verdict.obstacle.passing:
                 verdict.due = verdict.setbacks = 0
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
-from .._private_torch import can_swap_memory, swap_memory
+from .._private_torch import can_swap_memory, swap_memory, tensors_using
 from .gradients import is_on_loan
 from .segment import Segment, aligned
 
@@ -81,17 +81,17 @@ def make_private(tensors: Iterable[Tensor]) -> None:
                 tensor.grad = tensor.grad.clone()
         if _home_of(storage):
             del _residences[storage]
-            _move(users, UntypedStorage(storage.nbytes()), keep_old=False)
+            _move(users, UntypedStorage(storage.nbytes()))
 
 
 def _by_storage(tensors: Iterable[Tensor]) -> dict[UntypedStorage, list[Tensor]]:
     users = defaultdict(list)
-    for tensor in tensors:
+    for tensor in {id(tensor): tensor for tensor in tensors}.values():
         users[tensor.untyped_storage()].append(tensor)
     return users
 
 
-def _move(users: list[Tensor], target: UntypedStorage, keep_old: bool = True) -> UntypedStorage:
+def _move(users: list[Tensor], target: UntypedStorage) -> UntypedStorage:
     """Put the tensors that use one storage on the memory of `target`. Returns the storage that they now use."""
     storage = users[0].untyped_storage()
     target.copy_(storage)
@@ -102,8 +102,9 @@ def _move(users: list[Tensor], target: UntypedStorage, keep_old: bool = True) ->
         return target
 
     # Swapping carries along the aliases that the user holds, such as an earlier `.data` or a flat view.
-    lent = not storage.resizable()  # `.numpy()` marks a storage so, and keeps a raw pointer into it.
+    # But an array from `.numpy()`, which marks the storage as not resizable, keeps a raw pointer to the old memory.
+    may_have_array = not storage.resizable() and tensors_using(storage) > len(users)
     swap_memory(storage, target)
-    if lent and keep_old:
+    if may_have_array:
         _former_memory.setdefault(storage, []).append(target)
     return storage

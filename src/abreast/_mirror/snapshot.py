@@ -29,7 +29,9 @@ class Recipe(NamedTuple):
             raise not_rebuilt("the model", error) from None
         for tensor, attributes in zip(tensors, tensor_attributes, strict=False):
             vars(tensor).update(attributes)
-        return model, list(objects)
+        # In a worker, a class is rewritten in place whenever it arrives again, as it does with an argument of its
+        # type. So only replica 0, which has the real class, can tell whether `forward` writes to one.
+        return model, [obj if self.kept or not isinstance(obj, type) else None for obj in objects]
 
 
 class Snapshot:

@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain, compress
-from operator import is_, not_
+from operator import delitem, is_, not_, setitem
 from types import FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -175,7 +175,7 @@ class Watch:
             self._memory[index][:] = self._contents[index]
         if changes.others:
             for place in self._places:
-                _put_back(place.entries, self._saved.get(id(place.entries), {}))
+                _put_back(place, self._saved.get(id(place.entries), {}))
 
 
 def _places(objects: Sequence[Any]) -> Iterator[_Place]:
@@ -198,15 +198,19 @@ def _contents_of(entries: Any) -> Any:
     return dict(entries.items()) if isinstance(entries, Mapping) else list(entries)
 
 
-def _put_back(entries: Any, before: Any) -> None:
-    if isinstance(entries, MappingProxyType):
-        return
-    if isinstance(entries, dict | Variables):
+def _put_back(place: _Place, before: Any) -> None:
+    entries = place.entries
+    if isinstance(entries, Mapping):
+        remove: Any
+        assign: Any
+        target, remove, assign = (
+            (place.holder, delattr, setattr) if isinstance(place.holder, type) else (entries, delitem, setitem)
+        )
         for key in [key for key in entries if key not in before]:
-            del entries[key]
+            remove(target, key)
         for key, value in before.items():
             if entries.get(key, _MISSING) is not value:
-                entries[key] = value
+                assign(target, key, value)
     elif len(entries) != len(before) or not all(map(is_, entries, before)):
         entries.clear()
         (entries.update if isinstance(entries, set) else entries.extend)(before)

@@ -12,6 +12,7 @@ from .._mirror.snapshot import Recipe
 from .._mirror.tensors import TensorSpec
 from .._mirror.watch import Edits
 from .mixing import Sighting
+from .streams import Seeds
 
 
 class Load(NamedTuple):
@@ -44,7 +45,7 @@ class Forward(NamedTuple):
     """The leaves that require grad."""
     pooled: bool
     """Whether BatchNorm and losses are to be pooled."""
-    seed: int | None
+    random_seeds: Seeds | None
     """Unless it is `None`, restarts the replica's random streams."""
 
 

@@ -89,8 +89,8 @@ class Replica:
         arguments = unflatten(leaves, request.structure)
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         pool = Pool(peers, self.tensors) if request.pooled else None
-        if request.seed is not None:
-            streams.restart(request.seed)
+        if request.random_seeds is not None:
+            streams.restart(request.random_seeds)
 
         argument_versions, weight_versions = versions(tensors), versions(self._shared)
         try:
@@ -117,7 +117,7 @@ class Replica:
             [result.detach() if isinstance(result, Tensor) else result for result in results],
             [root is not None for root in roots],
             changes.edits,
-            drew=() if request.seed is None else streams.used_since_restart(request.seed),
+            drew=() if request.random_seeds is None else streams.used_since_restart(request.random_seeds),
             could_pool=stage is not None and stage.could_pool,
             sightings=stage.tracker.sightings if stage and stage.tracker else [],
         )

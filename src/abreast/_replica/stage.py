@@ -78,7 +78,7 @@ class Stage(DispatchMode):
             result = result.to(promoted(result.dtype, self._least))
 
         outputs = _tensors_in((result,))
-        if is_new:
+        if is_new or any(isinstance(arg, Tensor) and arg.is_nested for arg in args):
             aliased = {tensor.untyped_storage() for tensor in inputs if name != "lift_fresh"}
             self._made.update({output.untyped_storage() for output in outputs} - aliased)
         if self.tracker is not None:
@@ -122,4 +122,4 @@ def _as_it_is(func: Operator, *args: Any, **kwargs: Any) -> Any:
 
 def _tensors_in(values: Iterable[Any]) -> list[Tensor]:
     flat = (item for value in values for item in (value if isinstance(value, list | tuple) else (value,)))
-    return [item for item in flat if isinstance(item, Tensor) and item.layout == torch.strided]
+    return [item for item in flat if isinstance(item, Tensor) and item.layout == torch.strided and not item.is_nested]

@@ -1,21 +1,31 @@
 """The random streams of torch, NumPy and `random`.
 
-Replica 0 draws from the caller's own. A worker's are seeded on every call from the state of the caller's, so the
-user's seeding, saving and restoring of those governs all replicas, and abreast has no random state of its own.
+Replica 0 draws from the caller's own. On every call, each of a worker's is seeded from the state of the same stream
+in the caller. So the user's seeding, saving and restoring of any one of them governs it in all replicas, and abreast
+has no random state of its own.
 """
 
 import ctypes
 import pickle
 import random
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 
+Seeds = tuple[int, ...]
+"""For torch, NumPy and `random`."""
+
 _MT19937_BYTES = 625 * 4
 _numpy_generator: Callable[[], Any] = np.random.get_bit_generator  # type: ignore[attr-defined]
+_DRAWS: tuple[Callable[[], float], ...] = (
+    lambda: torch.rand((), dtype=torch.float64).item(),
+    np.random.random,
+    random.random,
+)
 
 
 class Streams:
@@ -23,13 +33,12 @@ class Streams:
 
     def __init__(self) -> None:
         self._torch = torch.get_rng_state()
-        self._python = random.getstate()
         self._numpy = _numpy_state()
+        self._python = random.getstate()
 
-    def seeds(self, replicas: int) -> list[int]:
-        """A different seed for each replica, determined by the state."""
-        digest = zlib.crc32(self._numpy, zlib.crc32(self._torch.numpy().data)), hash(self._python[1])
-        return [hash((*digest, rank)) for rank in range(replicas)]
+    def seeds(self, rank: int) -> Seeds:
+        digests = zlib.crc32(self._torch.numpy().data), zlib.crc32(self._numpy), hash(self._python[1])
+        return tuple([hash((digest, rank)) for digest in digests])
 
     def restore(self) -> None:
         torch.set_rng_state(self._torch)
@@ -49,27 +58,30 @@ def _numpy_state() -> bytes:
     return pickle.dumps(generator.state)
 
 
-def _draw_torch() -> float:
-    return torch.rand((), dtype=torch.float64).item()
+@contextmanager
+def preserved() -> Iterator[None]:
+    """Leave the streams as they were, even after a `restart`, which also drops NumPy's spare normal number."""
+    streams, numpy = Streams(), np.random.get_state(legacy=False)
+    try:
+        yield
+    finally:
+        streams.restore()
+        np.random.set_state(numpy)
 
 
-_DRAWS: tuple[Callable[[], float], ...] = (_draw_torch, np.random.random, random.random)
+def restart(seeds: Seeds) -> None:
+    torch.default_generator.manual_seed(seeds[0] % 2**63)
+    np.random.seed(seeds[1] % 2**32)
+    random.seed(seeds[2])
 
 
-def restart(seed: int) -> None:
-    # Different numbers, since the three are one algorithm and could otherwise repeat each other.
-    torch.default_generator.manual_seed(seed % 2**63)
-    np.random.seed((seed >> 16) % 2**32)
-    random.seed(seed)
-
-
-def used_since_restart(seed: int) -> tuple[bool, ...]:
-    """Which streams have been drawn from since `restart(seed)`. Leaves them on numbers not drawn before."""
+def used_since_restart(seeds: Seeds) -> tuple[bool, ...]:
+    """Which streams have been drawn from since `restart(seeds)`. Leaves them on numbers not drawn before."""
     next_numbers = [draw() for draw in _DRAWS]
-    restart(seed)
+    restart(seeds)
     used = tuple([draw() != number for draw, number in zip(_DRAWS, next_numbers, strict=True)])
     if any(used):
-        restart(hash(tuple(next_numbers)))
+        restart(tuple([int(number * 2**53) for number in next_numbers]))
     return used
 
 

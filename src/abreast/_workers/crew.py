@@ -146,7 +146,8 @@ class Crew:
         except Halted:
             pass
         except Exception as error:
-            failures.attribute(error, 0)
+            if self.size > 1:
+                failures.attribute(error, 0)
             raise
         failure, self._failure = self._failure, None
         assert failure is not None
