@@ -99,6 +99,12 @@ def test_a_masked_mean_whose_first_batch_has_no_padding(way):
     twins.step_whole("depends on the data", lopsided(8, 4), torch.randint(1, 3, (8, 3)))
 
 
+def test_a_mean_over_a_random_mask():
+    model = abreast.parallelize(of(lambda self, y: (y * (mask := torch.rand_like(y) < 0.75)).sum() / mask.sum()), 2)
+    with pytest.warns(abreast.NotSplitWarning, match="depends on the data"):
+        model(lopsided(8, 4))
+
+
 def test_scaling_by_a_maximum_that_every_row_reaches():
     x = torch.rand(8, 4)
     x[:, 0] = 1

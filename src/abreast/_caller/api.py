@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import os
 from typing import TypeVar
 
 import torch
@@ -31,8 +30,6 @@ def parallelize(model: Model, devices: Devices = None, *, timeout: float = 600.0
     resolved = resolve(devices)
     if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
         raise ValueError(f"timeout={timeout!r} is not a number of seconds. Pass one that is positive and finite.")
-    if os.name != "posix":
-        raise NotImplementedError("parallelize() needs POSIX shared memory and sockets. On Windows, use WSL.")
     release(model)
     Engine(model, resolved, float(timeout))
     return model

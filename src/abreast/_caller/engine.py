@@ -31,7 +31,7 @@ from .plan import Plan, Surprise
 from .rehearsal import Inconclusive, rehearse
 from .verdicts import Verdict, Verdicts
 
-_NOT_OURS = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
+_TORCH_AND_ABREAST = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
 
 
 @dataclass(frozen=True)
@@ -133,9 +133,9 @@ class Engine:
         # Only now: if the plain model fails too, its error is all that the user needs.
         is_expected = self._replicas == 1 or (batch is not None and batch.may_have_one_row)
         if not is_expected and obstacle.cause not in self._warned:
-            self._warned.add(obstacle.cause)
             message = f"{type(self._model).__name__} ran whole on cpu: {reason}"
             warnings.warn(message, NotSplitWarning, stacklevel=_users_stack_level())
+            self._warned.add(obstacle.cause)  # Not reached if the user has made the warning an error.
         return output
 
     def _split(self, batch: Batch) -> Any:
@@ -228,6 +228,6 @@ def _refuse_circumstances() -> None:
 
 def _users_stack_level() -> int:
     level, frame = 1, sys._getframe(1)
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_NOT_OURS):
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_TORCH_AND_ABREAST):
         level, frame = level + 1, frame.f_back
     return level

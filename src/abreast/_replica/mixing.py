@@ -44,8 +44,9 @@ class Tracker:
         self.sightings: list[Sighting] = []
         self._origins: weakref.WeakKeyDictionary[UntypedStorage, _Origin] = weakref.WeakKeyDictionary()
 
-    def start_from(self, arguments: Sequence[Tensor]) -> None:
-        self._origins.update({argument.untyped_storage(): _Origin() for argument in arguments})
+    def start_from(self, sources: Sequence[Tensor]) -> None:
+        """Follow these arguments or random draws, which may differ from row to row."""
+        self._origins.update({source.untyped_storage(): _Origin() for source in sources})
 
     def observe(self, operator: Operator, name: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         if operator.is_view or name.endswith("_like") or name.startswith("new_"):

@@ -83,6 +83,8 @@ class Stage(DispatchMode):
             self._made.update({output.untyped_storage() for output in outputs} - aliased)
         if self.tracker is not None:
             self.tracker.observe(func, name, inputs, outputs)
+            if name in STILL:
+                self.tracker.start_from(outputs)
         return result
 
     def _guard_writes(self, written: list[Tensor]) -> None:

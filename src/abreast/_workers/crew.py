@@ -104,8 +104,8 @@ class Crew:
             jobs = self._encode(requests, subject, product, count)  # While all threads can help with the copying.
             with threads.limited_to(count):
                 for worker, (frame, descriptors) in zip(self._workers, jobs, strict=False):
-                    self._send(worker, frame, descriptors)
                     self._busy.append(worker)
+                    self._send(worker, frame, descriptors)
                 replies = [self._run_here(local)]
                 return replies + [
                     self._reply_in(self._receive(worker), worker) for worker in self._workers[: len(requests)]
