@@ -53,6 +53,14 @@ def test_backward_keeps_graph_and_gradient_hooks(keep):
     assert seen == [keep]
 
 
+def test_is_vmapped():
+    x, seen = torch.ones(2, requires_grad=True), []
+    (y := x * 2).register_hook(lambda gradient: seen.append(private.is_vmapped(gradient)))
+    torch.autograd.grad(y, x, torch.eye(2), is_grads_batched=True)
+    torch.vmap(lambda row: seen.append(private.is_vmapped(row)) or row)(x)
+    assert [*seen, private.is_vmapped(x)] == [True, True, False]
+
+
 def test_has_global_module_hooks():
     with nn.modules.module.register_module_forward_pre_hook(print):
         assert private.has_global_module_hooks()

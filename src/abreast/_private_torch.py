@@ -65,6 +65,10 @@ def backward_keeps_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
+def is_vmapped(tensor: Tensor) -> bool:
+    return torch._C._functorch.is_legacy_batchedtensor(tensor) or torch._C._functorch.is_batchedtensor(tensor)
+
+
 def gradient_hooks(tensor: Tensor) -> dict[int, Any]:
     """The live table that `Tensor.register_hook` fills."""
     return tensor._backward_hooks or {}

@@ -131,6 +131,15 @@ def test_the_third_derivative_of_batch_norm_is_the_true_one(replicas):
     assert abreast.status(model).split_calls == 1
 
 
+def test_a_vectorized_backward_pass_is_refused_with_a_way_out_that_works():
+    twins, x = Twins(mlp()), lopsided(4, 4)
+    with pytest.raises(RuntimeError, match="Leave out vectorize=True"):
+        torch.autograd.functional.jacobian(twins.model, x, vectorize=True)
+    twins.compare(lambda model: torch.autograd.functional.jacobian(model, x))
+    with pytest.warns(abreast.NotSplitWarning):
+        twins.compare(lambda model: torch.func.jacrev(model)(x), split=False)
+
+
 def test_parameters_that_the_loss_does_not_reach_keep_no_gradient():
     twins, x = Twins(two_heads()), lopsided(6, 4)
     twins.compare(lambda model: loss_of(model(x)[1]).backward())

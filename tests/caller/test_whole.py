@@ -191,6 +191,22 @@ def test_outputs_that_stop_fitting_together_are_computed_again_whole():
         twins.step(lopsided(8, 4), torch.tensor([3, 1, 1, 1, 1, 1, 1, 2]), split=False)
 
 
+def test_a_count_that_was_zero_when_rehearsed_is_not_taken_for_a_constant():
+    twins = Twins(Function(lambda self, x: (self.net(x), (x[:, 0] > 50).sum()), net=mlp()))
+    twins.step(x := lopsided(8, 4))
+    x[[0, 7], 0] = 99
+    assert twins.step(x)[1] == 2
+
+
+def test_row_numbers_that_only_the_first_share_had_when_rehearsed():
+    twins = Twins(Function(lambda self, x: (self.net(x), (x[:, 0] > 50).nonzero()), net=mlp()))
+    x = lopsided(8, 4)
+    x[0, 0] = 99
+    twins.step(x)
+    x[7, 0] = 99
+    twins.step_whole("output[1] changes", x)
+
+
 def test_replicas_that_reach_different_batch_norms_leave_no_trace():
     def forward(self, y, flag):
         return (self.first if flag.any() else self.second)(self.common(y))

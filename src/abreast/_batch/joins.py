@@ -15,11 +15,16 @@ class Misfit(Exception):
 class Join(NamedTuple):
     kind: Literal["concatenate", "same", "mean", "sum"]
     axis: int = 0
+    only_blank: bool = False
+    """Whether the join was seen to hold only with zeros, or nothing, from the workers. That fits several joins: a
+    count of 0 is both "same" and "sum". So any other value is a misfit."""
 
     def __call__(self, parts: Sequence[Any], shares: Sequence[int]) -> Any:
         """The whole batch's value, in memory of its own."""
         first = parts[0]
         if any(type(part) is not type(first) for part in parts):
+            raise Misfit
+        if self.only_blank and not all(map(_is_blank, parts[1:])):
             raise Misfit
         if not isinstance(first, Tensor):
             return self._join_atoms(parts, shares)
@@ -56,12 +61,14 @@ class Join(NamedTuple):
 
 def candidates(whole: Any, parts: Sequence[Any]) -> Iterator[Join]:
     """The joins that could turn `parts` into something shaped like `whole`, the most cautious first."""
-    yield Join("same")
+    if not isinstance(whole, Tensor) or whole.numel():
+        yield Join("same", only_blank=_is_blank(whole))
     if isinstance(whole, Tensor):
         if all(isinstance(part, Tensor) and part.ndim == whole.ndim for part in parts):
             for axis, size in enumerate(whole.shape):
                 if size == sum(part.shape[axis] for part in parts):
-                    yield Join("concatenate", axis)
+                    # Integers may be the numbers of rows, which each share would count from 0.
+                    yield Join("concatenate", axis, not whole.is_floating_point() and not parts[-1].numel())
         if whole.is_floating_point() or whole.is_complex():
             yield Join("mean")
     elif isinstance(whole, float):
@@ -73,6 +80,10 @@ def candidates(whole: Any, parts: Sequence[Any]) -> Iterator[Join]:
 
 def _is_number(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def _is_blank(value: object) -> bool:
+    return not value.any() if isinstance(value, Tensor) else _is_number(value) and not value
 
 
 def _identical(first: Tensor, second: Tensor) -> bool:

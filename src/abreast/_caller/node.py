@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._errors import CannotSplit
-from .._private_torch import backward_keeps_graph, gradient_hooks, versions
+from .._private_torch import backward_keeps_graph, gradient_hooks, is_vmapped, versions
 from .ensemble import Ensemble, Graph
 
 
@@ -46,6 +46,11 @@ class Call:
         return outputs
 
     def backward(self, seeds: Sequence[Tensor | None]) -> list[Tensor | None]:
+        if any(seed is not None and is_vmapped(seed) for seed in seeds):
+            raise RuntimeError(
+                "A vectorized backward pass cannot go through a split call. Leave out vectorize=True or "
+                "is_grads_batched=True, or use torch.func.jacrev, under which the model runs whole."
+            )
         create_graph = torch.is_grad_enabled()
         with self._turn():
             graph, inputs = self._graph, self._inputs

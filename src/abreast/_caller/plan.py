@@ -47,4 +47,4 @@ class Plan(NamedTuple):
         return leaves
 
 
-_SAME_OUTPUTS = "Return tensors with the same shape for every row, for instance by padding to a fixed length."
+_SAME_OUTPUTS = "Return per-row tensors of one shape, padded if need be, and count or select outside the model."
