@@ -36,14 +36,15 @@ def test_channels_last():
     assert_split_like_plain(model, lopsided(7, 3, 5, 5).contiguous(memory_format=torch.channels_last))
 
 
-@pytest.mark.parametrize("shape", [(3,), (3, 50)])
-def test_a_large_mean_does_not_drown_the_variance_in_float32(shape):
-    twins = Twins(nn.BatchNorm1d(3, momentum=1.0).float())
-    x = (lopsided(64, *shape) + 1000).float()
+@pytest.mark.parametrize(("mean", "rtol"), [(3.5, 1e-5), (1000, 1e-4)])
+@pytest.mark.parametrize("shape", [(4096, 16), (64, 16, 50)])
+def test_a_large_mean_does_not_drown_the_variance_in_float32(shape, mean, rtol):
+    twins = Twins(nn.BatchNorm1d(16, momentum=1.0).float())
+    x = (torch.randn(shape) + mean).float()
     twins.model(x)
     assert twins.status.split_calls == 1
     exact = x.double().var([0, *range(2, x.ndim)]).float()
-    torch.testing.assert_close(twins.model.running_var, exact, rtol=1e-4, atol=0)
+    torch.testing.assert_close(twins.model.running_var, exact, rtol=rtol, atol=0)
 
 
 def test_a_layer_used_twice_on_rows_that_a_share_may_lack():

@@ -57,13 +57,16 @@ def batch_norm(
 
 
 def _quick_statistics(pool: Pool, tag: str, x: Tensor) -> tuple[int, Tensor, Tensor] | None:
-    """From the sums of the values and of their squares, which take one pass. Every replica gives up, or none."""
+    """From the sums of the values and of their squares, in one pass. Every replica gives up, or none."""
+    # Only with the channels first does the kernel add up in double precision, as the subtraction below needs.
+    if x.stride(1) == 1 or not x.is_contiguous():
+        return None
     zeros, ones = _zeros_and_ones(x.shape[1], x.dtype)
     squares, sums = _products_and_sums(x, x, zeros, ones)
     totals = pool.add_up(tag, np.concatenate((sums.numpy(), squares.numpy(), [x.numel() // len(zeros)]), dtype=float))
     values = int(totals[-1])
     if values < 2:
-        raise CannotSplit("BatchNorm got fewer than two values for each channel", "Use a larger batch.", passing=True)
+        return None
     moments = totals[:-1].reshape(2, -1) / values
     squared_mean = moments[0] * moments[0]
     moments[1] -= squared_mean
@@ -74,17 +77,21 @@ def _quick_statistics(pool: Pool, tag: str, x: Tensor) -> tuple[int, Tensor, Ten
 
 
 def _careful_statistics(pool: Pool, tag: str, x: Tensor) -> tuple[int, Tensor, Tensor]:
-    """From each share's variance around its own mean. That kernel is not vectorized, and six times as slow."""
+    """From each share's variance around its own mean. With the channels first, this kernel is six times as slow."""
     zeros, ones = _zeros_and_ones(x.shape[1], x.dtype)
     own = np.zeros((3, len(zeros)))
     if x.numel():
         # It answers in the dtype of the running estimates, so half precision needs a pair to throw away.
         own_mean, own_variance = torch.batch_norm_update_stats(x, zeros.clone(), ones.clone(), 0.0)
         own[0], own[1], own[2] = x.numel() // len(zeros), own_mean.numpy(), own_variance.numpy()
-    counts, means, variances = pool.gather(f"{tag} again", own).swapaxes(0, 1)
-    mean = np.average(means, 0, counts)
-    variance = np.average(variances + np.square(means - mean), 0, counts)
-    return int(counts[:, 0].sum()), torch.tensor(mean, dtype=zeros.dtype), torch.tensor(variance, dtype=zeros.dtype)
+    counts, means, variances = pool.gather(f"{tag} carefully", own).swapaxes(0, 1)
+    values = int(counts[:, 0].sum())
+    if values < 2:
+        raise CannotSplit("BatchNorm got fewer than two values for each channel", "Use a larger batch.", passing=True)
+    fractions = counts[:, 0] / values
+    mean = fractions @ means
+    variance = fractions @ (variances + np.square(means - mean))
+    return values, torch.tensor(mean, dtype=zeros.dtype), torch.tensor(variance, dtype=zeros.dtype)
 
 
 class _Normalize(torch.autograd.Function):
