@@ -12,6 +12,7 @@ test: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest
+	$(BIN)/pytest --simulated tests/dropin
 
 # For example: make bench OPTIONS="--cores 8 --parts training"
 bench: $(READY)

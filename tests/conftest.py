@@ -6,9 +6,31 @@ import torch
 from hypothesis import settings
 
 from tests import support
+from tests.dropin import simulator
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--simulated", action="store_true", help="run only the tests for simulated devices")
+
+
+def pytest_configure(config):
+    if config.option.simulated:
+        simulator.install()
+
+
+def pytest_collection_modifyitems(config, items):
+    """The simulated devices would be every test's accelerator, so they get a run of their own."""
+
+    def belongs(item):
+        if not config.option.simulated:
+            return not item.get_closest_marker("simulated")
+        takes_devices = "devices" in item.fixturenames and item.path.parent.name == "dropin"
+        return item.get_closest_marker("simulated") or (takes_devices and not item.get_closest_marker("not_simulated"))
+
+    items[:] = filter(belongs, items)
 
 
 @pytest.fixture(autouse=True)

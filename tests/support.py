@@ -177,7 +177,10 @@ def start_script(folder, source, **options):
 def run_script(folder, source, **options):
     """What a script prints. It must succeed."""
     with start_script(folder, source, **options) as process:
-        output, errors = process.communicate(timeout=120)
+        try:
+            output, errors = process.communicate(timeout=120)
+        finally:
+            process.kill()
     assert process.returncode == 0, errors
     return output
 

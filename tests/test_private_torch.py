@@ -31,6 +31,31 @@ def test_data_parallel_copies_by_the_method_that_a_parallelized_model_refuses():
         getattr(abreast.parallelize(nn.Linear(1, 1), 1), private.DATA_PARALLEL_COPY)()
 
 
+def test_the_replica_flag_makes_zero_grad_warn():
+    setattr(module := nn.Module(), private.REPLICA_FLAG, True)
+    with pytest.warns(UserWarning, match="has no effect"):
+        module.zero_grad()
+
+
+def test_an_rnn_lists_its_weights():
+    rnn = nn.GRU(1, 1)
+    assert getattr(rnn, private.RNN_WEIGHTS)[0] is rnn.weight_ih_l0
+
+
+def test_is_in_backward():
+    x, seen = torch.ones((), requires_grad=True), []
+    x.register_hook(lambda _: seen.append(private.is_in_backward()))
+    x.sin().backward()
+    assert [*seen, private.is_in_backward()] == [True, False]
+
+
+def test_sparse_parts():
+    tensor = torch.sparse_coo_tensor([[1, 1]], [2.0, 3.0], (2,), check_invariants=True)
+    indices, values = private.sparse_parts(tensor)
+    values += 1
+    assert (indices.tolist(), tensor.to_dense().tolist()) == ([[1, 1]], [0, 7])
+
+
 def test_versions():
     with torch.inference_mode():
         uncounted = torch.ones(1)
@@ -68,7 +93,11 @@ def test_has_global_module_hooks():
 
 
 def test_is_compiled_wrapper():
-    assert private.is_compiled_wrapper(torch.compile(module := nn.Linear(1, 1), backend="eager"))
+    module = nn.Linear(1, 1)
+    assert private.is_compiled_wrapper(torch.compile(module, backend="eager"))
+    assert not private.is_compiled(module)
+    module.compile(backend="eager")
+    assert private.is_compiled(module)
     assert not private.is_compiled_wrapper(module)
 
 

@@ -3,8 +3,32 @@
 The names listed here are the whole public interface.
 """
 
+from . import comm
 from ._caller.api import parallelize, release, status
 from ._caller.engine import Status
+from ._dropin.applying import parallel_apply
+from ._dropin.gathering import gather
+from ._dropin.replicating import replicate
+from ._dropin.scattering import scatter, scatter_kwargs
+from ._dropin.wrapper import DataParallel, data_parallel
 from ._errors import NotSplitWarning, WorkerError
+from ._sharing.parcel import Parcel, share
 
-__all__ = ["NotSplitWarning", "Status", "WorkerError", "parallelize", "release", "status"]
+__all__ = [
+    "DataParallel",
+    "NotSplitWarning",
+    "Parcel",
+    "Status",
+    "WorkerError",
+    "comm",
+    "data_parallel",
+    "gather",
+    "parallel_apply",
+    "parallelize",
+    "release",
+    "replicate",
+    "scatter",
+    "scatter_kwargs",
+    "share",
+    "status",
+]

@@ -1,20 +1,22 @@
-"""Reading the `devices` argument."""
+"""Reading the arguments that name devices, and making one current."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from numbers import Integral
 
 import torch
 
 from ._machine.cores import usable_cores
 
-Devices = int | Sequence[int | str | torch.device] | None
+Device = int | str | torch.device
+Devices = int | Sequence[Device] | None
 
 _CPU = torch.device("cpu")
 _FORMS = "Pass None for one replica a core, a count such as 2, or a list such as ['cpu', 'cpu']."
 
 
 def resolve(devices: Devices) -> tuple[torch.device, ...]:
-    """One device for each replica."""
+    """One device for each replica of `parallelize`."""
     if devices is None:
         return (_CPU,) * usable_cores()
     if isinstance(devices, Integral) and not isinstance(devices, bool):
@@ -28,7 +30,7 @@ def resolve(devices: Devices) -> tuple[torch.device, ...]:
     return resolved
 
 
-def _one_device(name: int | str | torch.device) -> torch.device:
+def _one_device(name: Device) -> torch.device:
     try:
         is_cpu = not isinstance(name, int) and torch.device(name).type == "cpu"
     except (RuntimeError, TypeError):
@@ -37,3 +39,57 @@ def _one_device(name: int | str | torch.device) -> torch.device:
         shown = f"{name!r}, a GPU index" if isinstance(name, int) else repr(name)
         raise ValueError(f"devices holds {shown}, but parallelize() runs on CPU cores only. {_FORMS}")
     return _CPU
+
+
+def accelerator() -> str | None:
+    """The type of device that a bare index stands for, unless this machine has none."""
+    found = torch.accelerator.current_accelerator(check_available=True)
+    return None if found is None else found.type
+
+
+def as_device(name: Device | None) -> torch.device:
+    """A device in the form in which tensors report it. `None` is the current one, and -1 the CPU."""
+    if name is None:
+        name = accelerator() or _CPU
+    elif isinstance(name, Integral) and not isinstance(name, bool):
+        if int(name) == -1:
+            return _CPU
+        if (kind := accelerator()) is None:
+            raise RuntimeError(f"Device {name} is a GPU index, but torch finds no GPU. Name a device, such as 'cpu'.")
+        name = f"{kind}:{name}"
+    if not isinstance(name, str | torch.device):
+        raise TypeError(f"{name!r} is not a device. Pass a GPU index, a torch.device or a name such as 'cpu'.")
+    device = torch.device(name)
+    if device.type in ("cpu", "meta"):
+        return torch.device(device.type)
+    if device.index is None:
+        current = getattr(torch.get_device_module(device), "current_device", lambda: 0)
+        return torch.device(device.type, current())
+    return device
+
+
+def as_devices(names: Iterable[Device]) -> list[torch.device]:
+    if isinstance(names, str) or not isinstance(names, Iterable):
+        raise TypeError(f"{names!r} is not a list of devices. Pass one such as [0, 1] or ['cpu', 'cpu'].")
+    return list(map(as_device, names))
+
+
+def shortest_name(device: torch.device) -> int | torch.device:
+    """A GPU's bare index, which is how torch's `DataParallel` names it, or else the device."""
+    return device.index if device.type == accelerator() else device
+
+
+def has_streams(device: torch.device) -> bool:
+    return device.type == accelerator() and hasattr(torch.get_device_module(device), "Stream")
+
+
+@contextmanager
+def made_current(device: torch.device, stream: torch.Stream | None = None) -> Iterator[None]:
+    """Make a GPU this thread's current one, and `stream` its current stream. Other devices have no such notion."""
+    with ExitStack() as stack:
+        if device.type == accelerator():
+            stack.enter_context(torch.accelerator.device_index(device.index))
+        if stream is not None:
+            stack.callback(torch.accelerator.set_stream, torch.accelerator.current_stream(device))
+            torch.accelerator.set_stream(stream)
+        yield

@@ -1,5 +1,12 @@
 """The warning and the errors that abreast raises."""
 
+import os
+import sys
+
+import torch
+
+_TORCH_AND_ABREAST = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep)
+
 
 class NotSplitWarning(UserWarning):
     """A call gave the plain model's result, but ran whole in the calling process. The message says why."""
@@ -42,3 +49,11 @@ def not_rebuilt(what: str, error: Exception) -> CannotSplit:
 def summarize(error: BaseException) -> str:
     """An exception's type and the first line of its message."""
     return f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+
+
+def users_stack_level() -> int:
+    """The `stacklevel` that points a warning at the user's own line."""
+    level, frame = 1, sys._getframe(1)
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_TORCH_AND_ABREAST):
+        level, frame = level + 1, frame.f_back
+    return level

@@ -16,6 +16,10 @@ HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_
 MEMBER_TABLES = ("_modules", "_parameters", "_buffers")
 DATA_PARALLEL_COPY = "_replicate_for_data_parallel"
 """The method with which torch.nn.DataParallel copies each module."""
+REPLICA_FLAG = "_is_replica"
+"""The attribute of such a copy that makes `zero_grad` warn."""
+RNN_WEIGHTS = "_flat_weights"
+"""The list from which an RNN reads its parameters."""
 
 without_function_modes = torch._C.DisableTorchFunction
 
@@ -65,6 +69,10 @@ def backward_keeps_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
 def is_vmapped(tensor: Tensor) -> bool:
     return torch._C._functorch.is_legacy_batchedtensor(tensor) or torch._C._functorch.is_batchedtensor(tensor)
 
@@ -83,8 +91,13 @@ def is_compiled_wrapper(module: nn.Module) -> bool:
     return "_orig_mod" in module._modules
 
 
-def active_transform() -> str | None:
-    """The name of whatever now intercepts this thread's tensor operations, and so would miss a worker's."""
+def is_compiled(module: nn.Module) -> bool:
+    """Whether `torch.compile(...)` returned this module, or `module.compile()` was called."""
+    return is_compiled_wrapper(module) or module._compiled_call_impl is not None
+
+
+def active_transform(count_hooks: bool = True) -> str | None:
+    """The name of whatever now intercepts this thread's tensor operations, and so would miss any other's."""
     if torch._C._are_functorch_transforms_active():
         return "a torch.func transform such as vmap"
     if torch.autograd.forward_ad._current_level >= 0:
@@ -97,7 +110,7 @@ def active_transform() -> str | None:
         for mode in torch.overrides._get_current_function_mode_stack():
             if type(mode).__name__ != "DeviceContext" or mode.device.type != "cpu":
                 return f"the TorchFunctionMode {type(mode).__name__}"
-    if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
+    if count_hooks and torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
         return "saved-tensor hooks (activation checkpointing or offloading)"
     return None
 
@@ -123,6 +136,11 @@ def swap_memory(first: torch.UntypedStorage, second: torch.UntypedStorage) -> No
 
 def tensors_using(storage: torch.UntypedStorage) -> int:
     return torch._C._storage_Use_Count(storage._cdata) - 1  # One use is the Python object's own.
+
+
+def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices and values of a sparse COO tensor, on its own memory, also if it is not coalesced."""
+    return tensor._indices(), tensor._values()
 
 
 def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:

@@ -1,11 +1,12 @@
 """The ambient torch settings under which a call runs, captured in one place and applied in another."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from torch.amp.autocast_mode import is_autocast_available
 from torch.backends import cuda, mha, mkldnn
 
 
@@ -37,32 +38,38 @@ _PROCESS_WIDE = (
 )
 
 
-class Settings(NamedTuple):
+class ThreadSettings(NamedTuple):
+    """The settings that a new thread does not inherit."""
+
     grad: bool
     inference: bool
-    autocast: torch.dtype | None
+    autocast: tuple[tuple[str, torch.dtype], ...]
+    """Each device type for which it is on, with the dtype."""
+
+    @classmethod
+    def capture(cls, device_types: Iterable[str] = ("cpu",)) -> "ThreadSettings":
+        casting = [kind for kind in device_types if is_autocast_available(kind) and torch.is_autocast_enabled(kind)]
+        autocast = tuple([(kind, torch.get_autocast_dtype(kind)) for kind in casting])
+        return cls(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        with torch.inference_mode(self.inference), torch.set_grad_enabled(self.grad), ExitStack() as stack:
+            for kind, dtype in self.autocast:
+                stack.enter_context(torch.autocast(kind, dtype))
+            yield
+
+
+class Settings(NamedTuple):
+    thread: ThreadSettings
     process_wide: tuple[Any, ...]
 
     @classmethod
     def capture(cls) -> "Settings":
-        return cls(
-            torch.is_grad_enabled(),
-            torch.is_inference_mode_enabled(),
-            torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None,
-            tuple([switch.get() for switch in _PROCESS_WIDE]),
-        )
+        return cls(ThreadSettings.capture(), tuple([switch.get() for switch in _PROCESS_WIDE]))
 
     def adopt_process_wide(self) -> None:
         """Take over, for good, the settings that all threads of a process share."""
         for switch, value in zip(_PROCESS_WIDE, self.process_wide, strict=True):
             if switch.get() != value:
                 switch.set(value)
-
-    @contextmanager
-    def on_this_thread(self) -> Iterator[None]:
-        with torch.inference_mode(self.inference), torch.set_grad_enabled(self.grad):
-            if self.autocast is None:
-                yield
-            else:
-                with torch.autocast("cpu", self.autocast):
-                    yield

@@ -4,8 +4,9 @@ Tuples, lists, dicts, their subclasses and plain Python objects (dataclasses, a 
 They are rebuilt from their items and attributes without running their constructors, which may validate or convert.
 """
 
-from collections import OrderedDict, defaultdict
-from collections.abc import Iterable, Iterator
+from collections import OrderedDict, UserDict, UserList, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import is_dataclass
 from types import MemberDescriptorType, SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -25,16 +26,18 @@ Structure: TypeAlias = Branch | int | None
 """`None` is a leaf. A number `n` stands for the `n`th tensor or mutable branch met, where that is met again."""
 
 
-def flatten(value: object) -> tuple[list[Any], Structure]:
-    """The leaves of a value, with each tensor once, and the hashable structure that holds them."""
+def flatten(value: object, is_branch: Callable[[Any], bool] | None = None) -> tuple[list[Any], Structure]:
+    """The leaves of a value, with each tensor once, and the hashable structure that holds them.
+
+    With `is_branch`, the branches that it rejects are leaves too.
+    """
     leaves: list[Any] = []
-    return leaves, _take_apart(value, leaves, {})
+    return leaves, _take_apart(value, leaves, {}, is_branch or _is_branch)
 
 
-def _take_apart(value: Any, leaves: list[Any], met: dict[int, int]) -> Structure:
-    cls = type(value)
+def _take_apart(value: Any, leaves: list[Any], met: dict[int, int], is_branch: Callable[[Any], bool]) -> Structure:
     is_tensor = isinstance(value, Tensor)
-    if not is_tensor and not _is_branch(value):
+    if not is_tensor and not is_branch(value):
         leaves.append(value)
         return None
     if not isinstance(value, tuple):
@@ -44,7 +47,19 @@ def _take_apart(value: Any, leaves: list[Any], met: dict[int, int]) -> Structure
     if is_tensor:
         leaves.append(value)
         return None
+    keys, attributes, members = _members(value)
+    children = [_take_apart(member, leaves, met, is_branch) for member in members]
+    return Branch(type(value), keys, attributes, tuple(children))
 
+
+def open_branch(value: object) -> tuple[list[Any], Branch]:
+    """Like `flatten`, but only one level deep."""
+    keys, attributes, members = _members(value)
+    return members, Branch(type(value), keys, attributes, (None,) * len(members))
+
+
+def _members(value: Any) -> tuple[tuple[Any, ...], tuple[str, ...], list[Any]]:
+    cls = type(value)
     keys: tuple[Any, ...] = ()
     items: list[Any] = []
     if isinstance(value, dict):
@@ -53,8 +68,12 @@ def _take_apart(value: Any, leaves: list[Any], met: dict[int, int]) -> Structure
     elif isinstance(value, tuple | list):
         keys, items = tuple(range(len(value))), list(value)
     attributes = {} if cls in (tuple, list, dict) else _attributes(value)
-    children = [_take_apart(child, leaves, met) for child in (*items, *attributes.values())]
-    return Branch(cls, keys, tuple(attributes), tuple(children))
+    return keys, tuple(attributes), [*items, *attributes.values()]
+
+
+def is_container(value: object) -> bool:
+    """Whether a value is a branch that exists only to hold its members, unlike just any object."""
+    return isinstance(value, tuple | list | dict | UserDict | UserList) or is_dataclass(type(value))
 
 
 def _is_branch(value: object) -> bool:

@@ -16,13 +16,13 @@ from .._batch.arguments import Batch
 from .._batch.leaves import is_ordinary
 from .._batch.seams import share_sizes
 from .._batch.tree import unflatten
-from .._errors import CannotSplit, NotSplitWarning
+from .._errors import CannotSplit, NotSplitWarning, users_stack_level
 from .._links.parameters import make_private
 from .._machine.allocator import keep_freed_memory, return_freed_memory
 from .._mirror.overrides import Overrides
 from .._private_torch import active_transform, has_global_module_hooks
 from .._replica.replica import inside_replica
-from .._replica.streams import Streams, advance
+from .._streams import Streams, advance
 from .._workers.crew import Crew
 from .ensemble import Ensemble
 from .node import Call
@@ -30,8 +30,6 @@ from .original import Original
 from .plan import Plan, Surprise
 from .rehearsal import Inconclusive, rehearse
 from .verdicts import Verdict, Verdicts
-
-_TORCH_AND_ABREAST = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
 
 
 @dataclass(frozen=True)
@@ -134,7 +132,7 @@ class Engine:
         is_expected = self._replicas == 1 or (batch is not None and batch.may_have_one_row)
         if not is_expected and obstacle.cause not in self._warned:
             message = f"{type(self._model).__name__} ran whole on cpu: {reason}"
-            warnings.warn(message, NotSplitWarning, stacklevel=_users_stack_level())
+            warnings.warn(message, NotSplitWarning, stacklevel=users_stack_level())
             self._warned.add(obstacle.cause)  # Not reached if the user has made the warning an error.
         return output
 
@@ -224,10 +222,3 @@ def _refuse_circumstances() -> None:
         )
     if has_global_module_hooks():
         raise CannotSplit("a hook on all modules is registered, which would see only one share", "Remove it when done.")
-
-
-def _users_stack_level() -> int:
-    level, frame = 1, sys._getframe(1)
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_TORCH_AND_ABREAST):
-        level, frame = level + 1, frame.f_back
-    return level

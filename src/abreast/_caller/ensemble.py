@@ -17,7 +17,7 @@ from .._mirror.watch import Edits
 from .._private_torch import versions
 from .._replica.messages import Backward, Backwarded, Forward, Forwarded, Update
 from .._replica.replica import Replica, Tape
-from .._replica.streams import Seeds
+from .._streams import Seeds
 from .._workers.crew import Crew
 from .original import Original
 

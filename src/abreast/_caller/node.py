@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._errors import CannotSplit
-from .._private_torch import backward_keeps_graph, gradient_hooks, is_vmapped, versions
+from .._hooks import spare_hooks_from_none
+from .._private_torch import backward_keeps_graph, is_vmapped, versions
 from .ensemble import Ensemble, Graph
 
 
@@ -80,7 +80,7 @@ class Call:
 
         for tensor, gradient in zip(inputs, gradients.values, strict=True):
             if gradient is None:
-                _spare_hooks_from_none(tensor)
+                spare_hooks_from_none(tensor)
         if gradients.graph is None:
             return gradients.values
         inputs = [*inputs, *(seed for seed in seeds if seed is not None and seed.requires_grad)]
@@ -99,15 +99,3 @@ class _Replicas(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
         return None, None, *ctx.call.backward(seeds)
-
-
-def _spare_hooks_from_none(tensor: Tensor) -> None:
-    """The plain model's graph would not reach an unused tensor at all. Ours does, and its hooks would get `None`."""
-    hooks = gradient_hooks(tensor)
-    for key, hook in hooks.items():
-        if getattr(hook, "func", None) is not _unless_none:
-            hooks[key] = partial(_unless_none, hook)
-
-
-def _unless_none(hook: Callable[[Tensor], Any], gradient: Tensor | None) -> Any:
-    return None if gradient is None else hook(gradient)

@@ -17,7 +17,7 @@ from .._mirror.watch import Edits
 from .._replica import mixing
 from .._replica.messages import Forwarded
 from .._replica.stage import promoted
-from .._replica.streams import preserved
+from .._streams import preserved
 from .._workers.crew import Crew
 from .comparing import TOLERANCE, distance, has_nan, size
 from .ensemble import Ensemble, Gradients, Graph

@@ -14,9 +14,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._mirror.tensors import dense_strides
 from .._private_torch import add_each, copy_each
 from .peers import Peers
-from .segment import Segment, address_of, aligned, dense_strides, tensor_in
+from .segment import Segment, address_of, aligned, tensor_in
 
 _LENDABLE = 2
 """One total stays in `.grad` while gradients accumulate, and a second is added to it. A third is only copied from."""

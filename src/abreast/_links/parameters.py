@@ -30,6 +30,8 @@ class Home(NamedTuple):
 class _Residence(NamedTuple):
     home: Home
     address: int
+    is_for_good: bool = False
+    """Whether the user has shared it with other processes, so that it must never move out."""
 
 
 # For the whole process, since two parallelized models may hold the same parameter.
@@ -73,13 +75,28 @@ class SharedParameters:
             copy.copy_(original)
 
 
+def share_for_good(tensors: Sequence[Tensor]) -> list[Home]:
+    """Move tensors into shared memory that `make_private` leaves them in."""
+    homes = SharedParameters(tensors).homes
+    for storage, home in zip(map(Tensor.untyped_storage, tensors), homes, strict=True):
+        _residences[storage] = _Residence(home, storage.data_ptr(), is_for_good=True)
+    return homes
+
+
+def settle(home: Home) -> UntypedStorage:
+    """A storage on memory that another process has shared for good. Sharing it again passes on that same memory."""
+    storage = home.storage()
+    _residences[storage] = _Residence(home, storage.data_ptr(), is_for_good=True)
+    return storage
+
+
 def make_private(tensors: Iterable[Tensor]) -> None:
     """Move back into ordinary memory those tensors that `SharedParameters` moved, and their gradients."""
     for storage, users in _by_storage(tensors).items():
         for tensor in users:
             if tensor.is_leaf and tensor.grad is not None and is_on_loan(tensor.grad):
                 tensor.grad = tensor.grad.clone()
-        if _home_of(storage):
+        if _home_of(storage) and not _residences[storage].is_for_good:
             del _residences[storage]
             _move(users, UntypedStorage(storage.nbytes()))
 

@@ -26,11 +26,6 @@ def address_of(memory: memoryview) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(memory))
 
 
-def dense_strides(tensor: Tensor) -> tuple[int, ...]:
-    """The strides that `tensor.clone()` would have."""
-    return (tensor if tensor.is_contiguous() else torch.empty_like(tensor, device="meta")).stride()
-
-
 def tensor_in(
     memory: memoryview, offset: int, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]
 ) -> Tensor:

@@ -90,6 +90,6 @@ class Overrides:
 
     def _refuse_data_parallel(self) -> NoReturn:
         raise RuntimeError(
-            f"{type(self.model).__name__} is parallelized by abreast, so torch.nn.DataParallel cannot copy it. "
+            f"{type(self.model).__name__} is parallelized by abreast, so DataParallel cannot copy it. "
             "Remove the DataParallel wrapper, or call abreast.release(model) first."
         )

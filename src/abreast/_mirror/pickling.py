@@ -33,7 +33,9 @@ class ByValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class _ModelPickler(ByValuePickler):
-    def __init__(self, root: nn.Module) -> None:
+    """Pickles modules as their plain selves. `root`, if there is one, is the parallelized one, and loses its hooks."""
+
+    def __init__(self, root: nn.Module | None) -> None:
         super().__init__()
         self._root = root
 
@@ -63,7 +65,7 @@ class _ModelPickler(ByValuePickler):
 class Surveyor(_ModelPickler):
     """Pickles for another process, and lists the tensors and other objects that the model reaches on the way."""
 
-    def __init__(self, root: nn.Module) -> None:
+    def __init__(self, root: nn.Module | None) -> None:
         super().__init__(root)
         self.tensors: list[Tensor] = []
         self.objects: list[Any] = []
@@ -92,7 +94,7 @@ class Cloner(_ModelPickler):
     Loading a `Surveyor`'s pickle here instead would rewrite the methods of every class that the script defines.
     """
 
-    def __init__(self, root: nn.Module, indices: dict[int, int]) -> None:
+    def __init__(self, root: nn.Module | None, indices: dict[int, int]) -> None:
         super().__init__(root)
         self.kept: list[Any] = []
         self.tensors_met: set[int] = set()
@@ -121,7 +123,7 @@ class Cloner(_ModelPickler):
     def reducer_override(self, obj: Any) -> Any:
         # A closure may hold the model or its parts, and the copy's must hold the copy's.
         if isinstance(obj, FunctionType):
-            cells = {index: cell.cell_contents for index, cell in enumerate(obj.__closure__ or ()) if _is_set(cell)}
+            cells = {index: cell.cell_contents for index, cell in enumerate(obj.__closure__ or ()) if is_set(cell)}
             state = cells, obj.__defaults__, obj.__kwdefaults__
             return _empty_function, (_Original(obj),), state, None, None, _fill_function
         return super().reducer_override(obj)
@@ -139,7 +141,7 @@ def _is_identity(obj: object) -> bool:
     return isinstance(obj, type | ModuleType | Tensor | _Original) or type(obj) is object
 
 
-def _is_set(cell: CellType) -> bool:
+def is_set(cell: CellType) -> bool:
     try:
         cell.cell_contents  # noqa: B018
     except ValueError:

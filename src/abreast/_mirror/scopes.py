@@ -72,12 +72,16 @@ def _global_names(code: CodeType) -> frozenset[str]:
     return frozenset(own).union(*(_global_names(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
 
 
-def is_importable(definition: type | FunctionType) -> bool:
-    """Whether another process finds this class or function by its name. Otherwise it is sent by value."""
+def is_found_by_name(definition: type | FunctionType) -> bool:
     found: Any = sys.modules.get(definition.__module__)
     for name in definition.__qualname__.split("."):
         found = getattr(found, name, None)
-    return found is definition and definition.__module__ != "__main__"
+    return found is definition
+
+
+def is_importable(definition: type | FunctionType) -> bool:
+    """Whether a worker finds this class or function by its name. Otherwise it is sent by value."""
+    return definition.__module__ != "__main__" and is_found_by_name(definition)
 
 
 def imported_scopes(objects: list[Any]) -> list[Any]:

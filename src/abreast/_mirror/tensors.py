@@ -19,6 +19,13 @@ def first_users(tensors: Sequence[Tensor]) -> list[int]:
     return [first.setdefault(tensor.untyped_storage(), index) for index, tensor in enumerate(tensors)]
 
 
+def dense_strides(tensor: Tensor) -> tuple[int, ...]:
+    """The strides that `tensor.clone()` would have."""
+    if tensor.is_contiguous():
+        return tensor.stride()
+    return torch.empty_like(torch.empty_strided(tensor.shape, tensor.stride(), device="meta")).stride()
+
+
 def bytes_of(storage: UntypedStorage) -> memoryview:
     """A storage's memory, valid while the storage keeps it. Writing to it bumps no version counter."""
     return memoryview((ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())).cast("B")
@@ -45,7 +52,9 @@ class TensorSpec(NamedTuple):
         return cls(*place, tensor.dtype, isinstance(tensor, nn.Parameter), tensor.requires_grad)
 
     def data(self, storages: Mapping[int, UntypedStorage]) -> Tensor:
-        return torch.empty(0, dtype=self.dtype).set_(storages[self.storage], self.offset, self.shape, self.strides)
+        storage = storages[self.storage]
+        empty = torch.empty(0, dtype=self.dtype, device=storage.device)
+        return empty.set_(storage, self.offset, self.shape, self.strides)
 
     def wrap(self, data: Tensor) -> Tensor:
         """A leaf around `data`, of the original's class."""

@@ -11,8 +11,8 @@ from .._links.parameters import Home
 from .._mirror.snapshot import Recipe
 from .._mirror.tensors import TensorSpec
 from .._mirror.watch import Edits
+from .._streams import Seeds
 from .mixing import Sighting
-from .streams import Seeds
 
 
 class Load(NamedTuple):

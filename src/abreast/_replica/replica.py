@@ -21,7 +21,7 @@ from .._mirror.names import Names
 from .._mirror.tensors import storage_from
 from .._mirror.watch import Changes, Edits, Watch
 from .._private_torch import run_backward, versions
-from . import streams
+from .._streams import restart, used_since_restart
 from .messages import Backward, Backwarded, Forward, Forwarded, Load, Update
 from .pool import Pool
 from .pooling import Pooling
@@ -90,7 +90,7 @@ class Replica:
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         pool = Pool(peers, self.tensors) if request.pooled else None
         if request.random_seeds is not None:
-            streams.restart(request.random_seeds)
+            restart(request.random_seeds)
 
         argument_versions, weight_versions = versions(tensors), versions(self._shared)
         try:
@@ -117,7 +117,7 @@ class Replica:
             [result.detach() if isinstance(result, Tensor) else result for result in results],
             [root is not None for root in roots],
             changes.edits,
-            drew=() if request.random_seeds is None else streams.used_since_restart(request.random_seeds),
+            drew=() if request.random_seeds is None else used_since_restart(request.random_seeds),
             could_pool=stage is not None and stage.could_pool,
             sightings=stage.tracker.sightings if stage and stage.tracker else [],
         )

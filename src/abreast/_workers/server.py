@@ -78,7 +78,7 @@ class _Server:
 
         reply: Any
         tape: Tape | None
-        with self._settings.on_this_thread():
+        with self._settings.thread.applied():
             if isinstance(job.request, Forward):
                 replica = self._replicas[job.subject]
                 reply, tape = replica.forward(job.request, self)

@@ -13,9 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._links.segment import Segment, aligned, dense_strides, tensor_in
+from .._links.segment import Segment, aligned, tensor_in
 from .._mirror.pickling import ByValuePickler
 from .._mirror.scopes import is_importable
+from .._mirror.tensors import dense_strides
 from .channel import Channel, Patience
 
 _DTYPES = sorted({value for value in vars(torch).values() if isinstance(value, torch.dtype)}, key=str)

@@ -40,6 +40,10 @@ class Streams:
         digests = zlib.crc32(self._torch.numpy().data), zlib.crc32(self._numpy), hash(self._python[1])
         return tuple([hash((digest, rank)) for digest in digests])
 
+    def have_moved(self) -> bool:
+        now = Streams()
+        return not (self._torch.equal(now._torch) and (self._numpy, self._python) == (now._numpy, now._python))
+
     def restore(self) -> None:
         torch.set_rng_state(self._torch)
         random.setstate(self._python)

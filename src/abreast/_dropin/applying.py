@@ -1,0 +1,137 @@
+"""`parallel_apply`: calling each replica on its device, under the caller's settings."""
+
+import contextvars
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._batch.tree import flatten, is_container
+from .._devices import Device, as_device, has_streams, made_current, shortest_name
+from .._private_torch import active_transform, is_compiled
+from .._settings import ThreadSettings
+from . import threads
+from .threads import Task
+from .turns import Turns, watching_for_unrestored_draws
+
+
+def parallel_apply(
+    modules: Sequence[Callable[..., Any]],
+    inputs: Sequence[Any],
+    kwargs_tup: Sequence[dict[str, Any]] | None = None,
+    devices: Sequence[Device | None] | None = None,
+) -> list[Any]:
+    """Call each module on its input, which is a tuple or list of arguments, or else the one argument.
+
+    Each runs with its device as the current one, by default that of its first tensor. Modules on different devices
+    run at the same time, unless they share a random generator.
+    """
+    for name, values in {"inputs": inputs, "kwargs_tup": kwargs_tup, "devices": devices}.items():
+        if values is not None and len(values) != len(modules):
+            raise AssertionError(f"There are {len(modules)} modules, but {len(values)} {name}. Pass one for each.")
+    calls: list[Callable[[], Any]] = []
+    places: list[torch.device] = []
+    for rank, module in enumerate(modules):
+        args = inputs[rank] if isinstance(inputs[rank], tuple | list) else (inputs[rank],)
+        kwargs = {} if kwargs_tup is None else kwargs_tup[rank]
+        named = None if devices is None else devices[rank]
+        places.append(_device_of(module, args, kwargs) if named is None else as_device(named))
+        stream = torch.accelerator.current_stream(places[rank]) if has_streams(places[rank]) else None
+        calls.append(partial(_call, rank, places[rank], stream, module, args, kwargs))
+    with watching_for_unrestored_draws(places):
+        if len(calls) < 2 or _needs_this_thread(modules[0], places):
+            return [call() for call in calls]
+        return _in_threads(calls, Turns(modules[0], places), {"cpu", *(place.type for place in places)})
+
+
+def _device_of(module: object, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.device:
+    tensors: Iterable[Tensor] = [leaf for leaf in flatten((args, kwargs), is_container)[0] if isinstance(leaf, Tensor)]
+    if isinstance(module, nn.Module):
+        tensors = [*tensors, *module.parameters()]
+    devices = [tensor.device for tensor in tensors]
+    # A GPU module may well take some arguments, such as lengths, from the host.
+    return min(devices, key=lambda device: device.type == "cpu") if devices else as_device(None)
+
+
+def _needs_this_thread(module: object, devices: Sequence[torch.device]) -> bool:
+    """Modes, transforms and saved-tensor hooks belong to a thread, and the compiler can serve only one at a time."""
+    # Across devices, only the first replica gets the hooks. The backward pass has a thread for each device, and
+    # those of an enclosing checkpoint would all start to recompute it at once.
+    if active_transform(count_hooks=len(set(devices)) == 1):
+        return True
+    return "torch._dynamo" in sys.modules and isinstance(module, nn.Module) and any(map(is_compiled, module.modules()))
+
+
+def _in_threads(calls: Sequence[Callable[[], Any]], turns: Turns, device_types: set[str]) -> list[Any]:
+    settings, cores = ThreadSettings.capture(device_types), torch.get_num_threads()
+    tasks = [Task(calls[0], None)]
+    for call, after in zip(calls[1:], turns.after[1:], strict=True):
+        work = partial(contextvars.copy_context().run, _as_in_the_caller, call, settings, cores)
+        tasks.append(Task(work, None if after is None else tasks[after]))
+    try:
+        try:
+            for rank, task in enumerate(tasks[1:], 1):
+                threads.start(task, rank)
+            tasks[0].run()
+        finally:
+            tasks[0].finish()
+        if isinstance(tasks[0].error, Exception | None):  # Ctrl-C waits for nobody.
+            for task in tasks[1:]:
+                # A replica that has stalled may be waiting for one that has failed.
+                while not task.wait() and not any(other.error for other in tasks):
+                    pass
+        for task in tasks:
+            if task.error is not None:
+                raise task.error
+        turns.review(any(task.cut_in for task in tasks))
+        return [task.result for task in tasks]
+    finally:
+        for task in tasks:
+            task.cancel()
+            task.result = task.error = None  # An error's traceback holds its task, and all that the replica held.
+
+
+def _as_in_the_caller(call: Callable[[], Any], settings: ThreadSettings, cores: int) -> Any:
+    if torch.get_num_threads() != cores:
+        torch.set_num_threads(cores)
+    with settings.applied():
+        return call()
+
+
+def _call(
+    rank: int,
+    device: torch.device,
+    stream: torch.Stream | None,
+    module: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+) -> Any:
+    try:
+        with made_current(device, stream):
+            return module(*args, **kwargs)
+    except Exception as error:
+        _say_where(error, f"in replica {rank} on device {shortest_name(device)}")
+        raise error.with_traceback(None) from error.__cause__
+
+
+def _say_where(error: Exception, where: str) -> None:
+    """Give an error the message that torch would. It stays the same object, with its type and attributes."""
+    message = f"Caught {type(error).__name__} {where}.\nOriginal {''.join(traceback.format_exception(error))}"
+    args, error.args = error.args, (_Verbatim(message) if isinstance(error, KeyError) else message,)
+    try:
+        is_shown = message in str(error)
+    except Exception:
+        is_shown = False
+    if not is_shown:  # Its class builds the message from something else.
+        error.args = args
+        error.add_note(message)
+
+
+class _Verbatim(str):
+    """`KeyError` shows the `repr` of its message, which would put a traceback on one line."""
+
+    __repr__ = str.__str__

@@ -1,0 +1,1 @@
+"""Sharing tensors between the user's own processes."""

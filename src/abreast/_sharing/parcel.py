@@ -1,0 +1,198 @@
+"""`share`, and the parcel that it returns."""
+
+import pickle
+import sys
+from collections.abc import Sequence
+from multiprocessing.reduction import ForkingPickler
+from types import FunctionType
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+
+from .._batch.leaves import describe
+from .._batch.tree import flatten, leaf_paths
+from .._errors import summarize
+from .._links.parameters import Home, settle, share_for_good
+from .._links.segment import Segment
+from .._mirror.names import Names
+from .._mirror.pickling import Cloner, Loader, Surveyor
+from .._mirror.scopes import is_found_by_name
+from .._mirror.tensors import TensorSpec, first_users
+from .._private_torch import sparse_parts
+from .transit import Traveller
+
+Contents = TypeVar("Contents")
+
+
+def share(obj: Contents) -> "Parcel[Contents]":
+    """Move the tensors in `obj` to shared memory, in place, and return a parcel from which any process gets them.
+
+    `obj` is a tensor, a module or any container of them. Send the parcel as a process's argument, or through a queue,
+    a pipe or a pool. A `.grad` that exists now is shared too. One that is `None` stays each process's own.
+    """
+    leaves, structure = flatten(obj)
+    for index, leaf in enumerate(leaves):
+        if isinstance(leaf, Tensor) and not leaf.is_leaf:
+            raise RuntimeError(
+                f"{leaf_paths(structure, 'obj')[index]} is a non-leaf tensor that requires grad, and a graph cannot "
+                "reach another process. Share its detach()."
+            )
+    return Parcel(obj)
+
+
+class Parcel(Generic[Contents]):
+    """What `share` returns. Its tensors are shared, and everything else in it is as it was then."""
+
+    __module__ = "abreast"
+
+    def __init__(self, obj: Contents) -> None:
+        packer = _Packer()
+        try:
+            packer.dump(obj)
+            extras = _extras_of(packer.tensors)
+            packer.dump(extras)
+        except Exception as error:
+            culprit = Names(packer.objects).of(packer.objects[-1], "obj") if packer.objects else "obj"
+            raise TypeError(
+                f"{culprit} cannot be sent to another process ({summarize(error)}). Leave it out of what you share."
+            ) from None
+        for tensor in packer.tensors:
+            _require_shareable(tensor, packer.objects)
+        # For this process and those forked from it, where loading a class that was sent by value would rewrite it.
+        cloner = Cloner(None, packer.indices)
+        cloner.dump(obj)
+        cloner.dump(extras)
+        self._at_home: tuple[bytes, Sequence[Any]] | None = cloner.file.getvalue(), cloner.kept
+
+        parts = [sparse_parts(tensor.detach()) if tensor.is_sparse else (tensor,) for tensor in packer.tensors]
+        dense = [part for group in parts for part in group]
+        specs = map(TensorSpec.of, dense, first_users(dense))
+        forms = [
+            _Form.of(tensor, [next(specs) for _ in group]) for tensor, group in zip(packer.tensors, parts, strict=True)
+        ]
+        self._memories, places = _share_storages(dense)
+        # In shared memory too, so that a parcel fits in any pipe, and its sender can exit before it is read.
+        self._manifest = Traveller.of(_segment_with(pickle.dumps((packer.file.getvalue(), forms, places))))
+
+    def open(self) -> Contents:
+        """A new object of the original's structure, around the shared memory. It may be called any number of times."""
+        pickled, forms, places = pickle.loads(self._manifest.segment.memory(1))
+        storages = {index: self._storage(*place) for index, place in places.items()}
+        with torch.inference_mode(False):
+            tensors = [form.build(storages) for form in forms]
+        pickled, kept = self._at_home or (pickled, ())
+        loader = Loader(pickled, tensors, kept)
+        try:
+            obj: Contents = loader.load()
+            extras = loader.load()
+        except (AttributeError, ImportError) as error:
+            raise RuntimeError(
+                f"The parcel needs code that this process lacks ({summarize(error)}). Define its classes in a module, "
+                "or in the script outside the __main__ guard."
+            ) from None
+        for tensor, (cls, attributes, gradient) in zip(tensors, extras, strict=False):
+            tensor.__class__, tensor.grad = cls, gradient
+            vars(tensor).update(attributes)
+        return obj
+
+    def _storage(self, number: int, offset: int, size: int) -> UntypedStorage:
+        memory = self._memories[number]
+        if isinstance(memory, _SharedByTorch):
+            return memory.tensor.untyped_storage()
+        return settle(Home(memory.segment, offset, size))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_at_home": None}
+
+
+class _Packer(Surveyor):
+    """Names a script's classes as multiprocessing does, so that `isinstance` holds in a process that it starts."""
+
+    def __init__(self) -> None:
+        super().__init__(None)
+
+    def reducer_override(self, obj: Any) -> Any:
+        in_script = isinstance(obj, type | FunctionType) and obj.__module__ == "__main__" and is_found_by_name(obj)
+        if in_script and hasattr(sys.modules["__main__"], "__file__"):
+            return NotImplemented
+        return super().reducer_override(obj)
+
+
+def _extras_of(tensors: list[Tensor]) -> list[tuple[type, dict[str, Any], Tensor | None]]:
+    return [(type(tensor), vars(tensor), tensor.grad if tensor.is_leaf else None) for tensor in tensors]
+
+
+def _require_shareable(tensor: Tensor, objects: list[Any]) -> None:
+    if nn.parameter.is_lazy(tensor):
+        kind, way_out = "lazy and has no shape yet", "Call the module once first."
+    elif tensor.is_conj() or tensor.is_neg():
+        kind, way_out = "a lazily conjugated view", "Share its clone()."
+    elif (
+        tensor.device.type not in ("cpu", "cuda")
+        or tensor.layout not in (torch.strided, torch.sparse_coo)
+        or tensor.is_quantized
+        or tensor.is_nested
+        or type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    ):
+        kind, way_out = describe(tensor), "Dense and sparse COO tensors on the CPU or CUDA can be."
+    else:
+        return
+    name = Names(objects).of(tensor, "a tensor") if objects else "obj"
+    raise TypeError(f"{name} is {kind}, so it cannot be shared. {way_out}")
+
+
+class _Form(NamedTuple):
+    """How to make a tensor again on the shared memory."""
+
+    parts: list[TensorSpec]
+    """The tensor itself, or a sparse one's indices and values."""
+    sparse: tuple[torch.Size, bool] | None
+    requires_grad: bool
+
+    @classmethod
+    def of(cls, tensor: Tensor, parts: list[TensorSpec]) -> "_Form":
+        sparse = (tensor.shape, tensor.is_coalesced()) if tensor.is_sparse else None
+        # A non-leaf on a module is left over from its last call, as with the old `weight_norm`.
+        return cls(parts, sparse, tensor.requires_grad and tensor.is_leaf)
+
+    def build(self, storages: dict[int, UntypedStorage]) -> Tensor:
+        data, *values = (part.data(storages) for part in self.parts)
+        if self.sparse is not None:
+            shape, is_coalesced = self.sparse
+            data = torch.sparse_coo_tensor(data, values[0], shape, is_coalesced=is_coalesced, check_invariants=False)
+        return data.requires_grad_(self.requires_grad)
+
+
+class _SharedByTorch:
+    """CUDA memory, or what `share_memory_()` has shared. Moving that would cut off the processes that use it."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+
+    def __getstate__(self) -> bytes:
+        return bytes(ForkingPickler.dumps(self.tensor))  # Outright, since any other pickler would copy it.
+
+    def __setstate__(self, pickled: bytes) -> None:
+        self.tensor = ForkingPickler.loads(pickled)
+
+
+def _share_storages(tensors: list[Tensor]) -> tuple[list[Traveller | _SharedByTorch], dict[int, tuple[int, int, int]]]:
+    """Some memories, and for the first user of each storage, which of them holds it, where, and how long it is."""
+    firsts = set(first_users(tensors))
+    ours = {index: tensor for index, tensor in enumerate(tensors) if not tensor.untyped_storage().is_shared()}
+    homes = dict(zip(ours, share_for_good(list(ours.values())), strict=True))
+    numbers: dict[Traveller | _SharedByTorch, int] = {}
+    places = {}
+    for index in firsts:
+        home = homes.get(index)
+        memory = _SharedByTorch(tensors[index]) if home is None else Traveller.of(home.segment)
+        places[index] = numbers.setdefault(memory, len(numbers)), *((0, 0) if home is None else home[1:])
+    return list(numbers), places
+
+
+def _segment_with(contents: bytes) -> Segment:
+    segment = Segment()
+    segment.grow(len(contents))
+    segment.memory(len(contents))[:] = contents
+    return segment

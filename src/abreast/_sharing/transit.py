@@ -1,0 +1,106 @@
+"""Getting a segment of shared memory into another process by way of a pickle.
+
+The memory has no name, so that nothing is left behind, and what travels is its descriptor. multiprocessing hands one
+to a process that it is starting. Through a queue it would need the sender to stay alive, so there a keeper holds it.
+"""
+
+import multiprocessing
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import tempfile
+import weakref
+from contextlib import suppress
+from multiprocessing.context import get_spawning_popen
+from multiprocessing.reduction import DupFd
+from typing import Any
+
+from .._links.segment import Segment
+from . import keeper
+
+
+class Traveller:
+    """A segment that can be pickled. If it does not arrive, unpickling still succeeds, so that no queue is broken."""
+
+    def __init__(self, segment: Segment | None, failure: str = "") -> None:
+        self._segment = segment
+        self._failure = failure
+
+    @staticmethod
+    def of(segment: Segment) -> "Traveller":
+        """One for each segment, since multiprocessing refuses to pass the same descriptor twice."""
+        return _travellers.setdefault(id(segment), Traveller(segment))
+
+    @property
+    def segment(self) -> Segment:
+        if self._segment is None:
+            raise RuntimeError(
+                f"The parcel's shared memory did not reach this process ({self._failure}). A pickled parcel can be "
+                "unpickled once, on the same machine, while its sender or the sender's parent or children live. "
+                "Send the parcel again."
+            )
+        return self._segment
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._segment is None:
+            return Traveller, (None, self._failure)
+        if get_spawning_popen() is not None:
+            return _inherit, (DupFd(self._segment.descriptor),)
+        return _claim, _deposit(self._segment.descriptor)
+
+
+_travellers: weakref.WeakValueDictionary[int, Traveller] = weakref.WeakValueDictionary()
+_keeper_address: str | None = None
+
+
+def _inherit(handle: Any) -> Traveller:
+    return _arrived(handle.detach())
+
+
+def _claim(address: str, ticket: bytes) -> Traveller:
+    try:
+        (descriptor,) = keeper.request(address, ticket)
+    except OSError as error:
+        return Traveller(None, str(error))
+    return _arrived(descriptor)
+
+
+def _arrived(descriptor: int) -> Traveller:
+    os.set_inheritable(descriptor, False)
+    return Traveller.of(Segment.received(descriptor))
+
+
+def _deposit(descriptor: int) -> tuple[str, bytes]:
+    global _keeper_address
+    ticket = secrets.token_bytes(keeper.TICKET_BYTES)
+    relatives = [multiprocessing.parent_process(), *multiprocessing.active_children()]
+    pids = [os.getpid(), *(process.pid for process in relatives if process and process.pid)]
+    if (address := _keeper_address) is not None:
+        with suppress(OSError):  # It has ended, or has no room for another descriptor.
+            keeper.request(address, ticket, pids, descriptor)
+            return address, ticket
+    _keeper_address = address = _start_keeper()
+    keeper.request(address, ticket, pids, descriptor)
+    return address, ticket
+
+
+def _start_keeper() -> str:
+    name = f"abreast-{secrets.token_hex(8)}"
+    address = f"\0{name}" if sys.platform == "linux" else os.path.join(tempfile.gettempdir(), name)
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(address)
+        listener.listen(socket.SOMAXCONN)
+        # In a session of its own and without our pipes, so that neither Ctrl-C reaches it nor a reader waits for it.
+        subprocess.run(
+            [sys.executable, "-P", keeper.__file__, str(listener.fileno())],
+            pass_fds=[listener.fileno()],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+            timeout=keeper.PATIENCE,
+            check=True,
+        )
+    return address
