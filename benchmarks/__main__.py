@@ -61,9 +61,24 @@ def inference(options: argparse.Namespace) -> list[Target]:
 
 
 def fixed_cost(options: argparse.Namespace) -> list[Target]:
-    times = step_times(["abreast", "DDP", "plain"], "tiny", options.cores, options.rounds)
-    rows = [[name, f"{median(seconds) * 1e3:.2f}"] for name, seconds in times.items()]
-    print_table("Fixed cost: a training step of a tiny model", ["contestant", "ms"], rows)
+    names = ["abreast", "drop-in", "DDP", "plain"]
+    times = [
+        step_times(names, workload, options.cores, options.rounds, is_inference)
+        for workload in ("tiny", "tiny-deep")
+        for is_inference in (False, True)
+    ]
+    rows = [[name, *(f"{median(column[name]) * 1e3:.2f}" for column in times)] for name in names]
+    header = ["contestant", "step, 2 layers", "call, 2 layers", "step, 50 layers", "call, 50 layers"]
+    print_table("Fixed cost in ms: a training step, and a call without gradients, of tiny models", header, rows)
+    return []
+
+
+def drop_in(options: argparse.Namespace) -> list[Target]:
+    rows = []
+    for workload in options.workloads:
+        times = step_times(["drop-in", "plain"], workload, options.cores, max(2, options.rounds // 2))
+        rows.append([workload, str(Ratio.of(times["plain"], times["drop-in"]))])
+    print_table("Training with the drop-in on CPU devices", ["workload", "speed against plain"], rows)
     return []
 
 
@@ -90,7 +105,14 @@ def launch(options: argparse.Namespace) -> list[Target]:
     return [("launch time against DDP by torchrun", ratios["DDP by torchrun"].median, "at most", 1.0)]
 
 
-PARTS = {"training": training, "inference": inference, "fixed-cost": fixed_cost, "memory": memory_use, "launch": launch}
+PARTS = {
+    "training": training,
+    "inference": inference,
+    "fixed-cost": fixed_cost,
+    "drop-in": drop_in,
+    "memory": memory_use,
+    "launch": launch,
+}
 
 
 def processor() -> str:

@@ -25,6 +25,7 @@ class Entry(NamedTuple):
 
 ENTRIES = {
     "abreast": Entry("abreast"),
+    "drop-in": Entry("drop-in"),
     "DDP": Entry("ddp"),
     "plain": Entry("plain"),
     "DDP + allocator": Entry("ddp", allocator=True),

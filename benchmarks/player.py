@@ -40,6 +40,10 @@ def prepare(options: argparse.Namespace) -> tuple[Callable[[], None], Callable[[
             if (status := abreast.status(model)).whole_calls:
                 sys.exit(f"A call ran whole: {status.last_reason}")
 
+    elif options.kind == "drop-in":
+        import abreast
+
+        model = abreast.DataParallel(model, ["cpu"] * options.threads)
     elif options.kind == "ddp":
         rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         dist.init_process_group("gloo", options.rendezvous, rank=rank, world_size=ranks)
@@ -64,7 +68,7 @@ def prepare(options: argparse.Namespace) -> tuple[Callable[[], None], Callable[[
 
 def main() -> None:
     parser = argparse.ArgumentParser()
-    parser.add_argument("kind", choices=["abreast", "plain", "ddp"])
+    parser.add_argument("kind", choices=["abreast", "drop-in", "plain", "ddp"])
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("--threads", type=int, required=True)
     parser.add_argument("--allocator", action="store_true")

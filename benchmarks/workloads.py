@@ -95,5 +95,6 @@ WORKLOADS = {
     "transformer": Workload(Transformer, lambda: tokens(32, 64)),
     "gru-loop": Workload(GruLoop, lambda: features(256, 100, 64)),
     "tiny": Workload(lambda: mlp(8, 16, 10), lambda: features(64, 8)),
+    "tiny-deep": Workload(lambda: mlp(8, *[16] * 49, 10), lambda: features(64, 8)),
     "mlp-25m": Workload(lambda: mlp(2048, 4096, 4096, 10), lambda: features(256, 2048)),
 }

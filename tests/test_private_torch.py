@@ -119,6 +119,14 @@ def test_active_transform(context, name):
     assert name in str(found)
 
 
+def test_without_saved_tensor_hooks():
+    with torch.autograd.graph.save_on_cpu(), torch.autograd.graph.save_on_cpu():
+        with private.without_saved_tensor_hooks():
+            assert private.active_transform() is None
+        assert private.active_transform() is not None
+        assert private.active_transform(count_hooks=False) is None
+
+
 def test_without_function_modes():
     with torch.device("meta"), private.without_function_modes():
         assert torch.ones(1).is_cpu

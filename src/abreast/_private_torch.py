@@ -1,6 +1,7 @@
 """Every private torch name that abreast relies on. Each has a test, so that an upgrade fails in one place."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from operator import attrgetter
 from typing import Any
 
@@ -113,6 +114,16 @@ def active_transform(count_hooks: bool = True) -> str | None:
     if count_hooks and torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
         return "saved-tensor hooks (activation checkpointing or offloading)"
     return None
+
+
+@contextmanager
+def without_saved_tensor_hooks() -> Iterator[None]:
+    autograd = torch._C._autograd
+    with ExitStack() as stack:
+        while (hooks := autograd._top_saved_tensors_default_hooks(True)) is not None:
+            autograd._pop_saved_tensors_default_hooks()
+            stack.callback(autograd._push_saved_tensors_default_hooks, *hooks)
+        yield
 
 
 def written_arguments(operator: Operator) -> list[tuple[int, str]]:

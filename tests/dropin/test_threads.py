@@ -20,19 +20,43 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import abreast
-from abreast._dropin import threads, turns
+from abreast._dropin import lanes, threads, turns
 from tests.dropin.support import assert_like_plain
 from tests.support import Function, assert_same, lopsided, mlp, run_script
 
 TWO = ["cpu"] * 2
 
 
-def test_each_replica_keeps_its_thread(door, devices):
+@pytest.fixture
+def side_by_side(monkeypatch):
+    """Gives each replica a thread of its own, as on distinct GPUs."""
+    monkeypatch.setattr(turns._Habits, "__init__", lambda self, **_: vars(self).update(waits_for_others=True))
+
+
+def test_each_device_keeps_its_thread(door, devices):
     seen = set()
-    module = Function(lambda self, rank: seen.add((int(rank), threading.current_thread())))
+    parallel = door(Function(lambda self, x: seen.add((x.device, threading.current_thread()))), devices)
+    parallel(torch.ones(6))
+    seen.clear()
     for _ in range(10):
-        door(module, devices)(torch.arange(len(devices)))
-    assert len({thread for _, thread in seen}) == len(seen) == len(devices)
+        parallel(torch.ones(6))
+    assert len({thread for _, thread in seen}) == len(seen) == len(set(devices))
+
+
+@pytest.mark.usefixtures("side_by_side")
+@pytest.mark.parametrize(
+    "setting", [contextlib.nullcontext, torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu", torch.half)]
+)
+def test_the_callers_settings_hold_in_other_threads(door, setting):
+    def forward(self, x):
+        seen.add(threading.current_thread())
+        product = x @ x.T
+        return product.dtype, product.requires_grad, product.is_inference()
+
+    seen, module, x = set(), Function(forward), torch.ones(2, 2, dtype=torch.float32, requires_grad=True)
+    with setting():
+        assert door(module, TWO)(x) == module(x)
+    assert len(seen) == 2
 
 
 def test_parallel_apply_takes_arguments_in_each_form(devices):
@@ -47,6 +71,7 @@ def test_parallel_apply_takes_arguments_in_each_form(devices):
         abreast.parallel_apply(pair, [x, x], devices=devices[:1])
 
 
+@pytest.mark.usefixtures("side_by_side")
 def test_context_variables_and_the_thread_count_reach_the_replicas(door):
     variable, before = contextvars.ContextVar("variable"), torch.get_num_threads()
     parallel = door(Function(lambda self, x: (variable.get(), torch.get_num_threads())), TWO)
@@ -68,6 +93,7 @@ def test_a_mode_sees_every_replica(door):
     assert operations(door(mlp(), TWO)) == operations(mlp()) > 0
 
 
+@pytest.mark.usefixtures("side_by_side")
 def test_nested_wrappers_and_several_callers(door):
     module, batches = nn.Sequential(mlp()), [lopsided(8, 4) for _ in range(40)]
     expected = list(map(module, batches))
@@ -127,8 +153,8 @@ def test_dropout_under_checkpointing_gets_the_right_gradient(door, devices, reen
     assert wrong_gradients(door(checkpointed_dropout(reentrant), devices)) == 0
 
 
-def test_without_turns_that_gradient_would_be_wrong(monkeypatch):
-    monkeypatch.setattr(turns._Habits, "__init__", lambda self, **_: vars(self).update(waits_for_others=True))
+@pytest.mark.usefixtures("side_by_side")
+def test_without_turns_that_gradient_would_be_wrong():
     with pytest.warns(RuntimeWarning, match="drew from one random generator at the same time"):
         assert wrong_gradients(abreast.DataParallel(checkpointed_dropout(False), TWO)) > 0
 
@@ -157,7 +183,7 @@ def test_replicas_that_wait_for_each_other_are_let_through(door, devices, monkey
     barrier = threading.Barrier(len(devices), timeout=20)
     parallel = door(Function(lambda self, x: x + 0 * barrier.wait()), devices)
     assert parallel(torch.ones(6)).sum() == 6
-    monkeypatch.setattr(threads, "_STALLED_TICKS", -1)  # From now on they must start together.
+    monkeypatch.setattr(lanes, "_STALLED_TICKS", -1)  # From now on they must start together.
     assert parallel(torch.ones(6)).sum() == 6
 
 
@@ -167,7 +193,7 @@ def test_a_replica_that_waits_for_a_future_keeps_its_turn():
     def forward(self, rank):
         if not rank:
             with ThreadPoolExecutor(1) as pool:
-                pool.submit(time.sleep, 2 * threads._TICK * threads._STALLED_TICKS).result()
+                pool.submit(time.sleep, 2 * threads.TICK * lanes._STALLED_TICKS).result()
         order.append(int(rank))
 
     abreast.DataParallel(Function(forward), TWO)(torch.arange(2))
@@ -176,7 +202,7 @@ def test_a_replica_that_waits_for_a_future_keeps_its_turn():
 
 @pytest.mark.simulated
 def test_distinct_devices_run_at_the_same_time_until_they_draw_on_the_host(door, monkeypatch):
-    monkeypatch.setattr(threads, "_STALLED_TICKS", -1)
+    monkeypatch.setattr(lanes, "_STALLED_TICKS", -1)
     barrier, order = threading.Barrier(2, timeout=20), []
 
     def forward(self, rank, meet=False, draw=False):
@@ -237,6 +263,7 @@ def test_an_exception_keeps_its_type_and_has_torchs_form(door, devices, rank, ma
     assert parallel(torch.full((4,), 9)).tolist() == [9] * 4
 
 
+@pytest.mark.usefixtures("side_by_side")
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_failed_call_frees_its_memory_without_the_collector(door, devices, rank):
     held = []
@@ -251,7 +278,7 @@ def test_a_failed_call_frees_its_memory_without_the_collector(door, devices, ran
     try:
         with contextlib.suppress(MemoryError):
             door(Function(forward, net=mlp()).to(devices[0]), devices)(torch.arange(len(devices)))
-        assert [reference() for reference in held[: 2 * rank + 2]] == [None] * (2 * rank + 2)
+        assert [reference() for reference in held] == [None] * 2 * len(devices)
     finally:
         gc.enable()
 
@@ -272,6 +299,7 @@ def test_a_failure_is_raised_although_another_replica_waits_for_the_failed_one()
     barrier.abort()
 
 
+@pytest.mark.usefixtures("side_by_side")
 @pytest.mark.parametrize("rank", [0, 1])
 def test_ctrl_c_does_not_wait_for_a_stuck_replica_and_the_next_call_works(rank):
     release = threading.Event()
@@ -291,13 +319,13 @@ def test_ctrl_c_does_not_wait_for_a_stuck_replica_and_the_next_call_works(rank):
 
 def test_a_forked_child_gets_threads_of_its_own(tmp_path):
     script = """
-        import os, torch, abreast
+        import os, threading, torch, abreast
 
-        torch.set_num_threads(1)
-        parallel = abreast.DataParallel(torch.nn.Identity(), ["cpu", "cpu"])
-        parallel(torch.arange(2))
-        if os.fork():
-            os.wait()
-        print(parallel(torch.arange(2)).tolist())
+        barrier = threading.Barrier(2, timeout=20)
+        for _ in range(2):
+            print(sorted(abreast.parallel_apply([barrier.wait] * 2, [(), ()], devices=["cpu", "cpu"])))
+            if os.fork():
+                os.wait()
+                break
     """
     assert run_script(tmp_path, script) == "[0, 1]\n" * 2

@@ -1,6 +1,5 @@
 """`parallel_apply`: calling each replica on its device, under the caller's settings."""
 
-import contextvars
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Sequence
@@ -12,10 +11,8 @@ from torch import Tensor, nn
 
 from .._batch.tree import flatten, is_container
 from .._devices import Device, as_device, has_streams, made_current, shortest_name
-from .._private_torch import active_transform, is_compiled
-from .._settings import ThreadSettings
-from . import threads
-from .threads import Task
+from .._private_torch import active_transform, is_compiled, without_saved_tensor_hooks
+from .lanes import Lanes
 from .turns import Turns, watching_for_unrestored_draws
 
 
@@ -42,10 +39,18 @@ def parallel_apply(
         places.append(_device_of(module, args, kwargs) if named is None else as_device(named))
         stream = torch.accelerator.current_stream(places[rank]) if has_streams(places[rank]) else None
         calls.append(partial(_call, rank, places[rank], stream, module, args, kwargs))
+    if len(set(places)) > 1:
+        # The backward pass has a thread for each device. With an enclosing checkpoint's hooks in every replica, they
+        # would all start to recompute it at once.
+        calls[1:] = map(without_saved_tensor_hooks(), calls[1:])
     with watching_for_unrestored_draws(places):
         if len(calls) < 2 or _needs_this_thread(modules[0], places):
             return [call() for call in calls]
-        return _in_threads(calls, Turns(modules[0], places), {"cpu", *(place.type for place in places)})
+        turns = Turns(modules[0], places)
+        lanes = Lanes(calls, turns.lanes, {"cpu", *(place.type for place in places)})
+        outputs = lanes.run()
+        turns.review(lanes.were_broken_up)
+        return outputs
 
 
 def _device_of(module: object, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.device:
@@ -59,47 +64,9 @@ def _device_of(module: object, args: Sequence[Any], kwargs: dict[str, Any]) -> t
 
 def _needs_this_thread(module: object, devices: Sequence[torch.device]) -> bool:
     """Modes, transforms and saved-tensor hooks belong to a thread, and the compiler can serve only one at a time."""
-    # Across devices, only the first replica gets the hooks. The backward pass has a thread for each device, and
-    # those of an enclosing checkpoint would all start to recompute it at once.
     if active_transform(count_hooks=len(set(devices)) == 1):
         return True
     return "torch._dynamo" in sys.modules and isinstance(module, nn.Module) and any(map(is_compiled, module.modules()))
-
-
-def _in_threads(calls: Sequence[Callable[[], Any]], turns: Turns, device_types: set[str]) -> list[Any]:
-    settings, cores = ThreadSettings.capture(device_types), torch.get_num_threads()
-    tasks = [Task(calls[0], None)]
-    for call, after in zip(calls[1:], turns.after[1:], strict=True):
-        work = partial(contextvars.copy_context().run, _as_in_the_caller, call, settings, cores)
-        tasks.append(Task(work, None if after is None else tasks[after]))
-    try:
-        try:
-            for rank, task in enumerate(tasks[1:], 1):
-                threads.start(task, rank)
-            tasks[0].run()
-        finally:
-            tasks[0].finish()
-        if isinstance(tasks[0].error, Exception | None):  # Ctrl-C waits for nobody.
-            for task in tasks[1:]:
-                # A replica that has stalled may be waiting for one that has failed.
-                while not task.wait() and not any(other.error for other in tasks):
-                    pass
-        for task in tasks:
-            if task.error is not None:
-                raise task.error
-        turns.review(any(task.cut_in for task in tasks))
-        return [task.result for task in tasks]
-    finally:
-        for task in tasks:
-            task.cancel()
-            task.result = task.error = None  # An error's traceback holds its task, and all that the replica held.
-
-
-def _as_in_the_caller(call: Callable[[], Any], settings: ThreadSettings, cores: int) -> Any:
-    if torch.get_num_threads() != cores:
-        torch.set_num_threads(cores)
-    with settings.applied():
-        return call()
 
 
 def _call(

@@ -40,30 +40,25 @@ class Turns:
         if isinstance(first, nn.Module):
             self._habits = habits = _habits.setdefault(original_of(first), {}).setdefault(first.training, _Habits())
 
-        lanes: Sequence[object] = devices
+        keys: Sequence[object] = devices
         if habits.waits_for_others:
-            lanes = range(len(devices))
+            keys = range(len(devices))
         elif habits.draws_on_host is not False:
-            lanes = [None] * len(devices)
-        latest: dict[object, int] = {}
-        self.after: list[int | None] = []
-        """For each replica, the one that has to finish before it starts."""
-        for rank, lane in enumerate(lanes):
-            self.after.append(latest.get(lane))
-            latest[lane] = rank
+            keys = [None] * len(devices)
+        self.lanes = [[rank for rank, key in enumerate(keys) if key == lane] for lane in dict.fromkeys(keys)]
+        """The replicas in one lane take turns."""
 
-        self._overlap = len(latest) > 1
         self._host = Streams()
         self._repeated = _Generators(device for device in set(devices) if devices.count(device) > 1)
 
-    def review(self, some_cut_in: bool) -> None:
+    def review(self, waited_for_each_other: bool) -> None:
         habits = self._habits
-        habits.waits_for_others |= some_cut_in
+        habits.waits_for_others |= waited_for_each_other
         drew_on_host = self._host.have_moved()
         habits.draws_on_host = habits.draws_on_host or drew_on_host
         if habits.waits_for_others and (drew_on_host or self._repeated.have_moved()):
             _warn_of_a_race("They wait for each other, and so cannot take turns. Draw on distinct GPUs instead.")
-        elif self._overlap and drew_on_host:
+        elif len(self.lanes) > 1 and drew_on_host:
             _warn_of_a_race("From now on they take turns.")
 
 
