@@ -87,8 +87,10 @@ def test_fine_tuning_follows_the_plain_loss_curve(tmp_path):
 
 
 def test_the_benchmark_runs():
-    output = output_of("-m", "benchmarks", "--parts=fixed-cost", "--rounds=2")
-    assert re.findall(r"\| (\w+) +\| \d", output) == ["abreast", "DDP", "plain"]
+    code = "from benchmarks.measures import step_times as t; print(*t(['abreast', 'DDP'], 'tiny', 2, 2)['DDP'])"
+    assert [float(seconds) > 0 for seconds in output_of("-c", code).split()] == [True, True]
+    output = output_of("-m", "benchmarks", "--parts=drop-in", "--workloads=gru-loop", "--rounds=2")
+    assert re.search(r"\| gru-loop +\| \d", output)
 
 
 def test_the_readmes_code_runs_split():
