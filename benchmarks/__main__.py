@@ -7,7 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 from statistics import geometric_mean, median
 
-from .measures import Ratio, Rounds, launch_times, memory, step_times
+from .measures import Ratio, Rounds, launch_times, memory, rehearsal_cost, step_times
 
 WORKLOADS = ["mlp", "resnet20", "lstm", "transformer", "gru-loop"]
 PEERS = ["DDP", "plain", "DDP + allocator", "plain + allocator", "limit"]
@@ -82,6 +82,20 @@ def drop_in(options: argparse.Namespace) -> list[Target]:
     return []
 
 
+def rehearsals(options: argparse.Namespace) -> list[Target]:
+    cases = [(name, "nothing") for name in options.workloads]
+    cases += [(name, "an attribute") for name in options.workloads if name in ("mlp", "resnet20", "gru-loop")]
+    cases += [(name, "the length") for name in options.workloads if name in ("lstm", "gru-loop")]
+    costs = [rehearsal_cost(name, changing, options.cores) for name, changing in cases]
+    rows = [
+        [name, changing, str(cost.count), f"{cost.seconds:.2f}", f"{cost.step * 1e3:.0f}", f"{cost.percent:.1f}"]
+        for (name, changing), cost in zip(cases, costs, strict=True)
+    ]
+    header = ["workload", "changing on every step", "rehearsals", "s in all", "step, ms", "% of the run"]
+    print_table("Rehearsals in a run of 1,000 steps", header, rows)
+    return [("rehearsals, % of 1,000 steps, worst case", max(cost.percent for cost in costs), "at most", 2.0)]
+
+
 def memory_use(options: argparse.Namespace) -> list[Target]:
     results = {name: memory(name, "mlp-25m", options.cores) for name in ("abreast", "DDP", "DDP + allocator", "plain")}
     rows = [[name, *(f"{size / 1e6:.0f}" for size in sizes)] for name, sizes in results.items()]
@@ -110,6 +124,7 @@ PARTS = {
     "inference": inference,
     "fixed-cost": fixed_cost,
     "drop-in": drop_in,
+    "rehearsals": rehearsals,
     "memory": memory_use,
     "launch": launch,
 }

@@ -1,14 +1,18 @@
 """The measurements. Speeds on a shared machine drift, so each compares contestants round by round."""
 
+import json
 import statistics
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 from typing import NamedTuple
 
 from tqdm import tqdm
 
-from .contestants import Contestant
+from .contestants import PATIENCE, Contestant
 
 TURN_SECONDS = 0.3
 
@@ -80,3 +84,21 @@ def memory(name: str, workload: str, cores: int) -> Memory:
         contestant.answer()
         resting = contestant.memory()
     return Memory(max(resting, *samples), resting)
+
+
+class RehearsalCost(NamedTuple):
+    count: int
+    seconds: float
+    step: float
+
+    @property
+    def percent(self) -> float:
+        return 100 * self.seconds / (self.seconds + 1000 * self.step)
+
+
+def rehearsal_cost(workload: str, changing: str, cores: int) -> RehearsalCost:
+    command = [sys.executable, "-m", "benchmarks.rehearser", workload, changing, str(cores)]
+    output = subprocess.run(
+        command, cwd=Path(__file__).parents[1], stdout=subprocess.PIPE, check=True, timeout=PATIENCE
+    )
+    return RehearsalCost(*json.loads(output.stdout))

@@ -1,10 +1,12 @@
 import gc
+import signal
 
 import psutil
 import pytest
 import torch
 from hypothesis import settings
 
+from abreast._caller.ensemble import Ensemble
 from tests import support
 from tests.dropin import simulator
 
@@ -17,6 +19,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts with it ignored.
     if config.option.simulated:
         simulator.install()
 
@@ -67,3 +70,11 @@ def workers(request, spare_crews, monkeypatch):
 @pytest.fixture(params=[2, 3])
 def replicas(request):
     return request.param
+
+
+@pytest.fixture
+def no_pooling(monkeypatch):
+    def forward(self, batch, state, shares, exempt, seeds, forward=Ensemble.forward):
+        return forward(self, batch, state, shares, None, seeds)
+
+    monkeypatch.setattr(Ensemble, "forward", forward)

@@ -7,13 +7,14 @@ import textwrap
 import time
 import warnings
 
+import numpy as np
 import psutil
 import pytest
 import torch
 from torch import nn
 
 import abreast
-from abreast._batch.tree import flatten, unflatten
+from abreast._batch.tree import flatten, map_tensors, unflatten
 from abreast._workers.crew import Crew
 
 IGNORE = -100
@@ -78,6 +79,9 @@ def assert_same(found, expected, **tolerance):
             if theirs.is_sparse:
                 ours, theirs = ours.coalesce(), theirs.coalesce()
             torch.testing.assert_close(ours, theirs, equal_nan=True, **(tolerance or default))
+        elif isinstance(theirs, np.ndarray):
+            assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
+            assert np.allclose(ours, theirs, 1e-9, 1e-11) if theirs.dtype.kind == "f" else (ours == theirs).all()
         else:
             assert type(ours) is type(theirs)
             assert ours == (pytest.approx(theirs, rel=1e-9) if isinstance(theirs, float) else theirs)
@@ -101,9 +105,16 @@ def copy_of_arguments(arguments):
 class Twins:
     """A parallelized model beside a plain copy. All that is done to them is compared."""
 
-    def __init__(self, model, devices=2, **options):
-        self.plain = copy.deepcopy(model)
+    def __init__(self, model, devices=2, plain=None, **options):
+        self.plain = copy.deepcopy(model) if plain is None else plain
         self.model = abreast.parallelize(model, devices, **options)
+
+    @classmethod
+    def built_by(cls, build, devices=2, **options):
+        """For a model that cannot be deep-copied."""
+        with torch.random.fork_rng([]):
+            plain = build()
+        return cls(build(), devices, plain, **options)
 
     def __iter__(self):
         return iter((self.model, self.plain))
@@ -158,7 +169,17 @@ class Twins:
 
 def state_of(model):
     parameters = dict(model.named_parameters())
-    return parameters, {name: p.grad for name, p in parameters.items()}, dict(model.named_buffers())
+    return parameters, {name: p.grad for name, p in parameters.items()}, dict(model.named_buffers()), written_to(model)
+
+
+def written_to(model):
+    """The attributes that hold only tensors and numbers, one at a time, so that their aliasing does not count."""
+    return {
+        f"{path}.{name}": map_tensors(torch.Tensor.detach, value)
+        for path, module in model.named_modules()
+        for name, value in sorted(vars(module).items())
+        if not name.startswith("_") and all(isinstance(leaf, torch.Tensor | int | float) for leaf in flatten(value)[0])
+    }
 
 
 def assert_split_like_plain(model, *args, devices=2, **kwargs):

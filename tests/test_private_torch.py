@@ -101,6 +101,37 @@ def test_is_compiled_wrapper():
     assert not private.is_compiled_wrapper(module)
 
 
+def test_padding_is_seen_by_a_function_mode():
+    seen = []
+
+    class Recording(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return function(*args, **kwargs or {})
+
+    rows = [torch.ones(2), torch.ones(1)]
+    packed = nn.utils.rnn.pack_sequence(rows)
+    with Recording():
+        nn.utils.rnn.pad_sequence(rows)
+        nn.utils.rnn.pad_packed_sequence(packed)
+    assert {private.PAD_SEQUENCE, private.PAD_PACKED} <= set(seen)
+
+
+def test_materialize():
+    layer = nn.LazyLinear(2)
+    assert private.is_waiting_for_shapes(layer)
+    private.materialize(layer, (torch.ones(1, 3),), {})
+    assert not private.is_waiting_for_shapes(layer)
+    assert (type(layer), layer.weight.shape) == (nn.Linear, (2, 3))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_is_tracing():
+    seen = []
+    torch.jit.trace(lambda x: seen.append(private.is_tracing()) or x.sin(), torch.ones(1), check_trace=False)
+    assert [*seen, private.is_tracing()] == [True, False]
+
+
 @pytest.mark.parametrize(
     ("context", "name"),
     [

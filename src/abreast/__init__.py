@@ -12,14 +12,20 @@ from ._dropin.replicating import replicate
 from ._dropin.scattering import scatter, scatter_kwargs
 from ._dropin.wrapper import DataParallel, data_parallel
 from ._errors import NotSplitWarning, WorkerError
+from ._replica.helpers import all_gather, all_sum
+from ._reports.check import Check, check
 from ._sharing.parcel import Parcel, share
 
 __all__ = [
+    "Check",
     "DataParallel",
     "NotSplitWarning",
     "Parcel",
     "Status",
     "WorkerError",
+    "all_gather",
+    "all_sum",
+    "check",
     "comm",
     "data_parallel",
     "gather",

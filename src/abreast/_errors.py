@@ -2,6 +2,7 @@
 
 import os
 import sys
+from types import FrameType
 
 import torch
 
@@ -35,6 +36,14 @@ class CannotSplit(Exception):
         return f"{self.cause}{detail}. {self.way_out}"
 
 
+class Unsuitable(CannotSplit):
+    """The call cannot be split this way. With its batch on other axes, it might be."""
+
+
+class Restart(CannotSplit):
+    """The call has shown something about the model's state, and can be split once that is taken into account."""
+
+
 USE_A_SUBMODULE = "Move that step out of forward(), or parallelize a submodule that does not contain it."
 
 
@@ -51,9 +60,22 @@ def summarize(error: BaseException) -> str:
     return f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
 
 
+def is_torchs_or_ours(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(_TORCH_AND_ABREAST)
+
+
+def _users_frame() -> tuple[FrameType, int]:
+    level, frame = 1, sys._getframe(2)
+    while frame.f_back is not None and is_torchs_or_ours(frame):
+        level, frame = level + 1, frame.f_back
+    return frame, level
+
+
 def users_stack_level() -> int:
     """The `stacklevel` that points a warning at the user's own line."""
-    level, frame = 1, sys._getframe(1)
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_TORCH_AND_ABREAST):
-        level, frame = level + 1, frame.f_back
-    return level
+    return _users_frame()[1]
+
+
+def users_line() -> str:
+    frame, _ = _users_frame()
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"

@@ -22,6 +22,10 @@ REPLICA_FLAG = "_is_replica"
 RNN_WEIGHTS = "_flat_weights"
 """The list from which an RNN reads its parameters."""
 
+PAD_PACKED, PAD_SEQUENCE = torch._pad_packed_sequence, torch._C._nn.pad_sequence
+"""What a function mode sees of `pad_packed_sequence` and `pad_sequence`."""
+
+is_tracing = torch._C._is_tracing
 without_function_modes = torch._C.DisableTorchFunction
 
 _version = attrgetter("_version")
@@ -97,13 +101,22 @@ def is_compiled(module: nn.Module) -> bool:
     return is_compiled_wrapper(module) or module._compiled_call_impl is not None
 
 
+def is_waiting_for_shapes(module: nn.Module) -> bool:
+    return "_initialize_hook" in vars(module)
+
+
+def materialize(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Do what a lazy module does at the start of its first call."""
+    module._infer_parameters(module, args, kwargs)
+
+
 def active_transform(count_hooks: bool = True) -> str | None:
     """The name of whatever now intercepts this thread's tensor operations, and so would miss any other's."""
     if torch._C._are_functorch_transforms_active():
         return "a torch.func transform such as vmap"
     if torch.autograd.forward_ad._current_level >= 0:
         return "forward-mode AD"
-    if torch._C._is_tracing():
+    if is_tracing():
         return "torch.jit.trace"
     if torch._C._len_torch_dispatch_stack():
         return "a TorchDispatchMode"

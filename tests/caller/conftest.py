@@ -1,6 +1,6 @@
 import pytest
 
-from abreast._caller import engine
+from abreast._caller import rehearsal
 
 
 @pytest.fixture
@@ -8,9 +8,9 @@ def rehearsals(monkeypatch):
     """A list that gains an item with every rehearsal."""
     held = []
 
-    def counted(*args, rehearse=engine.rehearse):
+    def counted(*args, rehearse=rehearsal.Rehearsal.run):
         held.append(None)
         return rehearse(*args)
 
-    monkeypatch.setattr(engine, "rehearse", counted)
+    monkeypatch.setattr(rehearsal.Rehearsal, "run", counted)
     return held

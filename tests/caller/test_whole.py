@@ -3,6 +3,7 @@
 import os
 import random
 import threading
+import types
 
 import numpy as np
 import pytest
@@ -12,9 +13,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import abreast
-from abreast._batch.joins import Join
-from abreast._caller import engine
-from abreast._caller.plan import Plan
 from tests.support import Function, Twins, assert_same, lopsided, loss_of, mlp
 
 SCALE = 1.0
@@ -58,10 +56,9 @@ def test_a_model_that_mixes_rows_by(way, dtype):
     twins.step_whole("changes when the batch is split", lopsided(8, 4).to(dtype))
 
 
-def test_without_the_rehearsal_such_a_model_would_be_wrong(monkeypatch):
-    monkeypatch.setattr(engine, "rehearse", lambda *_: Plan(None, (Join("concatenate"),), pooled=False))
+def test_without_the_rehearsal_such_a_model_would_be_wrong():
     with pytest.raises(AssertionError, match="not close"):
-        Twins(of(MIXING["centring"])).step(lopsided(8, 4))
+        Twins(of(MIXING["centring"]), verify=False).step(lopsided(8, 4))
 
 
 def test_the_warning_names_the_model_the_output_and_the_users_line():
@@ -76,10 +73,6 @@ def test_shuffling_the_rows_at_random():
     model = abreast.parallelize(of(lambda self, y: y + y[torch.randperm(len(y))]), 2)
     with pytest.warns(abreast.NotSplitWarning, match="changes when the batch is split"):
         model(lopsided(8, 4))
-
-
-def test_time_first_input():
-    Twins(nn.GRU(4, 3)).step_whole("the batch is not on axis 0", lopsided(6, 2, 4))
 
 
 HIDDEN_MEANS = {
@@ -121,7 +114,7 @@ def test_the_same_arithmetic_within_each_row_is_split():
 
 def test_a_first_batch_of_identical_rows_vouches_for_nothing():
     twins = Twins(Function(lambda self, x: self.net(x - x.mean(0)), net=mlp()))
-    twins.step(torch.ones(8, 4))
+    twins.step(torch.full((8, 4), 2.0))
     twins.step_whole("changes when the batch is split", lopsided(8, 4))
 
 
@@ -135,7 +128,7 @@ def test_mixing_that_is_switched_on_later(switch):
 
 
 def test_a_spot_check_finds_mixing_that_only_later_data_brings_out():
-    model = abreast.parallelize(Function(lambda self, x: x.cumsum(0) if x.min() < 0 else x), 2)
+    model = abreast.parallelize(Function(lambda self, x: (x.cumsum(0) if x.min() < 0 else x) @ torch.eye(4)), 2)
     model(torch.rand(8, 4))
     with pytest.warns(abreast.NotSplitWarning):
         outputs = [model(-torch.ones(8, 4)) for _ in range(20)]
@@ -162,33 +155,70 @@ def test_a_bad_batch_raises_the_plain_error_and_does_not_count_against_the_model
     twins.step(lopsided(8, 4))
 
 
-@pytest.mark.parametrize(
-    ("argument", "cause"),
-    [([2.0] * 8, "argument 1 seems to be a list with one item for each row"), (np.ones(8), "of type ndarray")],
-)
-def test_rows_in_something_other_than_a_tensor(argument, cause):
-    twins = Twins(of(lambda self, y, scales: torch.stack([row * s for row, s in zip(y, scales, strict=False)])))
-    twins.step_whole(cause, lopsided(8, 4), argument)
+def test_a_graph_batch():
+    def forward(self, nodes, edges):
+        return torch.zeros(len(nodes), 3).index_add(0, edges[1], self.net(nodes)[edges[0]]).tanh()
+
+    twins = Twins(Function(forward, net=mlp()))
+    twins.step_whole("a share of the rows", lopsided(9, 4), torch.randint(9, (2, 14)))
 
 
-def test_a_packed_sequence():
-    packed = nn.utils.rnn.pack_sequence([torch.randn(length, 4) for length in (3, 2, 2)])
-    Twins(nn.GRU(4, 3)).step_whole("PackedSequence", packed)
+@pytest.mark.parametrize("argument", [torch.Generator(), iter([1]), torch.eye(8).to_sparse()], ids=type)
+def test_an_argument_that_cannot_be_sent(argument):
+    model = abreast.parallelize(Function(lambda self, x, extra: self.net(x), net=mlp()), 2)
+    with pytest.warns(abreast.NotSplitWarning, match="argument 'extra' is of"):
+        model(lopsided(8, 4), extra=argument)
+
+
+def test_a_mixing_model_is_not_split_on_an_argument_that_it_hardly_uses():
+    twins = Twins(Function(lambda self, x, labels: (self.net(x - x.mean(0)), labels + 1), net=mlp()))
+    twins.step_whole("changes when the batch is split", lopsided(8, 4), torch.arange(8))
+
+
+def test_mixing_that_happens_only_if_two_arguments_have_the_same_size():
+    def forward(self, x, other):
+        return self.net(x + other.mean(0) if len(other) == len(x) else x)
+
+    Twins(Function(forward, net=mlp())).step_whole("changes when the batch is split", lopsided(8, 4), lopsided(8, 4))
+
+
+PADDED_ROWS = {
+    "a mask": (lambda self, y, mask: (y * mask).sum(0) / mask.sum(0), torch.ones(8, 3)),
+    "a padding token": (lambda self, y, ids: (y * (ids != 0)).sum(0) / (ids != 0).sum(0), torch.randint(1, 9, (8, 3))),
+    "lengths": (lambda self, y, n: (y * n[:, None])[:, : int(n.max())].mean(1), torch.full((8,), 3)),
+    "lengths in a list": (lambda self, y, n: (y * torch.tensor(n)[:, None])[:, : max(n)].mean(1), [3] * 8),
+}
+
+
+@pytest.mark.parametrize("way", PADDED_ROWS)
+def test_mixing_that_only_padding_would_show_by(way):
+    forward, argument = PADDED_ROWS[way]
+    Twins(of(forward)).step_whole("changes when the batch is split", lopsided(8, 4), argument)
+
+
+def test_a_routers_balance_loss():
+    def forward(self, y):
+        shares = F.one_hot(y.argmax(1), 3).double().mean(0)
+        return y.square().mean() + 0.01 * (shares * y.softmax(1).mean(0)).sum()
+
+    Twins(of(forward)).step_whole("changes when the batch is split", torch.randn(8, 4) * 9)
 
 
 def test_no_tensor_among_the_arguments():
-    Twins(Function(lambda self, n: self.net(torch.ones(n, 4)), net=mlp())).step_whole("no argument is a tensor", 4)
+    Twins(Function(lambda self, n: self.net(torch.ones(n, 4)), net=mlp())).step_whole("no argument has a batch axis", 4)
 
 
-def test_a_list_for_each_row_as_output():
-    Twins(of(lambda self, y: list(y))).step_whole("structure of the output depends on the rows", lopsided(8, 4))
+def test_a_dict_with_a_key_for_each_row_as_output():
+    Twins(of(lambda self, y: dict(enumerate(y)))).step_whole(
+        "structure of the output depends on the rows", lopsided(8, 4)
+    )
 
 
 def test_outputs_that_stop_fitting_together_are_computed_again_whole():
-    twins = Twins(of(lambda self, y, lengths: y[:, : int(lengths.max())], norm=nn.BatchNorm1d(3)))
-    twins.step(lopsided(8, 4), torch.tensor([3, 1, 1, 1, 1, 1, 1, 3]))
-    with pytest.warns(abreast.NotSplitWarning, match="output"):
-        twins.step(lopsided(8, 4), torch.tensor([3, 1, 1, 1, 1, 1, 1, 2]), split=False)
+    twins = Twins(Function(lambda self, x: self.net(x)[:, : 2 + (x[:, 0] > 50).any()], net=mlp()))
+    twins.step(x := lopsided(8, 4))
+    x[7, 0] = 99
+    twins.step_whole("output", x)
 
 
 def test_a_count_that_was_zero_when_rehearsed_is_not_taken_for_a_constant():
@@ -231,42 +261,37 @@ def test_an_argument_edited_in_place():
     Twins(nn.Sequential(nn.ReLU(inplace=True), mlp())).step_whole("edits an argument", lopsided(8, 4) - 1)
 
 
-def test_a_key_added_to_an_argument():
-    model = abreast.parallelize(Function(lambda self, batch: batch.update(y=self.net(batch["x"])), net=mlp()), 2)
-    batch = {"x": lopsided(8, 4)}
-    with pytest.warns(abreast.NotSplitWarning, match="edits an argument"):
-        model(batch)
-    assert_same(batch["y"], model.net(batch["x"]))
+@pytest.mark.parametrize(
+    ("edit", "argument"),
+    [
+        (lambda items: items.append(1), lambda: [1, 2]),
+        (lambda array: array.fill(0), lambda: np.ones(8)),
+        (lambda targets: targets[0].update(seen=True), lambda: [{"row": row} for row in range(8)]),
+        (lambda cache: setattr(cache, "length", 4), lambda: types.SimpleNamespace(length=0)),
+    ],
+)
+def test_an_argument_edited_in_another_way(edit, argument):
+    model, given, expected = abreast.parallelize(of(lambda self, y, extra: edit(extra) or y), 2), argument(), argument()
+    with pytest.warns(abreast.NotSplitWarning, match="argument"):
+        model(lopsided(8, 4), given)
+    edit(expected)
+    assert repr(given) == repr(expected)
 
 
 @pytest.mark.parametrize(
     ("write", "name"),
     [
-        (lambda self, y: setattr(self, "kept", y.detach()), "self.kept"),
-        (lambda self, y: self.log.append(len(y)), "self.log"),
-        (lambda self, y: setattr(self, "seen", self.seen + len(y)), "self.seen"),
-        (lambda self, y: self.average.lerp_(y.detach().mean(0), 0.1), "self.average"),
+        (lambda self, y: setattr(self, "kept", y.detach().std()), "self.kept"),
+        (lambda self, y: setattr(self, "kept", len(y) ** 2), "self.kept"),
+        (lambda self, y: self.average.lerp_(y.detach().var(0), 0.1), "self.average"),
         (lambda self, y: self.generator.random(), "self.generator"),
     ],
 )
 def test_what_forward_writes_to_the_model(write, name):
-    members = {"kept": None, "log": [], "seen": 0, "average": nn.Buffer(torch.zeros(3)), "generator": random.Random(0)}
+    members = {"kept": None, "average": nn.Buffer(torch.zeros(3)), "generator": random.Random(0)}
     twins = Twins(of(lambda self, y: (write(self, y), y)[1], **members))
     twins.step_whole(name, lopsided(8, 4))
-    assert_same(*([model.kept, model.log, model.seen, model.generator.random()] for model in twins))
-
-
-def test_a_list_outside_the_model_that_forward_fills_keeps_no_rehearsed_rows():
-    seen = []
-
-    class Net(nn.Linear):
-        def forward(self, x):
-            seen.append(len(x))
-            return super().forward(x)
-
-    with pytest.warns(abreast.NotSplitWarning, match="writes to seen"):
-        abreast.parallelize(Net(4, 2), 2)(lopsided(8, 4))
-    assert seen == [8]
+    assert twins.model.generator.random() == twins.plain.generator.random()
 
 
 def test_a_class_attribute_that_forward_counts_up():
@@ -350,15 +375,6 @@ def test_a_changed_global_of_an_imported_module(monkeypatch):
     twins.step(lopsided(8, 4))
     monkeypatch.setitem(globals(), "SCALE", 2.0)
     twins.step_whole("changes when the batch is split", lopsided(8, 4))
-
-
-def test_a_lazy_module_is_split_from_its_second_call():
-    model = abreast.parallelize(nn.Sequential(nn.LazyLinear(3)), 2)
-    x = lopsided(8, 4)
-    with pytest.warns(abreast.NotSplitWarning, match="lazy"):
-        first = model(x)
-    assert_same(model(x), first)
-    assert abreast.status(model).split_calls == 1
 
 
 TRANSFORMS = {

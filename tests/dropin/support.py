@@ -37,7 +37,7 @@ def _step(call, module, args, kwargs):
             if parameter.grad is not None:
                 assert parameter.grad.device == parameter.device
                 parameter -= 0.01 * parameter.grad
-    return output, [tensor.grad for tensor in inputs], on_cpu(state_of(module))
+    return output, [tensor.grad for tensor in inputs], on_cpu(state_of(module)[:3])
 
 
 def by_shares(module, devices, *args):

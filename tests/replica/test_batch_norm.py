@@ -66,3 +66,16 @@ def test_a_deep_net_in_float32_is_split_although_five_rows_amplify_its_rounding(
     plain_error = (twins.plain.float()(x) - exact).norm()
     assert (twins.model(x) - exact).norm() < 3 * plain_error
     assert twins.status.split_calls == 1
+
+
+@pytest.mark.usefixtures("no_pooling")
+def test_without_pooling_batch_norm_would_be_wrong_and_the_rehearsal_would_say_so():
+    with pytest.raises(AssertionError, match="not close"):
+        Twins(nn.BatchNorm1d(4), verify=False).step(lopsided(8, 4))
+    Twins(nn.BatchNorm1d(4)).step_whole("changes when the batch is split", lopsided(8, 4))
+
+
+def test_torchs_bare_function_is_pooled_too():
+    model = Function(lambda self, x: torch.batch_norm(self.net(x), None, None, None, None, True, 0.1, 1e-5, False))
+    model.net = nn.Linear(4, 3)
+    Twins(model).step(lopsided(7, 4))

@@ -50,6 +50,18 @@ def test_another_ignore_index():
     assert_split_like_plain(model, lopsided(7, 4), torch.tensor([0, 0, 0, 1, 2, 0, 1]))
 
 
-def test_a_loss_called_once_for_each_row_is_not_pooled():
-    model = classifier(lambda y, t: torch.stack([F.cross_entropy(*pair) for pair in zip(y, t, strict=True)]).mean())
-    Twins(model).step_whole("once for each row", lopsided(8, 4), torch.randint(3, (8,)))
+def test_a_loss_called_once_for_each_row_is_not_pooled_but_the_one_beside_it_is(replicas):
+    def loss(y, t):
+        each = [F.cross_entropy(row[None], target[None].clamp(min=0)) for row, target in zip(y, t, strict=True)]
+        return torch.stack(each).mean() + F.cross_entropy(y, t)
+
+    twins = Twins(classifier(loss), replicas)
+    for rows in (6, 7):
+        twins.step(lopsided(rows, 4), torch.tensor([IGNORE, IGNORE, 1, 2, 0, 1, 2][:rows]))
+
+
+@pytest.mark.usefixtures("no_pooling")
+def test_without_pooling_these_losses_would_be_wrong():
+    twins = Twins(classifier(F.cross_entropy), verify=False)
+    with pytest.raises(AssertionError, match="not close"):
+        twins.step(lopsided(6, 4), torch.tensor([0, 1, 2, 1, IGNORE, IGNORE]))

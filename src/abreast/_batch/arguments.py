@@ -1,100 +1,204 @@
 """The arguments of one call, and how they divide into shares."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, Final, Literal, NamedTuple, TypeAlias
 
+import numpy as np
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from .._errors import CannotSplit
+from . import packed
 from .leaves import describe, is_portable
-from .seams import Blend, Cut, Seam
-from .tree import Branch, Structure, flatten, walk
+from .seams import Blend, Cut, Pick, Seam, spans
+from .tree import Branch, Met, Route, Structure, flatten, follow, is_branch, leaf_routes, map_tensors, unflatten, walk
 
-_PASS_TENSORS = "Pass the batch as dense CPU tensors with the rows on axis 0, in any nesting of containers."
+ITEMS: Final = "items"
+Axis: TypeAlias = int | Literal["items"]
+"""A `PackedSequence` has its rows on axis 0."""
+
+Layout: TypeAlias = tuple[tuple[Route, Axis], ...]
+"""Where among the arguments there are rows. Every replica gets all of the rest."""
+
+PASS_ROWS = "Pass the batch as dense CPU tensors, NumPy arrays or lists with one item a row, in any containers."
 
 
-class Batch(NamedTuple):
-    structure: Structure
-    leaves: list[Any]
-    """Of `(args, kwargs)`."""
-    rows: int
-    axes: tuple[int | None, ...]
-    """Each leaf's batch axis, or `None` if every replica gets all of it."""
-    may_have_one_row: bool
-    """Whether the first tensor has at most one row. Then `rows` may be the size of something else, like a mask."""
+class Arguments(NamedTuple):
+    value: tuple[tuple[Any, ...], dict[str, Any], dict[str, Any]]
+    """`args`, `kwargs`, and by name the values on the model that change with every call."""
+    parameters: tuple[str, ...] = ()
+    """The names of `forward`'s positional parameters."""
 
-    @classmethod
-    def of(cls, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Batch":
-        """A guess, for the rehearsal to test: the rows are the first axis of the first tensor that has several."""
-        leaves, structure = flatten((args, kwargs))
-        sizes = [
-            len(leaf) if isinstance(leaf, Tensor) and leaf.ndim and not leaf.is_nested else None for leaf in leaves
-        ]
-        known = [size for size in sizes if size is not None]
-        if not known:
-            raise CannotSplit("no argument is a tensor with a batch axis", _PASS_TENSORS)
-        rows = next((size for size in known if size != 1), 1)
-        return cls(structure, leaves, rows, tuple([0 if size == rows else None for size in sizes]), known[0] < 2)
+    def name_of(self, group: int, key: Any) -> str:
+        if group == 2:
+            return str(key)
+        return f"argument {self.parameters[key] if group == 0 and key < len(self.parameters) else key!r}"
 
-    @property
-    def differentiable(self) -> tuple[int, ...]:
-        return tuple([i for i, leaf in enumerate(self.leaves) if isinstance(leaf, Tensor) and leaf.requires_grad])
-
-    def seam(self, index: int, shares: tuple[int, ...]) -> Seam:
-        axis = self.axes[index]
-        return Blend.sum(shares) if axis is None else Cut(axis, shares)
-
-    def split(self, shares: tuple[int, ...]) -> list[list[Any]]:
-        """Each replica's leaves. They are views, without a graph."""
-        columns = [
-            self.seam(index, shares).spread(leaf.detach()) if isinstance(leaf, Tensor) else [leaf] * len(shares)
-            for index, leaf in enumerate(self.leaves)
-        ]
-        return list(map(list, zip(*columns, strict=True)))
-
-    def select(self, rows: Sequence[int]) -> "Batch":
-        """A batch of some of the rows, which may repeat, cut off from the user's graph."""
-        leaves = list(self.leaves)
-        for index, (leaf, axis) in enumerate(zip(self.leaves, self.axes, strict=True)):
-            if isinstance(leaf, Tensor):
-                picked = leaf.detach() if axis is None else leaf.detach()[(slice(None),) * axis + (list(rows),)]
-                leaves[index] = picked.clone().requires_grad_(leaf.requires_grad)
-        return self._replace(leaves=leaves, rows=len(rows))
-
-    def odd_row(self, index: int) -> int | None:
-        """A row of a split leaf that differs from its first, if any does."""
-        rows = self.leaves[index].detach().movedim(self.axes[index], 0)
-        odd = (rows != rows[:1]).reshape(self.rows, rows[0].numel()).any(1).nonzero()
-        return int(odd[-1]) if len(odd) else None
-
-    def names(self) -> list[str]:
-        """What to call each leaf."""
-        return [name for name, branch in self._nodes() if branch is None]
-
-    def refuse_per_row_containers(self) -> None:
-        """These would reach every replica whole, and a rehearsal on their first few items might not notice."""
-        axes = iter(self.axes)
-        unsplit = {name for name, branch in self._nodes() if branch is None and next(axes) is None}
-        for name, branch in self._nodes():
-            if branch is not None and issubclass(branch.cls, PackedSequence):
-                raise CannotSplit(f"{name} is a PackedSequence", "Pass padded rows and lengths, and pack in forward().")
-            if branch is not None and issubclass(branch.cls, list | tuple) and len(branch.keys) == self.rows:
-                inside = [leaf for leaf, child in walk(branch, name) if child is None]
-                if unsplit.issuperset(inside):
-                    raise CannotSplit(f"{name} seems to be a list with one item for each row", _PASS_TENSORS)
-
-    def _nodes(self) -> list[tuple[str, Branch | None]]:
-        assert isinstance(self.structure, Branch)
+    def paths(self, structure: Structure) -> list[tuple[str, Branch | None]]:
+        """What to call each branch and leaf within the arguments."""
+        assert isinstance(structure, Branch)
         return [
             node
-            for group in self.structure.children
+            for number, group in enumerate(structure.children)
             if isinstance(group, Branch)
             for key, child in zip(group.keys, group.children, strict=True)
-            for node in walk(child, f"argument {key!r}")
+            for node in walk(child, self.name_of(number, key))
         ]
 
     def refuse_unusual_leaves(self) -> None:
-        for index, leaf in enumerate(self.leaves):
+        leaves, structure = flatten(self.value)
+        for index, leaf in enumerate(leaves):
             if not is_portable(leaf):
-                raise CannotSplit(f"{self.names()[index]} is {describe(leaf)}", _PASS_TENSORS)
+                name = [name for name, branch in self.paths(structure) if branch is None][index]
+                raise CannotSplit(f"{name} is {describe(leaf)}", PASS_ROWS)
+
+    def may_have_one_row(self) -> bool:
+        """Whether the first tensor has at most one. Then any larger size may be that of something else, like a mask."""
+        leaves, _ = flatten(self.value[:2], lambda value: is_branch(value) and not isinstance(value, PackedSequence))
+        tensors = (leaf for leaf in leaves if isinstance(leaf, Tensor | np.ndarray | PackedSequence))
+        return next((sizes[0] < 2 for sizes in map(sizes_of, tensors) if sizes), False)
+
+
+def is_plain_list(value: object) -> bool:
+    return type(value) in (list, tuple)
+
+
+def sizes_of(value: Any) -> dict[Axis, int]:
+    """Each axis on which a value could have rows, with their number."""
+    if isinstance(value, Tensor | np.ndarray):
+        return {} if getattr(value, "is_nested", False) else dict(enumerate(value.shape))
+    if isinstance(value, PackedSequence):
+        return {0: packed.rows_in(value)}
+    return {ITEMS: len(value)} if is_plain_list(value) else {}
+
+
+class Share(NamedTuple):
+    """One replica's arguments."""
+
+    structure: Structure
+    leaves: list[Any]
+    inputs: tuple[int | None, ...]
+    """For each of the batch's inputs, the leaf that is this share's part of it, if it has any."""
+    containers: tuple[int, ...]
+    """For each of the batch's containers, its number among what is met in `structure`."""
+
+
+class Batch(NamedTuple):
+    arguments: Arguments
+    layout: Layout
+    rows: int
+    structure: Structure
+    leaves: list[Any]
+    """A `PackedSequence` is a leaf, and so is a list with one item for each row."""
+    axes: tuple[Axis | None, ...]
+    """For each leaf."""
+    met: Met
+
+    @classmethod
+    def under(cls, layout: Layout, arguments: Arguments) -> "Batch | None":
+        """Unless the layout does not fit these arguments."""
+        axes: dict[int, Axis] = {}
+        counts = set()
+        for route, axis in layout:
+            node = follow(arguments.value, route)
+            counts.add(sizes_of(node).get(axis))
+            axes[id(node)] = axis
+        rows = counts.pop()
+        if rows is None or counts:
+            return None
+        met: Met = {}
+
+        def opens(value: object) -> bool:
+            return id(value) not in axes and not isinstance(value, PackedSequence) and is_branch(value)
+
+        leaves, structure = flatten(arguments.value, opens, met)
+        return cls(arguments, layout, rows, structure, leaves, tuple([axes.get(id(leaf)) for leaf in leaves]), met)
+
+    @property
+    def containers(self) -> list[Any]:
+        """The mutable branches, of which every replica has a copy."""
+        return [value for _, value in self.met.values() if not isinstance(value, Tensor)]
+
+    def inputs(self) -> list[tuple[int, Tensor]]:
+        """The tensors that require grad, each with the index of the leaf that is it, or holds it."""
+        return [
+            (index, tensor)
+            for index, leaf in enumerate(self.leaves)
+            for tensor in (flatten(leaf)[0] if isinstance(leaf, tuple | list) else (leaf,))
+            if isinstance(tensor, Tensor) and tensor.requires_grad
+        ]
+
+    def routes(self) -> list[Route]:
+        return list(leaf_routes(self.structure))
+
+    def names(self) -> list[str]:
+        """What to call each leaf."""
+        return [name for name, branch in self.arguments.paths(self.structure) if branch is None]
+
+    def split(self, shares: tuple[int, ...]) -> tuple[list[Share], list[Seam]]:
+        """Each replica's share, as views without a graph, and the seam of each input."""
+        pairs = [_divide(leaf, axis, shares) for leaf, axis in zip(self.leaves, self.axes, strict=True)]
+        inputs = self.inputs()
+        rows = [[pieces[rank] for pieces, _ in pairs] for rank in range(len(shares))]
+        if any(isinstance(leaf, tuple | list) for leaf in self.leaves):
+            divided = [self._opened(pieces, inputs) for pieces in rows]
+        else:
+            indices = tuple([index for index, _ in inputs])
+            numbers = tuple([number for number, value in self.met.values() if not isinstance(value, Tensor)])
+            divided = [Share(self.structure, pieces, indices, numbers) for pieces in rows]
+        return divided, [pairs[index][1] for index, _ in inputs]
+
+    def _opened(self, pieces: list[Any], inputs: list[tuple[int, Tensor]]) -> Share:
+        """The share with its lists and packed sequences as branches, which gives it a structure of its own."""
+        built: list[Any] = []
+        met: Met = {}
+        leaves, structure = flatten(unflatten(pieces, self.structure, built), met=met)
+        positions = {id(leaf): position for position, leaf in enumerate(leaves)}
+        found: list[int | None] = []
+        for index, tensor in inputs:
+            piece = pieces[index]
+            own = piece.data if isinstance(piece, PackedSequence) else tensor if is_plain_list(piece) else piece
+            # A tensor that is in two lists is one leaf here, and its gradient must count once.
+            found.append(positions.pop(id(own), None))
+        numbers = tuple([met[id(value)][0] for value in built if not isinstance(value, Tensor)])
+        return Share(structure, [x.detach() if isinstance(x, Tensor) else x for x in leaves], tuple(found), numbers)
+
+    def select(self, rows: Sequence[int]) -> "Batch":
+        """A copy of some of the rows, in rising order and perhaps repeated, cut off from the user's graph."""
+        return self.around(_take(leaf, axis, rows) for leaf, axis in zip(self.leaves, self.axes, strict=True))
+
+    def around(self, leaves: Iterable[Any]) -> "Batch":
+        batch = Batch.under(self.layout, self.arguments._replace(value=unflatten(leaves, self.structure)))
+        assert batch is not None
+        return batch
+
+
+def _divide(leaf: Any, axis: Axis | None, shares: tuple[int, ...]) -> tuple[Sequence[Any], Seam]:
+    seam: Seam = Blend.sum(shares)
+    if isinstance(leaf, Tensor):
+        seam = Cut(axis, shares) if isinstance(axis, int) else seam
+        return seam.spread(leaf.detach()), seam
+    if axis is None:
+        return [leaf] * len(shares), seam
+    if isinstance(leaf, PackedSequence):
+        pieces, indices = zip(*(packed.take(leaf, span) for span in spans(shares)), strict=True)
+        return pieces, Pick(0, indices)
+    if isinstance(axis, int):
+        return np.split(leaf, np.cumsum(shares[:-1], dtype=int), axis), seam
+    # A tensor in a list reaches only its row's replica. The others' gradients are missing, so the sum is that one's.
+    return [leaf[span.start : span.stop] for span in spans(shares)], seam
+
+
+def _take(leaf: Any, axis: Axis | None, rows: Sequence[int]) -> Any:
+    if axis is None:
+        return map_tensors(_copy, leaf)
+    if isinstance(leaf, PackedSequence):
+        return packed.take(leaf, rows)[0]
+    if not isinstance(axis, int):
+        return type(leaf)(map_tensors(_copy, leaf[row]) for row in rows)
+    index: Any = (slice(None),) * axis + (list(rows),)
+    return leaf.detach()[index].requires_grad_(leaf.requires_grad) if isinstance(leaf, Tensor) else leaf[index]
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)

@@ -1,89 +1,263 @@
 """The ways in which the replicas' values for one output can make up the whole batch's."""
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
-from .seams import Blend, Cut, Seam
+from . import packed
+from .arguments import is_plain_list
+from .seams import Blend, Cut, Pick, Seam, spans
+from .tree import flatten, unflatten
 
 
 class Misfit(Exception):
     """The replicas' values are not what the join expects."""
 
 
+class Parts(NamedTuple):
+    """The replicas' values for one output, and what else a join may need."""
+
+    values: Sequence[Any]
+    shares: Sequence[int]
+    before: Any = None
+    """For something that `forward` writes, what was there."""
+    packed_inputs: Sequence[PackedSequence] = ()
+    drew: bool = False
+    """Whether the replicas drew random numbers."""
+
+
+class Link(NamedTuple):
+    """A tensor of the whole batch's, and the replicas' tensors that it was made of."""
+
+    whole: Tensor
+    seam: Seam
+    parts: Sequence[Tensor | None]
+
+
+Kind = Literal["concatenate", "interleave", "items", "packed", "same", "mean", "sum", "increment"]
+Limit = Literal["blank", "unchanged", "from zero", "apart"]
+
+
 class Join(NamedTuple):
-    kind: Literal["concatenate", "same", "mean", "sum"]
+    kind: Kind
+    """"interleave" is for an axis that has the rows within each of several steps, as a time-first tensor has when it
+    is flattened. "increment" adds what each replica has added to the value from before."""
     axis: int = 0
-    only_blank: bool = False
-    """Whether the join was seen to hold only with zeros, or nothing, from the workers. That fits several joins: a
-    count of 0 is both "same" and "sum". So any other value is a misfit."""
+    only: Limit | None = None
+    """What the join was seen to hold for, if that fits other joins too. Anything else is then a misfit.
 
-    def __call__(self, parts: Sequence[Any], shares: Sequence[int]) -> Any:
+    A count of 0 from the workers ("blank") is both "same" and "sum", and so is a counter that stayed "unchanged".
+    An increment "from zero" could be an assignment, and those that fall on elements "apart" could be maxima.
+    """
+
+    def __call__(self, parts: Parts) -> tuple[Any, list[Link]]:
         """The whole batch's value, in memory of its own."""
-        first = parts[0]
-        if any(type(part) is not type(first) for part in parts):
+        values = parts.values
+        first = values[0]
+        if self.only is not None and not _WITHIN[self.only](parts):
             raise Misfit
-        if self.only_blank and not all(map(_is_blank, parts[1:])):
+        if all(map(_is_number, values)):
+            return self._join_numbers(parts), []
+        if any(type(value) is not type(first) for value in values):
             raise Misfit
-        if not isinstance(first, Tensor):
-            return self._join_atoms(parts, shares)
-        if len({(part.dtype, part.ndim, self._other_sizes(part)) for part in parts}) > 1:
-            raise Misfit
-        if self.kind == "same":
-            if not all(map(_identical, parts, parts[1:])):
-                raise Misfit
-            return first.clone()
-        if self.kind == "concatenate" and first.ndim <= self.axis:
-            raise Misfit
-        return self.seam(parts, shares).join(parts)
+        if isinstance(first, Tensor):
+            link = self._join_tensors(parts)
+            return link.whole, [link]
+        if self.kind == "items" and is_plain_list(first):
+            return _join_items(parts)
+        if self.kind == "packed" and isinstance(first, PackedSequence):
+            return _join_packed(parts)
+        if isinstance(first, np.ndarray):
+            return self._join_arrays(parts), []
+        if self.kind == "same" and not isinstance(first, tuple | list) and all(value == first for value in values):
+            return first, []
+        raise Misfit
 
-    def seam(self, parts: Sequence[Tensor], shares: Sequence[int]) -> Seam:
+    def _join_tensors(self, parts: Parts) -> Link:
+        values, shares = parts.values, parts.shares
+        is_cut = self.kind in ("concatenate", "interleave")
+        shapes = [list(value.shape) for value in values]
+        if self.kind in ("items", "packed") or (is_cut and any(len(shape) <= self.axis for shape in shapes)):
+            raise Misfit
+        sizes = [shape.pop(self.axis) for shape in shapes] if is_cut else []
+        if any(value.dtype != values[0].dtype for value in values) or shapes.count(shapes[0]) < len(shapes):
+            raise Misfit
+
+        seam: Seam
         if self.kind == "concatenate":
-            return Cut(self.axis, tuple(part.shape[self.axis] for part in parts))
-        # Equal values count as their own mean: the replicas' gradients for them then add up to one whole.
-        return Blend.sum(shares) if self.kind == "sum" else Blend.mean(shares)
+            seam = Cut(self.axis, tuple(sizes))
+        elif self.kind == "interleave":
+            steps = sizes[0] // shares[0]
+            if sizes != [steps * share for share in shares]:
+                raise Misfit
+            places = torch.arange(sum(sizes)).view(steps, sum(shares))
+            seam = Pick(self.axis, tuple(places[:, span.start : span.stop].flatten() for span in spans(shares)))
+        else:
+            # Equal values count as their own mean: the replicas' gradients for them then add up to one whole.
+            seam = Blend.mean(shares) if self.kind in ("same", "mean") else Blend.sum(shares)
 
-    def _other_sizes(self, part: Tensor) -> tuple[int, ...]:
-        shape = tuple(part.shape)
-        return shape[: self.axis] + shape[self.axis + 1 :] if self.kind == "concatenate" else shape
+        whole: Tensor | None
+        if self.kind == "same" and all(map(_identical, values, values[1:])):
+            whole = values[0].clone()
+        elif self.kind == "same" and not (parts.drew and values[0].is_floating_point() and not values[0].ndim):
+            raise Misfit  # But for a term like a sampled weight's KL, each replica's is as good as any.
+        elif self.kind == "increment":
+            if not _is_comparable(parts.before, values[0]):
+                raise Misfit
+            whole = sum((value - parts.before for value in values[1:]), values[0].clone()).detach()
+        else:
+            whole = seam.join(values)
+        assert whole is not None
+        return Link(whole, seam, values)
 
-    def _join_atoms(self, parts: Sequence[Any], shares: Sequence[int]) -> Any:
-        first = parts[0]
-        if self.kind == "same" and all(part == first or (part != part and first != first) for part in parts):
+    def _join_numbers(self, parts: Parts) -> Any:
+        values, shares, first = parts.values, parts.shares, parts.values[0]
+        if self.kind == "same" and all(value == first or (value != value and first != first) for value in values):
             return first
-        if self.kind == "sum" and _is_number(first):
-            return sum(parts)
-        if self.kind == "mean" and _is_number(first):
-            return sum(part * share for part, share in zip(parts, shares, strict=True)) / sum(shares)
+        if self.kind == "sum":
+            return sum(values)
+        if self.kind == "mean":
+            return sum(value * share for value, share in zip(values, shares, strict=True)) / sum(shares)
+        if self.kind == "increment" and _is_number(parts.before):
+            return sum((value - parts.before for value in values[1:]), first)
+        raise Misfit
+
+    def _join_arrays(self, parts: Parts) -> Any:
+        arrays = parts.values
+        if arrays[0].dtype.kind in "biufc":
+            before = torch.tensor(parts.before) if isinstance(parts.before, np.ndarray) else parts.before
+            tensors = [torch.from_numpy(array.copy()) for array in arrays]
+            return self._join_tensors(parts._replace(values=tensors, before=before)).whole.numpy()
+        if self.kind == "same" and all(np.array_equal(array, arrays[0]) for array in arrays):
+            return arrays[0].copy()
+        if self.kind == "concatenate" and len({array.shape[1:] for array in arrays}) == 1 and not self.axis:
+            return np.concatenate(arrays)
         raise Misfit
 
 
-def candidates(whole: Any, parts: Sequence[Any]) -> Iterator[Join]:
+def _join_items(parts: Parts) -> tuple[Any, list[Link]]:
+    seam, lists, links = Blend.sum(parts.shares), [], []
+    for rank, items in enumerate(parts.values):
+        leaves, structure = flatten(items)
+        for index, leaf in enumerate(leaves):
+            if isinstance(leaf, Tensor):
+                leaves[index] = leaf.clone()
+                links.append(
+                    Link(leaves[index], seam, [leaf if at == rank else None for at in range(len(seam.weights))])
+                )
+        lists.append(unflatten(leaves, structure))
+    return type(lists[0])(chain.from_iterable(lists)), links
+
+
+def _join_packed(parts: Parts) -> tuple[Any, list[Link]]:
+    data = [value.data for value in parts.values]
+    if len({(tensor.dtype, tensor.shape[1:]) for tensor in data}) > 1:
+        raise Misfit
+    if (joined := packed.join(parts.values, parts.packed_inputs)) is None:
+        raise Misfit
+    return joined[0], [Link(joined[0].data, joined[1], data)]
+
+
+def candidates(whole: Any, parts: Parts) -> Iterator[Join]:
     """The joins that could turn `parts` into something shaped like `whole`, the most cautious first."""
-    if not isinstance(whole, Tensor) or whole.numel():
-        yield Join("same", only_blank=_is_blank(whole))
-    if isinstance(whole, Tensor):
-        if all(isinstance(part, Tensor) and part.ndim == whole.ndim for part in parts):
-            for axis, size in enumerate(whole.shape):
-                if size == sum(part.shape[axis] for part in parts):
-                    # Integers may be the numbers of rows, which each share would count from 0.
-                    yield Join("concatenate", axis, not whole.is_floating_point() and not parts[-1].numel())
-        if whole.is_floating_point() or whole.is_complex():
-            yield Join("mean")
-    elif isinstance(whole, float):
+    values = parts.values
+    if isinstance(whole, PackedSequence):
+        yield Join("packed")
+        return
+    if is_plain_list(whole):
+        # Integers may be the numbers of rows, which each share would count from 0.
+        yield Join("items", only="blank" if _is_blank(values[-1]) else None)
+        return
+    is_array = isinstance(whole, Tensor | np.ndarray)
+    was_number = _is_comparable(parts.before, whole)
+    if was_number and not _most_changes(parts):
+        yield Join("same", only="unchanged")
+    if not is_array or 0 not in whole.shape:
+        yield Join("same", only="blank" if _is_blank(whole) else None)
+    if is_array and all(type(value) is type(whole) and value.ndim == whole.ndim for value in values):
+        for axis, size in enumerate(whole.shape):
+            if size == sum(value.shape[axis] for value in values):
+                is_doubtful = not _is_inexact(whole) and 0 in values[-1].shape
+                yield Join("concatenate", axis, "blank" if is_doubtful else None)
+                yield Join("interleave", axis)
+    if _is_inexact(whole):
         yield Join("mean")
     # A sum of flags would be their "any", which the rows of one rehearsal cannot tell from other rules.
-    if _is_number(whole) or (isinstance(whole, Tensor) and whole.dtype.is_signed):
+    if _is_summable(whole):
+        if was_number:
+            limits: list[Limit] = ["apart", "from zero"]
+            yield Join("increment", only=next((limit for limit in limits if _WITHIN[limit](parts)), None))
         yield Join("sum")
 
 
+def presume(parts: Parts, axis: int) -> Join:
+    """The likeliest join, without a rehearsal to test it. `axis` is the first argument's."""
+    values, first = parts.values, parts.values[0]
+    if isinstance(first, tuple | list):
+        return Join("packed" if isinstance(first, PackedSequence) else "items")
+    if isinstance(first, Tensor | np.ndarray):
+        for at in sorted(range(first.ndim), key=lambda at: at != axis):
+            if [value.shape[at : at + 1] for value in values] == [(share,) for share in parts.shares]:
+                return Join("concatenate", at)
+    elif list(values) == list(parts.shares):
+        return Join("sum")
+    try:
+        Join("same")(parts)
+    except Misfit:
+        if getattr(first, "ndim", 0):
+            return Join("concatenate")
+        return Join("mean" if _is_inexact(first) else "sum" if parts.before is None else "increment")
+    return Join("same")
+
+
 def _is_number(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool)
+    return isinstance(value, int | float | np.integer | np.floating) and not isinstance(value, bool)
 
 
-def _is_blank(value: object) -> bool:
-    return not value.any() if isinstance(value, Tensor) else _is_number(value) and not value
+def _is_inexact(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return value.is_floating_point() or value.is_complex()
+    return value.dtype.kind in "fc" if isinstance(value, np.ndarray) else isinstance(value, float | np.floating)
+
+
+def _is_summable(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return value.dtype.is_signed
+    return value.dtype.kind in "ifc" if isinstance(value, np.ndarray) else _is_number(value)
+
+
+def _is_comparable(before: Any, value: Any) -> bool:
+    """Whether `value` could be `before` plus something."""
+    if not (_is_summable(before) and _is_summable(value)):
+        return False
+    return _is_number(before) or (type(before) is type(value) and before.shape == value.shape)
+
+
+def _is_blank(value: Any) -> bool:
+    if isinstance(value, Tensor | np.ndarray):
+        return not value.any() if isinstance(value, Tensor) or value.dtype.kind in "biufc" else not value.size
+    return not value if is_plain_list(value) else _is_number(value) and not value
+
+
+def _most_changes(parts: Parts) -> int:
+    """The largest number of replicas that have changed any one element. All of them, if there is no telling."""
+    if not all(_is_comparable(parts.before, value) for value in parts.values):
+        return len(parts.values)
+    counts = sum(torch.as_tensor(value != parts.before).int() for value in parts.values)
+    return int(torch.as_tensor(counts).max()) if torch.as_tensor(counts).numel() else 0
+
+
+_WITHIN: dict[Limit, Any] = {
+    "blank": lambda parts: all(map(_is_blank, parts.values[1:])),
+    "unchanged": lambda parts: not _most_changes(parts),
+    "from zero": lambda parts: _is_blank(parts.before),
+    "apart": lambda parts: _most_changes(parts) < 2,
+}
 
 
 def _identical(first: Tensor, second: Tensor) -> bool:

@@ -1,17 +1,29 @@
 """The kinds of value that mean the same in every replica."""
 
 import sys
+from datetime import date, timedelta
 from enum import Enum
+from pathlib import PurePath
 from types import BuiltinFunctionType, EllipsisType, FunctionType, NoneType
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .._integrations.transformers import is_encoding
+
 _ATOMS = (
     *(NoneType, bool, int, float, complex, str, bytes, range, EllipsisType, Enum, type),
+    *(PurePath, date, timedelta),
     *(np.number, np.bool_, torch.dtype, torch.device, torch.memory_format, torch.layout),
 )
+
+
+class Mark(Enum):
+    """Stands where a value would, in what a call writes."""
+
+    ABSENT = "absent"
+    UNCHANGED = "unchanged"
 
 
 def is_atom(value: object) -> bool:
@@ -35,7 +47,11 @@ def is_ordinary(tensor: Tensor) -> bool:
 
 
 def is_portable(leaf: object) -> bool:
-    return is_ordinary(leaf) if isinstance(leaf, Tensor) else is_atom(leaf)
+    if isinstance(leaf, Tensor):
+        return is_ordinary(leaf)
+    if type(leaf) is np.ndarray:
+        return not leaf.dtype.hasobject or all(map(is_atom, leaf.flat))
+    return is_atom(leaf) or is_encoding(leaf)
 
 
 def describe(leaf: object) -> str:

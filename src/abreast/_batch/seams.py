@@ -5,6 +5,7 @@ the seam that spreads an argument also joins its gradient, and so on to any orde
 """
 
 from collections.abc import Sequence
+from itertools import accumulate, pairwise, starmap
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -69,4 +70,31 @@ class Blend(NamedTuple):
         return sum(terms[1:], terms[0]) if terms else None
 
 
-Seam: TypeAlias = Cut | Blend
+class Pick(NamedTuple):
+    """Each part's slices along an axis lie at some indices of the whole."""
+
+    axis: int
+    indices: tuple[Tensor, ...]
+
+    def spread(self, whole: Tensor) -> Sequence[Tensor]:
+        return [whole.to_dense().index_select(self.axis, index) for index in self.indices]
+
+    def join(self, parts: Sequence[Tensor | None]) -> Tensor | None:
+        """A missing part counts as zeros."""
+        whole = None
+        for part, index in zip(parts, self.indices, strict=True):
+            if part is not None:
+                if whole is None:
+                    shape = list(part.shape)
+                    shape[self.axis] = sum(map(len, self.indices))
+                    whole = torch.zeros(shape, dtype=part.dtype)
+                whole.index_copy_(self.axis, index, part.to_dense())
+        return whole
+
+
+def spans(shares: Sequence[int]) -> list[range]:
+    """The rows of each share."""
+    return list(starmap(range, pairwise(accumulate(shares, initial=0))))
+
+
+Seam: TypeAlias = Cut | Blend | Pick

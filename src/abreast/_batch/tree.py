@@ -21,34 +21,55 @@ class Branch(NamedTuple):
     children: tuple["Structure", ...]
     """The items, then the attributes."""
 
+    @property
+    def steps(self) -> list["Step"]:
+        return [*((True, key) for key in self.keys), *((False, name) for name in self.attributes)]
+
 
 Structure: TypeAlias = Branch | int | None
 """`None` is a leaf. A number `n` stands for the `n`th tensor or mutable branch met, where that is met again."""
 
 
-def flatten(value: object, is_branch: Callable[[Any], bool] | None = None) -> tuple[list[Any], Structure]:
+Met: TypeAlias = dict[int, tuple[int, Any]]
+"""The tensors and mutable branches met so far, by their ids, each with its number."""
+
+Step: TypeAlias = tuple[bool, Any]
+"""Whether a member is an item or else an attribute, and its key or name."""
+
+Route: TypeAlias = tuple[Step, ...]
+
+NOWHERE = object()
+
+
+def flatten(
+    value: object, opens: Callable[[Any], bool] | None = None, met: Met | None = None
+) -> tuple[list[Any], Structure]:
     """The leaves of a value, with each tensor once, and the hashable structure that holds them.
 
-    With `is_branch`, the branches that it rejects are leaves too.
+    `opens` takes the place of `is_branch`. What `met` holds already is only referred to, and the rest is added to it.
     """
     leaves: list[Any] = []
-    return leaves, _take_apart(value, leaves, {}, is_branch or _is_branch)
+    return leaves, _take_apart(value, leaves, {} if met is None else met, opens or is_branch)
 
 
-def _take_apart(value: Any, leaves: list[Any], met: dict[int, int], is_branch: Callable[[Any], bool]) -> Structure:
+def already_met(branches: Iterable[Any]) -> Met:
+    return {id(branch): (number, branch) for number, branch in enumerate(branches)}
+
+
+def _take_apart(value: Any, leaves: list[Any], met: Met, opens: Callable[[Any], bool]) -> Structure:
     is_tensor = isinstance(value, Tensor)
-    if not is_tensor and not is_branch(value):
+    if not is_tensor and not opens(value):
         leaves.append(value)
         return None
     if not isinstance(value, tuple):
         if id(value) in met:
-            return met[id(value)]
-        met[id(value)] = len(met)
+            return met[id(value)][0]
+        met[id(value)] = len(met), value
     if is_tensor:
         leaves.append(value)
         return None
     keys, attributes, members = _members(value)
-    children = [_take_apart(member, leaves, met, is_branch) for member in members]
+    children = [_take_apart(member, leaves, met, opens) for member in members]
     return Branch(type(value), keys, attributes, tuple(children))
 
 
@@ -76,7 +97,7 @@ def is_container(value: object) -> bool:
     return isinstance(value, tuple | list | dict | UserDict | UserList) or is_dataclass(type(value))
 
 
-def _is_branch(value: object) -> bool:
+def is_branch(value: object) -> bool:
     if isinstance(value, tuple | list | dict | SimpleNamespace):
         return True
     cls = type(value)
@@ -96,9 +117,15 @@ def _attributes(value: object) -> dict[str, Any]:
     return {**(in_dict or {}), **in_slots}
 
 
-def unflatten(leaves: Iterable[Any], structure: Structure) -> Any:
-    """The inverse of `flatten`. A tensor may be replaced only by a tensor."""
-    return _build(structure, iter(leaves), [])
+def unflatten(leaves: Iterable[Any], structure: Structure, met: list[Any] | None = None) -> Any:
+    """The inverse of `flatten`. A tensor may be replaced only by a tensor. `met` is as there, but by number."""
+    return _build(structure, iter(leaves), [] if met is None else met)
+
+
+def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """A copy of all branches, around changed tensors."""
+    leaves, structure = flatten(value)
+    return unflatten([change(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves], structure)
 
 
 def _build(structure: Structure, leaves: Iterator[Any], met: list[Any]) -> Any:
@@ -146,3 +173,42 @@ def walk(structure: Structure, path: str = "") -> Iterator[tuple[str, Branch | N
 
 def leaf_paths(structure: Structure, root: str) -> list[str]:
     return [path for path, branch in walk(structure, root) if branch is None]
+
+
+def leaf_routes(structure: Structure, route: Route = ()) -> Iterator[Route]:
+    if structure is None:
+        yield route
+    elif isinstance(structure, Branch):
+        for step, child in zip(structure.steps, structure.children, strict=True):
+            yield from leaf_routes(child, (*route, step))
+
+
+def members_of(value: object) -> dict[Step, Any]:
+    members, branch = open_branch(value)
+    return dict(zip(branch.steps, members, strict=True))
+
+
+def follow(value: Any, route: Route) -> Any:
+    """The member at the end of `route`, or `NOWHERE`."""
+    for is_item, key in route:
+        if not is_item:
+            value = _attributes(value).get(key, NOWHERE) if is_branch(value) else NOWHERE
+        elif isinstance(value, dict):
+            value = dict.get(value, key, NOWHERE)
+        else:
+            is_there = isinstance(value, tuple | list) and isinstance(key, int) and key < len(value)
+            value = value[key] if is_there else NOWHERE
+    return value
+
+
+def occurrences(value: Any, ends: tuple[Any, ...] = ()) -> Iterator[Any]:
+    """Each leaf wherever it occurs, and before the members of each branch, its `Branch`. `ends` are not entered."""
+    if any(value is end for end in ends):
+        return
+    if is_branch(value):
+        members, branch = open_branch(value)
+        yield branch
+        for member in members:
+            yield from occurrences(member, (*ends, value))
+    else:
+        yield value

@@ -7,15 +7,25 @@ from typing import TypeVar
 import torch
 from torch import nn
 
+from .._batch.dims import AUTO, Dims, check_dims
 from .._devices import Devices, resolve
-from .._mirror.overrides import Overrides
+from .._machine.allocator import keep_freed_memory
 from .._private_torch import is_compiled_wrapper
 from .engine import Engine, Status
+from .planner import Options
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def parallelize(model: Model, devices: Devices = None, *, timeout: float = 600.0) -> Model:
+def parallelize(
+    model: Model,
+    devices: Devices = None,
+    *,
+    in_dims: Dims = AUTO,
+    out_dims: Dims = AUTO,
+    verify: bool = True,
+    timeout: float = 600.0,
+) -> Model:
     """Make every call of `model` run on several CPU cores, each with a share of the batch's rows.
 
     The model is changed in place and returned. A call gives what the plain model gives on the whole batch, up to
@@ -24,26 +34,37 @@ def parallelize(model: Model, devices: Devices = None, *, timeout: float = 600.0
     Args:
         model: Any module, or part of one. If it is parallelized already, the new arguments replace the old.
         devices: `None` for one replica on each usable core, a count, or a list such as `["cpu", "cpu"]`.
+        in_dims: Where the arguments have their rows, if that is not to be found by experiment: an axis, `None` for
+            what every replica gets whole, or `"items"` for a list with one for each row. A tuple or a dict by name
+            gives one for each argument, and may follow it further.
+        out_dims: The same for the output, which may also be the shares' `"mean"` or `"sum"`.
+        verify: `False` skips the rehearsal, and lets hooks on inner layers run in every replica. Then it is up to
+            you that the model does not mix rows.
         timeout: The seconds to wait for a worker before raising `WorkerError`. Start-up does not count.
     """
-    _check_model(model)
+    check_model(model, "parallelize")
     resolved = resolve(devices)
     if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
         raise ValueError(f"timeout={timeout!r} is not a number of seconds. Pass one that is positive and finite.")
+    if not isinstance(verify, bool):
+        raise TypeError(f"verify={verify!r} is neither True nor False.")
+    check_dims(model.forward, in_dims, out_dims)
     release(model)
-    Engine(model, resolved, float(timeout))
+    Engine(model, resolved, Options(in_dims, out_dims, verify), float(timeout))
+    if len(resolved) > 1:
+        keep_freed_memory()
     return model
 
 
 def release(model: nn.Module) -> None:
     """Stop the workers and leave the plain model, with its parameters in ordinary memory. Safe on a plain model."""
-    if engine := _engine_of(model):
+    if engine := Engine.of(model):
         engine.release()
 
 
 def status(model: nn.Module) -> Status:
     """How a parallelized model is set up, and how its calls have run so far."""
-    if engine := _engine_of(model):
+    if engine := Engine.of(model):
         return engine.status()
     raise ValueError(
         f"This {type(model).__name__} is not parallelized. Pass the module that abreast.parallelize() returned: "
@@ -51,21 +72,14 @@ def status(model: nn.Module) -> Status:
     )
 
 
-def _engine_of(model: nn.Module) -> Engine | None:
-    overrides = Overrides.of(model)
-    return overrides.handler if overrides and isinstance(overrides.handler, Engine) else None
-
-
-def _check_model(model: nn.Module) -> None:
+def check_model(model: nn.Module, function: str) -> None:
     name = type(model).__name__
     if not isinstance(model, nn.Module):
-        raise TypeError(f"parallelize() takes an instance of torch.nn.Module, not a {name}.")
+        raise TypeError(f"{function}() takes an instance of torch.nn.Module, not a {name}.")
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        raise TypeError(f"parallelize() replaces {name}. Pass it the inner model, wrapper.module.")
+        raise TypeError(f"parallelize() replaces {name}. Pass {function}() the inner model, wrapper.module.")
     if isinstance(model, torch.jit.ScriptModule) or is_compiled_wrapper(model):
-        raise TypeError(
-            "parallelize() cannot divert a scripted or compiled module. Pass it the module it was made from."
-        )
+        raise TypeError(f"{function}() cannot divert a scripted or compiled module. Pass the one it was made from.")
     for path, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
         if not tensor.is_cpu:
-            raise ValueError(f"{name}.{path} is on {tensor.device}, but parallelize() runs on CPU. Call model.cpu().")
+            raise ValueError(f"{name}.{path} is on {tensor.device}, but {function}() runs on CPU. Call model.cpu().")

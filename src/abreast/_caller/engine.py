@@ -4,6 +4,7 @@ import os
 import sys
 import threading
 import warnings
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import compress
@@ -12,24 +13,31 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._batch.arguments import Batch
-from .._batch.leaves import is_ordinary
+from .._batch.arguments import Arguments, Batch
+from .._batch.dims import positional_names
+from .._batch.leaves import Mark, is_ordinary
 from .._batch.seams import share_sizes
-from .._batch.tree import unflatten
 from .._errors import CannotSplit, NotSplitWarning, users_stack_level
+from .._integrations.transformers import install_hooks
 from .._links.parameters import make_private
-from .._machine.allocator import keep_freed_memory, return_freed_memory
+from .._machine.allocator import return_freed_memory
 from .._mirror.overrides import Overrides
-from .._private_torch import active_transform, has_global_module_hooks
-from .._replica.replica import inside_replica
+from .._mirror.watch import Edits
+from .._private_torch import active_transform, has_global_module_hooks, is_tracing
+from .._replica.pool import inside_replica
+from .._replica.slots import NewSlots, SlotIsRead
 from .._streams import Streams, advance
 from .._workers.crew import Crew
 from .ensemble import Ensemble
-from .node import Call
+from .lazy import give_shapes
+from .node import Call, Turn
 from .original import Original
-from .plan import Plan, Surprise
-from .rehearsal import Inconclusive, rehearse
-from .verdicts import Verdict, Verdicts
+from .plan import Plan, Replies, Surprise, presumed_for_buffer, presumed_plan
+from .planner import Decision, Options, Planner
+from .rehearsal import OneRow, Rehearsal
+from .stored import State, Stored
+
+_MOST_RESTARTS = 12
 
 
 @dataclass(frozen=True)
@@ -49,36 +57,45 @@ class Status:
 
 
 class Engine:
-    def __init__(self, model: nn.Module, devices: tuple[torch.device, ...], timeout: float) -> None:
+    def __init__(self, model: nn.Module, devices: tuple[torch.device, ...], options: Options, timeout: float) -> None:
+        self.options = options
         self._model = model
         self._timeout = timeout
         self._replicas = len(devices)
+        self._parameters = positional_names(model.forward)
         self._status = Status(devices)
-        self._pid = os.getpid()
-        self._lock = threading.RLock()
-        self._verdicts = Verdicts()
+        self._turn = Turn()
+        self._planner = Planner(self._replicas, options)
+        self._stored = Stored()
         self._warned: set[str] = set()
+        self._lazy_modules_tried: set[int] = set()
         self._crew: Crew | None = None
         self._original: Original | None = None
         self._ensemble: Ensemble | None = None
+        # A graph holds its ensemble, but must not hold the model, which may hold the graph in a stored tensor.
+        self._originals: weakref.WeakKeyDictionary[Ensemble, Original] = weakref.WeakKeyDictionary()
         self._uncompiled_call: Callable[..., Any] | None = None
         self._overrides = Overrides(model, self)
         if self._replicas > 1:
             try:
                 self._working_crew()  # Now, so that the workers import torch while the user sets up the rest.
-                self._original = Original(model)
+                self._original = Original(model, options.verify)
             except BaseException:
                 self.release()
                 raise
             return_freed_memory()
-            keep_freed_memory()
+
+    @staticmethod
+    def of(model: nn.Module) -> "Engine | None":
+        overrides = Overrides.of(model)
+        return overrides.handler if overrides and isinstance(overrides.handler, Engine) else None
 
     def status(self) -> Status:
         crew = self._crew
         return replace(self._status, worker_pids=crew.pids if crew else ())
 
     def release(self) -> None:
-        with self._lock if os.getpid() == self._pid else threading.Lock():
+        with self._turn.lock if os.getpid() == self._turn.pid else threading.Lock():
             self._overrides.remove()
             if self._crew is not None:
                 self._crew.close()
@@ -97,101 +114,151 @@ class Engine:
         return (self._uncompiled_call or Engine._call)(self, args, kwargs)
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        batch = None
         try:
-            _refuse_circumstances()
-            batch = Batch.of(args, kwargs)
-            if self._replicas == 1 or batch.rows < 2:
-                raise CannotSplit("there is only one replica or one row", "")
-            batch.refuse_unusual_leaves()
-            with self._turn():
-                return self._split(batch)
+            return self.with_state(self._split, args, kwargs)
         except CannotSplit as error:
+            is_expected = isinstance(error, OneRow)
             obstacle = CannotSplit(*error.args)  # Without the traceback, which holds the failed attempt's memory.
-        return self._whole(args, kwargs, obstacle, batch)
+        return self._whole(Arguments((args, kwargs, {}), self._parameters), obstacle, is_expected)
 
-    def _turn(self) -> "threading.RLock":
-        """The right to use the replicas, which serve one pass at a time."""
-        if os.getpid() != self._pid:  # The lock may have been held at the fork.
-            raise CannotSplit(
-                "it was called in a forked child of the process that owns its workers",
-                "Call abreast.release(model) in the child, and parallelize it again if you wish.",
-            )
-        return self._lock
-
-    def _whole(self, args: tuple[Any, ...], kwargs: dict[str, Any], obstacle: CannotSplit, batch: Batch | None) -> Any:
-        status = self._status
-        reason, rows = str(obstacle).strip(), () if batch is None else (batch.rows,)
-        self._status = replace(status, whole_calls=status.whole_calls + 1, last_shares=rows, last_reason=reason)
+    def _whole(self, arguments: Arguments, obstacle: CannotSplit, is_expected: bool) -> Any:
+        status, is_traced = self._status, is_tracing()  # Then sizes are tensors, and comparing them warns.
+        rows = None if is_traced else self._planner.rows_of(arguments)
+        reason, shares = str(obstacle).strip(), () if rows is None else (rows,)
+        self._status = replace(status, whole_calls=status.whole_calls + 1, last_shares=shares, last_reason=reason)
+        is_expected = is_expected or self._replicas == 1 or (not is_traced and arguments.may_have_one_row())
         try:
-            output = self._overrides.plain_forward(self._model)(*args, **kwargs)
+            output = self._overrides.plain_forward(self._model)(*arguments.value[0], **arguments.value[1])
         except Exception:
-            self._verdicts.forgive()
+            self._planner.verdicts.forgive()
             raise
         # Only now: if the plain model fails too, its error is all that the user needs.
-        is_expected = self._replicas == 1 or (batch is not None and batch.may_have_one_row)
         if not is_expected and obstacle.cause not in self._warned:
             message = f"{type(self._model).__name__} ran whole on cpu: {reason}"
             warnings.warn(message, NotSplitWarning, stacklevel=users_stack_level())
             self._warned.add(obstacle.cause)  # Not reached if the user has made the warning an error.
         return output
 
-    def _split(self, batch: Batch) -> Any:
-        shares = share_sizes(batch.rows, self._replicas)
-        original = self._original = self._original or Original(self._model)
-        edits, changes = original.look()
-        self._verdicts.note(changes)
+    def with_state(
+        self, action: Callable[[Arguments, State], Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """Do `action` on the model as it is now, and again for as long as that teaches us more about its slots."""
+        _refuse_circumstances()
+        if self._replicas == 1:
+            raise OneRow
+        Arguments((args, kwargs, {}), self._parameters).refuse_unusual_leaves()
+        with self._turn():
+            self._planner.verdicts.count_call()
+            for restarts_left in reversed(range(_MOST_RESTARTS)):
+                self._catch_up(args, kwargs)
+                state = self._stored.state()
+                try:
+                    return action(Arguments((args, kwargs, state.carried), self._parameters), state)
+                except (NewSlots, SlotIsRead) as lesson:
+                    if not (self._learn(lesson) and restarts_left):
+                        raise
+        raise AssertionError
+
+    def _catch_up(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        original = self._original = self._original or Original(self._model, self.options.verify)
+        edits, changes = original.look(self._stored.claims)
         if self._ensemble is not None:
             self._ensemble.queue(edits)
-        circumstances = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), original.trainable(), shares[0] == 1
-        verdict = self._verdicts.for_call(batch, circumstances)
+        if not original.is_current and (self._stored or original.lazy_modules):
+            original = self._new_original(may_fail=False)
+        if not self._lazy_modules_tried.issuperset(original.lazy_modules):
+            self._lazy_modules_tried.update(original.lazy_modules)
+            give_shapes(self._model, args, kwargs)
+            original = self._new_original(may_fail=False)
+        if self._stored and original.obstacle is None:
+            for name in self._stored.drop_stale(original):
+                changes[name], original.is_current = (object(), object()), False
+        self._planner.verdicts.note(changes)
 
-        is_due = verdict.is_due(batch)
+    def _learn(self, lesson: NewSlots | SlotIsRead) -> bool:
+        """Returns whether another attempt may succeed."""
+        if isinstance(lesson, SlotIsRead):
+            self._stored.note_reading(lesson.name)
+            return True
+        original = self._original
+        assert original is not None
+        places = list(map(original.place_of, lesson.slots))
+        if install_hooks([(place.holder, place.key) for place in places]):
+            return True
+        for place in places if lesson.is_portable else ():
+            self._stored.add(place, original.name_of_place(place))
+        return lesson.is_portable
+
+    def rehearsed(self, arguments: Arguments, state: State) -> Decision:
+        """A decision on this call that is fresh from a rehearsal."""
+        return self._rehearse(self._look_up(arguments, state), state)
+
+    def _look_up(self, arguments: Arguments, state: State) -> Decision:
+        assert self._original is not None
+        modes = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")
+        return self._planner.look_up(arguments, (modes, self._original.trainable(), tuple(state.withheld)))
+
+    def _rehearse(self, decision: Decision, state: State) -> Decision:
+        def stage() -> Rehearsal:
+            return Rehearsal(self._working_crew(), self._new_original(), state, self._replicas, self.options.out_dims)
+
+        return self._planner.rehearse(decision, stage)
+
+    def _split(self, arguments: Arguments, state: State) -> Any:
+        if not self.options.verify:
+            return self._run(None, self._planner.first_guess(arguments), state)
+        decision = self._look_up(arguments, state)
+        is_due = decision.verdict.is_due(decision.batch)
         while True:
             if is_due:
-                self._rehearse(verdict, batch, shares)
+                decision = self._rehearse(decision, state)
+            verdict = decision.verdict
             if verdict.plan is None:
                 assert verdict.obstacle is not None
                 raise CannotSplit(*verdict.obstacle.args)
+            self._planner.refuse_misleading_state(decision.batch, share_sizes(decision.batch.rows, self._replicas))
             try:
-                return self._run(verdict.plan, batch, shares)
+                return self._run(verdict.plan, decision.batch, state)
             except CannotSplit as obstacle:
+                if isinstance(obstacle, SlotIsRead) or (isinstance(obstacle, NewSlots) and obstacle.is_portable):
+                    raise
                 if is_due or not isinstance(obstacle, Surprise):
                     verdict.refuse(obstacle)
                     raise
             is_due = True  # The plan may only be out of date.
 
-    def _rehearse(self, verdict: Verdict, batch: Batch, shares: tuple[int, ...]) -> None:
-        try:
-            verdict.adopt(rehearse(self._working_crew(), self._new_original(), batch, shares[0] == 1))
-        except CannotSplit as obstacle:
-            if isinstance(obstacle, Inconclusive) and verdict.plan is not None:
-                verdict.retry_soon()
-            else:
-                verdict.refuse(obstacle)
-
-    def _run(self, plan: Plan, batch: Batch, shares: tuple[int, ...]) -> Any:
-        ensemble = self._current_ensemble()
+    def _run(self, plan: Plan | None, batch: Batch, state: State) -> Any:
+        """Without a plan, the joins are presumed."""
+        if batch.rows < 2:
+            raise OneRow
+        ensemble, shares = self._current_ensemble(), share_sizes(batch.rows, self._replicas)
         original = ensemble.original
+        exempt = frozenset[str]() if plan is None else plan.exempt
+        if exempt is None and original.has_training_batch_norm():  # On a path that the rehearsed rows did not take.
+            exempt = frozenset()
         streams = Streams()
         try:
-            # Also for a BatchNorm on a path that the rehearsed rows did not take.
-            pooled = plan.pooled or original.has_training_batch_norm()
-            replies, graph = ensemble.forward(batch, shares, pooled, [None, *map(streams.seeds, range(1, len(shares)))])
-            leaves = plan.join(replies, graph)
-            writes = ensemble.agreed([reply.writes for reply in replies])
+            seeds = [None, *map(streams.seeds, range(1, len(shares)))]
+            replies = Replies(ensemble, batch, *ensemble.forward(batch, state, shares, exempt, seeds))
+            joiner = plan or presumed_plan(replies, self.options.out_dims)
+            (output, stored, entries), differentiable = joiner.join(replies)
+            writes = Edits(contents=joiner.join_buffers(replies, None if plan else presumed_for_buffer))
         except BaseException:
             streams.restore()
             raise
 
         # Every replica has succeeded. Only from here on is anything of the user's touched.
-        advance(map(any, zip(*(reply.drew for reply in replies[1:]), strict=True)))
-        self._verdicts.note(original.write(writes))
-        ensemble.queue(writes)
+        advance(map(any, zip(*(reply.drew for reply in replies.each[1:]), strict=True)))
+        ensemble.commit(writes)
+        if stored:
+            ensemble.queue(self._stored.write(stored, original))
+        for number, changed in entries.items():
+            _update(batch.containers[number], changed)
         status = self._status
         self._status = Status(status.devices, (), status.split_calls + 1, status.whole_calls, shares)
-        inputs = [*compress(original.weights, graph.tape.trainable), *(batch.leaves[i] for i in batch.differentiable)]
-        return unflatten(Call(ensemble, self._turn, graph, inputs).attach(leaves), plan.structure)
+        inputs = [*compress(original.weights, replies.graph.tape.trainable), *replies.inputs()]
+        Call(ensemble, self._turn, replies.graph, inputs).attach(differentiable)
+        return output
 
     def _working_crew(self) -> Crew:
         if self._crew is None or not self._crew.is_whole():
@@ -200,10 +267,10 @@ class Engine:
             self._crew, self._ensemble = Crew(self._replicas, self._timeout), None
         return self._crew
 
-    def _new_original(self) -> Original:
+    def _new_original(self, may_fail: bool = True) -> Original:
         self._ensemble = None
-        self._original = Original(self._model)
-        if self._original.obstacle is not None:
+        self._original = Original(self._model, self.options.verify)
+        if may_fail and self._original.obstacle is not None:
             self._original.is_current = False
             raise CannotSplit(*self._original.obstacle.args)
         return self._original
@@ -211,8 +278,18 @@ class Engine:
     def _current_ensemble(self) -> Ensemble:
         crew = self._working_crew()
         if self._ensemble is None or not self._ensemble.original.is_current:
-            self._ensemble = Ensemble(crew, self._new_original(), self._replicas)
+            original = self._new_original()
+            self._ensemble = Ensemble(crew, original, self._replicas)
+            self._originals[self._ensemble] = original
         return self._ensemble
+
+
+def _update(mapping: dict[Any, Any], changed: dict[Any, Any]) -> None:
+    for key, value in changed.items():
+        if value is Mark.ABSENT:
+            del mapping[key]
+        else:
+            mapping[key] = value
 
 
 def _refuse_circumstances() -> None:

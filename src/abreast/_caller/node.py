@@ -1,7 +1,8 @@
 """The one autograd node that stands for all replicas in the user's graph."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+import os
+import threading
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,40 +11,46 @@ from torch import Tensor
 from .._errors import CannotSplit
 from .._hooks import spare_hooks_from_none
 from .._private_torch import backward_keeps_graph, is_vmapped, versions
+from .._replica.stage import uses_foreign_gradient
 from .ensemble import Ensemble, Graph
+
+
+class Turn:
+    """Calling it gives the right to use the replicas, which serve one pass at a time."""
+
+    def __init__(self) -> None:
+        self.pid = os.getpid()
+        self.lock = threading.RLock()
+
+    def __call__(self) -> "threading.RLock":
+        if os.getpid() != self.pid:  # The lock may have been held at the fork.
+            raise CannotSplit(
+                "it was called in a forked child of the process that owns its workers",
+                "Call abreast.release(model) in the child, and parallelize it again if you wish.",
+            )
+        return self.lock
 
 
 class Call:
     """A pass that the replicas have run, until the user's backward pass has no more use for it."""
 
     def __init__(
-        self,
-        ensemble: Ensemble,
-        turn: Callable[[], AbstractContextManager[object]],
-        graph: Graph,
-        inputs: list[Tensor],
-        is_entangled: bool = False,
+        self, ensemble: Ensemble, turn: Turn, graph: Graph, inputs: list[Tensor], is_entangled: bool = False
     ) -> None:
-        self._ensemble = ensemble
         self._turn = turn
-        self._graph: Graph | None = graph
-        self._inputs = inputs
+        self._pass: tuple[Ensemble, Graph, list[Tensor]] | None = ensemble, graph, inputs
         self._weights = sum(graph.tape.trainable)
         self._versions = versions(inputs[self._weights :])
         # In the replicas, a gradient's graph runs through the graph that it was taken from. To autograd they are
         # two nodes, and either may run first, so neither may free anything before both are dropped.
         self._is_entangled = is_entangled
 
-    def attach(self, outputs: Sequence[Any]) -> list[Any]:
-        """The pass's outputs, with a `grad_fn` on those that require grad."""
-        assert self._graph is not None
-        outputs, indices = list(outputs), list(self._graph.output_seams)
-        if indices:
+    def attach(self, outputs: list[Tensor]) -> None:
+        """Give a `grad_fn`, in place, to the new tensors that the graph's joints stand for."""
+        assert self._pass is not None
+        if outputs:
             with torch.enable_grad():  # `forward` may have turned it on for itself.
-                attached = _Replicas.apply(self, [outputs[index] for index in indices], *self._inputs)  # type: ignore[no-untyped-call]
-            for index, output in zip(indices, attached, strict=True):
-                outputs[index] = output
-        return outputs
+                _Replicas.apply(self, outputs, *self._pass[2])  # type: ignore[no-untyped-call]
 
     def backward(self, seeds: Sequence[Tensor | None]) -> list[Tensor | None]:
         if any(seed is not None and is_vmapped(seed) for seed in seeds):
@@ -53,12 +60,12 @@ class Call:
             )
         create_graph = torch.is_grad_enabled()
         with self._turn():
-            graph, inputs = self._graph, self._inputs
-            if graph is None:
+            if self._pass is None:
                 raise RuntimeError(
                     "Trying to backward through the graph a second time, but the replicas have freed it. "
                     "Pass retain_graph=True to the first backward pass."
                 )
+            ensemble, graph, inputs = self._pass
             if create_graph and versions(inputs[self._weights :]) != self._versions:
                 raise RuntimeError(
                     "An argument of the model has been modified by an inplace operation since the forward pass, "
@@ -67,24 +74,28 @@ class Call:
             self._is_entangled |= create_graph
             keep_graph = self._is_entangled or backward_keeps_graph()
             if not keep_graph:
-                self._graph, self._inputs = None, []
+                self._pass = None
             try:
-                gradients = self._ensemble.backward(graph, seeds, keep_graph, create_graph)
+                gradients = ensemble.backward(graph, seeds, keep_graph, create_graph)
+                pairs = list(zip(inputs, gradients.values, strict=True))
+                if any(gradient is not None and not x.requires_grad for x, gradient in pairs[self._weights :]):
+                    raise uses_foreign_gradient()
             except CannotSplit as obstacle:
                 raise RuntimeError(
                     f"The backward pass of a split call could not be finished: {obstacle} "
                     "No gradient of the model was changed. abreast.release(model) lets it run whole."
                 ) from None
-            self._ensemble.original.write(gradients.writes)
-            self._ensemble.queue(gradients.writes)
+            ensemble.commit(gradients.writes)
 
-        for tensor, gradient in zip(inputs, gradients.values, strict=True):
+        for tensor, gradient in pairs:
             if gradient is None:
                 spare_hooks_from_none(tensor)
         if gradients.graph is None:
             return gradients.values
         inputs = [*inputs, *(seed for seed in seeds if seed is not None and seed.requires_grad)]
-        return Call(self._ensemble, self._turn, gradients.graph, inputs, is_entangled=True).attach(gradients.values)
+        outputs: list[Any] = [gradients.values[joint.leaves[0] or 0] for joint in gradients.graph.joints]
+        Call(ensemble, self._turn, gradients.graph, inputs, is_entangled=True).attach(outputs)
+        return gradients.values
 
 
 class _Replicas(torch.autograd.Function):

@@ -1,12 +1,14 @@
 """The user's model, as far as the replicas know it."""
 
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from .._batch.leaves import is_atom
+from .._batch.leaves import Mark, is_atom
 from .._errors import CannotSplit
 from .._links.gradients import Board
 from .._links.parameters import Home, SharedParameters
@@ -14,20 +16,36 @@ from .._mirror.scopes import imported_scopes, is_importable
 from .._mirror.snapshot import Snapshot
 from .._mirror.tensors import bytes_of
 from .._mirror.watch import Change, Edits, Watch
-from .._private_torch import HOOK_TABLES, BatchNorm
+from .._private_torch import HOOK_TABLES, BatchNorm, is_waiting_for_shapes
 from .._replica.messages import Load
+from .._replica.slots import Slot
 
 _LIBRARIES = ("torch", "transformers", "peft", "accelerate")
 """Their hooks are part of how a layer computes, and not someone's way of looking at the batch."""
 
 
+class Place(NamedTuple):
+    """A slot in the user's own model."""
+
+    holder: Any
+    is_item: bool
+    key: Any
+
+    @property
+    def entries(self) -> Any:
+        return self.holder if self.is_item else vars(self.holder)
+
+    def get(self) -> Any:
+        return self.entries.get(self.key, Mark.ABSENT)
+
+
 class Original:
     """A snapshot of the model with its weights in shared memory, and a watch on what has changed since."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, refuses_hooks: bool) -> None:
         self._snapshot = snapshot = Snapshot(model)
         self.tensors = snapshot.tensors
-        self.obstacle = snapshot.obstacle or self._users_hook(model)
+        self.obstacle = snapshot.obstacle or (self._users_hook(model) if refuses_hooks else None)
         self.is_current = True
         """False once the model has changed in a way that only a new snapshot can carry."""
 
@@ -35,6 +53,7 @@ class Original:
         self.memory = SharedParameters([] if self.obstacle else [self.tensors[index] for index in self._shared])
         self.weights: list[Tensor] = [] if self.obstacle else [self.tensors[index] for index in snapshot.weights]
         self._batch_norms = [obj for obj in snapshot.objects if isinstance(obj, BatchNorm)]
+        self.lazy_modules = {id(module) for module in model.modules() if is_waiting_for_shapes(module)}
         self._watch = Watch(snapshot.objects, self.tensors, self._shared)
         self._imported = Watch(imported_scopes(snapshot.objects), [], [])
 
@@ -45,7 +64,7 @@ class Original:
                 if any(_package_of(hook) not in _LIBRARIES for hook in hooks):
                     return CannotSplit(
                         f"{self._snapshot.names.of(module, 'a layer')} has a hook, which would see only one share",
-                        "Remove the hook when you are done with it, or return what it collects from forward().",
+                        "Remove it when done, return what it collects from forward(), or pass verify=False.",
                     )
         return None
 
@@ -61,6 +80,22 @@ class Original:
     def name_of_attribute(self, instance: int, name: str) -> str:
         return self._snapshot.names.of_change(self._snapshot.objects[instance], name)
 
+    def name_of_place(self, place: Place) -> str:
+        return self._snapshot.names.of_change(place.holder, place.key)
+
+    @cached_property
+    def _indices(self) -> dict[int, int]:
+        return {id(obj): index for index, obj in enumerate(self._snapshot.objects)}
+
+    def holds(self, place: Place) -> bool:
+        return id(place.holder) in self._indices
+
+    def slot_of(self, place: Place) -> Slot:
+        return Slot(self._indices[id(place.holder)], place.is_item, place.key)
+
+    def place_of(self, slot: Slot) -> Place:
+        return Place(self._snapshot.objects[slot.holder], slot.is_item, slot.key)
+
     def classes_sent_by_value(self) -> list[type]:
         return [obj for obj in self._snapshot.objects if isinstance(obj, type) and not is_importable(obj)]
 
@@ -75,37 +110,33 @@ class Original:
         local = Load(self._snapshot.for_this_process, specs, storages, self._snapshot.weights, board, rehearsal)
         return local, local._replace(recipe=self._snapshot.for_workers)
 
-    def look(self) -> tuple[Edits, dict[str, tuple[Hashable, Hashable]]]:
+    def look(self, is_slot: Callable[[Change, str], bool]) -> tuple[Edits, dict[str, tuple[Hashable, Hashable]]]:
         """What has changed since the last look: as edits for the replicas, and by name with values before and after.
 
-        A value that is no atom is represented by an object that equals no other.
+        A value that is no atom is represented by an object that equals no other. Slots are left out.
         """
         changes, imported = self._watch.changes(), self._imported.changes()
-        listed = [*changes.edited, *changes.others, *(Change(self.tensors[i]) for i in changes.edits.contents)]
-        if listed:
+        buffers = [Change(self.tensors[index]) for index in changes.edits.contents]
+        if changes.edited or changes.others or buffers:
             self._watch.accept()
         if imported.others:
             self._imported.accept()
-        if changes.others:
-            self.is_current = False
-        return changes.edits, self._by_name([*listed, *imported.others])
+        named: dict[str, tuple[Hashable, Hashable]] = {}
+        for group in (changes.edited, changes.others, buffers, imported.others):
+            for change in group:
+                name = self._snapshot.names.of_change(change.holder, change.key)
+                if not is_slot(change, name):
+                    values = change.before, change.after
+                    are_atoms = all(is_atom(value) and value is not Mark.ABSENT for value in values)
+                    named[name] = values if are_atoms else (object(), object())
+                    self.is_current &= group is not changes.others
+        return changes.edits, named
 
-    def write(self, edits: Edits) -> dict[str, tuple[Hashable, Hashable]]:
-        """Make the edits that the replicas agree on. Returns the attributes among them, as `look` does."""
-        objects = self._snapshot.objects
-        changes = [
-            Change(objects[i], key, vars(objects[i]).get(key), value) for (i, key), value in edits.attributes.items()
-        ]
+    def write(self, edits: Edits) -> None:
         self._watch.apply(edits)
-        return self._by_name(changes)
 
-    def _by_name(self, changes: list[Change]) -> dict[str, tuple[Hashable, Hashable]]:
-        return {
-            self._snapshot.names.of_change(holder, key): (before, after)
-            if is_atom(before) and is_atom(after)
-            else (object(), object())
-            for holder, key, before, after in changes
-        }
+    def unnoticed(self) -> AbstractContextManager[None]:
+        return self._watch.unnoticed()
 
 
 def _package_of(hook: Any) -> str:

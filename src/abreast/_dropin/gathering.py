@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from .._batch.leaves import is_atom
-from .._batch.tree import Branch, is_container, leaf_paths, open_branch, unflatten
+from .._batch.tree import is_container, leaf_paths, open_branch, unflatten
 from .._devices import Device, as_device
 from .._errors import users_stack_level
 from .transfers import concatenate
@@ -92,8 +92,8 @@ class _Gathering:
     def _join_containers(self, parts: Sequence[Any], path: str) -> Any:
         opened = list(map(open_branch, parts))
         branch = opened[0][1]
-        steps = _steps(branch)
-        rows = [dict(zip(_steps(other), members, strict=True)) for members, other in opened]
+        steps = branch.steps
+        rows = [dict(zip(other.steps, members, strict=True)) for members, other in opened]
         for rank, row in enumerate(rows):
             if odd := row.keys() ^ rows[0].keys():
                 step = next(step for step in (*rows[0], *row) if step in odd)
@@ -116,8 +116,3 @@ def misfit(parts: Sequence[Tensor], dim: int) -> int | None:
 
 def _kind(value: object) -> type:
     return next((kind for kind in (Tensor, Number) if isinstance(value, kind)), type(value))
-
-
-def _steps(branch: Branch) -> list[tuple[bool, Any]]:
-    """What tells a branch's members apart, in whichever order they come."""
-    return [*((True, key) for key in branch.keys), *((False, name) for name in branch.attributes)]

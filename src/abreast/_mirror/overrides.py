@@ -1,10 +1,10 @@
 """The entries in a model's own `__dict__` that divert its calls, while its class and its copies stay plain."""
 
 import copy
-import functools
 import inspect
 from collections.abc import Callable
-from types import MethodType
+from functools import partial, update_wrapper
+from types import FunctionType, MethodType
 from typing import Any, NoReturn, SupportsIndex
 
 from torch import nn
@@ -13,6 +13,18 @@ from .._private_torch import DATA_PARALLEL_COPY
 
 Handler = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
+_PLAIN = "_abreast_plain"
+
+
+def plain_function(function: FunctionType) -> Callable[..., Any] | None:
+    """If this is the function of a diverted `forward`, which a library may have kept, the one that it stands for."""
+    owner, plain = vars(function).get(_PLAIN, (None, None))
+    return plain if owner == id(function) else None  # `functools.wraps` copies the entry to its wrapper.
+
+
+def _without_model(forward: Callable[..., Any], model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return forward(*args, **kwargs)
+
 
 class Overrides:
     """Sends the calls of `model.forward` to `handler`, until `remove`."""
@@ -20,6 +32,7 @@ class Overrides:
     def __init__(self, model: nn.Module, handler: Handler) -> None:
         self.model = model
         self.handler: Handler | None = handler
+        own = vars(model).get("forward")
         self._ours: dict[str, Any] = {
             "forward": self._diverting_forward(),
             "__reduce_ex__": self._reduce,
@@ -28,6 +41,9 @@ class Overrides:
         }
         self._theirs = {name: vars(model)[name] for name in self._ours if name in vars(model)}
         vars(model).update(self._ours)
+        is_bound = isinstance(own, MethodType) and own.__self__ is model
+        plain = type(model).forward if own is None else own.__func__ if is_bound else partial(_without_model, own)
+        vars(self._ours["forward"].__func__)[_PLAIN] = id(self._ours["forward"].__func__), plain
 
     @staticmethod
     def of(model: object) -> "Overrides | None":
@@ -67,7 +83,7 @@ class Overrides:
 
         plain = self.model.forward
         if isinstance(plain, MethodType):
-            functools.update_wrapper(forward, plain.__func__)
+            update_wrapper(forward, plain.__func__)
         else:
             signature = inspect.signature(plain)
             receiver = inspect.Parameter("_model", inspect.Parameter.POSITIONAL_ONLY)

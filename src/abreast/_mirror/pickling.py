@@ -1,9 +1,11 @@
 """Pickling a model without its tensors, for another process or for a copy in this one."""
 
 import copyreg
+import importlib
 import io
 import marshal
 import pickle
+import sys
 import weakref
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -15,8 +17,10 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from .._batch.leaves import is_atom
+from .._integrations.accelerate import reduce_wrapper
 from .._private_torch import HOOK_TABLES
-from .overrides import Overrides
+from .overrides import Overrides, plain_function
+from .scopes import is_importable, is_installed
 
 
 class ByValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -44,7 +48,9 @@ class _ModelPickler(ByValuePickler):
             return self._reduce_module(obj)
         if type(obj) is weakref.ref and obj() is not None:
             return weakref.ref, (obj(),)
-        return super().reducer_override(obj)
+        if type(obj) is FunctionType and (plain := plain_function(obj)) is not None:
+            return _itself, (plain,)
+        return reduce_wrapper(obj) or super().reducer_override(obj)
 
     def _reduce_module(self, module: nn.Module) -> Any:
         is_root = module is self._root
@@ -82,6 +88,14 @@ class Surveyor(_ModelPickler):
             self._met.add(id(obj))
             self.objects.append(obj)
         return None
+
+    def reducer_override(self, obj: Any) -> Any:
+        # A closure that a library made, such as a hook, needs that library's globals and not copies of them.
+        if type(obj) is FunctionType and not is_importable(obj) and plain_function(obj) is None:
+            home = obj.__globals__.get("__name__", "")
+            if is_installed(home) and vars(sys.modules[home]) is obj.__globals__:
+                return _library_function, (obj.__code__, home), _state_of(obj), None, None, _fill_function
+        return super().reducer_override(obj)
 
 
 def _can_change(obj: object) -> bool:
@@ -122,10 +136,8 @@ class Cloner(_ModelPickler):
 
     def reducer_override(self, obj: Any) -> Any:
         # A closure may hold the model or its parts, and the copy's must hold the copy's.
-        if isinstance(obj, FunctionType):
-            cells = {index: cell.cell_contents for index, cell in enumerate(obj.__closure__ or ()) if is_set(cell)}
-            state = cells, obj.__defaults__, obj.__kwdefaults__
-            return _empty_function, (_Original(obj),), state, None, None, _fill_function
+        if isinstance(obj, FunctionType) and plain_function(obj) is None:
+            return _empty_function, (_Original(obj),), _state_of(obj), None, None, _fill_function
         return super().reducer_override(obj)
 
 
@@ -147,6 +159,20 @@ def is_set(cell: CellType) -> bool:
     except ValueError:
         return False
     return True
+
+
+def _itself(obj: Any) -> Any:
+    return obj
+
+
+def _state_of(function: FunctionType) -> tuple[dict[int, Any], Any, Any]:
+    cells = {index: cell.cell_contents for index, cell in enumerate(function.__closure__ or ()) if is_set(cell)}
+    return cells, function.__defaults__, function.__kwdefaults__
+
+
+def _library_function(code: CodeType, home: str) -> FunctionType:
+    cells = tuple(CellType() for _ in code.co_freevars)
+    return FunctionType(code, vars(importlib.import_module(home)), None, None, cells)
 
 
 def _empty_function(original: _Original) -> FunctionType:

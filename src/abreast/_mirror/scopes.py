@@ -94,7 +94,14 @@ def imported_scopes(objects: list[Any]) -> list[Any]:
     return [*map(vars, classes), *scopes_of(methods)]
 
 
+def is_installed(module: str) -> bool:
+    """Whether a module is a library's, and not the user's own."""
+    if module == "__main__" or module not in sys.modules:
+        return False
+    file = getattr(sys.modules[module], "__file__", None)
+    return module.partition(".")[0] in {"torch", *sys.stdlib_module_names} or "-packages" in str(file)
+
+
 def _is_users_import(cls: type) -> bool:
-    file = getattr(sys.modules.get(cls.__module__), "__file__", None)
-    installed = cls.__module__.partition(".")[0] in {"torch", *sys.stdlib_module_names} or "-packages" in str(file)
-    return file is not None and not installed and is_importable(cls)
+    has_file = getattr(sys.modules.get(cls.__module__), "__file__", None) is not None
+    return has_file and not is_installed(cls.__module__) and is_importable(cls)

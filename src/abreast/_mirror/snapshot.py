@@ -41,11 +41,14 @@ class Snapshot:
     be sent, `obstacle` says why, and the lists hold what was reached: enough to notice the user removing it.
     """
 
-    def __init__(self, model: nn.Module) -> None:
-        surveyor = Surveyor(model)
+    def __init__(self, model: nn.Module, keeps_hooks: bool = False) -> None:
+        """A replica's call starts inside the model's own hooks and wrappers, so by default those are left out."""
+        self._root = None if keeps_hooks else model
+        surveyor = Surveyor(self._root)
         self.objects: list[Any] = surveyor.objects
         self.tensors: list[Tensor] = surveyor.tensors
         self.obstacle: CannotSplit | None = None
+        self.is_pickled = False
         try:
             self._pickle(model, surveyor)
         except Exception as error:
@@ -55,7 +58,7 @@ class Snapshot:
                 summarize(error),
             )
         else:
-            self.obstacle = self._unusual_tensor()
+            self.is_pickled, self.obstacle = True, self._unusual_tensor()
 
     def _pickle(self, model: nn.Module, surveyor: Surveyor) -> None:
         surveyor.dump(model)
@@ -66,7 +69,7 @@ class Snapshot:
         self.objects = list(objects)
         self.for_workers = Recipe(surveyor.file.getvalue())
 
-        cloner = Cloner(model, surveyor.indices)
+        cloner = Cloner(self._root, surveyor.indices)
         cloner.dump(model)
         cloner.dump(tensor_attributes)
         cloner.stop_copying()
@@ -81,7 +84,9 @@ class Snapshot:
                 continue
             name = self.names.of(tensor, "a tensor of the model")
             if nn.parameter.is_lazy(tensor):
-                return CannotSplit(f"{name} is lazy and has no shape yet", "Later calls can be split.", passing=True)
+                return CannotSplit(
+                    f"{name} is lazy and has no shape yet", "Call the module that owns it once.", passing=True
+                )
             kind = "a lazily conjugated view" if is_ordinary(tensor) else describe(tensor)
             return CannotSplit(f"{name} is {kind}", "Workers can share only plain, dense CPU tensors.", passing=True)
         return None

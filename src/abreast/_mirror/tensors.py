@@ -21,9 +21,8 @@ def first_users(tensors: Sequence[Tensor]) -> list[int]:
 
 def dense_strides(tensor: Tensor) -> tuple[int, ...]:
     """The strides that `tensor.clone()` would have."""
-    if tensor.is_contiguous():
-        return tensor.stride()
-    return torch.empty_like(torch.empty_strided(tensor.shape, tensor.stride(), device="meta")).stride()
+    is_dense = tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)
+    return (tensor if is_dense else torch.empty_like(tensor, device="meta")).stride()
 
 
 def bytes_of(storage: UntypedStorage) -> memoryview:

@@ -9,7 +9,7 @@ import random
 from array import array
 from collections import OrderedDict, deque
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import chain, compress
 from operator import delitem, is_, not_, setitem
@@ -20,11 +20,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._batch.leaves import is_atom, is_ordinary
+from .._batch.leaves import Mark, is_atom, is_ordinary
 from .scopes import Closure, Variables, is_importable, scopes_of
 from .tensors import bytes_of, first_users, is_weight
 
-_MISSING = object()
+_MISSING = Mark.ABSENT
 _NO_STATE_IN_ATTRIBUTES = (ModuleType, FunctionType, MethodType, OrderedDict, Variables, Closure)
 _GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.BitGenerator)
 _OPAQUE = (np.ndarray, bytearray, array, Iterator, *_GENERATORS)
@@ -51,6 +51,7 @@ class Change(NamedTuple):
     """The attribute, item or variable that changed, unless `holder` changed as a whole."""
     before: Any = _MISSING
     after: Any = _MISSING
+    is_attribute: bool = False
 
 
 @dataclass
@@ -140,15 +141,16 @@ class Watch:
         entries, before = place.entries, self._saved.get(id(place.entries), {})
         if not isinstance(entries, Mapping):
             if len(entries) != len(before) or not all(map(is_, entries, before)):
-                changes.others.append(Change(place.holder))
+                changes.others.append(Change(place.holder, None, list(before), list(entries)))
             return
         keys = [key for key, value in entries.items() if before.get(key, _MISSING) is not value]
         keys += [key for key in before if key not in entries]
         if not keys and place.holder is entries and list(entries) != list(before):
             changes.others.append(Change(place.holder))
         for key in keys:
-            change = Change(place.holder, key, before.get(key, _MISSING), entries.get(key, _MISSING))
-            between_atoms = is_atom(change.before) and is_atom(change.after)
+            values = before.get(key, _MISSING), entries.get(key, _MISSING)
+            change = Change(place.holder, key, *values, is_attribute=place.instance is not None)
+            between_atoms = all(is_atom(value) and value is not _MISSING for value in values)
             if between_atoms and type(change.before) is type(change.after) and change.before == change.after:
                 continue
             if between_atoms and place.instance is not None:
@@ -157,12 +159,20 @@ class Watch:
             elif key not in ("__slotnames__", "__annotations__"):  # Python adds these to classes by itself.
                 changes.others.append(change)
 
+    @contextmanager
+    def unnoticed(self) -> Iterator[None]:
+        """References that are changed meanwhile do not count as changes, unless others are waiting to be noticed."""
+        was_unchanged = self._references_are_same()
+        yield
+        if was_unchanged:
+            self._accept_references()
+
     def apply(self, edits: Edits) -> None:
         """Make edits that were seen in another copy. They do not count as changes."""
-        for (instance, name), value in edits.attributes.items():
-            vars(self._objects[instance])[name] = value
         if edits.attributes:
-            self._accept_references()
+            with self.unnoticed():
+                for (instance, name), value in edits.attributes.items():
+                    vars(self._objects[instance])[name] = value
         for index, contents in edits.contents.items():
             # Not through `_memory`, which is known to be valid only right after `changes`.
             bytes_of(self._storages[index])[:] = self._contents[index] = contents

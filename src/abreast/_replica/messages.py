@@ -5,14 +5,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._batch.tree import Structure
+from .._batch.arguments import Share
+from .._batch.tree import Branch, Structure, leaf_paths
 from .._links.gradients import Board
 from .._links.parameters import Home
 from .._mirror.snapshot import Recipe
 from .._mirror.tensors import TensorSpec
 from .._mirror.watch import Edits
 from .._streams import Seeds
-from .mixing import Sighting
+from .slots import Slot, Withheld
+from .stage import Notes
 
 
 class Load(NamedTuple):
@@ -38,41 +40,55 @@ class Forward(NamedTuple):
     update: Update
     trainable: tuple[bool, ...]
     """For each of the model's weights, whether it requires grad."""
-    structure: Structure
-    leaves: list[Any]
-    """The share of `(args, kwargs)`."""
-    differentiable: tuple[int, ...]
-    """The leaves that require grad."""
-    pooled: bool
-    """Whether BatchNorm and losses are to be pooled."""
+    share: Share
+    slots: dict[str, Slot]
+    """Where `forward` is known to store values, by name."""
+    withheld: dict[str, Withheld]
+    """The values of those slots that the share has none for."""
+    traces_inputs: bool
+    exempt: frozenset[str] | None
+    """Unless it is `None`, BatchNorm, losses and padding are pooled, but for the calls on these lines."""
     random_seeds: Seeds | None
     """Unless it is `None`, restarts the replica's random streams."""
 
 
 class Forwarded(NamedTuple):
     structure: Structure
+    """Of the result: the output, what the slots hold now, and what was set in each mapping among the arguments.
+    It refers to the share's containers as met already."""
     leaves: list[Any]
     differentiable: list[bool]
-    writes: Edits
-    """What `forward` wrote to the model. The replica has undone it, and gets it back in an `Update` if it counts."""
+    contents: dict[int, bytes]
+    """The buffers that `forward` edited. The replica has undone that, and gets it back in an `Update` if it counts."""
     drew: tuple[bool, ...]
     """Which random streams were used, if they were seeded."""
-    could_pool: bool
-    """In a rehearsal: whether BatchNorm or a loss ran."""
-    sightings: list[Sighting]
-    """In a rehearsal: where rows may have been mixed."""
+    reached: list[bool]
+    """With `traces_inputs`: which inputs the graph leads to."""
+    notes: Notes | None
+    """In a rehearsal."""
+
+
+def result_names(structure: Structure) -> list[str]:
+    """What to call each leaf of a result."""
+    assert isinstance(structure, Branch)
+    output, slots, edits = structure.children
+    assert isinstance(slots, Branch)
+    assert isinstance(edits, Branch)
+    named = [("output", output), *zip(slots.keys, slots.children, strict=True)]
+    named += [("the argument's entry ", mapping) for mapping in edits.children]
+    return [path for name, part in named for path in leaf_paths(part, name)]
 
 
 class Backward(NamedTuple):
     update: Update
     seeds: list[Tensor | None]
     """The gradient for each output that requires grad in any replica."""
-    outputs: tuple[int, ...]
-    """Which outputs those are."""
+    outputs: tuple[int | None, ...]
+    """Which of this replica's leaves each of those is, if it has a part in it."""
     keep_graph: bool
     create_graph: bool
-    differentiable: tuple[int, ...]
-    """With `create_graph`: the seeds that require grad."""
+    differentiable: tuple[int | None, ...]
+    """With `create_graph`: the seeds that require grad, with `None` for those that this replica has no part in."""
     slot: int
     """Where on the board the weights' gradients are summed."""
 

@@ -5,20 +5,26 @@ same amount of padding. Both first reduce all their rows to one number, and this
 """
 
 import os
+import re
 import sys
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from types import FrameType
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
 
+from .._errors import is_torchs_or_ours, users_line
 from .._private_torch import Operator
 
-_TORCH = os.path.dirname(torch.__file__) + os.sep
-_HERE = os.path.dirname(__file__) + os.sep
-_POOLED = tuple(_HERE + name for name in ("losses.py", "batch_norm.py", "pool.py"))
+_POOLED = tuple(os.path.join(os.path.dirname(__file__), name) for name in ("losses.py", "batch_norm.py", "pool.py"))
+_REDUCTIONS = re.compile(
+    r"(nan)?(sum|mean|median)|a?(min|max)|aminmax|arg(min|max)|(std|var)(_mean)?|prod|logsumexp|count_nonzero|any|all"
+    r"|linalg_vector_norm|norm|dist|v?dot|trace|kthvalue|mode|.*loss.*|binary_cross_entropy.*"
+)
+"""Other operators give a single number too, but only when they happen to get a single row."""
 
 
 class Sighting(NamedTuple):
@@ -42,18 +48,23 @@ class _Origin(NamedTuple):
 class Tracker:
     def __init__(self) -> None:
         self.sightings: list[Sighting] = []
+        self.work = 0
         self._origins: weakref.WeakKeyDictionary[UntypedStorage, _Origin] = weakref.WeakKeyDictionary()
 
     def start_from(self, sources: Sequence[Tensor]) -> None:
         """Follow these arguments or random draws, which may differ from row to row."""
         self._origins.update({source.untyped_storage(): _Origin() for source in sources})
 
+    def follows(self, tensor: Tensor) -> bool:
+        return tensor.untyped_storage() in self._origins
+
     def observe(self, operator: Operator, name: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-        if operator.is_view or name.endswith("_like") or name.startswith("new_"):
+        if name.endswith("_like") or name.startswith("new_"):
             return
         known = [(x, self._origins[x.untyped_storage()]) for x in inputs if x.untyped_storage() in self._origins]
         if not known:
             return
+        self.work += sum(map(Tensor.numel, outputs))
         rows = [(x, origin) for x, origin in known if not origin.reduced_from and (x.numel() > 1 or origin.selected)]
         reduced = [(x, origin) for x, origin in known if origin.reduced_from]
         selected = next((origin.selected for _, origin in rows if origin.selected is not None), None)
@@ -67,9 +78,9 @@ class Tracker:
 
         if torch.Tag.dynamic_output_shape in operator.tags and _selects(name, inputs):
             result = _Origin(selected=_selected_length(name, inputs, outputs[0]))
-        elif rows and outputs and all(output.numel() == 1 for output in outputs[: 1 + ("loss" in name)]):
+        elif rows and outputs and outputs[0].numel() == 1 and _REDUCTIONS.fullmatch(name):
             elements = rows[0][0].numel()
-            if selected is not None or name.startswith("nll_loss"):
+            if (selected is not None and name not in ("any", "all")) or name.startswith("nll_loss"):
                 self._sight("counts", elements)
             result = _Origin(max(elements, 1), is_sum=name in ("sum", "count_nonzero"))
         elif rows:
@@ -79,12 +90,17 @@ class Tracker:
         self._origins.update({output.untyped_storage(): result for output in outputs})
 
     def _sight(self, kind: Literal["mixes", "counts"], elements: int) -> None:
-        frame = sys._getframe()
-        while frame.f_back and frame.f_code.co_filename.startswith((_TORCH, _HERE)):
-            if frame.f_code.co_filename in _POOLED:
-                return
-            frame = frame.f_back
-        self.sightings.append(Sighting(kind, f"{frame.f_code.co_filename}:{frame.f_lineno}", elements))
+        if not _is_pooled():
+            self.sightings.append(Sighting(kind, users_line(), elements))
+
+
+def _is_pooled() -> bool:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and is_torchs_or_ours(frame):
+        if frame.f_code.co_filename in _POOLED:
+            return True
+        frame = frame.f_back
+    return False
 
 
 def _selects(name: str, inputs: Sequence[Tensor]) -> bool:

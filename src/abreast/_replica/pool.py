@@ -1,6 +1,8 @@
 """Combining small tensors over the replicas, in the middle of a forward or backward pass."""
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -20,6 +22,7 @@ class Pool:
 
     def __init__(self, peers: Peers, weights_and_buffers: Sequence[Tensor]) -> None:
         self._peers = peers
+        self.rank, self.size = peers.rank, peers.size
         self._steps = 0
         self._tensors = weights_and_buffers
         self._indices: dict[int, int] = {}
@@ -33,7 +36,7 @@ class Pool:
     def gather(self, tag: str, values: NDArray[Any]) -> NDArray[Any]:
         """Every replica's values, stacked."""
         joined = self._peers.exchange(tag, values.tobytes())
-        return np.ndarray((self._peers.size, *values.shape), values.dtype, joined)
+        return np.ndarray((self.size, *values.shape), values.dtype, joined)
 
     def add_up(self, tag: str, values: NDArray[Any]) -> NDArray[Any]:
         """The sum of every replica's values, the same to the last bit in each."""
@@ -42,7 +45,7 @@ class Pool:
 
     def sum(self, kind: str, tensor: Tensor) -> Tensor:
         """The sum over all replicas, differentiable to any order."""
-        total: Tensor = _Sum.apply(tensor, self, self.next_tag(kind))  # type: ignore[no-untyped-call]
+        total: Tensor = _Sum.apply(tensor, self, self.next_tag(f"{kind} {[*tensor.shape]}"))  # type: ignore[no-untyped-call]
         return total
 
 
@@ -52,8 +55,41 @@ class _Sum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, pool: Pool, tag: str) -> Tensor:
         ctx.pool, ctx.tag = pool, tag
-        return torch.tensor(pool.add_up(tag, tensor.detach().double().numpy()), dtype=tensor.dtype)
+        exact = torch.promote_types(tensor.dtype, torch.float64) if _is_inexact(tensor) else torch.int64
+        return torch.tensor(pool.add_up(tag, tensor.detach().to(exact).numpy(force=True))).to(tensor.dtype)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         return _Sum.apply(gradient, ctx.pool, f"{ctx.tag} backward"), None, None  # type: ignore[no-untyped-call]
+
+
+def _is_inexact(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+class _Running(threading.local):
+    pool: Pool | None = None
+
+
+_running = _Running()
+
+
+@contextmanager
+def pooling_through(pool: Pool) -> Iterator[None]:
+    """Around a replica's pass."""
+    before, _running.pool = _running.pool, pool
+    try:
+        yield
+    finally:
+        _running.pool = before
+
+
+def inside_replica() -> bool:
+    """Whether this thread is running a share. A parallelized model that is called from there just runs."""
+    return _running.pool is not None
+
+
+def current_pool() -> Pool | None:
+    """That of the share which this thread is running, unless the share is the whole batch."""
+    pool = _running.pool
+    return pool if pool is not None and pool.size > 1 else None

@@ -1,45 +1,35 @@
 """A private copy of the model, which runs one share of each call forward and backward."""
 
-import threading
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import compress
-from operator import is_
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge, increment_version
 
-from .._batch.leaves import describe, is_portable
-from .._batch.tree import Structure, flatten, leaf_paths, unflatten
+from .._batch.leaves import describe, is_atom, is_portable
+from .._batch.tree import Structure, already_met, flatten
 from .._errors import USE_A_SUBMODULE, CannotSplit
+from .._integrations.transformers import register_outputs
 from .._links.gradients import GradientSum
 from .._links.parameters import Home
 from .._links.peers import Peers
 from .._mirror.names import Names
 from .._mirror.tensors import storage_from
-from .._mirror.watch import Changes, Edits, Watch
+from .._mirror.watch import Change, Changes, Edits, Watch
 from .._private_torch import run_backward, versions
 from .._streams import restart, used_since_restart
-from .messages import Backward, Backwarded, Forward, Forwarded, Load, Update
-from .pool import Pool
-from .pooling import Pooling
-from .stage import Stage, edits_argument, edits_parameter, prepared, uses_foreign_gradient
+from .handling import OwnShare, own_copies
+from .messages import Backward, Backwarded, Forward, Forwarded, Load, Update, result_names
+from .pool import Pool, pooling_through
+from .pooling import Pooling, keep_fast_paths
+from .slots import Slots, fits_a_slot, new_slots, refuse_unreadable
+from .stage import Stage, edits_parameter, prepared, uses_foreign_gradient
 
 _CACHED_SUMS = 16
-
-
-class _Running(threading.local):
-    replica = False
-
-
-_running = _Running()
-
-
-def inside_replica() -> bool:
-    """Whether this thread is running a share. A parallelized model that is called from there just runs."""
-    return _running.replica
 
 
 class Tape(NamedTuple):
@@ -49,7 +39,11 @@ class Tape(NamedTuple):
     inputs: list[Tensor]
     """The leaves of the graph, besides the weights."""
     trainable: tuple[bool, ...]
-    pool: Pool | None
+    pool: Pool
+    exempt: frozenset[str] | None
+    slots: Slots
+    stored: dict[str, Any] | None
+    """What the pass left in its slots, if it had any, for a checkpointed layer to find there again."""
 
 
 class Replica:
@@ -65,6 +59,9 @@ class Replica:
                 data = [prepared(tensor, load.rehearsal, i, i in shared) for i, tensor in enumerate(data)]
             self.tensors = [spec.wrap(tensor) for spec, tensor in zip(load.specs, data, strict=True)]
             self._model, self._objects = load.recipe.build(self.tensors)
+        modules = list(self._model.modules())
+        register_outputs(modules)
+        keep_fast_paths(modules)
 
         self._weights = [self.tensors[index] for index in load.weights]
         self._shared = [self.tensors[index] for index in sorted(shared)]
@@ -72,7 +69,7 @@ class Replica:
         self._foreign = [self.tensors[index] for index in foreign if load.specs[index].requires_grad]
         self._trainable = tuple(weight.requires_grad for weight in self._weights)
         self._watch = Watch(self._objects, self.tensors, shared)
-        self._stage = None if load.rehearsal is None else Stage(load.rehearsal, self._shared, self.tensors)
+        self.stage = None if load.rehearsal is None else Stage(load.rehearsal, self._shared, self.tensors)
         self._board = load.board
         self._sums: dict[tuple[tuple[bool, ...], int], GradientSum] = {}
 
@@ -85,43 +82,40 @@ class Replica:
 
     def forward(self, request: Forward, peers: Peers) -> tuple[Forwarded, Tape]:
         self._catch_up(request.update, request.trainable)
-        leaves, inputs = _own_copies(request.leaves, request.differentiable)
-        arguments = unflatten(leaves, request.structure)
-        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        pool = Pool(peers, self.tensors) if request.pooled else None
+        share, pool, slots = OwnShare(request.share), Pool(peers, self.tensors), Slots(self._objects, request.slots)
+        given = {name: slots.unreadable(name, value) for name, value in request.withheld.items()} | share.state
         if request.random_seeds is not None:
             restart(request.random_seeds)
 
-        argument_versions, weight_versions = versions(tensors), versions(self._shared)
+        weight_versions = versions(self._shared)
         try:
-            with self._running(pool, tensors):
-                output = self._model.forward(*arguments[0], **arguments[1])
+            with slots.holding(given), self._running(pool, request.exempt, share):
+                output = self._model.forward(*share.args, **share.kwargs)
         finally:
             changes = self._watch.changes()
             self._watch.undo(changes)
             filled_gradients = any(gradient is not None for gradient in _take_gradients(self._weights))
         if filled_gradients or versions(self._shared) != weight_versions:
             raise edits_parameter()
-        leaves_now, structure_now = flatten(arguments)
-        same_arguments = structure_now == request.structure and all(map(is_, leaves_now, leaves))
-        if not same_arguments or versions(tensors) != argument_versions:
-            raise edits_argument()
-        self._refuse_other_writes(changes)
+        result = output, slots.written(given, share.edited_state()), share.take_edits()
+        if writes := [*changes.edited, *changes.others]:
+            culprit = next((change for change in writes if not fits_a_slot(change)), writes[0])
+            raise new_slots(writes, self._objects, self._name_of(culprit))
 
-        results, structure = flatten(output)
-        _refuse_unusual_outputs(results, structure)
-        roots = _edges(results)
-        stage = self._stage
+        leaves, structure = flatten(result, met=already_met(share.containers))
+        _refuse_unusual_results(leaves, structure)
+        roots = _edges(leaves)
         reply = Forwarded(
             structure,
-            [result.detach() if isinstance(result, Tensor) else result for result in results],
+            [leaf.detach() if isinstance(leaf, Tensor) else leaf for leaf in leaves],
             [root is not None for root in roots],
-            changes.edits,
+            changes.edits.contents,
             drew=() if request.random_seeds is None else used_since_restart(request.random_seeds),
-            could_pool=stage is not None and stage.could_pool,
-            sightings=stage.tracker.sightings if stage and stage.tracker else [],
+            reached=_reached(roots, share.inputs) if request.traces_inputs else [],
+            notes=None if self.stage is None else self.stage.notes(),
         )
-        return reply, Tape(roots, inputs, request.trainable, pool)
+        stored = {name: value for name, value in slots.after.items() if not is_atom(value)} if given else None
+        return reply, Tape(roots, share.inputs, request.trainable, pool, request.exempt, slots, stored)
 
     def backward(self, tape: Tape, request: Backward, peers: Peers) -> tuple[Backwarded, Tape | None]:
         """With `create_graph`, also returns the tape from the old inputs and the seeds to the gradients."""
@@ -129,21 +123,23 @@ class Replica:
         weights = [weight for weight in self._weights if weight.requires_grad]
         # A graph of the gradients keeps its seeds, whose memory the next message would overwrite.
         seeds, seed_inputs = (
-            _own_copies(request.seeds, request.differentiable) if request.create_graph else (request.seeds, [])
+            own_copies(request.seeds, request.differentiable) if request.create_graph else (request.seeds, [])
         )
         leaves = [*weights, *tape.inputs]
         try:
-            with self._running(tape.pool):
+            with tape.slots.holding(tape.stored or {}), self._running(tape.pool, tape.exempt):
                 gradients = _differentiate(tape, request, seeds, leaves)
         finally:
             _take_gradients(leaves)  # Those of a pass that failed halfway.
             lost = _take_gradients(self._foreign)
-            # Layers that are run again for checkpointing update their buffers again, as in the plain model.
-            changes = self._watch.changes() if self._stage else Changes(Edits(contents=self._watch.changed_contents()))
+            # Layers that are run again for checkpointing write again, as in the plain model.
+            may_write = self.stage is not None or tape.stored is not None
+            changes = self._watch.changes() if may_write else Changes(Edits(contents=self._watch.changed_contents()))
             self._watch.undo(changes)
         if any(gradient is not None for gradient in lost):
             raise uses_foreign_gradient()
-        self._refuse_other_writes(changes)
+        if changes.others:
+            raise CannotSplit(f"the backward pass writes to {self._name_of(changes.others[0])}", USE_A_SUBMODULE)
         if not request.keep_graph:
             tape.roots.clear()  # A long graph takes a while to free, which the faster replica can spare now.
 
@@ -157,7 +153,7 @@ class Replica:
             return Backwarded(summed, sparse, of_inputs, [], changes.edits), None
         new_roots = _edges(gradients)
         reply = Backwarded(summed, sparse, of_inputs, [root is not None for root in new_roots], changes.edits)
-        return reply, Tape(new_roots, [*tape.inputs, *seed_inputs], tape.trainable, tape.pool)
+        return reply, tape._replace(roots=new_roots, inputs=[*tape.inputs, *seed_inputs])
 
     def _catch_up(self, update: Update, trainable: tuple[bool, ...]) -> None:
         self._watch.apply(update.edits)
@@ -170,22 +166,20 @@ class Replica:
             self._trainable = trainable
 
     @contextmanager
-    def _running(self, pool: Pool | None, arguments: Sequence[Tensor] | None = None) -> Iterator[None]:
+    def _running(self, pool: Pool, exempt: frozenset[str] | None, share: OwnShare | None = None) -> Iterator[None]:
         with ExitStack() as modes:
-            modes.callback(setattr, _running, "replica", _running.replica)
-            _running.replica = True
+            modes.enter_context(pooling_through(pool))
             # Autocast would keep its casts of our weights for a later call, whatever has happened to the weights.
             modes.callback(torch.clear_autocast_cache)
-            if self._stage is not None:
-                modes.enter_context(self._stage.running(arguments))
-            if pool is not None:
-                modes.enter_context(Pooling(pool))
+            lines: Counter[str] | None = None
+            if self.stage is not None:
+                lines = modes.enter_context(self.stage.running(*((share.tensors, share.fixed) if share else ())))
+            if exempt is not None:
+                modes.enter_context(Pooling(pool, exempt, lines))
             yield
 
-    def _refuse_other_writes(self, changes: Changes) -> None:
-        if changes.others:
-            name = Names(self._objects).of_change(changes.others[0].holder, changes.others[0].key)
-            raise CannotSplit(f"forward() writes to {name}", USE_A_SUBMODULE)
+    def _name_of(self, change: Change) -> str:
+        return Names(self._objects).of_change(change.holder, change.key)
 
 
 def _differentiate(
@@ -193,7 +187,7 @@ def _differentiate(
 ) -> Sequence[Tensor | None]:
     roots, seeds_used = [], []
     for output, seed in zip(request.outputs, seeds, strict=True):
-        if (root := tape.roots[output]) is not None and seed is not None:
+        if output is not None and (root := tape.roots[output]) is not None and seed is not None:
             roots.append(root)
             seeds_used.append(seed)
     if not roots or not leaves:
@@ -203,16 +197,6 @@ def _differentiate(
     # Into `.grad`, since reentrant checkpointing delivers gradients in no other way.
     run_backward(roots, seeds_used, request.keep_graph)
     return _take_gradients(leaves)
-
-
-def _own_copies(values: Sequence[Any], differentiable: Sequence[int]) -> tuple[list[Any], list[Tensor]]:
-    """Copies of tensors that are the user's or lie in a buffer that is reused, and the leaves to differentiate for."""
-    values = list(values)
-    with torch.inference_mode(False):  # Turns grad mode on, and gives the copies version counters.
-        for index in differentiable:
-            values[index] = values[index].detach().requires_grad_()
-        inputs = [values[index] for index in differentiable]
-        return [value.clone() if isinstance(value, Tensor) else value for value in values], inputs
 
 
 def _take_gradients(leaves: Sequence[Tensor]) -> list[Tensor | None]:
@@ -229,10 +213,22 @@ def _edges(values: Sequence[Any]) -> list[GradientEdge | None]:
         return [get_gradient_edge(v) if isinstance(v, Tensor) and v.requires_grad else None for v in values]
 
 
-def _refuse_unusual_outputs(results: list[Any], structure: Structure) -> None:
-    for index, result in enumerate(results):
-        if not is_portable(result):
+def _reached(roots: Sequence[GradientEdge | None], inputs: Sequence[Tensor]) -> list[bool]:
+    """Which inputs the graph leads to."""
+    unvisited = [root.node for root in roots if root is not None]
+    nodes = set(unvisited)
+    while unvisited:
+        found = {node for node, _ in unvisited.pop().next_functions if node is not None} - nodes
+        nodes |= found
+        unvisited += found
+    return [edge is not None and edge.node in nodes for edge in _edges(inputs)]
+
+
+def _refuse_unusual_results(leaves: list[Any], structure: Structure) -> None:
+    refuse_unreadable(leaves)
+    for index, leaf in enumerate(leaves):
+        if not is_portable(leaf):
             raise CannotSplit(
-                f"{leaf_paths(structure, 'output')[index]} is {describe(result)}",
+                f"{result_names(structure)[index]} is {describe(leaf)}",
                 "Return dense tensors, numbers and containers of them, and convert them outside the model.",
             )

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from .._errors import CannotSplit, WorkerError, not_rebuilt, summarize
+from .._errors import CannotSplit, Unsuitable, WorkerError, not_rebuilt, summarize
 from .._links.gradients import Board
 from .._links.peers import Peers
 from .._machine import threads
@@ -237,10 +237,14 @@ def _died(worker: WorkerProcess) -> WorkerError:
     return WorkerError(f"replica {worker.rank} (pid {worker.pid}) {worker.how_it_ended()}. {_WHAT_NOW}")
 
 
+class DifferentPaths(Unsuitable):
+    pass
+
+
 def _different_paths() -> CannotSplit:
-    return CannotSplit(
-        "the replicas did not reach the same BatchNorm layers and losses in the same order",
-        "Avoid calling those once for each row, or only for some rows or random draws.",
+    return DifferentPaths(
+        "the replicas did not reach the same BatchNorm layers, losses and pooled steps in the same order",
+        "Avoid calling those only for some rows or random draws.",
         passing=True,
     )
 

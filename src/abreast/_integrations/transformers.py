@@ -1,0 +1,32 @@
+"""How transformers collects hidden states and attentions, and what its tokenizers return."""
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+_HOOKS_INSTALLED = "_output_capturing_hooks_installed"
+
+
+def is_encoding(value: object) -> bool:
+    """One row's record in a `BatchEncoding`."""
+    return (type(value).__module__, type(value).__name__) == ("tokenizers", "Encoding")
+
+
+def register_outputs(modules: Iterable[Any]) -> None:
+    """Enter unpickled models in a table that only `__init__` fills. Without it, they return no hidden states."""
+    library: Any = sys.modules.get("transformers.modeling_utils")
+    if (registry := getattr(library, "_CAN_RECORD_REGISTRY", None)) is not None:
+        for model in modules:
+            if isinstance(model, library.PreTrainedModel):
+                dict.setdefault(registry, str(type(model)), model._can_record_outputs)
+
+
+def install_hooks(writes: Iterable[tuple[Any, Any]]) -> bool:
+    """If a replica's `forward` has hooked its layers to collect their outputs, do that to the real model.
+
+    `writes` are the objects that it wrote to, each with the attribute. Returns whether there was anything to do.
+    """
+    models = [model for model, name in writes if name == _HOOKS_INSTALLED and not getattr(model, name, False)]
+    for model in sorted(models, key=lambda model: -len(list(model.modules()))):  # A model hooks those inside it too.
+        sys.modules["transformers.utils.output_capturing"].maybe_install_capturing_hooks(model)
+    return bool(models)

@@ -1,0 +1,38 @@
+"""A deep copy of a model, for trying something out."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .pickling import Loader
+from .snapshot import Snapshot
+
+
+def private_copy(model: nn.Module) -> nn.Module:
+    """Unlike `copy.deepcopy`, it takes lazy buffers and non-leaf tensors, and leads closures to the copy.
+
+    Raises `CannotSplit` if the model cannot be pickled.
+    """
+    snapshot = Snapshot(model, keeps_hooks=True)
+    if not snapshot.is_pickled:
+        assert snapshot.obstacle is not None
+        raise snapshot.obstacle
+    recipe, memo = snapshot.for_this_process, dict[int, Any]()
+    with torch.inference_mode(False):
+        tensors = [_copy_of(tensor, memo) for tensor in snapshot.tensors]
+    duplicate: nn.Module = Loader(recipe.pickled, tensors, recipe.kept).load()
+    return duplicate
+
+
+def _copy_of(tensor: Tensor, memo: dict[int, Any]) -> Tensor:
+    if nn.parameter.is_lazy(tensor):
+        lazy: Any = type(tensor)
+        duplicate: Tensor = lazy(tensor.requires_grad, tensor.device, tensor.dtype)
+        return duplicate
+    data = copy.deepcopy(tensor.detach(), memo)  # Which keeps views of one storage together.
+    vars(data).update(vars(tensor))
+    if isinstance(tensor, nn.Parameter):
+        data.__class__ = type(tensor)
+    return data.requires_grad_(tensor.requires_grad and tensor.is_leaf)

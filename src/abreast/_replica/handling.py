@@ -1,0 +1,72 @@
+"""A replica's own copy of its share, and what `forward` does to it."""
+
+from collections.abc import Sequence
+from operator import is_
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._batch.arguments import Share
+from .._batch.leaves import Mark
+from .._batch.tree import flatten, unflatten
+from .._private_torch import versions
+from .stage import edits_argument
+
+
+class OwnShare:
+    def __init__(self, share: Share) -> None:
+        self._share = share
+        self._leaves, self.inputs = own_copies(share.leaves, share.inputs)
+        met: list[Any] = []
+        self._value = unflatten(self._leaves, share.structure, met)
+        self.args, self.kwargs, self.state = self._value
+        self.containers = [met[number] for number in share.containers]
+        self.tensors = [leaf for leaf in self._leaves if isinstance(leaf, Tensor)]
+        self._editable = {name: value for name, value in self.state.items() if isinstance(value, Tensor)}
+        self.fixed = [x for x in self.tensors if all(x is not value for value in self._editable.values())]
+        """The tensors that `forward` must not edit in place: all but those that are a slot's value."""
+        self._versions = versions(self.fixed), versions([*self._editable.values()])
+        self._entries = {number: dict(it) for number, it in enumerate(self.containers) if isinstance(it, dict)}
+
+    def edited_state(self) -> set[str]:
+        now = versions([*self._editable.values()])
+        return {name for name, a, b in zip(self._editable, now, self._versions[1], strict=True) if a != b}
+
+    def take_edits(self) -> dict[int, dict[Any, Any]]:
+        """Undo and return what `forward` has set or removed in each mapping. Any other edit raises `CannotSplit`."""
+        edits = {}
+        for number, before in self._entries.items():
+            mapping = self.containers[number]
+            changed = {key: Mark.ABSENT for key in before if key not in mapping}
+            changed |= {key: value for key, value in mapping.items() if before.get(key, Mark.ABSENT) is not value}
+            if changed:
+                edits[number] = changed
+                mapping.clear()
+                mapping.update(before)
+        leaves, structure = flatten(self._value)
+        arrays = [(a, b) for a, b in zip(self._leaves, self._share.leaves, strict=True) if isinstance(a, np.ndarray)]
+        if (
+            structure != self._share.structure
+            or not all(map(is_, leaves, self._leaves))
+            or versions(self.fixed) != self._versions[0]
+            or any(ours.tobytes() != given.tobytes() for ours, given in arrays)
+        ):
+            raise edits_argument()
+        return edits
+
+
+def own_copies(values: Sequence[Any], differentiable: Sequence[int | None]) -> tuple[list[Any], list[Tensor]]:
+    """Copies of tensors that are the user's or lie in a buffer that is reused, and the leaves to differentiate for."""
+    values = list(values)
+    with torch.inference_mode(False):  # Turns grad mode on, and gives the copies version counters.
+        inputs = [(torch.empty(0) if i is None else values[i].detach()).requires_grad_() for i in differentiable]
+        for index, leaf in zip(differentiable, inputs, strict=True):
+            if index is not None:
+                values[index] = leaf
+        return [_copy(value) for value in values], inputs
+
+
+def _copy(value: Any) -> Any:
+    return value.clone() if isinstance(value, Tensor) else value.copy("K") if isinstance(value, np.ndarray) else value

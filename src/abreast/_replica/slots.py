@@ -1,0 +1,155 @@
+"""The places on a model in which `forward` stores values, such as a KL term or a counter.
+
+To a replica they are further arguments and outputs: it is given their values with a call, reports them afterwards, and
+keeps nothing. A stored tensor is usually never read again, so it is not sent until `forward` is found to read it.
+"""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from operator import is_
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from .._batch.leaves import Mark, is_atom, is_portable
+from .._batch.tree import Structure, flatten, unflatten
+from .._errors import USE_A_SUBMODULE, CannotSplit, Restart
+from .._mirror.watch import Change
+
+
+class Slot(NamedTuple):
+    holder: int
+    """The index of one of the snapshot's objects."""
+    is_item: bool
+    key: Any
+    """`None` for all of a list."""
+
+    def entries(self, objects: Sequence[Any]) -> Any:
+        return objects[self.holder] if self.is_item else vars(objects[self.holder])
+
+
+class Withheld(NamedTuple):
+    """A value without its tensors."""
+
+    structure: Structure
+    leaves: list[Any]
+    """With `Mark.ABSENT` for each tensor."""
+
+
+class NewSlots(Restart):
+    """`forward` has written to places that it was not known to."""
+
+    slots: list[Slot]
+    is_portable: bool
+    """Whether all that it wrote could be sent to the caller."""
+
+
+class SlotIsRead(Restart):
+    name: str
+
+
+def new_slots(changes: Sequence[Change], objects: Sequence[Any], name: str) -> CannotSplit:
+    """The error for writes outside the known slots. `name` is that of the most troublesome one."""
+    indices = {id(obj): index for index, obj in enumerate(objects)}
+    error = NewSlots(f"forward() writes to {name}", USE_A_SUBMODULE)
+    error.is_portable = all(map(fits_a_slot, changes))
+    error.slots = [Slot(indices[id(c.holder)], not c.is_attribute, c.key) for c in changes if id(c.holder) in indices]
+    return error
+
+
+def fits_a_slot(change: Change) -> bool:
+    if change.holder is None or isinstance(change.holder, type):
+        return False
+    if change.key is None:
+        return type(change.holder) is list and is_storable(change.after[len(change.before) :])
+    return is_atom(change.key) and is_storable((change.before, change.after))
+
+
+def is_storable(value: object) -> bool:
+    return all(is_portable(leaf) and not isinstance(leaf, nn.Parameter) for leaf in flatten(value)[0])
+
+
+class Slots:
+    """A call's slots in one replica."""
+
+    def __init__(self, objects: Sequence[Any], slots: Mapping[str, Slot]) -> None:
+        self._places = {name: (slot.entries(objects), slot.key) for name, slot in slots.items()}
+        self._read: list[str] = []
+        self.after: dict[str, Any] = {}
+        """The values at the end of the last `holding`."""
+
+    def unreadable(self, name: str, withheld: Withheld) -> Any:
+        leaves = [_Unreadable(name, self._read) if leaf is Mark.ABSENT else leaf for leaf in withheld.leaves]
+        return unflatten(leaves, withheld.structure)
+
+    @contextmanager
+    def holding(self, values: Mapping[str, Any]) -> Iterator[None]:
+        """Put `values` in their slots, and afterwards put back what was there."""
+        places = {name: place for name, place in self._places.items() if name in values}
+        resting = {name: _get(*place) for name, place in places.items()}
+        for name, place in places.items():
+            if place[1] is not None:
+                put(*place, values[name])
+        try:
+            yield
+        finally:
+            self.after = {name: _get(*place) for name, place in places.items()}
+            for name, place in places.items():
+                put(*place, resting[name])
+            if self._read:  # Even if `forward` has caught the error.
+                _Unreadable(self._read[0], []).refuse()
+
+    def written(self, given: Mapping[str, Any], edited: Collection[str]) -> dict[str, Any]:
+        """What has become of the `given` values. For a list: whether it has kept its items, and the new ones."""
+        written: dict[str, Any] = {}
+        for name, value in self.after.items():
+            entries, key = self._places[name]
+            if key is None:
+                is_kept = len(value) >= len(entries) and all(map(is_, value, entries))
+                written[name] = is_kept, value[len(entries) if is_kept else 0 :]
+            else:
+                is_unchanged = value is given[name] and name not in edited and not is_atom(value)
+                written[name] = Mark.UNCHANGED if is_unchanged else value
+        return written
+
+
+def refuse_unreadable(leaves: Collection[Any]) -> None:
+    for leaf in leaves:
+        if isinstance(leaf, _Unreadable):
+            leaf.refuse()
+
+
+def _get(entries: Any, key: Any) -> Any:
+    return list(entries) if key is None else entries.get(key, Mark.ABSENT)
+
+
+def put(entries: Any, key: Any, value: Any) -> None:
+    if key is None:
+        entries[:] = value
+    elif value is Mark.ABSENT:
+        entries.pop(key, None)
+    else:
+        entries[key] = value
+
+
+class _Unreadable(Tensor):
+    """Stands for a withheld tensor. It passes for one, until anything is done with it."""
+
+    slot: tuple[str, list[str]]
+
+    def __new__(cls, name: str, read: list[str]) -> "_Unreadable":
+        tensor = torch.empty(0).as_subclass(cls)
+        tensor.slot = name, read
+        return tensor
+
+    def refuse(self) -> NoReturn:
+        name, read = self.slot
+        read.append(name)
+        error = SlotIsRead(f"forward() reads {name}, which an earlier call has stored", USE_A_SUBMODULE)
+        error.name = name
+        raise error from None
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
+        next(leaf for leaf in flatten((args, kwargs))[0] if isinstance(leaf, cls)).refuse()
