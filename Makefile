@@ -11,8 +11,8 @@ test: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest
-	$(BIN)/pytest --simulated tests/dropin
+	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses 2 --simulated tests/dropin
 
 # For example: make bench OPTIONS="--cores 8 --parts training"
 bench: $(READY)

@@ -7,7 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 from statistics import geometric_mean, median
 
-from .measures import Ratio, Rounds, launch_times, memory, rehearsal_cost, step_times
+from .measures import Ratio, Rounds, launch_times, memory, rehearsal_cost, report_of, step_times
 
 WORKLOADS = ["mlp", "resnet20", "lstm", "transformer", "gru-loop"]
 PEERS = ["DDP", "plain", "DDP + allocator", "plain + allocator", "limit"]
@@ -119,6 +119,38 @@ def launch(options: argparse.Namespace) -> list[Target]:
     return [("launch time against DDP by torchrun", ratios["DDP by torchrun"].median, "at most", 1.0)]
 
 
+def soak(options: argparse.Namespace) -> list[Target]:
+    report = report_of("soak", str(options.cores))
+    rows = [[f"{step:,}", f"{size / 1e6:.0f}", str(descriptors)] for step, size, descriptors in report["samples"]]
+    print_table("Soak: all processes together", ["step", "PSS, MB", "descriptors"], rows)
+    _, sizes, descriptors = zip(*report["samples"], strict=True)
+    print(
+        f"\n{len(report['notices'])} workers were killed. The slowest WorkerError took {max(report['notices']):.3f} s."
+    )
+    return [
+        ("soak: memory, last sample against first", sizes[-1] / sizes[0], "at most", 1.05),
+        ("soak: descriptors, most against first", max(descriptors) / descriptors[0], "at most", 1.0),
+        ("soak: seconds to notice a dead worker", max(report["notices"]), "at most", 2.0),
+    ]
+
+
+def scaling(options: argparse.Namespace) -> list[Target]:
+    rows, growths = [], []
+    for workload in ("usual", "10x-parameters", "10x-tensors", "10x-batch"):
+        times = step_times(["abreast", "plain + allocator"], workload, options.cores, max(2, options.rounds // 3))
+        ours, plain = (memory(name, workload, options.cores).peak for name in times)
+        slowness = Ratio.of(*times.values())
+        growths.append((slowness.median, ours / plain))
+        rows.append([workload, f"{median(times['abreast']) * 1e3:.0f}", str(slowness), f"{ours / 1e6:.0f}"])
+        rows[-1].append(f"{ours / plain:.2f}")
+    print_table("Ten times the job", ["job", "ms", "time against plain", "peak, MB", "memory against plain"], rows)
+    worst = [max(larger) / usual for usual, *larger in zip(*growths, strict=True)]
+    return [
+        ("growth of time against the plain model's, worst case", worst[0], "at most", 1.1),
+        ("growth of memory against the plain model's, worst case", worst[1], "at most", 1.1),
+    ]
+
+
 PARTS = {
     "training": training,
     "inference": inference,
@@ -127,6 +159,8 @@ PARTS = {
     "rehearsals": rehearsals,
     "memory": memory_use,
     "launch": launch,
+    "soak": soak,
+    "scaling": scaling,
 }
 
 
@@ -155,7 +189,7 @@ def main() -> None:
             measure,
             f"{figure:.2f}",
             f"{side} {bound:.2f}",
-            "met" if (figure >= bound) == (side == "at least") else "MISSED",
+            "met" if (figure >= bound if side == "at least" else figure <= bound) else "MISSED",
         ]
         for part in options.parts
         for measure, figure, side, bound in PARTS[part](options)

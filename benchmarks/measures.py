@@ -8,7 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
@@ -97,8 +97,13 @@ class RehearsalCost(NamedTuple):
 
 
 def rehearsal_cost(workload: str, changing: str, cores: int) -> RehearsalCost:
-    command = [sys.executable, "-m", "benchmarks.rehearser", workload, changing, str(cores)]
+    return RehearsalCost(*report_of("rehearser", workload, changing, str(cores)))
+
+
+def report_of(module: str, *arguments: str) -> Any:
+    """What one of this package's programs prints as JSON."""
+    command = [sys.executable, "-m", f"benchmarks.{module}", *arguments]
     output = subprocess.run(
         command, cwd=Path(__file__).parents[1], stdout=subprocess.PIPE, check=True, timeout=PATIENCE
     )
-    return RehearsalCost(*json.loads(output.stdout))
+    return json.loads(output.stdout)

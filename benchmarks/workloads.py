@@ -96,5 +96,9 @@ WORKLOADS = {
     "gru-loop": Workload(GruLoop, lambda: features(256, 100, 64)),
     "tiny": Workload(lambda: mlp(8, 16, 10), lambda: features(64, 8)),
     "tiny-deep": Workload(lambda: mlp(8, *[16] * 49, 10), lambda: features(64, 8)),
+    "usual": Workload(lambda: mlp(*[256] * 21, 10), lambda: features(512, 256)),
+    "10x-parameters": Workload(lambda: mlp(*[810] * 21, 10), lambda: features(512, 810)),
+    "10x-tensors": Workload(lambda: mlp(*[81] * 210, 10), lambda: features(512, 81)),
+    "10x-batch": Workload(lambda: mlp(*[256] * 21, 10), lambda: features(5120, 256)),
     "mlp-25m": Workload(lambda: mlp(2048, 4096, 4096, 10), lambda: features(256, 2048)),
 }

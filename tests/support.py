@@ -129,7 +129,7 @@ class Twins:
         found = action(self.model)
         after = self.status
         if split:
-            assert after.split_calls > before.split_calls
+            assert after.split_calls > before.split_calls, after.last_reason
             assert after.whole_calls == before.whole_calls
             assert len(after.last_shares) > 1
         else:

@@ -1,5 +1,4 @@
 import gc
-import os
 
 import pytest
 import torch
@@ -70,12 +69,6 @@ def test_a_model_that_the_user_shares_with_other_processes_stays_shared():
     assert_split_like_plain(model, lopsided(6, 4))
     assert model[0].weight.is_shared()
     assert model[0].weight.data_ptr() == address
-
-
-def test_without_memory_files_a_temporary_file_serves(monkeypatch):
-    monkeypatch.delattr(os, "memfd_create")
-    assert "memfd" not in os.readlink(f"/proc/self/fd/{(kept := segment.Segment()).descriptor}"), kept
-    assert_split_like_plain(mlp(), lopsided(6, 4))
 
 
 def test_more_memory_than_the_machine_has_is_refused_at_once():

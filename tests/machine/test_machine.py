@@ -4,8 +4,22 @@ import pytest
 import torch
 
 import abreast
-from abreast._machine import cores, threads
+from abreast._machine import cgroups, cores, threads
 from tests.support import mlp, run_script
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text + "\n")
+
+
+def test_memory_limits_are_read_from_both_cgroup_versions(tmp_path):
+    unified = {"a/memory.max": "max", "memory.max": "900", "memory.current": "700", "memory.stat": "inactive_file 50"}
+    separate = {"limit_in_bytes": "500", "usage_in_bytes": "400", "stat": "active_file 1\ntotal_active_file 20"}
+    write(tmp_path, {"membership": "4:memory:/b\n0::/a"} | unified)
+    write(tmp_path, {f"memory/b/memory.{name}": text for name, text in separate.items()})
+    assert list(cgroups.memory_headrooms(tmp_path / "membership", tmp_path)) == [120, 250]
 
 
 @pytest.mark.parametrize(
@@ -18,10 +32,8 @@ from tests.support import mlp, run_script
     ],
 )
 def test_quotas_are_read_from_both_cgroup_versions(tmp_path, membership, files, quotas):
-    for name, text in {"membership": membership, **files}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    assert list(cores.cpu_quotas(tmp_path / "membership", tmp_path)) == quotas
+    write(tmp_path, {"membership": membership, **files})
+    assert list(cgroups.cpu_quotas(tmp_path / "membership", tmp_path)) == quotas
 
 
 @pytest.mark.parametrize(("allowed", "quotas", "expected"), [({0, 2, 5}, [], 3), (range(64), [8, 1.5], 2)])

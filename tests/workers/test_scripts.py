@@ -1,13 +1,11 @@
 """Real scripts, in processes of their own."""
 
-import os
-import signal
 import subprocess
 import sys
 
 import pytest
 
-from tests.support import is_running, run_script, start_script, wait_until
+from tests.support import is_running, run_script, wait_until
 
 PRELUDE = """
 import copy, dataclasses, os, time, warnings
@@ -70,44 +68,6 @@ torch.testing.assert_close(model.append(found.Net(4, 2))(x), model[1](model[0](x
 print(abreast.status(model).split_calls)
 """
     assert run_script(tmp_path, PRELUDE + source) == "1\n"
-
-
-STUCK = (
-    PRELUDE
-    + """
-CALLER = os.getpid()
-
-class Net(torch.nn.Linear):
-    def forward(self, x):
-        if x.isnan().any() and os.getpid() != CALLER:
-            print(os.getpid())
-            sum(range(10**15))  # Holds the GIL for good.
-        return super().forward(x)
-
-model = abreast.parallelize(Net(4, 2), 2)
-model(torch.randn(6, 4))
-try:
-    model(torch.full((6, 4), torch.nan))
-except KeyboardInterrupt:
-    model(torch.randn(6, 4))
-    print(abreast.status(model).split_calls)
-"""
-)
-
-
-def test_a_busy_worker_does_not_outlive_a_killed_caller(tmp_path):
-    with start_script(tmp_path, STUCK) as caller:
-        worker = int(caller.stdout.readline())
-        caller.kill()
-        wait_until(lambda: not is_running(worker))
-
-
-def test_ctrl_c_frees_the_caller_from_a_stuck_worker_and_the_next_call_works(tmp_path):
-    with start_script(tmp_path, STUCK, process_group=0) as caller:
-        worker = int(caller.stdout.readline())
-        os.killpg(caller.pid, signal.SIGINT)
-        assert caller.communicate(timeout=120) == ("2\n", "")
-    assert not is_running(worker)
 
 
 @pytest.mark.parametrize("ending", ["pass", "os._exit(0)"])

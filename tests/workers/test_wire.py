@@ -14,7 +14,7 @@ class GaveUp(Exception):
     pass
 
 
-def give_up(ticks):
+def give_up():
     raise GaveUp
 
 

@@ -10,6 +10,7 @@ from torch import nn
 from .._batch.dims import AUTO, Dims, check_dims
 from .._devices import Devices, resolve
 from .._machine.allocator import keep_freed_memory
+from .._machine.system import require_support
 from .._private_torch import is_compiled_wrapper
 from .engine import Engine, Status
 from .planner import Options
@@ -73,6 +74,7 @@ def status(model: nn.Module) -> Status:
 
 
 def check_model(model: nn.Module, function: str) -> None:
+    require_support(function)
     name = type(model).__name__
     if not isinstance(model, nn.Module):
         raise TypeError(f"{function}() takes an instance of torch.nn.Module, not a {name}.")

@@ -19,8 +19,10 @@ from .._batch.leaves import Mark, is_ordinary
 from .._batch.seams import share_sizes
 from .._errors import CannotSplit, NotSplitWarning, users_stack_level
 from .._integrations.transformers import install_hooks
+from .._interrupts import tidily
 from .._links.parameters import make_private
 from .._machine.allocator import return_freed_memory
+from .._machine.memory import require_memory
 from .._mirror.overrides import Overrides
 from .._mirror.watch import Edits
 from .._private_torch import active_transform, has_global_module_hooks, is_tracing
@@ -69,6 +71,7 @@ class Engine:
         self._stored = Stored()
         self._warned: set[str] = set()
         self._lazy_modules_tried: set[int] = set()
+        self._has_room_to_train = False
         self._crew: Crew | None = None
         self._original: Original | None = None
         self._ensemble: Ensemble | None = None
@@ -115,7 +118,7 @@ class Engine:
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
-            return self.with_state(self._split, args, kwargs)
+            return tidily(self.with_state, self._split, args, kwargs)
         except CannotSplit as error:
             is_expected = isinstance(error, OneRow)
             obstacle = CannotSplit(*error.args)  # Without the traceback, which holds the failed attempt's memory.
@@ -148,9 +151,13 @@ class Engine:
             raise OneRow
         Arguments((args, kwargs, {}), self._parameters).refuse_unusual_leaves()
         with self._turn():
+            if self._turn.was_cut_short:
+                self._planner, self._original, self._ensemble = Planner(self._replicas, self.options), None, None
+                self._turn.was_cut_short = False
             self._planner.verdicts.count_call()
             for restarts_left in reversed(range(_MOST_RESTARTS)):
-                self._catch_up(args, kwargs)
+                with self._turn.bookkeeping():
+                    self._catch_up(args, kwargs)
                 state = self._stored.state()
                 try:
                     return action(Arguments((args, kwargs, state.carried), self._parameters), state)
@@ -205,6 +212,8 @@ class Engine:
         return self._planner.rehearse(decision, stage)
 
     def _split(self, arguments: Arguments, state: State) -> Any:
+        if not self._has_room_to_train and torch.is_grad_enabled():
+            self._require_room_to_train()
         if not self.options.verify:
             return self._run(None, self._planner.first_guess(arguments), state)
         decision = self._look_up(arguments, state)
@@ -226,6 +235,15 @@ class Engine:
                     verdict.refuse(obstacle)
                     raise
             is_due = True  # The plan may only be out of date.
+
+    def _require_room_to_train(self) -> None:
+        """Only before the first step: later, that memory is in use already."""
+        assert self._original is not None
+        # Each replica has its own gradients, and all but one a place on the board.
+        needed = (2 * self._replicas - 1) * self._original.dense_gradient_bytes()
+        way_out = "Use fewer replicas, freeze some parameters, or call the model under torch.no_grad()."
+        require_memory(needed, f"for the gradients of {self._replicas} replicas", way_out)
+        self._has_room_to_train = True
 
     def _run(self, plan: Plan | None, batch: Batch, state: State) -> Any:
         """Without a plan, the joins are presumed."""
@@ -249,9 +267,10 @@ class Engine:
 
         # Every replica has succeeded. Only from here on is anything of the user's touched.
         advance(map(any, zip(*(reply.drew for reply in replies.each[1:]), strict=True)))
-        ensemble.commit(writes)
-        if stored:
-            ensemble.queue(self._stored.write(stored, original))
+        with self._turn.bookkeeping():
+            ensemble.commit(writes)
+            if stored:
+                ensemble.queue(self._stored.write(stored, original))
         for number, changed in entries.items():
             _update(batch.containers[number], changed)
         status = self._status

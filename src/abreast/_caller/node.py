@@ -2,14 +2,16 @@
 
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._errors import CannotSplit
+from .._errors import CannotSplit, WorkerError
 from .._hooks import spare_hooks_from_none
+from .._interrupts import tidily
 from .._private_torch import backward_keeps_graph, is_vmapped, versions
 from .._replica.stage import uses_foreign_gradient
 from .ensemble import Ensemble, Graph
@@ -21,6 +23,8 @@ class Turn:
     def __init__(self) -> None:
         self.pid = os.getpid()
         self.lock = threading.RLock()
+        self.was_cut_short = False
+        """Whether an interrupt has left the records of the model, and of what the replicas know, in doubt."""
 
     def __call__(self) -> "threading.RLock":
         if os.getpid() != self.pid:  # The lock may have been held at the fork.
@@ -29,6 +33,12 @@ class Turn:
                 "Call abreast.release(model) in the child, and parallelize it again if you wish.",
             )
         return self.lock
+
+    @contextmanager
+    def bookkeeping(self) -> Iterator[None]:
+        in_doubt, self.was_cut_short = self.was_cut_short, True
+        yield
+        self.was_cut_short = in_doubt
 
 
 class Call:
@@ -58,6 +68,11 @@ class Call:
                 "A vectorized backward pass cannot go through a split call. Leave out vectorize=True or "
                 "is_grads_batched=True, or use torch.func.jacrev, under which the model runs whole."
             )
+        if os.getpid() != self._turn.pid:
+            raise WorkerError(
+                "The workers that ran this forward pass belong to the parent of this forked process. "
+                "Run the forward pass again."
+            )
         create_graph = torch.is_grad_enabled()
         with self._turn():
             if self._pass is None:
@@ -85,7 +100,8 @@ class Call:
                     f"The backward pass of a split call could not be finished: {obstacle} "
                     "No gradient of the model was changed. abreast.release(model) lets it run whole."
                 ) from None
-            ensemble.commit(gradients.writes)
+            with self._turn.bookkeeping():
+                ensemble.commit(gradients.writes)
 
         for tensor, gradient in pairs:
             if gradient is None:
@@ -109,4 +125,4 @@ class _Replicas(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, None, *ctx.call.backward(seeds)
+        return None, None, *tidily(ctx.call.backward, seeds)

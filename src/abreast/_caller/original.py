@@ -71,6 +71,16 @@ class Original:
     def trainable(self) -> tuple[bool, ...]:
         return tuple([weight.requires_grad for weight in self.weights])
 
+    def sparse_weights(self) -> set[int]:
+        """The indices among `weights` of the embeddings that promise sparse gradients."""
+        embeddings = [obj for obj in self._snapshot.objects if isinstance(obj, nn.Embedding | nn.EmbeddingBag)]
+        sparse = {id(weight) for it in embeddings if it.sparse for weight in it.parameters(recurse=False)}
+        return {index for index, weight in enumerate(self.weights) if id(weight) in sparse}
+
+    def dense_gradient_bytes(self) -> int:
+        sparse = self.sparse_weights()
+        return sum(it.nbytes for index, it in enumerate(self.weights) if it.requires_grad and index not in sparse)
+
     def has_training_batch_norm(self) -> bool:
         return any(layer.training for layer in self._batch_norms)
 

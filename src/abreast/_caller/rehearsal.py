@@ -7,7 +7,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import NamedTuple
 
-import psutil
 import torch
 from torch import Tensor
 
@@ -18,6 +17,7 @@ from .._batch.seams import share_sizes
 from .._batch.tree import flatten
 from .._errors import CannotSplit, Unsuitable
 from .._machine.allocator import return_freed_memory
+from .._machine.memory import available_memory
 from .._replica.stage import promoted
 from .._streams import preserved
 from .._workers.crew import Crew
@@ -190,6 +190,6 @@ def _require_memory(original: Original, least: torch.dtype) -> None:
     """Weights that have to be converted cost a copy in each of two replicas, and four sets of gradients."""
     converted = [weight for weight in original.weights if promoted(weight.dtype, least) != weight.dtype]
     needed = sum(weight.numel() * least.itemsize * (6 if weight.requires_grad else 2) for weight in converted)
-    if needed > psutil.virtual_memory().available:
+    if needed > available_memory():
         cause = f"there is too little memory to rehearse the split in {least}"
         raise Inconclusive(cause, "Free some memory.", f"{needed / 1e9:.1f} GB needed", passing=True)

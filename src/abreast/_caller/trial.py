@@ -34,6 +34,8 @@ _POOL_THE_ROWS = (
 )
 _MIXES_ROWS = f"forward() seems to combine rows with each other. {_POOL_THE_ROWS}"
 _ANY_ROWS = "Let it take any number of rows, or state where they are with in_dims."
+_NO_VERDICT = (CannotSplit, WorkerError, MemoryError)
+"""Errors that are not `forward` objecting to its rows."""
 _MISSING_IN_WORKER = (AttributeError, ImportError, KeyError, NameError, TypeError)
 """How code fails that relies on something set up at run time, which a worker's fresh import lacks."""
 
@@ -82,7 +84,7 @@ class Trial:
             replies = self._forward(self._sample, None)
             result, outputs = _trivial_plan(replies).join(replies)
             whole = _Whole(replies, self._backward(replies, result, outputs, result))
-        except CannotSplit:
+        except _NO_VERDICT:
             raise
         except Exception as error:
             cause = f"forward() fails on {self._sample.rows} of the batch's rows"
@@ -100,7 +102,7 @@ class Trial:
             return self._split_like(whole, exempt | per_row, stated)
         except Surprise as surprise:
             raise Unsuitable(surprise.cause, surprise.way_out) from None
-        except (CannotSplit, WorkerError):
+        except _NO_VERDICT:
             raise
         except Exception as error:
             self._blame_the_split(error, exempt)
@@ -239,6 +241,8 @@ class Trial:
             for rows in spans(self._shares):
                 replies = self._forward(self._sample.select(rows), exempt)
                 self._backward(replies, *_trivial_plan(replies).join(replies), replies.results[0])
+        except (WorkerError, MemoryError):
+            raise
         except Exception:
             raise Unsuitable("forward() fails on a share of the rows", _ANY_ROWS, summarize(error), True) from None
         if isinstance(error, _MISSING_IN_WORKER):

@@ -9,6 +9,7 @@ of half the gradients each. The total becomes the parameters' `.grad` without an
 import os
 import weakref
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -37,28 +38,28 @@ class Board(NamedTuple):
         return cls(tuple(Segment() for _ in range(_LENDABLE + 1)), Segment())
 
 
-# The memory under the gradients that each segment has handed out. It dies with the last of them.
-_loans: weakref.WeakKeyDictionary[Segment, weakref.ref[memoryview]] = weakref.WeakKeyDictionary()
+# The memory under the gradients that each segment has handed out. An entry goes with the last of them.
+_loans: dict[Segment, weakref.ref[memoryview]] = {}
 
 
-def _is_lent(segment: Segment) -> bool:
-    return segment in _loans and _loans[segment]() is not None
+def _live_loans() -> list[tuple[Segment, memoryview]]:
+    return [(segment, loan) for segment, reference in _loans.copy().items() if (loan := reference()) is not None]
 
 
 def is_on_loan(gradient: Tensor) -> bool:
     """Whether a gradient lies on some board."""
-    loans = [loan for reference in _loans.values() if (loan := reference())]
+    loans = [loan for _, loan in _live_loans() if loan]
     return not gradient.is_sparse and any(0 <= gradient.data_ptr() - address_of(loan) < len(loan) for loan in loans)
 
 
 def _keep_loans_from_child() -> None:
     """A forked child's writes to `.grad` must stay its own, as they would in ordinary memory."""
-    for segment in list(_loans):
-        if (loan := _loans[segment]()) is not None:
-            segment.copy_on_write(loan)
+    for segment, loan in _live_loans():
+        segment.copy_on_write(loan)
 
 
-os.register_at_fork(after_in_child=_keep_loans_from_child)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_keep_loans_from_child)
 
 
 class _Place(NamedTuple):
@@ -106,7 +107,7 @@ class GradientSum:
 
     def reserve(self) -> int:
         """In the caller, before the replicas `contribute`: choose a total that no live gradient uses."""
-        slot = next(slot for slot, segment in enumerate(self._board.totals) if not _is_lent(segment))
+        slot = next(slot for slot, segment in enumerate(self._board.totals) if segment not in _loans)
         self._board.totals[slot].grow(self._size)
         self._board.scratch.grow(self._size * (self._replicas - 2))
         return slot
@@ -153,7 +154,7 @@ class GradientSum:
         ]
         if slot == _LENDABLE:
             return [None if total is None else total.clone() for total in totals]
-        _loans[segment] = weakref.ref(loan)
+        _loans[segment] = weakref.ref(loan, partial(_loans.pop, segment))
         return totals
 
     def _views_in(self, segment: Segment, start: int) -> list[Tensor]:

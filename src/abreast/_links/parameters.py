@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+import psutil
 import torch
 from torch import Tensor, UntypedStorage
 
@@ -53,7 +54,7 @@ class SharedParameters:
         homeless = {storage: users for storage, users in _by_storage(tensors).items() if not _home_of(storage)}
         if homeless:
             segment, offset = Segment(), 0
-            segment.grow(sum(aligned(storage.nbytes()) for storage in homeless))
+            segment.grow(sum(aligned(storage.nbytes()) for storage in homeless), _freed_by_moving(homeless))
             while homeless:  # One at a time, so that each one's old memory is freed before the next is copied.
                 storage = next(iter(homeless))
                 users = homeless.pop(storage)
@@ -73,6 +74,12 @@ class SharedParameters:
         """Bring up to date the copies of what could not be moved."""
         for copy, original in self._copies:
             copy.copy_(original)
+
+
+def _freed_by_moving(storages: Iterable[UntypedStorage]) -> int:
+    """The largest is there twice for a moment, and what is mapped from a file or was never touched frees nothing."""
+    sizes, used = [storage.nbytes() for storage in storages if storage.resizable()], psutil.Process().memory_info()
+    return min(sum(sizes) - max(sizes, default=0), used.rss - getattr(used, "shared", 0))
 
 
 def share_for_good(tensors: Sequence[Tensor]) -> list[Home]:

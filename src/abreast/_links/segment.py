@@ -5,16 +5,18 @@ import mmap
 import os
 import tempfile
 import weakref
+from contextlib import suppress
 from typing import ClassVar
 
-import psutil
 import torch
 from torch import Tensor
 
+from .._machine.memory import require_memory
+
 _ALIGNMENT = 64
 _MAP_FIXED = 0x10
-_mmap = ctypes.CDLL(None).mmap
-_mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long)
+_WORTH_CHECKING = 1 << 20
+_WAY_OUT = "Use fewer replicas, a smaller batch or a smaller model."
 
 
 def aligned(size: int) -> int:
@@ -53,37 +55,55 @@ class Segment:
         segment = cls(descriptor)
         return cls._open.setdefault((status.st_dev, status.st_ino), segment)
 
-    def grow(self, size: int) -> None:
-        """Make the segment at least `size` bytes long. Only one process may do so."""
-        if size <= len(self._memory):
+    def grow(self, size: int, freeing: int = 0) -> None:
+        """Make it at least `size` bytes long. Only one process may do so. Filling it frees `freeing` other bytes."""
+        if size <= len(self._memory) or (missing := size - os.fstat(self.descriptor).st_size) <= 0:
             return
-        missing = size - os.fstat(self.descriptor).st_size
-        if missing > 0:
-            # The kernel would agree to any size, and kill the process that touches one page too many.
-            available = psutil.virtual_memory().available
-            if missing > available:
-                raise MemoryError(
-                    f"abreast needs {missing / 1e6:,.0f} MB more of shared memory, but only {available / 1e6:,.0f} MB "
-                    "are available. Use fewer replicas, a smaller batch or a smaller model."
-                )
+        if missing - freeing >= _WORTH_CHECKING:
+            require_memory(missing - freeing, "of shared memory", _WAY_OUT)
+        _require_room(self.descriptor, missing)
+        try:
             os.ftruncate(self.descriptor, size)
+        except OSError as error:
+            raise _over_a_limit(size, error) from None
 
     def memory(self, size: int) -> memoryview:
         """At least the first `size` bytes. What earlier calls returned stays valid."""
         if size > len(self._memory):
-            self._memory = memoryview(mmap.mmap(self.descriptor, 0))
+            try:
+                self._memory = memoryview(mmap.mmap(self.descriptor, 0))
+            except OSError as error:
+                raise _over_a_limit(size, error) from None
         return self._memory
 
     def copy_on_write(self, memory: memoryview) -> None:
         """From now on, keep this process's writes to what `memory()` returned from reaching the file."""
         if memory:
-            flags = mmap.MAP_PRIVATE | _MAP_FIXED
-            _mmap(address_of(memory), len(memory), mmap.PROT_READ | mmap.PROT_WRITE, flags, self.descriptor, 0)
+            place = ctypes.c_void_p(address_of(memory)), ctypes.c_size_t(len(memory))
+            access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED
+            ctypes.CDLL(None).mmap(*place, access, flags, self.descriptor, ctypes.c_long(0))
+
+
+def _require_room(descriptor: int, missing: int) -> None:
+    """A temporary file that outgrows its disk gives a bus error."""
+    disk = os.fstatvfs(descriptor)
+    if disk.f_blocks and missing > (free := disk.f_bavail * disk.f_frsize):
+        raise MemoryError(
+            f"abreast needs {missing / 1e6:,.0f} MB more of shared memory, which on this system is a temporary file, "
+            f"but {tempfile.gettempdir()} has only {free / 1e6:,.0f} MB free. Point TMPDIR at a larger disk."
+        )
+
+
+def _over_a_limit(size: int, error: OSError) -> MemoryError:
+    return MemoryError(
+        f"abreast could not get {size / 1e6:,.0f} MB of shared memory ({error.strerror}). Raise this process's limits "
+        f"on address space, file size and open files (ulimit -v, -f and -n). {_WAY_OUT}"
+    )
 
 
 def _anonymous_file() -> int:
     # Unlike /dev/shm, which containers often cap at 64 MB, a memory file is limited only by memory.
-    if hasattr(os, "memfd_create"):
+    with suppress(AttributeError, OSError):  # macOS has none, and a sandbox may forbid them.
         return os.memfd_create("abreast")
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())

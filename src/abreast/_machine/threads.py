@@ -7,11 +7,15 @@ long is fixed when the runtime loads, before abreast has any say.
 """
 
 import ctypes
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from pathlib import Path
 
 import torch
+
+_PF_FORKNOEXEC = 0x40
 
 
 @cache
@@ -31,13 +35,20 @@ def limited_to(threads: int) -> Iterator[None]:
         return
     _set_count(runtime, threads)
     try:
-        if runtime is not None and threads == 1:
+        if runtime is not None and threads == 1 and not _was_forked(os.getpid()):
             with _asleep(runtime, before - 1):
                 yield
         else:  # The first parallel operation dismisses the surplus by itself.
             yield
     finally:
         _set_count(runtime, before)
+
+
+@cache
+def _was_forked(pid: int) -> bool:
+    """Then OpenMP may count on threads that stayed in the parent, and waiting for them would hang."""
+    status = Path(f"/proc/{pid}/stat")
+    return not status.exists() or bool(int(status.read_bytes().rpartition(b")")[2].split()[6]) & _PF_FORKNOEXEC)
 
 
 def _set_count(runtime: ctypes.PyDLL | None, threads: int) -> None:

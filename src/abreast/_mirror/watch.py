@@ -25,6 +25,8 @@ from .scopes import Closure, Variables, is_importable, scopes_of
 from .tensors import bytes_of, first_users, is_weight
 
 _MISSING = Mark.ABSENT
+_PYTHONS_OWN = ("__slotnames__", "__annotations__", "__warningregistry__")
+"""Python adds these to classes and globals by itself."""
 _NO_STATE_IN_ATTRIBUTES = (ModuleType, FunctionType, MethodType, OrderedDict, Variables, Closure)
 _GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.BitGenerator)
 _OPAQUE = (np.ndarray, bytearray, array, Iterator, *_GENERATORS)
@@ -156,7 +158,7 @@ class Watch:
             if between_atoms and place.instance is not None:
                 changes.edits.attributes[place.instance, key] = change.after
                 changes.edited.append(change)
-            elif key not in ("__slotnames__", "__annotations__"):  # Python adds these to classes by itself.
+            elif key not in _PYTHONS_OWN:
                 changes.others.append(change)
 
     @contextmanager

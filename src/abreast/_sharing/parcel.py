@@ -15,6 +15,7 @@ from .._batch.tree import flatten, leaf_paths
 from .._errors import summarize
 from .._links.parameters import Home, settle, share_for_good
 from .._links.segment import Segment
+from .._machine.system import require_support
 from .._mirror.names import Names
 from .._mirror.pickling import Cloner, Loader, Surveyor
 from .._mirror.scopes import is_found_by_name
@@ -31,6 +32,7 @@ def share(obj: Contents) -> "Parcel[Contents]":
     `obj` is a tensor, a module or any container of them. Send the parcel as a process's argument, or through a queue,
     a pipe or a pool. A `.grad` that exists now is shared too. One that is `None` stays each process's own.
     """
+    require_support("share")
     leaves, structure = flatten(obj)
     for index, leaf in enumerate(leaves):
         if isinstance(leaf, Tensor) and not leaf.is_leaf:

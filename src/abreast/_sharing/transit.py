@@ -13,8 +13,8 @@ import sys
 import tempfile
 import weakref
 from contextlib import suppress
+from multiprocessing import reduction
 from multiprocessing.context import get_spawning_popen
-from multiprocessing.reduction import DupFd
 from typing import Any
 
 from .._links.segment import Segment
@@ -47,7 +47,7 @@ class Traveller:
         if self._segment is None:
             return Traveller, (None, self._failure)
         if get_spawning_popen() is not None:
-            return _inherit, (DupFd(self._segment.descriptor),)
+            return _inherit, (reduction.DupFd(self._segment.descriptor),)
         return _claim, _deposit(self._segment.descriptor)
 
 

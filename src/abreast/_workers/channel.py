@@ -11,14 +11,26 @@ from collections.abc import Callable, Sequence
 
 _HEADER = struct.Struct("<Q")
 _MOST_DESCRIPTORS = 200  # The kernel takes 253 in one message.
-_DESCRIPTOR_SPACE = socket.CMSG_SPACE(_MOST_DESCRIPTORS * array("i").itemsize)
+_DESCRIPTOR_SPACE = 1024
 _CHUNK = 1 << 16
 
 TICK = 0.05
 """Seconds between a waiting process's looks at whether to go on waiting."""
 
-Patience = Callable[[int], None]
-"""Called after every `TICK` of waiting, with their number. It raises to give up."""
+Patience = Callable[[], None] | None
+"""Called after every `TICK` of waiting. It raises to give up. A worker needs none: it ends with its caller."""
+
+
+class Stopwatch:
+    """Measures a wait, if it is read every `TICK`. A longer gap means that this process was suspended."""
+
+    def __init__(self) -> None:
+        self._seconds, self._last = 0.0, time.monotonic()
+
+    def read(self) -> float:
+        before, self._last = self._last, time.monotonic()
+        self._seconds += min(self._last - before, 4 * TICK)
+        return self._seconds
 
 
 class Channel:
@@ -32,12 +44,12 @@ class Channel:
         self.descriptors: deque[int] = deque()
         """Those received, in order. Each arrives no later than the frame that it was sent with."""
 
-    def send(self, frame: bytes, descriptors: Sequence[int], patience: Patience) -> None:
+    def send(self, frame: bytes, descriptors: Sequence[int] = (), patience: Patience = None) -> None:
         """Raises `ConnectionError` if the other end is closed."""
         while len(descriptors) > _MOST_DESCRIPTORS:
             self.send(b"", descriptors[:_MOST_DESCRIPTORS], patience)
             descriptors = descriptors[_MOST_DESCRIPTORS:]
-        unsent, ticks = memoryview(_HEADER.pack(len(frame)) + frame), 0
+        unsent = memoryview(_HEADER.pack(len(frame)) + frame)
         while unsent:
             try:
                 if descriptors:
@@ -45,12 +57,11 @@ class Channel:
                 else:
                     sent = self._socket.send(unsent)
             except BlockingIOError:
-                if not self._writable.poll(TICK * 1000):
-                    patience(ticks := ticks + 1)
+                _wait(self._writable, patience)
             else:
                 unsent, descriptors = unsent[sent:], ()
 
-    def receive(self, patience: Patience, spin: float = 0.0) -> bytes:
+    def receive(self, patience: Patience = None, spin: float = 0.0) -> bytes:
         """Polls for `spin` seconds before it sleeps. Raises `ConnectionError` if the other end is closed."""
         unread = self._unread
         while True:
@@ -60,8 +71,8 @@ class Channel:
                 if frame:
                     return frame
                 continue
-            if not self._readable.poll(0):
-                self._wait(patience, spin)
+            if not (self._readable.poll(0) or self._turns_readable_within(spin)):
+                _wait(self._readable, patience)
             data, ancillary, _, _ = self._socket.recvmsg(_CHUNK, _DESCRIPTOR_SPACE)
             if not data:
                 raise ConnectionResetError
@@ -69,15 +80,21 @@ class Channel:
             for _, _, packed in ancillary:
                 self.descriptors += array("i", packed)
 
-    def _wait(self, patience: Patience, spin: float) -> None:
-        give_up = time.perf_counter() + spin
+    def _turns_readable_within(self, seconds: float) -> bool:
+        give_up = time.perf_counter() + seconds
         while time.perf_counter() < give_up:
             os.sched_yield()
             if self._readable.poll(0):
-                return
-        ticks = 0
-        while not self._readable.poll(TICK * 1000):
-            patience(ticks := ticks + 1)
+                return True
+        return False
 
     def close(self) -> None:
         self._socket.close()
+
+
+def _wait(events: "select.poll", patience: Patience) -> None:
+    if patience is None:
+        events.poll()
+        return
+    while not events.poll(TICK * 1000):
+        patience()

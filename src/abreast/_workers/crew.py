@@ -6,6 +6,7 @@ import pickle
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -16,12 +17,13 @@ from .._links.gradients import Board
 from .._links.peers import Peers
 from .._machine import threads
 from .._machine.cores import usable_cores
+from .._machine.memory import require_memory
 from .._replica.messages import Backward, Forward, Load
 from .._settings import Settings
-from . import failures
-from .channel import TICK
+from . import failures, remarks
+from .channel import Stopwatch
 from .process import WorkerProcess
-from .protocol import ANSWER, CANCEL, OFFER, Done, Failed, Halted, Job, Surroundings, offer_header
+from .protocol import ANSWER, CANCEL, OFFER, REMARK, Done, Failed, Halted, Job, Surroundings, offer_header
 
 _START_SECONDS = 600.0
 """The least time allowed for a worker to import torch and the model's modules."""
@@ -30,6 +32,8 @@ _SPIN_SECONDS = 0.005
 """Replicas mostly arrive within this of each other, and waking a core that has gone to sleep takes time."""
 
 _FITS_IN_SOCKET = 1 << 15
+_WORKER_BYTES = 120_000_000
+"""The least that a worker takes, for its import of torch."""
 
 
 class Crew:
@@ -41,6 +45,7 @@ class Crew:
     rank = 0
 
     def __init__(self, replicas: int, timeout: float) -> None:
+        require_memory((replicas - 1) * _WORKER_BYTES, f"for {replicas - 1} workers", "Use fewer replicas.")
         self.size = replicas
         self.board = Board.create()
         self._timeout = timeout
@@ -51,14 +56,20 @@ class Crew:
         try:
             for rank in range(1, replicas):
                 self._workers.append(WorkerProcess(rank, self._threads_each(replicas)))
-        except BaseException:
+        except BaseException as error:
             self.close()
+            if isinstance(error, OSError | RuntimeError):
+                raise WorkerError(
+                    f"replica {rank} could not be started ({summarize(error)}). Use fewer replicas, or raise the "
+                    "limits on open files and processes (ulimit -n and -u)."
+                ) from None
             raise
         self._forgotten: list[deque[int]] = [deque() for _ in self._workers]
         self._busy: list[WorkerProcess] = []
         """The workers that owe the reply to a job."""
         self._settings: dict[WorkerProcess, Settings] = {}
-        self._limit = timeout
+        self._is_loading = False
+        self._starting = set(self._workers)
         self._failure: BaseException | None = None
 
     @property
@@ -66,6 +77,10 @@ class Crew:
         return tuple(worker.pid for worker in self._workers)
 
     def is_whole(self) -> bool:
+        """Whether it can take a job. A worker that is lost over a job which had failed anyway needs no error."""
+        if self.close.alive:
+            with suppress(WorkerError):
+                self._finish_cancelled_job()
         return self.close.alive and all(worker.is_alive() for worker in self._workers)
 
     def new_number(self) -> int:
@@ -97,8 +112,7 @@ class Crew:
                 "Run the forward pass again."
             )
         try:
-            while self._busy:  # With a job that failed elsewhere.
-                self._receive(self._busy[0])
+            self._finish_cancelled_job()
             self.size = len(requests) + 1
             count = self._threads_each(self.size)
             jobs = self._encode(requests, subject, product, count)  # While all threads can help with the copying.
@@ -117,14 +131,18 @@ class Crew:
                 self.close()
             raise
 
+    def _finish_cancelled_job(self) -> None:
+        while self._busy:
+            with suppress(Warning):
+                self._receive(self._busy[0])
+
     def _threads_each(self, replicas: int) -> int:
         return max(1, min(self._cores, torch.get_num_threads()) // replicas)
 
     def _encode(
         self, requests: Sequence[Load | Forward | Backward], subject: int | None, product: int | None, count: int
     ) -> list[tuple[bytes, list[int]]]:
-        loading = any(isinstance(request, Load) for request in requests)
-        self._limit = max(self._timeout, _START_SECONDS) if loading else self._timeout
+        self._is_loading = loading = any(isinstance(request, Load) for request in requests)
         settings, surroundings = Settings.capture(), Surroundings.capture() if loading else None
         jobs = []
         for worker, forgotten, request in zip(self._workers, self._forgotten, requests, strict=False):
@@ -199,18 +217,30 @@ class Crew:
 
     def _send(self, worker: WorkerProcess, frame: bytes, descriptors: Sequence[int] = ()) -> None:
         try:
-            worker.wire.channel.send(frame, descriptors, partial(self._check_on, worker))
+            worker.wire.channel.send(frame, descriptors, partial(self._check_on, worker, Stopwatch()))
         except BaseException as error:
             raise self._broken(worker, error) from None
 
     def _receive(self, worker: WorkerProcess) -> bytes:
-        try:
-            frame = worker.wire.channel.receive(partial(self._check_on, worker), _SPIN_SECONDS)
-        except BaseException as error:
-            raise self._broken(worker, error) from None
-        if not frame.startswith(OFFER):
-            self._busy.remove(worker)
-        return frame
+        """The next offer or reply."""
+        patience = partial(self._check_on, worker, Stopwatch())
+        while True:
+            try:
+                frame = worker.wire.channel.receive(patience, _SPIN_SECONDS)
+                if not frame.startswith(REMARK):
+                    if not frame.startswith(OFFER):
+                        self._busy.remove(worker)
+                        self._starting.discard(worker)
+                    return frame
+                patience()  # Or a worker that prints in an endless loop would never time out.
+            except BaseException as error:
+                raise self._broken(worker, error) from None
+            if frame == remarks.IMPORTING:
+                patience = partial(self._check_on, worker, Stopwatch())
+                if self._is_loading:
+                    self._starting.add(worker)
+            else:
+                remarks.repeat(frame, worker.wire.decode)
 
     def _broken(self, worker: WorkerProcess, error: BaseException) -> BaseException:
         """Whatever interrupted a message, even the user's own signal handler, has left the channel unusable."""
@@ -218,14 +248,15 @@ class Crew:
         self.close()
         return error
 
-    def _check_on(self, awaited: WorkerProcess, ticks: int) -> None:
+    def _check_on(self, awaited: WorkerProcess, stopwatch: Stopwatch) -> None:
         for worker in self._workers[: self.size - 1]:
             if not worker.is_alive():
                 raise _died(worker)
-        # Counted in ticks and not by the clock, which also runs while the caller is suspended.
-        if ticks * TICK >= self._limit:
+        is_starting = awaited in self._starting and not awaited.is_stopped()
+        limit = max(self._timeout, _START_SECONDS) if is_starting else self._timeout
+        if stopwatch.read() >= limit:
             raise WorkerError(
-                f"replica {awaited.rank} (pid {awaited.pid}) did not answer for {self._limit:g} seconds, and was "
+                f"replica {awaited.rank} (pid {awaited.pid}) did not answer for {limit:g} seconds, and was "
                 f"stopped. If its share needs longer, pass a larger timeout to parallelize(). {_WHAT_NOW}"
             )
 

@@ -11,18 +11,14 @@ from .wire import Wire
 
 
 def pack(error: BaseException, wire: Wire) -> Failed:
-    def pickled(obj: object) -> bytes | None:
-        with suppress(Exception):
-            return wire.encode(obj)[0]
-        return None
-
     cause = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
     if cause is not None:  # Pickling drops the chain.
         error.add_note("It followed:\n" + "".join(traceback.format_exception(cause)).rstrip())
     frames = Traceback(error.__traceback__).to_dict() if error.__traceback__ else None
-    # The instance last, since any tensors that it holds stay in the outbox only until the next encoding.
-    pickled_type = pickled(type(error))
-    return Failed(pickled(error), pickled_type, type(error).__qualname__, str(error), frames)
+    text = "(an exception that cannot be printed)"
+    with suppress(Exception):
+        text = str(error)
+    return Failed(wire.encode_inline(error), wire.encode_inline(type(error)), type(error).__qualname__, text, frames)
 
 
 def unpack(failed: Failed, wire: Wire) -> BaseException:

@@ -8,7 +8,10 @@ import socket
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 from .._links.segment import Segment
 from .channel import Channel
@@ -35,18 +38,29 @@ class WorkerProcess:
 
         started: queue.SimpleQueue[subprocess.Popen[bytes] | Exception] = queue.SimpleQueue()
         self._keeper = threading.Thread(
-            target=_keep, args=(command, environment, descriptors, started), name=f"abreast replica {rank}", daemon=True
+            target=_keep,
+            args=(command, environment, theirs, descriptors, started),
+            name=f"abreast replica {rank}",
+            daemon=True,
         )
-        with theirs:
+        try:
             self._keeper.start()
             outcome = started.get(timeout=_KERNEL_SECONDS)
-        if isinstance(outcome, Exception):
-            raise outcome
+            if isinstance(outcome, Exception):
+                raise outcome
+        except BaseException:
+            ours.close()  # Which ends a worker that starts after all.
+            raise
         self._process = outcome
         self.pid = outcome.pid
 
     def is_alive(self) -> bool:
         return self._process.returncode is None
+
+    def is_stopped(self) -> bool:
+        with suppress(psutil.Error):
+            return psutil.Process(self.pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+        return False
 
     def how_it_ended(self) -> str:
         self._keeper.join(1.0)  # Its socket closes a moment before it can be reaped.
@@ -72,6 +86,7 @@ class WorkerProcess:
 def _keep(
     command: list[str],
     environment: dict[str, str],
+    connection: socket.socket,
     descriptors: list[int],
     started: queue.SimpleQueue[subprocess.Popen[bytes] | Exception],
 ) -> None:
@@ -81,11 +96,14 @@ def _keep(
     """
     try:
         # In a process group of its own, which the terminal's Ctrl-C does not reach.
-        process = subprocess.Popen(
-            command, env=environment, pass_fds=descriptors, stdin=subprocess.DEVNULL, process_group=0
-        )
+        with connection:
+            process = subprocess.Popen(
+                command, env=environment, pass_fds=descriptors, stdin=subprocess.DEVNULL, process_group=0
+            )
     except Exception as error:
         started.put(error)
     else:
         started.put(process)
         process.wait()
+        with suppress(OSError):  # Whatever it has started, such as a compiler's processes.
+            os.killpg(process.pid, signal.SIGKILL)

@@ -1,18 +1,19 @@
 """The messages that frame a replica's work.
 
 The caller sends a `Job` and gets exactly one `Done` or `Failed`. In between, the worker may send any number of
-offers, its part of an exchange. The caller answers each with the other replicas' parts, or with `CANCEL` once the
-call cannot go on. Those three are bare bytes, since a step makes two exchanges for every BatchNorm.
+remarks, and of offers, its part of an exchange. The caller answers an offer with the other replicas' parts, or with
+`CANCEL` once the call cannot go on. Those three are bare bytes, since a step makes two exchanges for every BatchNorm.
 """
 
 import os
 import sys
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from .._replica.messages import Backward, Forward, Load
 from .._settings import Settings
 
-OFFER, ANSWER, CANCEL = b"O", b"A", b"C"
+OFFER, ANSWER, CANCEL, REMARK = b"O", b"A", b"C", b"R"
 """The first byte of such a frame. No pickle starts with one of them."""
 
 
@@ -38,7 +39,8 @@ class Surroundings(NamedTuple):
     def adopt(self) -> None:
         sys.path[:] = self.path
         if self.directory is not None:
-            os.chdir(self.directory)
+            with suppress(OSError):
+                os.chdir(self.directory)
         for name in os.environ.keys() - self.variables.keys():
             del os.environ[name]
         os.environ.update(self.variables)

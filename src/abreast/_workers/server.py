@@ -1,7 +1,6 @@
 """A worker's life: running the caller's jobs, one after another."""
 
 import gc
-import os
 import socket
 from contextlib import suppress
 from typing import Any
@@ -17,42 +16,46 @@ from .._settings import Settings
 from . import failures
 from .channel import Channel
 from .protocol import ANSWER, CANCEL, Done, Halted, Job, offer_header
+from .remarks import Reporter
 from .wire import Wire
 
 _SPIN_SECONDS = 0.005
 """For an answer only. Between jobs a worker sleeps at once, since the user's loss and optimizer want its core."""
 
 
-def serve(caller: int, connection: int, inbox: int, outbox: int, rank: int) -> None:
+def serve(connection: int, inbox: int, outbox: int, rank: int) -> None:
     keep_freed_memory()
     gc.freeze()  # Spares every full collection a walk over all that torch's import made.
     wire = Wire(Channel(socket.socket(fileno=connection)), Segment(outbox), Segment(inbox), in_worker=True)
     with suppress(ConnectionError):
-        _Server(caller, wire, rank).run()
+        _Server(wire, rank).run()
 
 
 class _Server:
     """Also the `Peers` of the replicas that it runs."""
 
-    def __init__(self, caller: int, wire: Wire, rank: int) -> None:
+    def __init__(self, wire: Wire, rank: int) -> None:
         self.rank = rank
         self.size = 0
-        self._caller = caller
         self._wire = wire
+        self._reporter = Reporter(wire)
         self._settings = Settings.capture()
         self._replicas: dict[int | None, Replica] = {}
         self._tapes: dict[int | None, tuple[Replica, Tape]] = {}
 
     def run(self) -> None:
         while True:
-            frame = self._wire.channel.receive(self._while_caller_lives)
+            frame = self._wire.channel.receive()
             if frame.startswith((ANSWER, CANCEL)):  # It crossed our last reply.
                 continue
             try:
                 job = self._decode(frame)
-                self._wire.send(Done(self._do(job)), self._while_caller_lives)
+                # The caller has had the warnings of the imports that loading makes.
+                with self._reporter.reporting(passes_warnings=not isinstance(job.request, Load)):
+                    done = Done(self._do(job))
+                self._wire.send(done)
             except BaseException as error:
-                self._wire.send(failures.pack(error, self._wire), self._while_caller_lives)
+                self._wire.send(failures.pack(error, self._wire))
 
     def _decode(self, frame: bytes) -> Job:
         try:
@@ -95,14 +98,9 @@ class _Server:
             self._replicas.pop(number, None)
 
     def exchange(self, tag: str, payload: bytes) -> bytes:
-        self._wire.channel.send(offer_header(tag, payload) + payload, (), self._while_caller_lives)
-        answer = self._wire.channel.receive(self._while_caller_lives, _SPIN_SECONDS)
+        self._wire.channel.send(offer_header(tag, payload) + payload)
+        answer = self._wire.channel.receive(spin=_SPIN_SECONDS)
         if answer == CANCEL or len(answer) != len(ANSWER) + (self.size - 1) * len(payload):
             raise Halted
         place = len(ANSWER) + self.rank * len(payload)
         return answer[len(ANSWER) : place] + payload + answer[place:]
-
-    def _while_caller_lives(self, ticks: int) -> None:
-        # The socket alone would not tell: the caller's forked children hold it open.
-        if os.getppid() != self._caller:
-            os._exit(0)

@@ -38,7 +38,16 @@ class Wire:
         encoder.dump(message)
         return encoder.file.getvalue(), encoder.descriptors
 
-    def send(self, message: object, patience: Patience) -> None:
+    def encode_inline(self, obj: object) -> bytes | None:
+        """With any tensors in the pickle itself. `None` if it cannot be pickled."""
+        encoder = _InlineEncoder(self)
+        try:
+            encoder.dump(obj)
+        except Exception:
+            return None
+        return encoder.file.getvalue()
+
+    def send(self, message: object, patience: Patience = None) -> None:
         self.channel.send(*self.encode(message), patience)
 
     def decode(self, frame: bytes) -> Any:
@@ -48,11 +57,25 @@ class Wire:
         self.classes[cls.__module__, cls.__name__] = cls
 
 
-class _Encoder(ByValuePickler):
+class _InlineEncoder(ByValuePickler):
     def __init__(self, wire: Wire) -> None:
         super().__init__()
-        self.descriptors: list[int] = []
         self._wire = wire
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, type | FunctionType) and (obj.__module__ or "").startswith("abreast."):
+            return NotImplemented  # By name, without the cost of checking that this works.
+        if isinstance(obj, type) and obj.__module__ != "builtins" and not is_importable(obj):
+            if self._wire.in_worker:
+                return _class, (obj.__module__, obj.__name__)
+            self._wire.remember(obj)
+        return super().reducer_override(obj)
+
+
+class _Encoder(_InlineEncoder):
+    def __init__(self, wire: Wire) -> None:
+        super().__init__(wire)
+        self.descriptors: list[int] = []
         self._filled = 0
 
     def reducer_override(self, obj: Any) -> Any:
@@ -61,12 +84,6 @@ class _Encoder(ByValuePickler):
         if isinstance(obj, Segment):
             self.descriptors.append(obj.descriptor)
             return _segment, ()
-        if isinstance(obj, type | FunctionType) and obj.__module__.startswith("abreast."):
-            return NotImplemented  # By name, without the cost of checking that this works.
-        if isinstance(obj, type) and obj.__module__ != "builtins" and not is_importable(obj):
-            if self._wire.in_worker:
-                return _class, (obj.__module__, obj.__name__)
-            self._wire.remember(obj)
         return super().reducer_override(obj)
 
     def _post(self, tensor: Tensor) -> tuple[Any, ...]:

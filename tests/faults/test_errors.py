@@ -1,8 +1,8 @@
-"""A replica raises, dies or hangs. The user gets an error, repeats the step, and has lost nothing."""
+"""Any replica raises. The user gets that error, repeats the step, and has lost nothing."""
 
 import os
-import signal
 import threading
+import time
 import traceback
 
 import pytest
@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import abreast
-from tests.support import Twins, assert_same, is_running, lopsided, loss_of, state_of, wait_until
+from tests.support import Function, Twins, assert_same, lopsided, loss_of, state_of
 
 MARK = 1234.5
 
@@ -139,45 +139,38 @@ def test_an_exception_in_a_worker_alone_is_raised_even_from_the_rehearsal():
     assert "else divide_by_zero()" in traceback.extract_tb(caught.tb)[-2].line  # Though the class went by value.
 
 
-def kill_self(number):
-    return lambda: os.kill(os.getpid(), number)
-
-
-@pytest.mark.parametrize("moment", MOMENTS)
-def test_a_killed_worker_is_reported_and_replaced(moment):
-    assert "replica 1" in str(error := suffer(kill_self(signal.SIGKILL), abreast.WorkerError, moment=moment))
-    assert "SIGKILL" in str(error)
-
-
-def test_an_exit_code_is_reported():
+def test_an_exit_code_and_the_replica_are_reported():
     error = suffer(lambda: os._exit(7), abreast.WorkerError, replica=2, replicas=3)
     assert "replica 2" in str(error)
     assert "exited with code 7" in str(error)
 
 
-def test_a_stopped_worker_times_out_though_its_start_took_longer():
-    error = suffer(kill_self(signal.SIGSTOP), abreast.WorkerError, timeout=0.5)
-    assert "did not answer for 0.5 seconds" in str(error)
+def test_a_worker_that_dies_over_a_call_that_had_failed_anyway_is_replaced_quietly():
+    caller = os.getpid()
 
+    def fault():
+        if os.getpid() != caller:
+            time.sleep(0.2)
+            os._exit(1)
+        raise ValueError
 
-def kill_worker(twins):
-    (pid,) = twins.status.worker_pids
-    os.kill(pid, signal.SIGKILL)
-    wait_until(lambda: not is_running(pid))
-
-
-def test_a_worker_that_died_idle_is_replaced_quietly():
-    twins = Twins(nn.Linear(4, 2))
+    twins = Twins(Fragile(fault, "forward"))
     twins.step(lopsided(6, 4))
-    kill_worker(twins)
+    with pytest.raises(ValueError, match="replica 0"):
+        twins.model(lopsided(6, 4).index_fill(1, torch.tensor(0), MARK))
     twins.step(lopsided(6, 4))
 
 
-def test_a_worker_that_died_between_forward_and_backward_leaves_no_partial_gradient():
-    twins = Twins(nn.Linear(4, 2))
-    loss = twins.model(lopsided(6, 4)).sum()
-    kill_worker(twins)
-    with pytest.raises(abreast.WorkerError, match="replica 1"):
-        loss.backward()
-    assert twins.model.weight.grad is None
-    twins.step(lopsided(6, 4))
+def test_imports_in_a_workers_first_pass_are_start_up(tmp_path, monkeypatch):
+    for number in range(6):
+        (tmp_path / f"slow_{number}.py").write_text(f"import time; time.sleep(0.4)\nimport slow_{number + 1}")
+    (tmp_path / "slow_6.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    caller = os.getpid()
+
+    def forward(self, x):
+        if os.getpid() != caller:
+            __import__("slow_0")
+        return self.net(x)
+
+    Twins(Function(forward, net=nn.Linear(4, 2)), timeout=1.5).step(lopsided(6, 4))

@@ -1,0 +1,79 @@
+"""Each fault at each moment, in a real script. The script itself checks its weights against the plain model's."""
+
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import is_running, wait_until
+
+VICTIM = Path(__file__).with_name("victim.py")
+IN_A_PASS = ["rehearsal", "forward", "pooled step", "backward", "checkpointed backward"]
+IN_A_WORKER = ["loading", *IN_A_PASS, "between the passes", "idle"]
+ALL = ["start-up", *IN_A_WORKER]
+
+# The fault, its moments, and the error's type and text.
+TABLE = {
+    "SIGKILL": (ALL, "WorkerError", "was killed by SIGKILL"),
+    "segfault": (ALL, "WorkerError", "was killed by SIGSEGV"),
+    "os._exit": (IN_A_WORKER, "WorkerError", "exited with code 7"),
+    "SIGSTOP": (ALL, "WorkerError", "did not answer for 1 seconds"),
+    "endless loop": (IN_A_WORKER, "WorkerError", "did not answer for 1 seconds"),
+    "ValueError": (IN_A_PASS, "ValueError", "on purpose"),
+    "WillNotPickle": (IN_A_PASS, "WillNotPickle", "on purpose"),
+    "WillNotUnpickle": (IN_A_PASS, "WillNotUnpickle", "on purpose"),
+    "Ctrl-C": (ALL, "KeyboardInterrupt", ""),
+}
+DEATHS = ("SIGKILL", "segfault", "os._exit")
+
+
+def start(folder, cases, place="shared"):
+    command = [sys.executable, "-u", VICTIM, place, *map(":".join, cases)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen(command, cwd=folder, env=os.environ | {"TMPDIR": str(folder)}, process_group=0, **pipes)
+
+
+def survive(folder, cases):
+    with start(folder, cases) as script:
+        try:
+            output, errors = script.communicate(timeout=170)
+        finally:
+            script.kill()
+    assert script.returncode == 0, output + errors
+    assert "Traceback" not in errors
+    *lines, last = map(json.loads, output.splitlines())
+    reports = [line for line in lines if "case" in line]
+    assert [tuple(report["case"]) for report in reports] == cases
+    for (fault, moment), report in zip(cases, reports, strict=True):
+        _, error, text = TABLE[fault]
+        if fault in DEATHS and moment in ("start-up", "idle") and report["error"] == "NoneType":
+            continue  # It was replaced quietly.
+        assert (report["error"], text in report["text"]) == (error, True), report
+        assert fault == "Ctrl-C" or "replica 1" in report["text"], report
+    assert last["after"] == last["before"]
+    assert [path.name for path in folder.iterdir() if not path.name.startswith("torchinductor")] == []
+
+
+@pytest.mark.parametrize("faults", [*([fault] for fault in [*TABLE][:5]), [*TABLE][5:8], ["Ctrl-C"]], ids="+".join)
+def test_the_promised_error_then_the_plain_weights_and_nothing_left(tmp_path, faults):
+    survive(tmp_path, [(fault, moment) for fault in faults for moment in TABLE[fault][0]])
+
+
+def test_a_seeded_mix_of_faults_and_moments(tmp_path):
+    chance = random.Random(5)
+    faults = chance.choices([fault for fault in TABLE if fault not in ("SIGSTOP", "endless loop")], k=10)
+    survive(tmp_path, [(fault, chance.choice(TABLE[fault][0])) for fault in faults])
+
+
+@pytest.mark.parametrize("moment", ["start-up", "rehearsal", "pooled step", "checkpointed backward", "idle"])
+def test_a_stuck_worker_does_not_outlive_its_killed_caller(tmp_path, moment):
+    with start(tmp_path, [("caller's death", moment)]) as script:
+        (worker,) = json.loads(script.stdout.readline())["workers"]
+        assert script.wait(60) == -signal.SIGKILL
+        wait_until(lambda: not is_running(worker))
+    assert {path.name for path in tmp_path.iterdir() if not path.name.startswith("torchinductor")} == {"struck"}

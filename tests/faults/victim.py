@@ -1,0 +1,216 @@
+"""A training script that suffers faults, repeats the failed steps, and prints what it saw as lines of JSON.
+
+python victim.py PLACE FAULT:MOMENT ...
+"""
+
+import copy
+import ctypes
+import gc
+import json
+import os
+import resource
+import signal
+import sys
+import threading
+import time
+import warnings
+from pathlib import Path
+
+import psutil
+import torch
+from torch import nn
+from torch.utils.checkpoint import CheckpointFunction
+
+import abreast
+
+CALLER, ARMED = os.getpid(), Path("armed").absolute()
+TIMEOUT = 1.0
+SIGNALS = {"SIGKILL": signal.SIGKILL, "segfault": signal.SIGSEGV, "SIGSTOP": signal.SIGSTOP}
+
+
+class WillNotPickle(Exception):
+    def __reduce__(self):
+        raise TypeError("no")
+
+
+class WillNotUnpickle(Exception):
+    def __init__(self, first, second):
+        super().__init__(f"{first} {second}")
+
+
+def hold_the_gil():
+    sum(range(10**15))
+
+
+def strike(fault):
+    """In a worker."""
+    if fault == "segfault":
+        ctypes.string_at(0)
+    elif fault in SIGNALS:
+        os.kill(os.getpid(), SIGNALS[fault])
+    elif fault == "os._exit":
+        os._exit(7)
+    elif fault == "Ctrl-C":
+        os.killpg(CALLER, signal.SIGINT)
+    elif fault == "caller's death":
+        os.kill(CALLER, signal.SIGKILL)
+    elif fault != "endless loop":
+        errors = [ValueError("on purpose"), WillNotPickle("on purpose"), WillNotUnpickle("on", "purpose")]
+        raise next(error for error in errors if type(error).__name__ == fault)
+    hold_the_gil()
+
+
+def reach(moment):
+    if os.getpid() != CALLER and ARMED.exists():
+        fault, when = ARMED.read_text().split(":")
+        if when == moment:
+            ARMED.rename(ARMED.with_name("struck"))
+            strike(fault)
+
+
+def is_recomputing():
+    return torch._C._current_graph_task_id() != -1
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.norm, self.middle, self.last = nn.Linear(4, 5), nn.BatchNorm1d(5), nn.Linear(5, 5), nn.PReLU()
+        self.checkpoints = False
+
+    def __setstate__(self, state):
+        super().__setstate__(state)
+        if os.getpid() != CALLER:
+            signal.signal(signal.SIGUSR1, lambda *_: (reach("between the passes"), reach("idle")))
+        reach("loading")
+
+    def inner(self, x):
+        if is_recomputing() and len(x) >= 4:
+            reach("checkpointed backward")
+        return self.middle(x).tanh()
+
+    def forward(self, x):
+        if len(x) < 4:
+            reach("rehearsal")
+        x = self.first(x)
+        if len(x) >= 4:
+            reach("pooled step")
+            x.register_hook(lambda _: reach("backward"))
+        x = self.last(self.norm(x))
+        # What `checkpoint(use_reentrant=True)` runs, which would also import the compiler in every new worker.
+        x = CheckpointFunction.apply(self.inner, True, x) if self.checkpoints else self.inner(x)
+        if len(x) >= 4:
+            reach("forward")
+        return x
+
+
+class Run:
+    def __init__(self, place):
+        self.place = place
+        self.plain = Net()
+        self.model = copy.deepcopy(self.plain)
+        self.parallelize()
+
+    def parallelize(self, timeout=600):
+        abreast.parallelize(self.model, 2, timeout=timeout)
+        self.timeout = timeout
+
+    def step(self, net, x, between=lambda: None):
+        net.zero_grad()
+        loss = net(x).sin().sum()
+        between()
+        loss.backward()
+        with torch.no_grad():
+            for parameter in net.parameters():
+                parameter -= 0.1 * parameter.grad
+
+    def train(self, x):
+        for net in (self.plain, self.model):
+            self.step(net, x)
+        self.require_plain_weights()
+        assert abreast.status(self.model).last_shares == (6, 6)
+
+    def require_plain_weights(self):
+        for ours, theirs in zip(self.model.parameters(), self.plain.parameters(), strict=True):
+            assert torch.allclose(ours, theirs, rtol=1e-9, atol=1e-11)
+
+    def nudge(self):
+        """Have a worker that is waiting for its next job reach its moment."""
+        os.kill(abreast.status(self.model).worker_pids[-1], signal.SIGUSR1)
+        while ARMED.exists():
+            time.sleep(0.01)
+        time.sleep(0.3)
+
+    def from_outside(self, fault):
+        if fault in SIGNALS:
+            os.kill(abreast.status(self.model).worker_pids[-1], SIGNALS[fault])
+        else:
+            number = signal.SIGINT if fault == "Ctrl-C" else signal.SIGKILL
+            threading.Timer(0.1, os.killpg, (CALLER, number)).start()
+        ARMED.rename("struck")
+
+    def suffer(self, fault, moment):
+        timeout = TIMEOUT if fault in ("SIGSTOP", "endless loop") else 600
+        if moment == "start-up" or timeout != self.timeout:
+            self.parallelize(timeout)
+        self.model.checkpoints = moment == "checkpointed backward"
+        if moment != "start-up":
+            self.train(batch())
+        if moment in ("loading", "rehearsal"):
+            setattr(self.model, f"new_{time.monotonic_ns()}", None)
+        print(json.dumps({"workers": abreast.status(self.model).worker_pids}))
+        ARMED.write_text(f"{fault}:{moment}")
+        x, error = batch(), None
+        try:
+            if moment == "start-up":
+                self.from_outside(fault)
+            elif moment == "idle":
+                self.nudge()
+            self.step(self.model, x, self.nudge if moment == "between the passes" else lambda: None)
+        except (Exception, KeyboardInterrupt) as caught:
+            error = caught
+        seconds = time.time() - Path("struck").stat().st_ctime
+        Path("struck").unlink()
+        self.model.checkpoints = False
+        if error is None:
+            self.step(self.plain, x)
+        else:
+            self.require_plain_weights()
+            assert moment == "idle" or all(parameter.grad is None for parameter in self.model.parameters())
+            if (fault, moment) in [("Ctrl-C", "idle"), ("Ctrl-C", "between the passes")]:
+                os.kill(abreast.status(self.model).worker_pids[-1], signal.SIGKILL)  # Which `strike` left stuck.
+                time.sleep(0.3)
+            self.train(x)
+        text = " ".join([str(error), *getattr(error, "__notes__", ())])
+        print(json.dumps({"case": [fault, moment], "error": type(error).__name__, "text": text, "seconds": seconds}))
+
+
+def batch():
+    return torch.randn(12, 4) * torch.linspace(0.5, 2, 12)[:, None]
+
+
+def holdings():
+    me = psutil.Process()
+    maps = [line for line in Path("/proc/self/maps").read_text().splitlines() if "memfd:abreast" in line]
+    return {"children": len(me.children(True)), "descriptors": me.num_fds(), "mappings": len(maps)}
+
+
+def main():
+    warnings.simplefilter("error", abreast.NotSplitWarning)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    torch.manual_seed(0)
+    torch.set_default_dtype(torch.float64)
+    place, *cases = sys.argv[1:]
+    before = holdings()
+    run = Run(place)
+    for case in cases:
+        run.suffer(*case.split(":"))
+    run.train(batch())
+    abreast.release(run.model)
+    gc.collect()
+    print(json.dumps({"before": before, "after": holdings()}))
+
+
+if __name__ == "__main__":
+    main()
