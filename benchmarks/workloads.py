@@ -16,6 +16,14 @@ def mlp(*widths: int) -> nn.Module:
     return nn.Sequential(*layers[:-1])
 
 
+def deep_mlp(width: int, layers: int) -> nn.Module:
+    """Initialized so that its gradients do not fade into denormal numbers, which are slow."""
+    model = mlp(*[width] * layers, 10)
+    for layer in model[::2]:
+        nn.init.eye_(layer.weight)
+    return model
+
+
 class Block(nn.Module):
     def __init__(self, before: int, after: int) -> None:
         super().__init__()
@@ -96,9 +104,9 @@ WORKLOADS = {
     "gru-loop": Workload(GruLoop, lambda: features(256, 100, 64)),
     "tiny": Workload(lambda: mlp(8, 16, 10), lambda: features(64, 8)),
     "tiny-deep": Workload(lambda: mlp(8, *[16] * 49, 10), lambda: features(64, 8)),
-    "usual": Workload(lambda: mlp(*[256] * 21, 10), lambda: features(512, 256)),
-    "10x-parameters": Workload(lambda: mlp(*[810] * 21, 10), lambda: features(512, 810)),
-    "10x-tensors": Workload(lambda: mlp(*[81] * 210, 10), lambda: features(512, 81)),
-    "10x-batch": Workload(lambda: mlp(*[256] * 21, 10), lambda: features(5120, 256)),
+    "usual": Workload(lambda: deep_mlp(256, 20), lambda: features(512, 256)),
+    "10x-parameters": Workload(lambda: deep_mlp(810, 20), lambda: features(512, 810)),
+    "10x-tensors": Workload(lambda: deep_mlp(81, 200), lambda: features(512, 81)),
+    "10x-batch": Workload(lambda: deep_mlp(256, 20), lambda: features(5120, 256)),
     "mlp-25m": Workload(lambda: mlp(2048, 4096, 4096, 10), lambda: features(256, 2048)),
 }

@@ -7,7 +7,8 @@ import torch
 from hypothesis import settings
 
 from abreast._caller.ensemble import Ensemble
-from tests import support
+from benchmarks.loopback_ray import loopback_ray
+from tests import sites, support
 from tests.dropin import simulator
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
@@ -16,6 +17,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--simulated", action="store_true", help="run only the tests for simulated devices")
+    parser.addoption("--site", choices=sites.NAMES, default="shared", help="the link or place that replicas get")
 
 
 def pytest_configure(config):
@@ -28,6 +30,8 @@ def pytest_collection_modifyitems(config, items):
     """The simulated devices would be every test's accelerator, so they get a run of their own."""
 
     def belongs(item):
+        if (only := item.get_closest_marker("only_on")) and config.option.site not in only.args:
+            return False
         if not config.option.simulated:
             return not item.get_closest_marker("simulated")
         takes_devices = "devices" in item.fixturenames and item.path.parent.name == "dropin"
@@ -45,22 +49,41 @@ def seeded_float64():
 
 
 @pytest.fixture(scope="session")
-def spare_crews():
+def site(request):
+    return request.config.option.site
+
+
+@pytest.fixture(scope="session")
+def cluster(site):
+    if site != "ray":
+        yield None
+        return
+    with loopback_ray(cpus_per_node=8) as cluster:
+        import ray
+
+        ray.init(cluster.address, log_to_driver=False)
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def spare_crews(cluster):
     crews = support.SpareCrews()
     yield crews
     crews.close()
 
 
 @pytest.fixture(autouse=True)
-def workers(request, spare_crews, monkeypatch):
+def workers(request, site, spare_crews, monkeypatch):
     """Lends the test workers that have imported torch already, and checks that it leaves no others behind."""
+    monkeypatch.setattr("abreast._caller.api.site_for", sites.site_for(site))
     if not request.node.get_closest_marker("own_workers"):
         monkeypatch.setattr("abreast._caller.engine.Crew", spare_crews.lend)
     yield
     spare_crews.take_back()
 
     def strays():
-        return [child for child in psutil.Process().children() if child.pid not in spare_crews.pids()]
+        children = [] if site == "ray" else psutil.Process().children()
+        return [child for child in children if child.pid not in spare_crews.pids()]
 
     if strays():
         gc.collect()

@@ -26,9 +26,9 @@ class SpareCrews:
     def __init__(self):
         self._idle, self._lent = [], []
 
-    def lend(self, replicas, timeout):
-        fitting = [pair for pair in self._idle if pair[0] == (replicas, timeout) and pair[1].is_whole()]
-        pair = fitting[0] if fitting else ((replicas, timeout), Crew(replicas, timeout))
+    def lend(self, site, timeout):
+        fitting = [pair for pair in self._idle if pair[0] == (site, timeout) and pair[1].is_whole()]
+        pair = fitting[0] if fitting else ((site, timeout), Crew(site, timeout))
         self._idle = [other for other in self._idle if other is not pair]
         self._lent.append(pair)
         return pair[1]

@@ -15,12 +15,16 @@ from ._errors import NotSplitWarning, WorkerError
 from ._replica.helpers import all_gather, all_sum
 from ._reports.check import Check, check
 from ._sharing.parcel import Parcel, share
+from ._workers.cluster import RayCluster
+
+__version__ = "0.1.0"
 
 __all__ = [
     "Check",
     "DataParallel",
     "NotSplitWarning",
     "Parcel",
+    "RayCluster",
     "Status",
     "WorkerError",
     "all_gather",

@@ -12,33 +12,50 @@ Device = int | str | torch.device
 Devices = int | Sequence[Device] | None
 
 _CPU = torch.device("cpu")
-_FORMS = "Pass None for one replica a core, a count such as 2, or a list such as ['cpu', 'cpu']."
+_FORMS = "Pass None for all that there are, a count such as 2, or a list such as ['cpu', 'cpu'] or [0, 1]."
 
 
-def resolve(devices: Devices) -> tuple[torch.device, ...]:
-    """One device for each replica of `parallelize`."""
-    if devices is None:
-        return (_CPU,) * usable_cores()
-    if isinstance(devices, Integral) and not isinstance(devices, bool):
-        resolved = (_CPU,) * int(devices)
+def resolve(devices: Devices, home: torch.device) -> tuple[torch.device, ...]:
+    """One device for each replica of a model that is on `home`. That comes first."""
+    if devices is None or (isinstance(devices, Integral) and not isinstance(devices, bool)):
+        resolved = _so_many(devices if devices is None else max(0, int(devices)), home)
     elif isinstance(devices, Sequence) and not isinstance(devices, str | bytes):
-        resolved = tuple(map(_one_device, devices))
+        resolved = list(map(_one_device, devices))
     else:
         raise TypeError(f"devices={devices!r} is neither a count nor a list of devices. {_FORMS}")
     if not resolved:
         raise ValueError(f"devices={devices!r} leaves no replica to run the model. {_FORMS}")
-    return resolved
+    if len({device.type for device in resolved}) > 1:
+        raise ValueError(f"devices={devices!r} mixes the CPU with GPUs. List only one kind.")
+    if home not in resolved:
+        raise ValueError(
+            f"The model is on {home}, which is not among devices={devices!r}. Call model.to('{resolved[0]}') first."
+        )
+    resolved.remove(home)
+    return home, *resolved
+
+
+def _so_many(count: int | None, home: torch.device) -> list[torch.device]:
+    if home.type == "cpu":
+        return [_CPU] * (usable_cores() if count is None else count)
+    gpus = sorted((torch.device("cuda", index) for index in range(torch.cuda.device_count())), key=home.__ne__)
+    if count is not None and count > len(gpus):
+        raise ValueError(f"devices={count}, but torch finds {len(gpus)} GPUs. To use one twice, list it: [0, 0].")
+    return gpus[:count]
 
 
 def _one_device(name: Device) -> torch.device:
     try:
-        is_cpu = not isinstance(name, int) and torch.device(name).type == "cpu"
+        is_index = isinstance(name, Integral) and not isinstance(name, bool)
+        device = torch.device("cuda", int(name)) if isinstance(name, Integral) and is_index else torch.device(name)
     except (RuntimeError, TypeError):
         raise ValueError(f"devices holds {name!r}, which is not a device. {_FORMS}") from None
-    if not is_cpu:
-        shown = f"{name!r}, a GPU index" if isinstance(name, int) else repr(name)
-        raise ValueError(f"devices holds {shown}, but parallelize() runs on CPU cores only. {_FORMS}")
-    return _CPU
+    if device.type not in ("cpu", "cuda"):
+        raise ValueError(f"devices holds {name!r}, but parallelize() runs on CPU cores and CUDA GPUs only. {_FORMS}")
+    if device.type == "cuda" and (device.index or 0) >= (count := torch.cuda.device_count()):
+        shown = f"{name!r}, a GPU index" if is_index else repr(name)
+        raise ValueError(f"devices holds {shown}, but torch finds {count or 'no'} GPUs. {_FORMS}")
+    return as_device(device)
 
 
 def accelerator() -> str | None:

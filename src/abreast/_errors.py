@@ -17,6 +17,10 @@ class WorkerError(RuntimeError):
     """A worker process died or stopped answering. The next call starts new workers."""
 
 
+class LinkFailure(WorkerError):
+    """A transfer has failed, and left the collective link out of step."""
+
+
 class CannotSplit(Exception):
     """Abandons a split call, so that it is done whole. Users see it as a `NotSplitWarning`.
 
@@ -44,11 +48,15 @@ class Restart(CannotSplit):
     """The call has shown something about the model's state, and can be split once that is taken into account."""
 
 
+class MissingImport(CannotSplit):
+    """A worker lacks a module."""
+
+
 USE_A_SUBMODULE = "Move that step out of forward(), or parallelize a submodule that does not contain it."
 
 
 def not_rebuilt(what: str, error: Exception) -> CannotSplit:
-    return CannotSplit(
+    return (MissingImport if isinstance(error, ImportError) else CannotSplit)(
         f"{what} could not be unpickled in another process",
         "Make sure that a new interpreter can import its classes, or define them in the script.",
         summarize(error),

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from datetime import timedelta
 from operator import attrgetter
 from typing import Any
 
@@ -175,3 +176,19 @@ def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
 def add_each(targets: list[Tensor], sources: list[Tensor]) -> None:
     if targets:
         torch._foreach_add_(targets, sources)
+
+
+def gloo_backend(store: Any, rank: int, size: int, host: str, interface: str | None, timeout: timedelta) -> Any:
+    """One that listens only at `host`, or on `interface`. The public constructor takes the machine's host name."""
+    gloo: Any = torch.distributed.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices = [gloo.create_device(interface=interface) if interface else gloo.create_device(hostname=host)]
+    options._timeout, options._threads = timeout, 1
+    return gloo(store, rank, size, options)
+
+
+def nccl_backend(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
+    nccl: Any = torch.distributed.ProcessGroupNCCL
+    options = nccl.Options()
+    options._timeout = timeout
+    return nccl(store, rank, size, options)

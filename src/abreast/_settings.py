@@ -1,13 +1,13 @@
 """The ambient torch settings under which a call runs, captured in one place and applied in another."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch.amp.autocast_mode import is_autocast_available
-from torch.backends import cuda, mha, mkldnn
+from torch.backends import cuda, cudnn, mha, mkldnn
 
 
 class _Switch(NamedTuple):
@@ -38,6 +38,30 @@ _PROCESS_WIDE = (
 )
 
 
+def _unless_mixed(get: Callable[[], Any], set: Callable[[Any], object]) -> _Switch:
+    """For one of the older TF32 switches, which torch refuses to read once a newer one contradicts it."""
+
+    def read() -> Any:
+        with suppress(RuntimeError):
+            return get()
+
+    return _Switch(read, lambda value: value is None or set(value))
+
+
+_FOR_GPUS = (
+    _Switch(cuda.mem_efficient_sdp_enabled, cuda.enable_mem_efficient_sdp),
+    _Switch(cuda.cudnn_sdp_enabled, cuda.enable_cudnn_sdp),
+    *(_attribute(cudnn, name) for name in ("enabled", "benchmark", "deterministic")),
+    *(_attribute(cuda.matmul, f"allow_{kind}_reduced_precision_reduction") for kind in ("fp16", "bf16")),
+    _unless_mixed(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+    _unless_mixed(*_attribute(cudnn, "allow_tf32")),
+    *(
+        _attribute(kernels, "fp32_precision")
+        for kernels in (cuda.matmul, *(getattr(cudnn, it) for it in ("conv", "rnn")))
+    ),
+)
+
+
 class ThreadSettings(NamedTuple):
     """The settings that a new thread does not inherit."""
 
@@ -65,11 +89,18 @@ class Settings(NamedTuple):
     process_wide: tuple[Any, ...]
 
     @classmethod
-    def capture(cls) -> "Settings":
-        return cls(ThreadSettings.capture(), tuple([switch.get() for switch in _PROCESS_WIDE]))
+    def capture(cls, home: str = "cpu", replicas: str = "cpu") -> "Settings":
+        """For replicas on one type of device, of a model that is on another. They autocast as it would."""
+        thread = ThreadSettings.capture(dict.fromkeys(("cpu", home)))
+        if home != replicas:
+            dtypes = dict(thread.autocast)
+            kinds = {"cpu": dtypes.get("cpu"), replicas: dtypes.get(home)}
+            thread = thread._replace(autocast=tuple([(kind, dtype) for kind, dtype in kinds.items() if dtype]))
+        switches = _PROCESS_WIDE if replicas == "cpu" else _PROCESS_WIDE + _FOR_GPUS
+        return cls(thread, tuple([switch.get() for switch in switches]))
 
     def adopt_process_wide(self) -> None:
         """Take over, for good, the settings that all threads of a process share."""
-        for switch, value in zip(_PROCESS_WIDE, self.process_wide, strict=True):
+        for switch, value in zip(_PROCESS_WIDE + _FOR_GPUS, self.process_wide, strict=False):
             if switch.get() != value:
                 switch.set(value)

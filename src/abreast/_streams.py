@@ -2,7 +2,7 @@
 
 Replica 0 draws from the caller's own. On every call, each of a worker's is seeded from the state of the same stream
 in the caller. So the user's seeding, saving and restoring of any one of them governs it in all replicas, and abreast
-has no random state of its own.
+has no random state of its own. A GPU's generator counts as part of torch's stream.
 """
 
 import ctypes
@@ -19,6 +19,7 @@ import torch
 Seeds = tuple[int, ...]
 """For torch, NumPy and `random`."""
 
+_CPU = torch.device("cpu")
 _MT19937_BYTES = 625 * 4
 _numpy_generator: Callable[[], Any] = np.random.get_bit_generator  # type: ignore[attr-defined]
 _DRAWS: tuple[Callable[[], float], ...] = (
@@ -31,14 +32,16 @@ _DRAWS: tuple[Callable[[], float], ...] = (
 class Streams:
     """The state of this process's streams at one moment."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device = _CPU) -> None:
         self._torch = torch.get_rng_state()
+        self._gpus = [(generator, generator.get_state()) for generator in _gpu_generators(device)]
         self._numpy = _numpy_state()
         self._python = random.getstate()
 
     def seeds(self, rank: int) -> Seeds:
         digests = zlib.crc32(self._torch.numpy().data), zlib.crc32(self._numpy), hash(self._python[1])
-        return tuple([hash((digest, rank)) for digest in digests])
+        of_gpus = [zlib.crc32(state.numpy().data) for _, state in self._gpus]
+        return hash((digests[0], rank, *of_gpus)), hash((digests[1], rank)), hash((digests[2], rank))
 
     def have_moved(self) -> bool:
         now = Streams()
@@ -46,12 +49,21 @@ class Streams:
 
     def restore(self) -> None:
         torch.set_rng_state(self._torch)
+        for own, state in self._gpus:
+            own.set_state(state)
         random.setstate(self._python)
         generator = _numpy_generator()
         if type(generator) is np.random.MT19937:
             ctypes.memmove(generator.ctypes.state_address, self._numpy, _MT19937_BYTES)
         else:
             generator.state = pickle.loads(self._numpy)
+
+
+def _gpu_generators(device: torch.device) -> list[torch.Generator]:
+    if device.type != "cuda":
+        return []
+    torch.cuda.init()
+    return [torch.cuda.default_generators[device.index]]
 
 
 def _numpy_state() -> bytes:
@@ -63,9 +75,9 @@ def _numpy_state() -> bytes:
 
 
 @contextmanager
-def preserved() -> Iterator[None]:
+def preserved(device: torch.device = _CPU) -> Iterator[None]:
     """Leave the streams as they were, even after a `restart`, which also drops NumPy's spare normal number."""
-    streams, numpy = Streams(), np.random.get_state(legacy=False)
+    streams, numpy = Streams(device), np.random.get_state(legacy=False)
     try:
         yield
     finally:
@@ -73,20 +85,22 @@ def preserved() -> Iterator[None]:
         np.random.set_state(numpy)
 
 
-def restart(seeds: Seeds) -> None:
-    torch.default_generator.manual_seed(seeds[0] % 2**63)
+def restart(seeds: Seeds, device: torch.device) -> None:
+    for generator in (torch.default_generator, *_gpu_generators(device)):
+        generator.manual_seed(seeds[0] % 2**63)
     np.random.seed(seeds[1] % 2**32)
     random.seed(seeds[2])
 
 
-def used_since_restart(seeds: Seeds) -> tuple[bool, ...]:
+def used_since_restart(seeds: Seeds, device: torch.device) -> tuple[bool, ...]:
     """Which streams have been drawn from since `restart(seeds)`. Leaves them on numbers not drawn before."""
     next_numbers = [draw() for draw in _DRAWS]
-    restart(seeds)
-    used = tuple([draw() != number for draw, number in zip(_DRAWS, next_numbers, strict=True)])
+    restart(seeds, _CPU)
+    used = [draw() != number for draw, number in zip(_DRAWS, next_numbers, strict=True)]
+    used[0] |= any(generator.get_offset() for generator in _gpu_generators(device))
     if any(used):
-        restart(tuple([int(number * 2**53) for number in next_numbers]))
-    return used
+        restart(tuple([int(number * 2**53) for number in next_numbers]), _CPU)
+    return tuple(used)
 
 
 def advance(used: Iterable[bool]) -> None:

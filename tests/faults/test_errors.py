@@ -1,10 +1,13 @@
 """Any replica raises. The user gets that error, repeats the step, and has lost nothing."""
 
+import contextlib
+import gc
 import os
 import threading
 import time
 import traceback
 
+import psutil
 import pytest
 import torch
 from torch import nn
@@ -174,3 +177,22 @@ def test_imports_in_a_workers_first_pass_are_start_up(tmp_path, monkeypatch):
         return self.net(x)
 
     Twins(Function(forward, net=nn.Linear(4, 2)), timeout=1.5).step(lopsided(6, 4))
+
+
+@pytest.mark.own_workers
+@pytest.mark.only_on("shared", "gloo")
+def test_a_lost_crews_descriptors_are_closed_without_the_garbage_collector():
+    model, counts = abreast.parallelize(Fragile(lambda: os._exit(1), "backward, before a pooled step"), 2), []
+    gc.collect()
+    gc.disable()
+    try:
+        for _ in range(2):
+            model.zero_grad()
+            model(lopsided(6, 4)).sum().backward()
+            counts.append(psutil.Process().num_fds())
+            with contextlib.suppress(abreast.WorkerError):
+                model(lopsided(6, 4).index_fill(0, torch.tensor(5), MARK)).sum().backward()
+    finally:
+        gc.enable()
+    assert counts[0] == counts[1]
+    assert abreast.status(model).worker_pids == ()

@@ -25,8 +25,10 @@ def summed(board, parameters, gradients):
     slot, payloads, barrier = sums[0].reserve(), [b""] * replicas, threading.Barrier(replicas, timeout=60)
     with ThreadPoolExecutor(replicas) as threads:
         peers = [ThreadPeers(rank, payloads, barrier) for rank in range(replicas)]
-        present = list(threads.map(GradientSum.contribute, sums, gradients, [slot] * replicas, peers))
-    return sums[0].collect(slot, present[0])
+        parts = list(
+            threads.map(lambda total, own, peer: total.contribute(own, slot, peer, True), sums, gradients, peers)
+        )
+    return sums[0].collect(slot, parts[0].present)
 
 
 SHAPES = st.sampled_from([(), (0,), (3,), (1, 20_000), (2, 9_000), (130, 70), (8, 9, 11, 13)])

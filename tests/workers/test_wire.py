@@ -6,7 +6,8 @@ import torch
 
 from abreast._links.segment import Segment
 from abreast._workers.channel import Channel
-from abreast._workers.wire import Wire
+from abreast._workers.posts import Mailboxes
+from abreast._workers.wire import Classes, Wire
 from tests.support import assert_same
 
 
@@ -23,15 +24,16 @@ def ends():
     first, second = socket.socketpair()
     down, up = Segment(), Segment()
     with first, second:
-        down_again, up_again = (Segment(os.dup(segment.descriptor)) for segment in (down, up))
-        yield Wire(Channel(first), down, up, False), Wire(Channel(second), up_again, down_again, True)
+        theirs = Mailboxes(*(Segment(os.dup(segment.descriptor)) for segment in (up, down)))
+        yield Wire(Channel(first), Mailboxes(down, up), Classes()), Wire(Channel(second), theirs, Classes(True))
 
 
 def deliver(ends, message):
     sender, receiver = ends
-    sender.send(message, give_up)
+    letter = sender.encode(message)
+    sender.channel.send(letter.frame, letter.descriptors, give_up)
     frame = receiver.channel.receive(give_up)
-    return receiver.decode(frame), len(frame)
+    return receiver.accept(frame)(), len(frame)
 
 
 def test_tensors_travel_in_one_reused_buffer_and_not_in_the_pickle(ends):
@@ -41,7 +43,7 @@ def test_tensors_travel_in_one_reused_buffer_and_not_in_the_pickle(ends):
         received, pickled = deliver(ends, message)
         assert_same(received, message)
         assert pickled < 400
-        sizes.append(os.fstat(ends[0].outbox.descriptor).st_size)
+        sizes.append(os.fstat(ends[0].post.outbox.descriptor).st_size)
     assert sizes[0] < sizes[1] == sizes[2] == sizes[3]
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Final, Literal, NamedTuple, TypeAlias
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
@@ -20,7 +21,7 @@ Axis: TypeAlias = int | Literal["items"]
 Layout: TypeAlias = tuple[tuple[Route, Axis], ...]
 """Where among the arguments there are rows. Every replica gets all of the rest."""
 
-PASS_ROWS = "Pass the batch as dense CPU tensors, NumPy arrays or lists with one item a row, in any containers."
+PASS_ROWS = "Pass the batch as dense tensors on the model's device, NumPy arrays or lists with one item a row."
 
 
 class Arguments(NamedTuple):
@@ -45,10 +46,10 @@ class Arguments(NamedTuple):
             for node in walk(child, self.name_of(number, key))
         ]
 
-    def refuse_unusual_leaves(self) -> None:
+    def refuse_unusual_leaves(self, device: torch.device) -> None:
         leaves, structure = flatten(self.value)
         for index, leaf in enumerate(leaves):
-            if not is_portable(leaf):
+            if not is_portable(leaf, device):
                 name = [name for name, branch in self.paths(structure) if branch is None][index]
                 raise CannotSplit(f"{name} is {describe(leaf)}", PASS_ROWS)
 

@@ -37,18 +37,19 @@ def _is_global(function: FunctionType | BuiltinFunctionType) -> bool:
 
 
 def is_ordinary(tensor: Tensor) -> bool:
-    """Whether a tensor is no more than a strided view of CPU memory."""
+    """Whether a tensor is no more than a strided view of a CPU's or GPU's memory."""
     return (
         type(tensor) in (Tensor, nn.Parameter)
-        and tensor.is_cpu
+        and (tensor.is_cpu or tensor.is_cuda)
         and tensor.layout == torch.strided
         and not (tensor.is_quantized or tensor.is_nested)
     )
 
 
-def is_portable(leaf: object) -> bool:
+def is_portable(leaf: object, device: torch.device | None = None) -> bool:
+    """Given the model's `device`, a tensor must also be there or on the CPU."""
     if isinstance(leaf, Tensor):
-        return is_ordinary(leaf)
+        return is_ordinary(leaf) and (leaf.is_cpu or device is None or leaf.device == device)
     if type(leaf) is np.ndarray:
         return not leaf.dtype.hasobject or all(map(is_atom, leaf.flat))
     return is_atom(leaf) or is_encoding(leaf)
@@ -58,6 +59,6 @@ def describe(leaf: object) -> str:
     """What keeps a leaf from being portable."""
     if not isinstance(leaf, Tensor) or type(leaf) not in (Tensor, nn.Parameter):
         return f"of type {type(leaf).__name__}"
-    if not leaf.is_cpu:
+    if is_ordinary(leaf) or not (leaf.is_cpu or leaf.is_cuda):
         return f"on {leaf.device}"
     return "quantized" if leaf.is_quantized else "nested" if leaf.is_nested else f"of layout {leaf.layout}"

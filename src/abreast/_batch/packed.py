@@ -24,7 +24,9 @@ def take(packed: PackedSequence, rows: Sequence[int]) -> tuple[PackedSequence, T
     index = _positions(packed.batch_sizes, ranks)
     sizes = (ranks < packed.batch_sizes[:, None]).sum(1)
     data = packed.data.detach()[index].requires_grad_(packed.data.requires_grad)
-    return PackedSequence(data, sizes[sizes > 0], None if packed.sorted_indices is None else order), index
+    return PackedSequence(
+        data, sizes[sizes > 0], None if packed.sorted_indices is None else order.to(data.device)
+    ), index
 
 
 def join(parts: Sequence[PackedSequence], inputs: Sequence[PackedSequence]) -> tuple[PackedSequence, Pick] | None:
@@ -36,12 +38,14 @@ def join(parts: Sequence[PackedSequence], inputs: Sequence[PackedSequence]) -> t
     alike = (it for it in inputs if (it.sorted_indices is None) == is_sorted and lengths_of(it).equal(lengths))
     if (whole := next(alike, None)) is None:
         sizes = (torch.arange(int(lengths.max()))[:, None] < lengths).sum(1)
-        whole = PackedSequence(torch.empty(0), sizes, None if is_sorted else lengths.sort(descending=True).indices)
+        order = lengths.sort(descending=True).indices.to(parts[0].data.device)
+        whole = PackedSequence(torch.empty(0), sizes, None if is_sorted else order)
     ranks = _ranks(whole)
     indices = []
     for part, span in zip(parts, spans(list(map(rows_in, parts))), strict=True):
         own = ranks[span.start : span.stop]
-        indices.append(_positions(whole.batch_sizes, own if part.sorted_indices is None else own[part.sorted_indices]))
+        in_order = own if part.sorted_indices is None else own[part.sorted_indices.cpu()]
+        indices.append(_positions(whole.batch_sizes, in_order))
     seam = Pick(0, tuple(indices))
     data = seam.join([part.data for part in parts])
     assert data is not None
@@ -50,7 +54,7 @@ def join(parts: Sequence[PackedSequence], inputs: Sequence[PackedSequence]) -> t
 
 def _ranks(packed: PackedSequence) -> Tensor:
     """Each row's place among those of a step."""
-    return torch.arange(rows_in(packed)) if packed.unsorted_indices is None else packed.unsorted_indices
+    return torch.arange(rows_in(packed)) if packed.unsorted_indices is None else packed.unsorted_indices.cpu()
 
 
 def _positions(batch_sizes: Tensor, ranks: Tensor) -> Tensor:

@@ -77,7 +77,7 @@ class Pick(NamedTuple):
     indices: tuple[Tensor, ...]
 
     def spread(self, whole: Tensor) -> Sequence[Tensor]:
-        return [whole.to_dense().index_select(self.axis, index) for index in self.indices]
+        return [whole.to_dense().index_select(self.axis, index.to(whole.device)) for index in self.indices]
 
     def join(self, parts: Sequence[Tensor | None]) -> Tensor | None:
         """A missing part counts as zeros."""
@@ -87,8 +87,8 @@ class Pick(NamedTuple):
                 if whole is None:
                     shape = list(part.shape)
                     shape[self.axis] = sum(map(len, self.indices))
-                    whole = torch.zeros(shape, dtype=part.dtype)
-                whole.index_copy_(self.axis, index, part.to_dense())
+                    whole = torch.zeros(shape, dtype=part.dtype, device=part.device)
+                whole.index_copy_(self.axis, index.to(part.device), part.to_dense())
         return whole
 
 

@@ -1,6 +1,5 @@
 """`parallelize`, `release` and `status`."""
 
-import itertools
 import math
 from typing import TypeVar
 
@@ -12,6 +11,8 @@ from .._devices import Devices, resolve
 from .._machine.allocator import keep_freed_memory
 from .._machine.system import require_support
 from .._private_torch import is_compiled_wrapper
+from .._workers.cluster import RayCluster, RaySite
+from .._workers.sites import LocalSite, Site
 from .engine import Engine, Status
 from .planner import Options
 
@@ -20,21 +21,22 @@ Model = TypeVar("Model", bound=nn.Module)
 
 def parallelize(
     model: Model,
-    devices: Devices = None,
+    devices: Devices | RayCluster = None,
     *,
     in_dims: Dims = AUTO,
     out_dims: Dims = AUTO,
     verify: bool = True,
     timeout: float = 600.0,
 ) -> Model:
-    """Make every call of `model` run on several CPU cores, each with a share of the batch's rows.
+    """Make every call of `model` run on several CPU cores, GPUs or nodes, each with a share of the batch's rows.
 
     The model is changed in place and returned. A call gives what the plain model gives on the whole batch, up to
     rounding. One that cannot be split so runs whole, with a `NotSplitWarning` that says why.
 
     Args:
         model: Any module, or part of one. If it is parallelized already, the new arguments replace the old.
-        devices: `None` for one replica on each usable core, a count, or a list such as `["cpu", "cpu"]`.
+        devices: `None` for every GPU if the model is on one, and else each usable core. Or a count, a list such as
+            `["cpu", "cpu"]` or `[0, 1]`, or a `RayCluster`.
         in_dims: Where the arguments have their rows, if that is not to be found by experiment: an axis, `None` for
             what every replica gets whole, or `"items"` for a list with one for each row. A tuple or a dict by name
             gives one for each argument, and may follow it further.
@@ -43,16 +45,14 @@ def parallelize(
             you that the model does not mix rows.
         timeout: The seconds to wait for a worker before raising `WorkerError`. Start-up does not count.
     """
-    check_model(model, "parallelize")
-    resolved = resolve(devices)
+    site = site_for(devices, home_of(model, "parallelize"))
     if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
         raise ValueError(f"timeout={timeout!r} is not a number of seconds. Pass one that is positive and finite.")
     if not isinstance(verify, bool):
         raise TypeError(f"verify={verify!r} is neither True nor False.")
     check_dims(model.forward, in_dims, out_dims)
     release(model)
-    Engine(model, resolved, Options(in_dims, out_dims, verify), float(timeout))
-    if len(resolved) > 1:
+    if Engine(model, site, Options(in_dims, out_dims, verify), float(timeout)).has_workers:
         keep_freed_memory()
     return model
 
@@ -73,7 +73,12 @@ def status(model: nn.Module) -> Status:
     )
 
 
-def check_model(model: nn.Module, function: str) -> None:
+def site_for(devices: Devices | RayCluster, home: torch.device) -> Site:
+    return RaySite(devices, home) if isinstance(devices, RayCluster) else LocalSite.of(resolve(devices, home))
+
+
+def home_of(model: nn.Module, function: str) -> torch.device:
+    """The device that the model is on. Raises if it is no model that `function` can take."""
     require_support(function)
     name = type(model).__name__
     if not isinstance(model, nn.Module):
@@ -82,6 +87,11 @@ def check_model(model: nn.Module, function: str) -> None:
         raise TypeError(f"parallelize() replaces {name}. Pass {function}() the inner model, wrapper.module.")
     if isinstance(model, torch.jit.ScriptModule) or is_compiled_wrapper(model):
         raise TypeError(f"{function}() cannot divert a scripted or compiled module. Pass the one it was made from.")
-    for path, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
-        if not tensor.is_cpu:
-            raise ValueError(f"{name}.{path} is on {tensor.device}, but {function}() runs on CPU. Call model.cpu().")
+    places = {tensor.device: path for path, tensor in [*model.named_parameters()] or model.named_buffers()}
+    for device, path in places.items():
+        if device.type not in ("cpu", "cuda"):
+            raise ValueError(f"{name}.{path} is on {device}, but {function}() needs the CPU or a CUDA GPU. Move it.")
+    if len(places) > 1:
+        spread = " and ".join(f"{path} on {device}" for device, path in places.items())
+        raise ValueError(f"{name} has {spread}. Move all of it to one device, with model.to().")
+    return next(iter(places), torch.device("cpu"))

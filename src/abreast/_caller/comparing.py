@@ -39,7 +39,7 @@ def distance(first: Any, second: Any) -> float:
         first, second = torch.tensor([first, second], dtype=torch.float64)
     if not isinstance(first, Tensor) or not isinstance(second, Tensor):
         return 0.0 if type(first) is type(second) and first == second else math.inf
-    if (first.shape, first.dtype, first.layout) != (second.shape, second.dtype, second.layout):
+    if any(getattr(first, it) != getattr(second, it) for it in ("shape", "dtype", "layout", "device")):
         return math.inf
     first, second = _dense(first), _dense(second)
     if not _is_inexact(first):

@@ -28,8 +28,9 @@ from .._mirror.watch import Edits
 from .._private_torch import active_transform, has_global_module_hooks, is_tracing
 from .._replica.pool import inside_replica
 from .._replica.slots import NewSlots, SlotIsRead
-from .._streams import Streams, advance
+from .._streams import Seeds, Streams, advance
 from .._workers.crew import Crew
+from .._workers.sites import Site
 from .ensemble import Ensemble
 from .lazy import give_shapes
 from .node import Call, Turn
@@ -47,9 +48,9 @@ class Status:
     """How a parallelized model is set up, and how its calls have run so far."""
 
     devices: tuple[torch.device, ...]
-    """One for each replica. Replica 0 runs in the calling process."""
+    """One for each replica. Replica 0 runs in the calling process, except on a cluster."""
     worker_pids: tuple[int, ...] = ()
-    """The processes of replicas 1 and up. Empty between the loss of a worker and the next split call."""
+    """The other replicas' processes. Empty between the loss of a worker and the next split call."""
     split_calls: int = 0
     whole_calls: int = 0
     last_shares: tuple[int, ...] = ()
@@ -59,19 +60,21 @@ class Status:
 
 
 class Engine:
-    def __init__(self, model: nn.Module, devices: tuple[torch.device, ...], options: Options, timeout: float) -> None:
+    def __init__(self, model: nn.Module, site: Site, options: Options, timeout: float) -> None:
         self.options = options
         self._model = model
         self._timeout = timeout
-        self._replicas = len(devices)
+        self._site = site
+        self._replicas = len(site.devices)
+        self.has_workers = self._replicas > 1 or site.is_remote
         self._parameters = positional_names(model.forward)
-        self._status = Status(devices)
+        self._status = Status(site.devices)
         self._turn = Turn()
         self._planner = Planner(self._replicas, options)
         self._stored = Stored()
         self._warned: set[str] = set()
         self._lazy_modules_tried: set[int] = set()
-        self._has_room_to_train = False
+        self._has_room_to_train = not site.shares_memory
         self._crew: Crew | None = None
         self._original: Original | None = None
         self._ensemble: Ensemble | None = None
@@ -79,10 +82,10 @@ class Engine:
         self._originals: weakref.WeakKeyDictionary[Ensemble, Original] = weakref.WeakKeyDictionary()
         self._uncompiled_call: Callable[..., Any] | None = None
         self._overrides = Overrides(model, self)
-        if self._replicas > 1:
+        if self.has_workers:
             try:
                 self._working_crew()  # Now, so that the workers import torch while the user sets up the rest.
-                self._original = Original(model, options.verify)
+                self._original = Original(model, options.verify, site)
             except BaseException:
                 self.release()
                 raise
@@ -129,7 +132,7 @@ class Engine:
         rows = None if is_traced else self._planner.rows_of(arguments)
         reason, shares = str(obstacle).strip(), () if rows is None else (rows,)
         self._status = replace(status, whole_calls=status.whole_calls + 1, last_shares=shares, last_reason=reason)
-        is_expected = is_expected or self._replicas == 1 or (not is_traced and arguments.may_have_one_row())
+        is_expected = is_expected or not self.has_workers or (not is_traced and arguments.may_have_one_row())
         try:
             output = self._overrides.plain_forward(self._model)(*arguments.value[0], **arguments.value[1])
         except Exception:
@@ -137,7 +140,7 @@ class Engine:
             raise
         # Only now: if the plain model fails too, its error is all that the user needs.
         if not is_expected and obstacle.cause not in self._warned:
-            message = f"{type(self._model).__name__} ran whole on cpu: {reason}"
+            message = f"{type(self._model).__name__} ran whole on {self._site.home}: {reason}"
             warnings.warn(message, NotSplitWarning, stacklevel=users_stack_level())
             self._warned.add(obstacle.cause)  # Not reached if the user has made the warning an error.
         return output
@@ -147,9 +150,9 @@ class Engine:
     ) -> Any:
         """Do `action` on the model as it is now, and again for as long as that teaches us more about its slots."""
         _refuse_circumstances()
-        if self._replicas == 1:
+        if not self.has_workers:
             raise OneRow
-        Arguments((args, kwargs, {}), self._parameters).refuse_unusual_leaves()
+        Arguments((args, kwargs, {}), self._parameters).refuse_unusual_leaves(self._site.home)
         with self._turn():
             if self._turn.was_cut_short:
                 self._planner, self._original, self._ensemble = Planner(self._replicas, self.options), None, None
@@ -167,7 +170,7 @@ class Engine:
         raise AssertionError
 
     def _catch_up(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        original = self._original = self._original or Original(self._model, self.options.verify)
+        original = self._original = self._original or Original(self._model, self.options.verify, self._site)
         edits, changes = original.look(self._stored.claims)
         if self._ensemble is not None:
             self._ensemble.queue(edits)
@@ -202,7 +205,7 @@ class Engine:
 
     def _look_up(self, arguments: Arguments, state: State) -> Decision:
         assert self._original is not None
-        modes = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")
+        modes = torch.is_grad_enabled(), torch.is_autocast_enabled(self._site.home.type)
         return self._planner.look_up(arguments, (modes, self._original.trainable(), tuple(state.withheld)))
 
     def _rehearse(self, decision: Decision, state: State) -> Decision:
@@ -214,7 +217,7 @@ class Engine:
     def _split(self, arguments: Arguments, state: State) -> Any:
         if not self._has_room_to_train and torch.is_grad_enabled():
             self._require_room_to_train()
-        if not self.options.verify:
+        if not self.options.verify or self._replicas == 1:  # One share is the whole batch.
             return self._run(None, self._planner.first_guess(arguments), state)
         decision = self._look_up(arguments, state)
         is_due = decision.verdict.is_due(decision.batch)
@@ -254,9 +257,11 @@ class Engine:
         exempt = frozenset[str]() if plan is None else plan.exempt
         if exempt is None and original.has_training_batch_norm():  # On a path that the rehearsed rows did not take.
             exempt = frozenset()
-        streams = Streams()
+        streams = Streams(self._site.home)
         try:
-            seeds = [None, *map(streams.seeds, range(1, len(shares)))]
+            in_workers = slice(ensemble.runs_here(len(shares)), None)
+            seeds: list[Seeds | None] = [None] * len(shares)
+            seeds[in_workers] = map(streams.seeds, range(len(shares))[in_workers])
             replies = Replies(ensemble, batch, *ensemble.forward(batch, state, shares, exempt, seeds))
             joiner = plan or presumed_plan(replies, self.options.out_dims)
             (output, stored, entries), differentiable = joiner.join(replies)
@@ -266,7 +271,7 @@ class Engine:
             raise
 
         # Every replica has succeeded. Only from here on is anything of the user's touched.
-        advance(map(any, zip(*(reply.drew for reply in replies.each[1:]), strict=True)))
+        advance(map(any, zip(*(reply.drew for reply in replies.each[in_workers]), strict=True)))
         with self._turn.bookkeeping():
             ensemble.commit(writes)
             if stored:
@@ -275,7 +280,7 @@ class Engine:
             _update(batch.containers[number], changed)
         status = self._status
         self._status = Status(status.devices, (), status.split_calls + 1, status.whole_calls, shares)
-        inputs = [*compress(original.weights, replies.graph.tape.trainable), *replies.inputs()]
+        inputs = [*compress(original.weights, replies.graph.trainable), *replies.inputs()]
         Call(ensemble, self._turn, replies.graph, inputs).attach(differentiable)
         return output
 
@@ -283,12 +288,12 @@ class Engine:
         if self._crew is None or not self._crew.is_whole():
             if self._crew is not None:
                 self._crew.close()
-            self._crew, self._ensemble = Crew(self._replicas, self._timeout), None
+            self._crew, self._ensemble = Crew(self._site, self._timeout), None
         return self._crew
 
     def _new_original(self, may_fail: bool = True) -> Original:
         self._ensemble = None
-        self._original = Original(self._model, self.options.verify)
+        self._original = Original(self._model, self.options.verify, self._site)
         if may_fail and self._original.obstacle is not None:
             self._original.is_current = False
             raise CannotSplit(*self._original.obstacle.args)

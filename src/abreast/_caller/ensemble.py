@@ -11,14 +11,17 @@ from torch import Tensor
 from .._batch.arguments import Batch
 from .._batch.seams import Blend, Seam
 from .._errors import USE_A_SUBMODULE, Unsuitable
+from .._links.buckets import Buckets
 from .._links.gradients import Board
 from .._links.peers import Peers
+from .._links.sums import SumRecipe, Sums
 from .._mirror.watch import Edits
 from .._private_torch import versions
 from .._replica.messages import Backward, Backwarded, Forward, Forwarded, Update
 from .._replica.replica import Replica, Tape
 from .._streams import Seeds
 from .._workers.crew import Crew
+from .._workers.protocol import Errand
 from .original import Original
 from .stored import State
 
@@ -26,9 +29,8 @@ from .stored import State
 class Kept:
     """The number under which the workers keep something. They drop it once this object is dropped."""
 
-    def __init__(self, crew: Crew, replicas: int) -> None:
-        self.number = crew.new_number()
-        weakref.finalize(self, crew.forget, self.number, replicas).atexit = False
+    def __init__(self, crew: Crew, workers: int) -> None:
+        self.number = crew.number_for(self, workers)
 
 
 class Joint(NamedTuple):
@@ -42,8 +44,10 @@ class Joint(NamedTuple):
 class Graph(NamedTuple):
     """The replicas' tapes of one pass, and how its inputs and outputs relate to their parts."""
 
-    tape: Tape
+    tape: Tape | None
+    """That of the caller's own replica, if it ran one."""
     kept: Kept
+    trainable: tuple[bool, ...]
     shares: tuple[int, ...]
     input_seams: list[Seam]
     """For the inputs besides the trainable weights."""
@@ -59,18 +63,45 @@ class Gradients(NamedTuple):
 
 
 class Ensemble:
+    """On a cluster, the caller runs only a rehearsal's whole batch. It is the caller's model that sets the standard."""
+
     def __init__(self, crew: Crew, original: Original, replicas: int, rehearsal: torch.dtype | None = None) -> None:
         self.crew = crew
         self.rehearsal = rehearsal
         self._original = weakref.ref(original)
         self._tensors = original.tensors
-        self._kept = Kept(crew, replicas)
         self._versions = versions(original.tensors)
-        self._updates = [Update(Edits(), set()) for _ in range(replicas)]
-        # A rehearsal may be at a higher precision, and must not leave the crew's board that much larger.
-        local, remote = original.loads(crew.board if rehearsal is None else Board.create(), rehearsal)
-        crew.remember(original.classes_sent_by_value())
-        self.local: Replica = crew.run(lambda _: Replica(local), [remote] * (replicas - 1), None, self._kept.number)[0]
+        workers = self._seats(replicas)[-1]
+        self._kept = Kept(crew, workers)
+        self._updates = [Update(Edits(), set()) for _ in range(workers + 1)]
+        self._parameters = original.memory or crew.lodge(original.shared)
+        local, remote = original.loads(self._parameters.homes, self._summing(original), rehearsal)
+        crew.classes.remember(original.classes_sent_by_value())
+
+        def here(_: Peers) -> Replica | None:
+            return Replica(local, crew.port) if self.runs_here(1) else None
+
+        self.local: Replica | None = crew.run(here, [remote] * workers, workers + 1, None, self._kept.number)[0]
+        self._sums = self.local.sums if self.local else Sums(local.summing, original.weights, crew.port)
+
+    def _summing(self, original: Original) -> SumRecipe:
+        if self.crew.board is not None:
+            # A rehearsal may be at a higher precision, and must not leave the crew's board that much larger.
+            return self.crew.board if self.rehearsal is None else Board.create()
+        # Buckets involve every worker, and a rehearsal only two.
+        return Buckets(frozenset(original.sparse_weights() if self.rehearsal is None else range(len(original.weights))))
+
+    def runs_here(self, replicas: int) -> bool:
+        """Whether, in a pass with so many replicas, the first is in the caller."""
+        return not self.crew.site.is_remote or (self.rehearsal is not None and replicas == 1)
+
+    def _seats(self, replicas: int) -> range:
+        """The processes of such a pass: 0 for the caller, and 1 and up for the workers."""
+        return range(replicas) if self.runs_here(replicas) else range(1, replicas + 1)
+
+    def at_rest(self, index: int) -> Tensor:
+        """One of the model's tensors, as the replicas have it between passes."""
+        return (self.local.tensors if self.local else self._tensors)[index]
 
     @property
     def original(self) -> Original:
@@ -100,17 +131,21 @@ class Ensemble:
     ) -> tuple[list[Forwarded], Graph]:
         """Each replica's reply, valid until the next pass, and a graph whose `joints` are yet to be filled."""
         original = self.original
-        original.memory.refresh()
+        self._parameters.refresh()
         trainable, (divided, seams) = original.trainable(), batch.split(shares)
         slots = {name: original.slot_of(place) for name, place in state.places.items()}
         traces_inputs = bool(seams and state.carried)
         requests = [
             Forward(update, trainable, share, slots, state.withheld, traces_inputs, exempt, seeds)
-            for update, share, seeds in zip(self._pending_updates(), divided, random_seeds, strict=False)
+            for update, share, seeds in zip(self._pending_updates(len(shares)), divided, random_seeds, strict=True)
         ]
-        kept = Kept(self.crew, len(shares))
-        replies, tape = self._run(lambda peers: self.local.forward(requests[0], peers), requests, self._kept, kept)
-        return replies, Graph(tape, kept, shares, seams, [])
+        kept = Kept(self.crew, self._seats(len(shares))[-1])
+
+        def here(peers: Peers) -> tuple[Forwarded, Tape] | None:
+            return self.local.forward(requests[0], peers) if self.local and self.runs_here(len(shares)) else None
+
+        replies, tape = self._run(here, requests, self._kept, kept)
+        return replies, Graph(tape, kept, trainable, shares, seams, [])
 
     def backward(self, graph: Graph, seeds: Sequence[Tensor | None], keep_graph: bool, create_graph: bool) -> Gradients:
         """`seeds` are the gradients of the outputs in `graph.joints`."""
@@ -122,7 +157,7 @@ class Ensemble:
         differentiable = tuple(
             i for i, seed in enumerate(seeds) if create_graph and seed is not None and seed.requires_grad
         )
-        total = self.local.gradient_sum(graph.tape.trainable, replicas)
+        total = self._sums.of(graph.trainable, replicas)
         slot = total.reserve()
         requests = [
             Backward(
@@ -134,17 +169,23 @@ class Ensemble:
                 tuple([None if columns[index][rank] is None else index for index in differentiable]),
                 slot,
             )
-            for rank, update in enumerate(self._pending_updates()[:replicas])
+            for rank, update in enumerate(self._pending_updates(replicas))
         ]
-        kept = Kept(self.crew, replicas) if create_graph else None
-        replies: list[Backwarded]
-        replies, tape = self._run(
-            lambda peers: self.local.backward(graph.tape, requests[0], peers), requests, graph.kept, kept
-        )
+        kept = Kept(self.crew, self._seats(replicas)[-1]) if create_graph else None
 
-        values = total.collect(slot, replies[0].summed)
-        for index in {index for reply in replies for index in reply.sparse}:
-            parts = [values[index], *(reply.sparse.get(index) for reply in replies)]
+        def here(peers: Peers) -> tuple[Backwarded, Tape | None] | None:
+            if self.local and graph.tape:
+                return self.local.backward(graph.tape, requests[0], peers)
+            total.expect()
+            return None
+
+        replies: list[Backwarded]
+        abstain = Errand("abstain", (total.buckets,)) if total.buckets else None
+        replies, tape = self._run(here, requests, graph.kept, kept, abstain)
+
+        values = total.collect(slot, list(map(any, zip(*(reply.weights.present for reply in replies), strict=True))))
+        for index in {index for reply in replies for index in reply.weights.loose}:
+            parts = [values[index], *(reply.weights.loose.get(index) for reply in replies)]
             values[index] = Blend((1,) * len(parts)).join(parts)
         value_seams = [*[Blend.sum(graph.shares)] * len(values), *graph.input_seams]
         values += [seam.join([reply.inputs[i] for reply in replies]) for i, seam in enumerate(graph.input_seams)]
@@ -156,24 +197,31 @@ class Ensemble:
         requires_grad = map(any, zip(*(reply.differentiable for reply in replies), strict=True))
         input_seams = [*graph.input_seams, *(graph.joints[index].seam for index in differentiable)]
         joints = [Joint(seam, (index,) * replicas) for index, seam in compress(enumerate(value_seams), requires_grad)]
-        return Gradients(values, writes, Graph(tape, kept, graph.shares, input_seams, joints))
+        return Gradients(values, writes, Graph(tape, kept, graph.trainable, graph.shares, input_seams, joints))
 
-    def _pending_updates(self) -> list[Update]:
+    def _pending_updates(self, replicas: int) -> list[Update]:
         now = versions(self._tensors)
         if now != self._versions:
             edited = [index for index, (a, b) in enumerate(zip(now, self._versions, strict=True)) if a != b]
             for update in self._updates:
                 update.edited_tensors.update(edited)
             self._versions = now
-        return self._updates
+        return [self._updates[seat] for seat in self._seats(replicas)]
 
     def _run(
-        self, local: Callable[[Peers], Any], requests: Sequence[Forward | Backward], subject: Kept, product: Kept | None
-    ) -> tuple[list[Any], Any]:
-        (reply, tape), *others = self.crew.run(local, requests[1:], subject.number, product.number if product else None)
+        self,
+        here: Callable[[Peers], tuple[Any, Tape | None] | None],
+        requests: Sequence[Forward | Backward],
+        subject: Kept,
+        product: Kept | None,
+        for_the_rest: Errand | None = None,
+    ) -> tuple[list[Any], Tape | None]:
+        sent, number = requests[self.runs_here(len(requests)) :], product.number if product else None
+        own, replies = self.crew.run(here, sent, len(requests), subject.number, number, for_the_rest)
         # Only now: a pass that fails may not have reached every replica, and an update does no harm twice.
-        self._updates[: len(requests)] = [Update(Edits(), set()) for _ in requests]
-        return [reply, *others], tape
+        for seat in self._seats(len(requests)):
+            self._updates[seat] = Update(Edits(), set())
+        return (replies, None) if own is None else ([own[0], *replies], own[1])
 
 
 def _spread(seed: Tensor, joint: Joint) -> list[Tensor | None]:

@@ -49,7 +49,7 @@ class Call:
     ) -> None:
         self._turn = turn
         self._pass: tuple[Ensemble, Graph, list[Tensor]] | None = ensemble, graph, inputs
-        self._weights = sum(graph.tape.trainable)
+        self._weights = sum(graph.trainable)
         self._versions = versions(inputs[self._weights :])
         # In the replicas, a gradient's graph runs through the graph that it was taken from. To autograd they are
         # two nodes, and either may run first, so neither may free anything before both are dropped.
@@ -58,9 +58,13 @@ class Call:
     def attach(self, outputs: list[Tensor]) -> None:
         """Give a `grad_fn`, in place, to the new tensors that the graph's joints stand for."""
         assert self._pass is not None
-        if outputs:
-            with torch.enable_grad():  # `forward` may have turned it on for itself.
-                _Replicas.apply(self, outputs, *self._pass[2])  # type: ignore[no-untyped-call]
+        with torch.enable_grad():  # `forward` may have turned it on for itself.
+            if outputs and _are_on_cpu(outputs):
+                _Replicas.apply(self, outputs, None, *self._pass[2])  # type: ignore[no-untyped-call]
+            elif outputs:
+                handover: list[Any] = []
+                (token,) = _Replicas.apply(self, [torch.empty(0)], handover, *self._pass[2])  # type: ignore[no-untyped-call]
+                _Relay.apply(outputs, handover, token)  # type: ignore[no-untyped-call]
 
     def backward(self, seeds: Sequence[Tensor | None]) -> list[Tensor | None]:
         if any(seed is not None and is_vmapped(seed) for seed in seeds):
@@ -118,11 +122,40 @@ class _Replicas(torch.autograd.Function):
     """Its outputs exist before it does: by then the call can no longer fail, or have to be done again whole."""
 
     @staticmethod
-    def forward(ctx: Any, call: Call, outputs: list[Tensor], *inputs: Tensor) -> tuple[Tensor, ...]:
-        ctx.call = call
+    def forward(
+        ctx: Any, call: Call, outputs: list[Tensor], handover: list[Any] | None, *inputs: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.call, ctx.handover = call, handover
         ctx.set_materialize_grads(False)
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, None, *tidily(ctx.call.backward, seeds)
+        if ctx.handover is not None:
+            seeds, stream = ctx.handover.pop()
+            if stream is not None:
+                torch.accelerator.current_stream(stream.device).wait_stream(stream)
+        return None, None, None, *tidily(ctx.call.backward, seeds)
+
+
+class _Relay(torch.autograd.Function):
+    """Hands a GPU's gradients over to `_Replicas` behind autograd's back.
+
+    A node that is given them runs in the GPU's own thread, while the user's thread waits in C++, deaf to Ctrl-C.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, outputs: list[Tensor], handover: list[Any], token: Tensor) -> tuple[Tensor, ...]:
+        ctx.handover = handover
+        ctx.set_materialize_grads(False)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
+        device = next((seed.device for seed in seeds if seed is not None and not seed.is_cpu), None)
+        ctx.handover.append((seeds, device and torch.accelerator.current_stream(device)))
+        return None, None, torch.empty(0)
+
+
+def _are_on_cpu(tensors: Sequence[Tensor]) -> bool:
+    return all(tensor.is_cpu for tensor in tensors)

@@ -1,6 +1,6 @@
 """The user's model, as far as the replicas know it."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -10,15 +10,18 @@ from torch import Tensor, nn
 
 from .._batch.leaves import Mark, is_atom
 from .._errors import CannotSplit
-from .._links.gradients import Board
+from .._links.arenas import Lodging
 from .._links.parameters import Home, SharedParameters
+from .._links.sums import SumRecipe
+from .._mirror.contents import contents_of
 from .._mirror.scopes import imported_scopes, is_importable
 from .._mirror.snapshot import Snapshot
-from .._mirror.tensors import bytes_of
+from .._mirror.tensors import is_weight
 from .._mirror.watch import Change, Edits, Watch
 from .._private_torch import HOOK_TABLES, BatchNorm, is_waiting_for_shapes
-from .._replica.messages import Load
+from .._replica.messages import Copied, Load
 from .._replica.slots import Slot
+from .._workers.sites import Site
 
 _LIBRARIES = ("torch", "transformers", "peft", "accelerate")
 """Their hooks are part of how a layer computes, and not someone's way of looking at the batch."""
@@ -40,22 +43,36 @@ class Place(NamedTuple):
 
 
 class Original:
-    """A snapshot of the model with its weights in shared memory, and a watch on what has changed since."""
+    """A snapshot of the model and a watch on what has changed since. It may move the weights to shared memory."""
 
-    def __init__(self, model: nn.Module, refuses_hooks: bool) -> None:
+    def __init__(self, model: nn.Module, refuses_hooks: bool, site: Site) -> None:
+        self._home = site.home
         self._snapshot = snapshot = Snapshot(model)
         self.tensors = snapshot.tensors
-        self.obstacle = snapshot.obstacle or (self._users_hook(model) if refuses_hooks else None)
+        self.obstacle = (
+            snapshot.obstacle or self._stray_tensor() or (self._users_hook(model) if refuses_hooks else None)
+        )
         self.is_current = True
         """False once the model has changed in a way that only a new snapshot can carry."""
 
         self._shared = list(range(len(self.tensors))) if self.obstacle else snapshot.shared_tensors()
-        self.memory = SharedParameters([] if self.obstacle else [self.tensors[index] for index in self._shared])
+        self.shared: list[Tensor] = [] if self.obstacle else [self.tensors[index] for index in self._shared]
+        self.memory = SharedParameters(self.shared) if site.shares_memory else None
         self.weights: list[Tensor] = [] if self.obstacle else [self.tensors[index] for index in snapshot.weights]
         self._batch_norms = [obj for obj in snapshot.objects if isinstance(obj, BatchNorm)]
         self.lazy_modules = {id(module) for module in model.modules() if is_waiting_for_shapes(module)}
         self._watch = Watch(snapshot.objects, self.tensors, self._shared)
         self._imported = Watch(imported_scopes(snapshot.objects), [], [])
+
+    def _stray_tensor(self) -> CannotSplit | None:
+        for tensor in self.tensors:
+            if tensor.device != self._home and (is_weight(tensor) or not tensor.is_cpu):
+                return CannotSplit(
+                    f"{self.name_of_tensor(tensor)} is on {tensor.device}, but the model was on {self._home}",
+                    "Keep all of the model on one device, and call parallelize() again after moving it.",
+                    passing=True,
+                )
+        return None
 
     def _users_hook(self, model: nn.Module) -> CannotSplit | None:
         for module in self._snapshot.objects:
@@ -109,15 +126,18 @@ class Original:
     def classes_sent_by_value(self) -> list[type]:
         return [obj for obj in self._snapshot.objects if isinstance(obj, type) and not is_importable(obj)]
 
-    def loads(self, board: Board, rehearsal: torch.dtype | None) -> tuple[Load, Load]:
-        """The request that builds replica 0, and the one that builds a worker's replica."""
+    def loads(
+        self, homes: Sequence[Home | Lodging], summing: SumRecipe, rehearsal: torch.dtype | None
+    ) -> tuple[Load, Load]:
+        """The requests that build a replica in this process, and in a worker. `homes` are those of `shared`."""
         specs = self._snapshot.specs()
-        homes = dict(zip(self._shared, self.memory.homes, strict=True))
-        storages: dict[int, Home | bytes] = {
-            index: homes.get(index) or bytes(bytes_of(self.tensors[index].untyped_storage()))
-            for index in {spec.storage for spec in specs}
-        }
-        local = Load(self._snapshot.for_this_process, specs, storages, self._snapshot.weights, board, rehearsal)
+        storages: dict[int, Home | Lodging | Copied] = dict(zip(self._shared, homes, strict=True))
+        used = {spec.storage for spec in specs}
+        for index in used - storages.keys():
+            tensor = self.tensors[index]
+            storages[index] = Copied(contents_of(tensor.untyped_storage()), tensor.device == self._home)
+        storages = {index: storages[index] for index in used}
+        local = Load(self._snapshot.for_this_process, specs, storages, self._snapshot.weights, summing, rehearsal)
         return local, local._replace(recipe=self._snapshot.for_workers)
 
     def look(self, is_slot: Callable[[Change, str], bool]) -> tuple[Edits, dict[str, tuple[Hashable, Hashable]]]:

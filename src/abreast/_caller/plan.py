@@ -25,7 +25,7 @@ from .._batch.tree import (
     unflatten,
 )
 from .._errors import USE_A_SUBMODULE, CannotSplit
-from .._mirror.tensors import bytes_of
+from .._mirror.contents import contents_of
 from .._replica.messages import Forwarded, result_names
 from .ensemble import Ensemble, Graph, Joint
 
@@ -85,7 +85,7 @@ class Plan:
             name, parts = replies.buffer(index)
             join = self.buffers.get(name) or (otherwise(parts) if otherwise else Join("same"))
             try:
-                contents[index] = bytes(bytes_of((whole := join(parts)[0]).untyped_storage()))[: whole.nbytes]
+                contents[index] = contents_of((whole := join(parts)[0]).untyped_storage())[: whole.nbytes]
             except Misfit:
                 cause = f"forward() writes a value to {name} that depends on the rows"
                 raise Surprise(cause, USE_A_SUBMODULE, passing=True) from None
@@ -128,8 +128,8 @@ class Replies:
 
     def buffer(self, index: int) -> tuple[str, Parts]:
         """The name of a buffer, and its whole storage in each replica."""
-        original, own = self.ensemble.original, self.ensemble.local.tensors[index]
-        before = own.new_empty(0).set_(own.untyped_storage())
+        original, own = self.ensemble.original, self.ensemble.at_rest(index)
+        before = own.new_empty(0).set_(own.untyped_storage()).cpu()
         written = [reply.contents.get(index) for reply in self.each]
         values = [torch.frombuffer(bytearray(new), dtype=own.dtype) if new else before for new in written]
         return original.name_of_tensor(original.tensors[index]), Parts(values, self.graph.shares, before)

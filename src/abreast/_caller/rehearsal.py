@@ -3,12 +3,14 @@
 import heapq
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.backends import cudnn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .._batch.arguments import Batch, Layout, sizes_of
 from .._batch.dims import Dims
@@ -17,7 +19,7 @@ from .._batch.seams import share_sizes
 from .._batch.tree import flatten
 from .._errors import CannotSplit, Unsuitable
 from .._machine.allocator import return_freed_memory
-from .._machine.memory import available_memory
+from .._machine.memory import available_memory, available_on_gpu
 from .._replica.stage import promoted
 from .._streams import preserved
 from .._workers.crew import Crew
@@ -82,9 +84,16 @@ class Rehearsal:
 
     @contextmanager
     def _on_stage(self) -> Iterator[None]:
-        grad, no_autocast = torch.is_grad_enabled(), torch.autocast("cpu", enabled=False)
+        site, grad = self._crew.site, torch.is_grad_enabled()
         try:
-            with preserved(), torch.inference_mode(False), torch.set_grad_enabled(grad), no_autocast:
+            with preserved(site.home), torch.inference_mode(False), torch.set_grad_enabled(grad), ExitStack() as stack:
+                for kind in {"cpu", site.home.type}:
+                    stack.enter_context(torch.autocast(kind, enabled=False))
+                if "cuda" in (site.home.type, site.devices[0].type):
+                    # These kernels draw their dropout inside, where it cannot be held still.
+                    stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+                    stack.callback(setattr, cudnn, "enabled", cudnn.enabled)
+                    cudnn.enabled = False
                 yield
         finally:
             self._ensembles.clear()
@@ -177,7 +186,7 @@ class Rehearsal:
 
     def _ensemble(self, least: torch.dtype) -> Ensemble:
         if least not in self._ensembles:
-            _require_memory(self._original, least)
+            _require_memory(self._original, least, self._crew.site.home)
             self._ensembles[least] = Ensemble(self._crew, self._original, 2, rehearsal=least)
         return self._ensembles[least]
 
@@ -186,10 +195,10 @@ class _NoUse(Unsuitable):
     pass
 
 
-def _require_memory(original: Original, least: torch.dtype) -> None:
+def _require_memory(original: Original, least: torch.dtype, home: torch.device) -> None:
     """Weights that have to be converted cost a copy in each of two replicas, and four sets of gradients."""
     converted = [weight for weight in original.weights if promoted(weight.dtype, least) != weight.dtype]
     needed = sum(weight.numel() * least.itemsize * (6 if weight.requires_grad else 2) for weight in converted)
-    if needed > available_memory():
+    if needed > (available_memory() if home.type == "cpu" else available_on_gpu(home)):
         cause = f"there is too little memory to rehearse the split in {least}"
         raise Inconclusive(cause, "Free some memory.", f"{needed / 1e9:.1f} GB needed", passing=True)

@@ -38,7 +38,7 @@ def odd_row(batch: Batch, index: int) -> int | None:
     if isinstance(leaf, Tensor | np.ndarray):
         assert isinstance(axis, int)
         rows: Any = leaf.detach().movedim(axis, 0) if isinstance(leaf, Tensor) else np.moveaxis(leaf, axis, 0)
-        odd = np.asarray((rows != rows[:1]).reshape(batch.rows, int(np.prod(rows.shape[1:]))).any(1))
+        odd = (rows != rows[:1]).reshape(batch.rows, int(np.prod(rows.shape[1:]))).any(1).tolist()
     else:
         first = _outline(leaf[0])
         odd = [_outline(item) != first for item in leaf]
@@ -74,7 +74,7 @@ def _rough(leaf: Any, axis: Axis) -> Any:
     if leaf.ndim == 1:
         if not is_whole_numbers or leaf.min() < 1 or (longest := int(leaf.max())) < 2:
             return leaf
-        return torch.minimum(leaf, (longest - torch.tensor(_PADDING)).clamp(min=1).to(leaf.dtype))
+        return torch.minimum(leaf, (longest - torch.tensor(_PADDING)).clamp(min=1).to(leaf))
 
     if leaf.dtype == torch.bool and not leaf.any():
         padding = True

@@ -14,11 +14,12 @@ from .._batch.joins import Join, Misfit, Parts, candidates
 from .._batch.seams import spans
 from .._batch.tree import Route, leaf_routes, map_tensors, occurrences
 from .._errors import CannotSplit, Unsuitable, WorkerError, summarize
+from .._mirror.contents import contents_of
 from .._mirror.watch import Edits
 from .._replica import mixing
 from .._replica.messages import result_names
 from .._replica.stage import Notes, promoted
-from .._workers.crew import DifferentPaths
+from .._workers.hub import DifferentPaths
 from .comparing import TOLERANCE, distance, has_nan, size
 from .ensemble import Ensemble, Gradients
 from .plan import OUTPUT, Plan, Replies, Surprise, stated_join
@@ -110,6 +111,7 @@ class Trial:
 
     def _forward(self, batch: Batch, exempt: frozenset[str] | None, shares: tuple[int, ...] = ()) -> Replies:
         ensemble, shares = self._ensemble, shares or (batch.rows,)
+        assert ensemble.local is not None
         assert ensemble.local.stage is not None
         try:
             each, graph = ensemble.forward(batch, self._state, shares, exempt, [_SAME_SEEDS] * len(shares))
@@ -216,9 +218,10 @@ class Trial:
         original = self._ensemble.original
         names = [original.name_of_attribute(*key) for key, _ in expected.attributes.items() ^ found.attributes.items()]
         for index in expected.contents.keys() | found.contents.keys():
-            own, name = self._ensemble.local.tensors[index], original.name_of_tensor(original.tensors[index])
+            own, name = self._ensemble.at_rest(index), original.name_of_tensor(original.tensors[index])
+            before = contents_of(own.untyped_storage())
             whole, split = (
-                torch.frombuffer(bytearray(edits.contents.get(index) or bytes(own.untyped_storage())), dtype=own.dtype)
+                torch.frombuffer(bytearray(edits.contents.get(index) or before), dtype=own.dtype)
                 for edits in (expected, found)
             )
             names += [] if self._is_close(name, distance(whole, split), size(whole), _NEGLIGIBLE) else [name]
@@ -245,7 +248,8 @@ class Trial:
             raise
         except Exception:
             raise Unsuitable("forward() fails on a share of the rows", _ANY_ROWS, summarize(error), True) from None
-        if isinstance(error, _MISSING_IN_WORKER):
+        is_a_nodes_fault = isinstance(error, ImportError) and self._ensemble.crew.site.is_remote
+        if isinstance(error, _MISSING_IN_WORKER) and not is_a_nodes_fault:
             way_out = "Workers import modules afresh, so keep what is set up at run time on the model."
             raise CannotSplit("forward() fails only in a worker process", way_out, summarize(error), True) from None
 
@@ -265,7 +269,7 @@ def _trivial_plan(replies: Replies) -> Plan:
 def _seed(index: int, output: Tensor) -> Tensor:
     """A random gradient, scaled so that a small output weighs as much as a large one."""
     noise = torch.randn(output.shape, dtype=output.dtype, generator=torch.Generator().manual_seed(index))
-    return noise / max(size(output), 1e-4)
+    return noise.to(output.device) / max(size(output), 1e-4)
 
 
 def _show(value: Any) -> str:

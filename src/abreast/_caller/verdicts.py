@@ -181,5 +181,5 @@ def _leaves_of_state(batch: Batch) -> int:
 
 def _form(leaf: Any) -> Any:
     if isinstance(leaf, Tensor):
-        return leaf.dtype, leaf.ndim, leaf.requires_grad
+        return leaf.dtype, leaf.ndim, leaf.requires_grad, leaf.is_cpu
     return (leaf.dtype.kind, leaf.ndim) if isinstance(leaf, np.ndarray) else type(leaf)

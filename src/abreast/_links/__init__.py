@@ -1,1 +1,1 @@
-"""How tensors reach other processes: shared memory."""
+"""How tensors reach other processes: shared memory, or the collective link of `torch.distributed`."""

@@ -9,6 +9,7 @@ of half the gradients each. The total becomes the parameters' `.grad` without an
 import os
 import weakref
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import NamedTuple
 
@@ -18,7 +19,9 @@ from torch import Tensor
 from .._mirror.tensors import dense_strides
 from .._private_torch import add_each, copy_each
 from .peers import Peers
+from .port import Port
 from .segment import Segment, address_of, aligned, tensor_in
+from .sums import Contribution
 
 _LENDABLE = 2
 """One total stays in `.grad` while gradients accumulate, and a second is added to it. A third is only copied from."""
@@ -36,6 +39,9 @@ class Board(NamedTuple):
     @classmethod
     def create(cls) -> "Board":
         return cls(tuple(Segment() for _ in range(_LENDABLE + 1)), Segment())
+
+    def sum_of(self, weights: dict[int, Tensor], replicas: int, port: Port | None) -> "GradientSum":
+        return GradientSum(self, list(weights.values()), replicas)
 
 
 # The memory under the gradients that each segment has handed out. An entry goes with the last of them.
@@ -82,6 +88,8 @@ class _Piece(NamedTuple):
 class GradientSum:
     """The sum over `replicas` replicas of gradients shaped like `parameters`."""
 
+    buckets = ()
+
     def __init__(self, board: Board, parameters: Sequence[Tensor], replicas: int) -> None:
         self._board = board
         self._replicas = replicas
@@ -112,8 +120,19 @@ class GradientSum:
         self._board.scratch.grow(self._size * (self._replicas - 2))
         return slot
 
-    def contribute(self, gradients: Sequence[Tensor | None], slot: int, peers: Peers) -> list[bool]:
-        """In every replica. Returns which parameters any replica has a gradient for."""
+    def expect(self) -> None:
+        """The caller is always a replica."""
+
+    def gathering(self, weights: Sequence[Tensor]) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def contribute(self, gradients: Sequence[Tensor | None], slot: int, peers: Peers, are_own: bool) -> Contribution:
+        sparse = {index: it.detach() for index, it in enumerate(gradients) if it is not None and it.is_sparse}
+        dense = [None if index in sparse else gradient for index, gradient in enumerate(gradients)]
+        return Contribution(self._add(dense, slot, peers), sparse)
+
+    def _add(self, gradients: Sequence[Tensor | None], slot: int, peers: Peers) -> list[bool]:
+        """Returns which parameters any replica has a gradient for."""
         rank, size = peers.rank, self._replicas
         # By distance from the owner: distance 1 writes into the total itself.
         views = [self._views_in(self._board.totals[slot], 0)]

@@ -19,9 +19,9 @@ _WORTH_CHECKING = 1 << 20
 _WAY_OUT = "Use fewer replicas, a smaller batch or a smaller model."
 
 
-def aligned(size: int) -> int:
-    """Round up to a cache line, the alignment of torch's own allocations."""
-    return -(-size // _ALIGNMENT) * _ALIGNMENT
+def aligned(size: int, alignment: int = _ALIGNMENT) -> int:
+    """Round up, by default to a cache line, the alignment of torch's own allocations."""
+    return -(-size // alignment) * alignment
 
 
 def address_of(memory: memoryview) -> int:

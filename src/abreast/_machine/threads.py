@@ -44,6 +44,13 @@ def limited_to(threads: int) -> Iterator[None]:
         _set_count(runtime, before)
 
 
+def use_one() -> None:
+    """Give the calling thread no helpers, if that can be done without touching any other thread."""
+    torch.get_num_threads()  # Or torch would set the count at this thread's first operation.
+    if (runtime := _gnu_openmp()) is not None:
+        runtime.omp_set_num_threads(1)
+
+
 @cache
 def _was_forked(pid: int) -> bool:
     """Then OpenMP may count on threads that stayed in the parent, and waiting for them would hang."""

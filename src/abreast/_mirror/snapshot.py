@@ -88,7 +88,7 @@ class Snapshot:
                     f"{name} is lazy and has no shape yet", "Call the module that owns it once.", passing=True
                 )
             kind = "a lazily conjugated view" if is_ordinary(tensor) else describe(tensor)
-            return CannotSplit(f"{name} is {kind}", "Workers can share only plain, dense CPU tensors.", passing=True)
+            return CannotSplit(f"{name} is {kind}", "Workers can take only plain, dense tensors.", passing=True)
         return None
 
     @cached_property

@@ -1,6 +1,5 @@
 """Describing a model's tensors so that they can be made again on other memory, with their aliasing kept."""
 
-import ctypes
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -23,17 +22,6 @@ def dense_strides(tensor: Tensor) -> tuple[int, ...]:
     """The strides that `tensor.clone()` would have."""
     is_dense = tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)
     return (tensor if is_dense else torch.empty_like(tensor, device="meta")).stride()
-
-
-def bytes_of(storage: UntypedStorage) -> memoryview:
-    """A storage's memory, valid while the storage keeps it. Writing to it bumps no version counter."""
-    return memoryview((ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())).cast("B")
-
-
-def storage_from(contents: bytes) -> UntypedStorage:
-    storage = UntypedStorage(len(contents))
-    bytes_of(storage)[:] = contents
-    return storage
 
 
 class TensorSpec(NamedTuple):

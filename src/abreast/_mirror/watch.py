@@ -11,8 +11,8 @@ from collections import OrderedDict, deque
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from itertools import chain, compress
-from operator import delitem, is_, not_, setitem
+from itertools import chain
+from operator import delitem, is_, setitem
 from types import FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -21,8 +21,9 @@ import torch
 from torch import Tensor
 
 from .._batch.leaves import Mark, is_atom, is_ordinary
+from .contents import saved_contents
 from .scopes import Closure, Variables, is_importable, scopes_of
-from .tensors import bytes_of, first_users, is_weight
+from .tensors import first_users, is_weight
 
 _MISSING = Mark.ABSENT
 _PYTHONS_OWN = ("__slotnames__", "__annotations__", "__warningregistry__")
@@ -94,8 +95,7 @@ class Watch:
         self._accept_references()
         self._states = list(map(_hidden_state, self._opaque))
         self._geometry = self._read_geometry()
-        self._memory = {index: bytes_of(storage) for index, storage in self._storages.items()}
-        self._contents = {index: bytes(memory) for index, memory in self._memory.items()}
+        self._contents = saved_contents(self._storages)
 
     def _accept_references(self) -> None:
         # Most of a module's dicts are hook tables that stay empty.
@@ -128,9 +128,7 @@ class Watch:
         return changes
 
     def changed_contents(self) -> dict[int, bytes]:
-        # `startswith` is a memcmp, with no copy and no trouble with NaN.
-        same = map(bytes.startswith, self._contents.values(), self._memory.values())
-        return {index: bytes(self._memory[index]) for index in compress(self._memory, map(not_, same))}
+        return {index: new for saved in self._contents for index, new in saved.changed().items()}
 
     def _references_are_same(self) -> bool:
         return (
@@ -175,16 +173,15 @@ class Watch:
             with self.unnoticed():
                 for (instance, name), value in edits.attributes.items():
                     vars(self._objects[instance])[name] = value
-        for index, contents in edits.contents.items():
-            # Not through `_memory`, which is known to be valid only right after `changes`.
-            bytes_of(self._storages[index])[:] = self._contents[index] = contents
+        for saved in self._contents if edits.contents else ():
+            saved.write(edits.contents)
 
     def undo(self, changes: Changes) -> None:
         """Put back the references and contents that have changed."""
         for change in changes.edited:
             vars(change.holder)[change.key] = change.before
-        for index in changes.edits.contents:
-            self._memory[index][:] = self._contents[index]
+        for saved in self._contents if changes.edits.contents else ():
+            saved.restore(changes.edits.contents.keys())
         if changes.others:
             for place in self._places:
                 _put_back(place, self._saved.get(id(place.entries), {}))

@@ -58,10 +58,10 @@ def batch_norm(
 
 def _quick_statistics(pool: Pool, tag: str, x: Tensor) -> tuple[int, Tensor, Tensor] | None:
     """From the sums of the values and of their squares, in one pass. Every replica gives up, or none."""
-    # Only with the channels first does the kernel add up in double precision, as the subtraction below needs.
-    if x.stride(1) == 1 or not x.is_contiguous():
+    # Only with the channels first does the CPU's kernel add up in double precision, as the subtraction below needs.
+    if x.stride(1) == 1 or not (x.is_cpu and x.is_contiguous()):
         return None
-    zeros, ones = _zeros_and_ones(x.shape[1], x.dtype)
+    zeros, ones = _zeros_and_ones(x.shape[1], x.dtype, x.device)
     squares, sums = _products_and_sums(x, x, zeros, ones)
     totals = pool.add_up(tag, np.concatenate((sums.numpy(), squares.numpy(), [x.numel() // len(zeros)]), dtype=float))
     values = int(totals[-1])
@@ -78,12 +78,12 @@ def _quick_statistics(pool: Pool, tag: str, x: Tensor) -> tuple[int, Tensor, Ten
 
 def _careful_statistics(pool: Pool, tag: str, x: Tensor) -> tuple[int, Tensor, Tensor]:
     """From each share's variance around its own mean. With the channels first, this kernel is six times as slow."""
-    zeros, ones = _zeros_and_ones(x.shape[1], x.dtype)
+    zeros, ones = _zeros_and_ones(x.shape[1], x.dtype, x.device)
     own = np.zeros((3, len(zeros)))
     if x.numel():
         # It answers in the dtype of the running estimates, so half precision needs a pair to throw away.
-        own_mean, own_variance = torch.batch_norm_update_stats(x, zeros.clone(), ones.clone(), 0.0)
-        own[0], own[1], own[2] = x.numel() // len(zeros), own_mean.numpy(), own_variance.numpy()
+        moments = torch.stack(torch.batch_norm_update_stats(x, zeros.clone(), ones.clone(), 0.0))
+        own[0], own[1:] = x.numel() // len(zeros), moments.numpy(force=True)
     counts, means, variances = pool.gather(f"{tag} carefully", own).swapaxes(0, 1)
     values = int(counts[:, 0].sum())
     if values < 2:
@@ -91,7 +91,8 @@ def _careful_statistics(pool: Pool, tag: str, x: Tensor) -> tuple[int, Tensor, T
     fractions = counts[:, 0] / values
     mean = fractions @ means
     variance = fractions @ (variances + np.square(means - mean))
-    return values, torch.tensor(mean, dtype=zeros.dtype), torch.tensor(variance, dtype=zeros.dtype)
+    both = torch.from_numpy(np.array((mean, variance))).to(x.device, zeros.dtype, non_blocking=True)
+    return values, both[0], both[1]
 
 
 class _Normalize(torch.autograd.Function):
@@ -125,10 +126,10 @@ def _gradients(
     if not of_x:
         return None, d_weight, d_bias
 
-    totals = step.pool.add_up(f"{step.tag} backward", np.array((d_weight.numpy(), d_bias.numpy())))
+    totals = step.pool.add_up(f"{step.tag} backward", torch.stack((d_weight, d_bias)).numpy(force=True))
     # dx = scale * (dy - mean(dy * normal) * normal - mean(dy)), where normal = (x - mean) * inverse_std
     scale = inverse_std if weight is None else inverse_std * weight
-    of_normal, constant = torch.from_numpy(totals / -step.values).mul_(scale).unbind()
+    of_normal, constant = torch.from_numpy(totals / -step.values).to(x.device, non_blocking=True).mul_(scale).unbind()
     dx = _affine(x, step.mean, step.variance, of_normal, constant, step.eps)
     return dx.addcmul_(dy, _per_channel(scale, x)), d_weight, d_bias
 
@@ -170,9 +171,9 @@ def _products_and_sums(dy: Tensor, x: Tensor, mean: Tensor, scale: Tensor) -> tu
 
 
 @lru_cache(maxsize=256)
-def _zeros_and_ones(channels: int, of_input: torch.dtype) -> tuple[Tensor, Tensor]:
+def _zeros_and_ones(channels: int, of_input: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
     dtype = torch.promote_types(of_input, torch.float32)
-    return torch.zeros(channels, dtype=dtype), torch.ones(channels, dtype=dtype)
+    return torch.zeros(channels, dtype=dtype, device=device), torch.ones(channels, dtype=dtype, device=device)
 
 
 def _per_channel(vector: Tensor, x: Tensor) -> Tensor:

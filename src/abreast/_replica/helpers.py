@@ -35,9 +35,9 @@ def all_gather(tensor: Tensor, dim: int = 0) -> Tensor:
     def gap(length: int) -> Tensor:
         shape = list(tensor.shape)
         shape[dim] = length
-        return torch.zeros(shape, dtype=tensor.dtype)
+        return torch.zeros(shape, dtype=tensor.dtype, device=tensor.device)
 
-    with torch.autocast("cpu", enabled=False):
+    with torch.autocast(tensor.device.type, enabled=False):
         in_place = torch.cat([gap(sum(sizes[: pool.rank])), tensor, gap(sum(sizes[pool.rank + 1 :]))], dim)
     return pool.sum("all_gather", in_place)
 

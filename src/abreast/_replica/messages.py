@@ -7,8 +7,9 @@ from torch import Tensor
 
 from .._batch.arguments import Share
 from .._batch.tree import Branch, Structure, leaf_paths
-from .._links.gradients import Board
+from .._links.arenas import Lodging
 from .._links.parameters import Home
+from .._links.sums import Contribution, SumRecipe
 from .._mirror.snapshot import Recipe
 from .._mirror.tensors import TensorSpec
 from .._mirror.watch import Edits
@@ -17,14 +18,22 @@ from .slots import Slot, Withheld
 from .stage import Notes
 
 
+class Copied(NamedTuple):
+    """A storage of which each replica has its own."""
+
+    contents: bytes
+    is_with_weights: bool
+    """Whether it belongs on the replica's device, and not on the CPU."""
+
+
 class Load(NamedTuple):
     """Build a replica."""
 
     recipe: Recipe
     specs: list[TensorSpec]
-    storages: dict[int, Home | bytes]
+    storages: dict[int, Home | Lodging | Copied]
     weights: list[int]
-    board: Board
+    summing: SumRecipe
     rehearsal: torch.dtype | None
     """For a throwaway replica, the least precision at which it computes."""
 
@@ -90,14 +99,11 @@ class Backward(NamedTuple):
     differentiable: tuple[int | None, ...]
     """With `create_graph`: the seeds that require grad, with `None` for those that this replica has no part in."""
     slot: int
-    """Where on the board the weights' gradients are summed."""
+    """Where the weights' gradients are summed."""
 
 
 class Backwarded(NamedTuple):
-    summed: list[bool]
-    """For each trainable weight, whether the board holds a gradient."""
-    sparse: dict[int, Tensor]
-    """This replica's sparse gradients, which the board cannot hold."""
+    weights: Contribution
     inputs: list[Tensor | None]
     differentiable: list[bool]
     """With `create_graph`: whether each weight's gradient, then each input's, requires grad."""

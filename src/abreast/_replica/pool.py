@@ -56,7 +56,8 @@ class _Sum(torch.autograd.Function):
     def forward(ctx: Any, tensor: Tensor, pool: Pool, tag: str) -> Tensor:
         ctx.pool, ctx.tag = pool, tag
         exact = torch.promote_types(tensor.dtype, torch.float64) if _is_inexact(tensor) else torch.int64
-        return torch.tensor(pool.add_up(tag, tensor.detach().to(exact).numpy(force=True))).to(tensor.dtype)
+        total = pool.add_up(tag, tensor.detach().to(exact).numpy(force=True))
+        return torch.tensor(total).to(tensor.device, tensor.dtype)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:

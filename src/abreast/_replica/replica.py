@@ -3,33 +3,32 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge, increment_version
 
 from .._batch.leaves import describe, is_atom, is_portable
 from .._batch.tree import Structure, already_met, flatten
 from .._errors import USE_A_SUBMODULE, CannotSplit
 from .._integrations.transformers import register_outputs
-from .._links.gradients import GradientSum
+from .._links.arenas import Lodging
 from .._links.parameters import Home
 from .._links.peers import Peers
+from .._links.port import Port
+from .._links.sums import Sums
+from .._mirror.contents import storage_from
 from .._mirror.names import Names
-from .._mirror.tensors import storage_from
 from .._mirror.watch import Change, Changes, Edits, Watch
 from .._private_torch import run_backward, versions
 from .._streams import restart, used_since_restart
 from .handling import OwnShare, own_copies
-from .messages import Backward, Backwarded, Forward, Forwarded, Load, Update, result_names
+from .messages import Backward, Backwarded, Copied, Forward, Forwarded, Load, Update, result_names
 from .pool import Pool, pooling_through
 from .pooling import Pooling, keep_fast_paths
 from .slots import Slots, fits_a_slot, new_slots, refuse_unreadable
 from .stage import Stage, edits_parameter, prepared, uses_foreign_gradient
-
-_CACHED_SUMS = 16
 
 
 class Tape(NamedTuple):
@@ -47,12 +46,10 @@ class Tape(NamedTuple):
 
 
 class Replica:
-    def __init__(self, load: Load) -> None:
-        storages = {
-            index: source.storage() if isinstance(source, Home) else storage_from(source)
-            for index, source in load.storages.items()
-        }
-        shared = {index for index, spec in enumerate(load.specs) if isinstance(load.storages[spec.storage], Home)}
+    def __init__(self, load: Load, port: Port | None) -> None:
+        self._device = torch.device("cpu") if port is None else port.device
+        storages = {index: _storage(source, port, self._device) for index, source in load.storages.items()}
+        shared = {i for i, spec in enumerate(load.specs) if not isinstance(load.storages[spec.storage], Copied)}
         with torch.inference_mode(False):
             data = [spec.data(storages) for spec in load.specs]
             if load.rehearsal is not None:
@@ -62,6 +59,10 @@ class Replica:
         modules = list(self._model.modules())
         register_outputs(modules)
         keep_fast_paths(modules)
+        for module in modules:
+            # On a GPU it would move the weights to new memory. They are laid out like the model's, which is flat.
+            if isinstance(module, nn.RNNBase) and self._device.type != "cpu":
+                vars(module)["flatten_parameters"] = lambda: None
 
         self._weights = [self.tensors[index] for index in load.weights]
         self._shared = [self.tensors[index] for index in sorted(shared)]
@@ -70,22 +71,14 @@ class Replica:
         self._trainable = tuple(weight.requires_grad for weight in self._weights)
         self._watch = Watch(self._objects, self.tensors, shared)
         self.stage = None if load.rehearsal is None else Stage(load.rehearsal, self._shared, self.tensors)
-        self._board = load.board
-        self._sums: dict[tuple[tuple[bool, ...], int], GradientSum] = {}
-
-    def gradient_sum(self, trainable: tuple[bool, ...], replicas: int) -> GradientSum:
-        if (trainable, replicas) not in self._sums:
-            if len(self._sums) == _CACHED_SUMS:
-                self._sums.clear()
-            self._sums[trainable, replicas] = GradientSum(self._board, [*compress(self._weights, trainable)], replicas)
-        return self._sums[trainable, replicas]
+        self.sums = Sums(load.summing, self._weights, port)
 
     def forward(self, request: Forward, peers: Peers) -> tuple[Forwarded, Tape]:
         self._catch_up(request.update, request.trainable)
         share, pool, slots = OwnShare(request.share), Pool(peers, self.tensors), Slots(self._objects, request.slots)
         given = {name: slots.unreadable(name, value) for name, value in request.withheld.items()} | share.state
         if request.random_seeds is not None:
-            restart(request.random_seeds)
+            restart(request.random_seeds, self._device)
 
         weight_versions = versions(self._shared)
         try:
@@ -103,14 +96,14 @@ class Replica:
             raise new_slots(writes, self._objects, self._name_of(culprit))
 
         leaves, structure = flatten(result, met=already_met(share.containers))
-        _refuse_unusual_results(leaves, structure)
+        _refuse_unusual_results(leaves, structure, self._device)
         roots = _edges(leaves)
         reply = Forwarded(
             structure,
             [leaf.detach() if isinstance(leaf, Tensor) else leaf for leaf in leaves],
             [root is not None for root in roots],
             changes.edits.contents,
-            drew=() if request.random_seeds is None else used_since_restart(request.random_seeds),
+            drew=() if request.random_seeds is None else used_since_restart(request.random_seeds, self._device),
             reached=_reached(roots, share.inputs) if request.traces_inputs else [],
             notes=None if self.stage is None else self.stage.notes(),
         )
@@ -120,7 +113,22 @@ class Replica:
     def backward(self, tape: Tape, request: Backward, peers: Peers) -> tuple[Backwarded, Tape | None]:
         """With `create_graph`, also returns the tape from the old inputs and the seeds to the gradients."""
         self._catch_up(request.update, tape.trainable)
-        weights = [weight for weight in self._weights if weight.requires_grad]
+        weights, total = [it for it in self._weights if it.requires_grad], self.sums.of(tape.trainable, peers.size)
+        with total.gathering(weights):
+            gradients, seed_inputs, writes = self._gradients(tape, request, weights)
+            with torch.no_grad():
+                of_weights = total.contribute(gradients[: len(weights)], request.slot, peers, not request.create_graph)
+        of_inputs = [None if gradient is None else gradient.detach() for gradient in gradients[len(weights) :]]
+        if not request.create_graph:
+            return Backwarded(of_weights, of_inputs, [], writes), None
+        new_roots = _edges(gradients)
+        reply = Backwarded(of_weights, of_inputs, [root is not None for root in new_roots], writes)
+        return reply, tape._replace(roots=new_roots, inputs=[*tape.inputs, *seed_inputs])
+
+    def _gradients(
+        self, tape: Tape, request: Backward, weights: list[Tensor]
+    ) -> tuple[Sequence[Tensor | None], list[Tensor], Edits]:
+        """Those of the weights and the inputs; the leaves that stand for the seeds; and what the pass wrote."""
         # A graph of the gradients keeps its seeds, whose memory the next message would overwrite.
         seeds, seed_inputs = (
             own_copies(request.seeds, request.differentiable) if request.create_graph else (request.seeds, [])
@@ -142,18 +150,7 @@ class Replica:
             raise CannotSplit(f"the backward pass writes to {self._name_of(changes.others[0])}", USE_A_SUBMODULE)
         if not request.keep_graph:
             tape.roots.clear()  # A long graph takes a while to free, which the faster replica can spare now.
-
-        with torch.no_grad():
-            of_weights = gradients[: len(weights)]
-            sparse = {i: g.detach() for i, g in enumerate(of_weights) if g is not None and g.is_sparse}
-            dense = [None if i in sparse else gradient for i, gradient in enumerate(of_weights)]
-            summed = self.gradient_sum(tape.trainable, peers.size).contribute(dense, request.slot, peers)
-        of_inputs = [None if gradient is None else gradient.detach() for gradient in gradients[len(weights) :]]
-        if not request.create_graph:
-            return Backwarded(summed, sparse, of_inputs, [], changes.edits), None
-        new_roots = _edges(gradients)
-        reply = Backwarded(summed, sparse, of_inputs, [root is not None for root in new_roots], changes.edits)
-        return reply, tape._replace(roots=new_roots, inputs=[*tape.inputs, *seed_inputs])
+        return gradients, seed_inputs, changes.edits
 
     def _catch_up(self, update: Update, trainable: tuple[bool, ...]) -> None:
         self._watch.apply(update.edits)
@@ -171,6 +168,9 @@ class Replica:
             modes.enter_context(pooling_through(pool))
             # Autocast would keep its casts of our weights for a later call, whatever has happened to the weights.
             modes.callback(torch.clear_autocast_cache)
+            if self._device.type != "cpu":
+                # A GPU's own backward thread would not know the pool, and may be waiting for its turn with the model.
+                modes.enter_context(torch.autograd.set_multithreading_enabled(False))
             lines: Counter[str] | None = None
             if self.stage is not None:
                 lines = modes.enter_context(self.stage.running(*((share.tensors, share.fixed) if share else ())))
@@ -180,6 +180,15 @@ class Replica:
 
     def _name_of(self, change: Change) -> str:
         return Names(self._objects).of_change(change.holder, change.key)
+
+
+def _storage(source: Home | Lodging | Copied, port: Port | None, device: torch.device) -> UntypedStorage:
+    if isinstance(source, Copied):
+        return storage_from(source.contents, device if source.is_with_weights else "cpu")
+    if isinstance(source, Home):
+        return source.storage()
+    assert port is not None
+    return source.storage(port)
 
 
 def _differentiate(
@@ -224,10 +233,10 @@ def _reached(roots: Sequence[GradientEdge | None], inputs: Sequence[Tensor]) -> 
     return [edge is not None and edge.node in nodes for edge in _edges(inputs)]
 
 
-def _refuse_unusual_results(leaves: list[Any], structure: Structure) -> None:
+def _refuse_unusual_results(leaves: list[Any], structure: Structure, device: torch.device) -> None:
     refuse_unreadable(leaves)
     for index, leaf in enumerate(leaves):
-        if not is_portable(leaf):
+        if not is_portable(leaf, device):
             raise CannotSplit(
                 f"{result_names(structure)[index]} is {describe(leaf)}",
                 "Return dense tensors, numbers and containers of them, and convert them outside the model.",

@@ -60,7 +60,8 @@ def prepared(data: Tensor, least: torch.dtype, index: int, is_weight: bool) -> T
     data = data.to(promoted(data.dtype, least))
     if is_weight and data.is_floating_point() and data.numel() and not data[(0,) * data.ndim] and not data.any():
         # Zeros, as in a fresh head or gate, would hide all that happens before them.
-        return torch.empty_like(data).normal_(std=0.02, generator=torch.Generator().manual_seed(index))
+        noise = torch.empty_like(data, device="cpu").normal_(std=0.02, generator=torch.Generator().manual_seed(index))
+        return noise.to(data.device)
     return data
 
 

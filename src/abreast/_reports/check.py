@@ -10,7 +10,7 @@ from torch import nn
 from .._batch.arguments import ITEMS, Axis, Batch
 from .._batch.joins import Join
 from .._batch.leaves import Mark
-from .._caller.api import check_model
+from .._caller.api import home_of
 from .._caller.engine import Engine
 from .._caller.plan import Plan
 from .._caller.planner import Decision, Options
@@ -20,6 +20,7 @@ from .._mirror.copying import private_copy
 from .._mirror.overrides import Overrides
 from .._replica.messages import result_names
 from .._streams import preserved
+from .._workers.sites import LocalSite
 
 _TIMEOUT = 600.0
 _LARGEST_GRADIENTS = 3
@@ -98,12 +99,12 @@ def check(model: nn.Module, /, *args: Any, **kwargs: Any) -> Check:
     It works on a copy, with a worker of its own, and leaves the model and the random generators as they are. For a
     parallelized model, it uses its `in_dims` and `out_dims`.
     """
-    check_model(model, "check")
+    home = home_of(model, "check")
     name, parallelized = type(model).__name__, Engine.of(model)
     options = parallelized.options._replace(verify=True) if parallelized else Options()
     try:
-        with preserved():
-            decision = _rehearse(private_copy(model), options, args, kwargs)
+        with preserved(home):
+            decision = _rehearse(private_copy(model), home, options, args, kwargs)
     except OneRow:
         return Check(name, "the batch has only one row. Pass two or more.")
     except CannotSplit as obstacle:
@@ -116,8 +117,10 @@ def check(model: nn.Module, /, *args: Any, **kwargs: Any) -> Check:
     return Check(name, None, arguments, _results(plan), tuple(sorted(gradients, key=lambda it: -(it.error or 0))))
 
 
-def _rehearse(model: nn.Module, options: Options, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Decision:
-    engine = Engine(model, (torch.device("cpu"),) * 2, options, _TIMEOUT)
+def _rehearse(
+    model: nn.Module, home: torch.device, options: Options, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Decision:
+    engine = Engine(model, LocalSite.of([home, home]), options, _TIMEOUT)
 
     def stop_at_forward(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         raise _Found(args, kwargs)

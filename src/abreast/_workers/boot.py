@@ -13,7 +13,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 def main() -> None:
-    caller, descriptors, path = json.loads(sys.argv.pop())
+    caller, arguments, path = json.loads(sys.argv.pop())
     _end_with(caller)
     faulthandler.enable()
     # Ctrl-C is the caller's to handle. And as a background group, a worker could be stopped for printing.
@@ -21,9 +21,9 @@ def main() -> None:
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)
     sys.path[:] = path
 
-    from abreast._workers.server import serve
+    from abreast._workers.server import serve_locally
 
-    serve(*descriptors)
+    serve_locally(*arguments)
 
 
 def _end_with(caller: int) -> None:

@@ -1,4 +1,4 @@
-"""Frames of bytes, and descriptors, over a local socket. Every wait can be given up."""
+"""Frames of bytes, and descriptors, over a socket. Every wait can be given up."""
 
 import os
 import select
@@ -7,30 +7,14 @@ import struct
 import time
 from array import array
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+
+from .._waiting import TICK, Patience
 
 _HEADER = struct.Struct("<Q")
 _MOST_DESCRIPTORS = 200  # The kernel takes 253 in one message.
 _DESCRIPTOR_SPACE = 1024
 _CHUNK = 1 << 16
-
-TICK = 0.05
-"""Seconds between a waiting process's looks at whether to go on waiting."""
-
-Patience = Callable[[], None] | None
-"""Called after every `TICK` of waiting. It raises to give up. A worker needs none: it ends with its caller."""
-
-
-class Stopwatch:
-    """Measures a wait, if it is read every `TICK`. A longer gap means that this process was suspended."""
-
-    def __init__(self) -> None:
-        self._seconds, self._last = 0.0, time.monotonic()
-
-    def read(self) -> float:
-        before, self._last = self._last, time.monotonic()
-        self._seconds += min(self._last - before, 4 * TICK)
-        return self._seconds
 
 
 class Channel:

@@ -1,16 +1,17 @@
 """Carrying an exception from a worker to the caller, with its type and traceback."""
 
+import pickle
 import traceback
 from contextlib import suppress
 
 from tblib import Traceback
 
 from .._errors import CannotSplit
-from .protocol import Failed
-from .wire import Wire
+from .protocol import FAILED, Failed
+from .wire import Classes
 
 
-def pack(error: BaseException, wire: Wire) -> Failed:
+def pack(error: BaseException, classes: Classes) -> bytes:
     cause = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
     if cause is not None:  # Pickling drops the chain.
         error.add_note("It followed:\n" + "".join(traceback.format_exception(cause)).rstrip())
@@ -18,23 +19,25 @@ def pack(error: BaseException, wire: Wire) -> Failed:
     text = "(an exception that cannot be printed)"
     with suppress(Exception):
         text = str(error)
-    return Failed(wire.encode_inline(error), wire.encode_inline(type(error)), type(error).__qualname__, text, frames)
+    failed = Failed(classes.dump(error), classes.dump(type(error)), type(error).__qualname__, text, frames)
+    return FAILED + pickle.dumps(failed)
 
 
-def unpack(failed: Failed, wire: Wire) -> BaseException:
-    error = _rebuild(failed, wire)
+def unpack(frame: bytes, classes: Classes) -> BaseException:
+    failed: Failed = pickle.loads(frame[len(FAILED) :])
+    error = _rebuild(failed, classes)
     return error.with_traceback(Traceback.from_dict(failed.traceback).as_traceback() if failed.traceback else None)
 
 
-def _rebuild(failed: Failed, wire: Wire) -> BaseException:
+def _rebuild(failed: Failed, classes: Classes) -> BaseException:
     with suppress(Exception):
-        error: BaseException = wire.decode(failed.pickled or b"")
+        error: BaseException = classes.load(failed.pickled or b"")
         # A constructor that takes something other than the message has just garbled it.
         if str(error) != failed.text and len(error.args) == 1 and isinstance(error.args[0], str):
             error.args = (failed.text,)
         return error
     with suppress(Exception):
-        cls: type[BaseException] = wire.decode(failed.pickled_type or b"")
+        cls: type[BaseException] = classes.load(failed.pickled_type or b"")
         error = cls.__new__(cls)
         error.args = (failed.text,)
         str(error)  # Its `__str__` may need what its constructor would have set.
@@ -42,13 +45,13 @@ def _rebuild(failed: Failed, wire: Wire) -> BaseException:
     return RuntimeError(f"{failed.type_name}: {failed.text}")
 
 
-def attribute(error: BaseException, rank: int) -> None:
+def attribute(error: BaseException, replica: str) -> None:
     """Say which replica raised `error`: in its message if that is a plain string, or else in a note."""
     if isinstance(error, CannotSplit):
         return
     if len(error.args) <= 1 and type(error).__str__ is BaseException.__str__ and isinstance(error, Exception):
         message = error.args[0] if error.args else ""
         if isinstance(message, str):
-            error.args = (f"{message} (raised in replica {rank})".lstrip(),)
+            error.args = (f"{message} (raised in {replica})".lstrip(),)
             return
-    error.add_note(f"Raised in replica {rank}.")
+    error.add_note(f"Raised in {replica}.")

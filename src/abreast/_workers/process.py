@@ -12,10 +12,11 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import torch
 
 from .._links.segment import Segment
 from .channel import Channel
-from .wire import Wire
+from .posts import Mailboxes
 
 _BOOT = Path(__file__).with_name("boot.py")
 _PACKAGE_PARENT = Path(__file__).parents[2]
@@ -26,15 +27,19 @@ _KERNEL_SECONDS = 30.0
 class WorkerProcess:
     """Started by exec, since forking after OpenMP or autograd has run can hang. It does not wait for the start."""
 
-    def __init__(self, rank: int, threads: int) -> None:
+    node: str | None = None
+
+    def __init__(self, rank: int, variables: dict[str, str], device: torch.device | None) -> None:
+        """`device` is where it computes if it is to use the collective link, and `None` for shared memory."""
         self.rank = rank
         ours, theirs = socket.socketpair()
-        self.wire = Wire(Channel(ours), Segment(), Segment(), in_worker=False)
-        descriptors = [theirs.fileno(), self.wire.outbox.descriptor, self.wire.inbox.descriptor]
+        self.channel = Channel(ours)
+        self.mailboxes = None if device else Mailboxes(Segment(), Segment())
+        descriptors = [theirs.fileno(), *(box.descriptor for box in reversed(self.mailboxes or ()))]
         path = [*map(str, sys.path), str(_PACKAGE_PARENT)]
-        options = ["-P", "-u", *["-O"] * sys.flags.optimize]
-        command = [sys.executable, *options, str(_BOOT), json.dumps([os.getpid(), [*descriptors, rank], path])]
-        environment = os.environ | {"OMP_NUM_THREADS": str(threads)}
+        briefing = json.dumps([os.getpid(), [rank, str(device or "cpu"), *descriptors], path])
+        command = [sys.executable, "-P", "-u", *["-O"] * sys.flags.optimize, str(_BOOT), briefing]
+        environment = os.environ | variables
 
         started: queue.SimpleQueue[subprocess.Popen[bytes] | Exception] = queue.SimpleQueue()
         self._keeper = threading.Thread(
@@ -62,11 +67,11 @@ class WorkerProcess:
             return psutil.Process(self.pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
         return False
 
-    def how_it_ended(self) -> str:
-        self._keeper.join(1.0)  # Its socket closes a moment before it can be reaped.
+    def how_it_ended(self, seconds: float) -> str | None:
+        self._keeper.join(seconds)
         code = self._process.returncode
         if code is None:
-            return "closed its connection"
+            return None
         if code >= 0:
             return f"exited with code {code}"
         name = signal.Signals(-code).name if -code in set(signal.Signals) else "a signal"
@@ -76,7 +81,7 @@ class WorkerProcess:
     def kill(self) -> None:
         """A worker holds nothing that needs saving, so there is no gentler way."""
         self._process.kill()
-        self.wire.channel.close()
+        self.channel.close()
 
     def join(self) -> None:
         if threading.current_thread() is not self._keeper:

@@ -1,6 +1,6 @@
 """The messages that frame a replica's work.
 
-The caller sends a `Job` and gets exactly one `Done` or `Failed`. In between, the worker may send any number of
+The caller sends a `Job` and gets exactly one reply, or `Failed`. In between, the worker may send any number of
 remarks, and of offers, its part of an exchange. The caller answers an offer with the other replicas' parts, or with
 `CANCEL` once the call cannot go on. Those three are bare bytes, since a step makes two exchanges for every BatchNorm.
 """
@@ -10,15 +10,35 @@ import sys
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from .._links.port import Port
 from .._replica.messages import Backward, Forward, Load
 from .._settings import Settings
 
-OFFER, ANSWER, CANCEL, REMARK = b"O", b"A", b"C", b"R"
-"""The first byte of such a frame. No pickle starts with one of them."""
+DONE, FAILED, OFFER, ANSWER, CANCEL, REMARK, ERRAND = b"D", b"F", b"O", b"A", b"C", b"R", b"E"
+"""The first byte of each kind of frame. A job starts like a reply."""
+
+_OWN_VARIABLES = {"CUDA_VISIBLE_DEVICES"}
 
 
 def offer_header(tag: str, payload: bytes) -> bytes:
-    return b"%b%b %d;" % (OFFER, tag.encode(), len(payload))
+    return b"%b%b %d\0" % (OFFER, tag.encode(), len(payload))
+
+
+class Errand(NamedTuple):
+    """A call of a method of the worker's port. In a frame of its own, it gets no reply."""
+
+    method: str
+    arguments: tuple[Any, ...] = ()
+
+    def run(self, port: Port | None) -> None:
+        getattr(port, self.method)(*self.arguments)
+
+
+Request = Load | Forward | Backward | Errand
+
+
+def is_setup(request: Request) -> bool:
+    return isinstance(request, Load | Errand)
 
 
 class Surroundings(NamedTuple):
@@ -26,28 +46,31 @@ class Surroundings(NamedTuple):
 
     path: list[str]
     directory: str | None
-    variables: dict[str, str]
+    variables: dict[str, str] | None
+    """`None` for a worker on another machine, which has its own."""
 
     @classmethod
-    def capture(cls) -> "Surroundings":
-        try:
+    def capture(cls, is_remote: bool) -> "Surroundings":
+        directory = None
+        with suppress(FileNotFoundError):
             directory = os.getcwd()
-        except FileNotFoundError:
-            directory = None
-        return cls(list(map(str, sys.path)), directory, dict(os.environ))
+        return cls(list(map(str, sys.path)), directory, None if is_remote else dict(os.environ))
 
     def adopt(self) -> None:
+        if self.variables is None:  # The nodes may share a file system.
+            sys.path += [entry for entry in self.path if entry not in sys.path]
+            return
         sys.path[:] = self.path
         if self.directory is not None:
             with suppress(OSError):
                 os.chdir(self.directory)
-        for name in os.environ.keys() - self.variables.keys():
+        for name in os.environ.keys() - self.variables.keys() - _OWN_VARIABLES:
             del os.environ[name]
-        os.environ.update(self.variables)
+        os.environ.update({name: self.variables[name] for name in self.variables.keys() - _OWN_VARIABLES})
 
 
 class Job(NamedTuple):
-    request: Load | Forward | Backward
+    request: Request
     subject: int | None
     """The replica that runs a `Forward`, or the tape that a `Backward` goes through."""
     product: int | None
@@ -58,11 +81,7 @@ class Job(NamedTuple):
     """Unless they are those of the last job."""
     surroundings: Surroundings | None
     forget: list[int]
-    """Replicas and tapes that the caller no longer needs."""
-
-
-class Done(NamedTuple):
-    reply: Any
+    """Replicas, tapes and arenas that the caller no longer needs."""
 
 
 class Failed(NamedTuple):

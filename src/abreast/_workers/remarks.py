@@ -71,7 +71,7 @@ class Reporter:
 
     def _warn(self, message: Any, category: type[Warning], filename: str, lineno: int, *_: Any, **__: Any) -> None:
         if self._warned is not None and self.is_listening():
-            remark = _Warned(str(message), self._wire.encode_inline(category) or b"", filename, lineno)
+            remark = _Warned(str(message), self._wire.classes.dump(category) or b"", filename, lineno)
             if remark not in self._warned:
                 self._warned.add(remark)
                 self.send(remark)

@@ -1,13 +1,16 @@
 """A worker's life: running the caller's jobs, one after another."""
 
 import gc
+import pickle
 import socket
 from contextlib import suppress
 from typing import Any
 
 import torch
 
-from .._errors import not_rebuilt
+from .._devices import made_current
+from .._errors import LinkFailure, not_rebuilt, summarize
+from .._links.port import LOOPBACK, Port
 from .._links.segment import Segment
 from .._machine.allocator import keep_freed_memory
 from .._replica.messages import Forward, Load
@@ -15,57 +18,85 @@ from .._replica.replica import Replica, Tape
 from .._settings import Settings
 from . import failures
 from .channel import Channel
-from .protocol import ANSWER, CANCEL, Done, Halted, Job, offer_header
+from .posts import Mailboxes, Transfers
+from .protocol import ANSWER, CANCEL, ERRAND, Errand, Halted, Job, is_setup, offer_header
 from .remarks import Reporter
-from .wire import Wire
+from .wire import Classes, Letter, Wire
 
 _SPIN_SECONDS = 0.005
 """For an answer only. Between jobs a worker sleeps at once, since the user's loss and optimizer want its core."""
 
 
-def serve(connection: int, inbox: int, outbox: int, rank: int) -> None:
+def serve_locally(rank: int, device: str, connection: int, *boxes: int) -> None:
+    """`boxes` are the descriptors of an outbox and an inbox, if the link is shared memory."""
+    mailboxes = Mailboxes(*map(Segment, boxes)) if boxes else None
+    serve(Channel(socket.socket(fileno=connection)), mailboxes, rank, rank, torch.device(device), LOOPBACK)
+
+
+def serve(channel: Channel, mailboxes: Mailboxes | None, rank: int, seat: int, device: torch.device, host: str) -> None:
     keep_freed_memory()
     gc.freeze()  # Spares every full collection a walk over all that torch's import made.
-    wire = Wire(Channel(socket.socket(fileno=connection)), Segment(outbox), Segment(inbox), in_worker=True)
-    with suppress(ConnectionError):
-        _Server(wire, rank).run()
+    with made_current(device), suppress(ConnectionError):
+        port = None if mailboxes else Port(seat, device, host)
+        post = mailboxes if port is None else Transfers(port, 0)
+        assert post is not None
+        _Server(Wire(channel, post, Classes(in_worker=True)), port, rank).run()
 
 
 class _Server:
     """Also the `Peers` of the replicas that it runs."""
 
-    def __init__(self, wire: Wire, rank: int) -> None:
+    def __init__(self, wire: Wire, port: Port | None, rank: int) -> None:
         self.rank = rank
         self.size = 0
         self._wire = wire
+        self._port = port
         self._reporter = Reporter(wire)
         self._settings = Settings.capture()
         self._replicas: dict[int | None, Replica] = {}
         self._tapes: dict[int | None, tuple[Replica, Tape]] = {}
 
     def run(self) -> None:
+        channel = self._wire.channel
         while True:
-            frame = self._wire.channel.receive()
-            if frame.startswith((ANSWER, CANCEL)):  # It crossed our last reply.
-                continue
-            try:
-                job = self._decode(frame)
-                # The caller has had the warnings of the imports that loading makes.
-                with self._reporter.reporting(passes_warnings=not isinstance(job.request, Load)):
-                    done = Done(self._do(job))
-                self._wire.send(done)
-            except BaseException as error:
-                self._wire.send(failures.pack(error, self._wire))
+            frame = channel.receive()
+            if frame.startswith(ERRAND):
+                pickle.loads(frame[len(ERRAND) :]).run(self._port)
+            elif not frame.startswith((ANSWER, CANCEL)):  # Those have crossed our last reply.
+                try:
+                    self._send(self._reply_to(self._open(frame)))
+                except BaseException as error:
+                    channel.send(failures.pack(error, self._wire.classes))
 
-    def _decode(self, frame: bytes) -> Job:
+    def _send(self, letter: Letter) -> None:
+        self._wire.channel.send(letter.frame)
+        letter.dispatch_tensors()
+
+    def _open(self, frame: bytes) -> Job:
         try:
-            job: Job = self._wire.decode(frame)
+            load = self._wire.accept(frame)
+        except Exception as error:
+            raise LinkFailure(summarize(error)) from None
+        if self._port is not None:
+            self._port.wait()
+        try:
+            job: Job = load()
         except Exception as error:
             raise not_rebuilt("an argument", error) from None
         return job
 
-    def _do(self, job: Job) -> Any:
-        self._forget(job.forget)
+    def _reply_to(self, job: Job) -> Letter:
+        self._prepare(job)
+        # The caller has had the warnings of the imports that loading makes.
+        with self._reporter.reporting(passes_warnings=not is_setup(job.request)):
+            return self._wire.encode(self._do(job))
+
+    def _prepare(self, job: Job) -> None:
+        for number in job.forget:
+            self._tapes.pop(number, None)
+            self._replicas.pop(number, None)
+            if self._port is not None:
+                self._port.arenas.pop(number, None)
         self.size = job.replicas
         if torch.get_num_threads() != job.threads:
             torch.set_num_threads(job.threads)
@@ -75,8 +106,14 @@ class _Server:
             self._settings = job.settings
             self._settings.adopt_process_wide()
 
+    def _do(self, job: Job) -> Any:
+        if isinstance(job.request, Errand):
+            assert self._port is not None
+            job.request.run(self._port)
+            self._port.wait()
+            return self._port.complaint
         if isinstance(job.request, Load):
-            self._replicas[job.product] = Replica(job.request)
+            self._replicas[job.product] = Replica(job.request, self._port)
             return None
 
         reply: Any
@@ -91,11 +128,6 @@ class _Server:
         if tape is not None and job.product is not None:
             self._tapes[job.product] = replica, tape
         return reply
-
-    def _forget(self, numbers: list[int]) -> None:
-        for number in numbers:
-            self._tapes.pop(number, None)
-            self._replicas.pop(number, None)
 
     def exchange(self, tag: str, payload: bytes) -> bytes:
         self._wire.channel.send(offer_header(tag, payload) + payload)

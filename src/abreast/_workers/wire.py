@@ -1,120 +1,146 @@
-"""Messages between the caller and one worker. Their tensors travel through shared memory that is reused.
-
-A received tensor is a view of that memory, and is overwritten by the sender's next message that holds any tensor.
-"""
+"""Messages between the caller and one worker: a pickle in a frame, and the tensors in a packet beside it."""
 
 import io
 import pickle
+import struct
 import weakref
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._links.segment import Segment, aligned, tensor_in
+from .._links.segment import Segment, aligned
+from .._mirror.contents import contents_of, storage_from
 from .._mirror.pickling import ByValuePickler
 from .._mirror.scopes import is_importable
 from .._mirror.tensors import dense_strides
-from .channel import Channel, Patience
+from .._private_torch import copy_each
+from .channel import Channel
+from .posts import Post, View
+from .protocol import DONE
 
 _DTYPES = sorted({value for value in vars(torch).values() if isinstance(value, torch.dtype)}, key=str)
 _DTYPE_NUMBERS = {dtype: number for number, dtype in enumerate(_DTYPES)}
+_HEADER = struct.Struct("<cQ")
+"""The kind of frame, and the size of its packet."""
 
 
-class Wire:
-    def __init__(self, channel: Channel, outbox: Segment, inbox: Segment, in_worker: bool) -> None:
-        self.channel = channel
-        self.outbox = outbox
-        self.inbox = inbox
+class Classes:
+    """The classes that the caller has sent by value. They come back by name: loading one would rewrite the original."""
+
+    def __init__(self, in_worker: bool = False) -> None:
         self.in_worker = in_worker
-        self.classes: weakref.WeakValueDictionary[tuple[str, str], type] = weakref.WeakValueDictionary()
-        """In the caller: the classes that were sent by value. They come back by name, since loading one here would
-        rewrite the methods of the original."""
+        self.sent: weakref.WeakValueDictionary[tuple[str, str], type] = weakref.WeakValueDictionary()
 
-    def encode(self, message: object) -> tuple[bytes, list[int]]:
-        encoder = _Encoder(self)
-        encoder.dump(message)
-        return encoder.file.getvalue(), encoder.descriptors
+    def remember(self, classes: Iterable[type]) -> None:
+        self.sent.update({(cls.__module__, cls.__name__): cls for cls in classes})
 
-    def encode_inline(self, obj: object) -> bytes | None:
-        """With any tensors in the pickle itself. `None` if it cannot be pickled."""
-        encoder = _InlineEncoder(self)
+    def dump(self, obj: object) -> bytes | None:
+        """A pickle that needs no packet, or `None` if there can be none."""
+        encoder = _Encoder(self, device=None)
         try:
             encoder.dump(obj)
         except Exception:
             return None
         return encoder.file.getvalue()
 
-    def send(self, message: object, patience: Patience = None) -> None:
-        self.channel.send(*self.encode(message), patience)
-
-    def decode(self, frame: bytes) -> Any:
-        return _Decoder(self, frame).load()
-
-    def remember(self, cls: type) -> None:
-        self.classes[cls.__module__, cls.__name__] = cls
+    def load(self, pickled: bytes) -> Any:
+        return _Decoder(pickled, {"_class": partial(_class, self)}).load()
 
 
-class _InlineEncoder(ByValuePickler):
-    def __init__(self, wire: Wire) -> None:
+class Letter(NamedTuple):
+    frame: bytes
+    descriptors: Sequence[int]
+    dispatch_tensors: Callable[[], None]
+
+
+class Wire(NamedTuple):
+    channel: Channel
+    post: Post
+    classes: Classes
+
+    def encode(self, message: object) -> Letter:
+        encoder = _Encoder(self.classes, self.post.device)
+        encoder.dump(message)
+        view, dispatch = self.post.prepare(encoder.size)
+        copy_each([view(*place) for place in encoder.places], encoder.tensors)
+        return Letter(_HEADER.pack(DONE, encoder.size) + encoder.file.getvalue(), encoder.descriptors, dispatch)
+
+    def accept(self, frame: bytes) -> Callable[[], Any]:
+        """Take in a frame's packet. Returns what gives the message."""
+        helpers = {
+            "_tensor": partial(_tensor, self.post.accept(_HEADER.unpack_from(frame)[1])),
+            "_segment": partial(_segment, self.channel),
+            "_class": partial(_class, self.classes),
+        }
+        return _Decoder(frame[_HEADER.size :], helpers).load
+
+
+class _Encoder(ByValuePickler):
+    """Lists the tensors on `device` for the packet. Any others go in the pickle, and arrive on the CPU."""
+
+    def __init__(self, classes: Classes, device: torch.device | None) -> None:
         super().__init__()
-        self._wire = wire
-
-    def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, type | FunctionType) and (obj.__module__ or "").startswith("abreast."):
-            return NotImplemented  # By name, without the cost of checking that this works.
-        if isinstance(obj, type) and obj.__module__ != "builtins" and not is_importable(obj):
-            if self._wire.in_worker:
-                return _class, (obj.__module__, obj.__name__)
-            self._wire.remember(obj)
-        return super().reducer_override(obj)
-
-
-class _Encoder(_InlineEncoder):
-    def __init__(self, wire: Wire) -> None:
-        super().__init__(wire)
         self.descriptors: list[int] = []
-        self._filled = 0
+        self.tensors: list[Tensor] = []
+        self.places: list[tuple[int, torch.dtype, tuple[int, ...], tuple[int, ...]]] = []
+        self.size = 0
+        self._classes = classes
+        self._device = device
 
     def reducer_override(self, obj: Any) -> Any:
-        if type(obj) is Tensor and obj.layout == torch.strided:
-            return _tensor, self._post(obj)
+        if type(obj) is Tensor:
+            return self._reduce_tensor(obj)
         if isinstance(obj, Segment):
             self.descriptors.append(obj.descriptor)
             return _segment, ()
+        if isinstance(obj, type | FunctionType) and (obj.__module__ or "").startswith("abreast."):
+            return NotImplemented  # By name, without the cost of checking that this works.
+        if isinstance(obj, type) and obj.__module__ != "builtins" and not is_importable(obj):
+            if self._classes.in_worker:
+                return _class, (obj.__module__, obj.__name__)
+            self._classes.remember([obj])
         return super().reducer_override(obj)
 
-    def _post(self, tensor: Tensor) -> tuple[Any, ...]:
-        offset, shape, strides = self._filled, tuple(tensor.shape), dense_strides(tensor)
-        self._filled += aligned(tensor.nbytes)
-        outbox = self._wire.outbox
-        outbox.grow(self._filled)
-        tensor_in(outbox.memory(self._filled), offset, tensor.dtype, shape, strides).copy_(tensor)
-        return offset, self._filled, _DTYPE_NUMBERS[tensor.dtype], shape, strides
+    def _reduce_tensor(self, tensor: Tensor) -> Any:
+        if tensor.layout != torch.strided:
+            return NotImplemented  # torch pickles it as its dense parts.
+        if tensor.device != self._device:
+            own = tensor.detach().resolve_conj().resolve_neg().clone(memory_format=torch.contiguous_format)
+            return _inline_tensor, (contents_of(own.untyped_storage()), _DTYPE_NUMBERS[own.dtype], tuple(own.shape))
+        offset, shape, strides = self.size, tuple(tensor.shape), dense_strides(tensor)
+        self.size += aligned(tensor.nbytes)
+        self.tensors.append(tensor)
+        self.places.append((offset, tensor.dtype, shape, strides))
+        return _tensor, (offset, _DTYPE_NUMBERS[tensor.dtype], shape, strides)
 
 
 class _Decoder(pickle.Unpickler):
-    def __init__(self, wire: Wire, frame: bytes) -> None:
-        super().__init__(io.BytesIO(frame))
-        self._wire = wire
+    def __init__(self, pickled: bytes, helpers: dict[str, Any]) -> None:
+        super().__init__(io.BytesIO(pickled))
+        self._helpers = helpers
 
     def find_class(self, module: str, name: str) -> Any:
-        found = super().find_class(module, name)
-        return partial(found, self._wire) if module == __name__ else found
+        return self._helpers[name] if module == __name__ and name in self._helpers else super().find_class(module, name)
+
+
+def _inline_tensor(contents: bytes, dtype: int, shape: tuple[int, ...]) -> Tensor:
+    return torch.empty(0, dtype=_DTYPES[dtype]).set_(storage_from(contents)).view(shape)
 
 
 # A pickle calls these without their first argument, which the decoder supplies.
 
 
-def _tensor(wire: Wire, offset: int, end: int, dtype: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
-    return tensor_in(wire.inbox.memory(end), offset, _DTYPES[dtype], shape, strides)
+def _tensor(view: View, offset: int, dtype: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
+    return view(offset, _DTYPES[dtype], shape, strides)
 
 
-def _segment(wire: Wire) -> Segment:
-    return Segment.received(wire.channel.descriptors.popleft())
+def _segment(channel: Channel) -> Segment:
+    return Segment.received(channel.descriptors.popleft())
 
 
-def _class(wire: Wire, module: str, name: str) -> type:
-    return wire.classes[module, name]
+def _class(classes: Classes, module: str, name: str) -> type:
+    return classes.sent[module, name]
