@@ -52,6 +52,50 @@ def training(options: argparse.Namespace) -> list[Target]:
     ]
 
 
+def print_ratios(title: str, results: dict[str, Rounds], pairs: list[tuple[str, str]]) -> list[float]:
+    """The speed of the first of each pair against the second. Returns each pair's geometric mean."""
+    columns = [[Ratio.of(times[peer], times[ours]) for times in results.values()] for ours, peer in pairs]
+    means = [geometric_mean(ratio.median for ratio in column) for column in columns]
+    rows = [[workload, *map(str, ratios)] for workload, *ratios in zip(results, *columns, strict=True)]
+    rows.append(["geometric mean", *(f"{mean:.2f}" for mean in means)])
+    print_table(title, ["workload", *(f"{ours} against {peer}" for ours, peer in pairs)], rows)
+    return means
+
+
+def links(options: argparse.Namespace) -> list[Target]:
+    """An idle Ray is not quiet, so it is there only for its own comparison."""
+    means = []
+    for pairs in ([("collective link", "DDP"), ("collective link", "no overlap")], [("Ray", "DDP")]):
+        names = list(dict.fromkeys(name for pair in pairs for name in pair))
+        results = {name: step_times(names, name, options.cores, options.rounds) for name in options.workloads}
+        means.append(print_ratios("Training over gloo: speed, median (quartiles)", results, pairs)[0])
+    return [
+        ("the collective link against DDP, geometric mean", means[0], "at least", 1.0),
+        ("Ray against DDP, geometric mean", means[1], "at least", 0.9),
+    ]
+
+
+def callers_cost(options: argparse.Namespace) -> list[Target]:
+    rows = []
+    for name, runs in report_of("caller").items():
+        two, four, eight = (run["seconds"] * 1e3 for run in runs)
+        traffic = ", ".join(f"{run['bytes'] / run['formula']:.2f}" for run in runs)
+        rows.append([name, *(f"{ms:.1f}" for ms in (two, four, eight, four + 2 * (four - two))), traffic])
+    header = ["model", "2 replicas", "4", "8", "8, by a line through 2 and 4", "traffic against the formula"]
+    print_table("The caller's processor time for a step on Ray, in ms", header, rows)
+    return []
+
+
+def on_gpus(options: argparse.Namespace) -> list[Target]:
+    peers = ["DDP", "DataParallel", "drop-in", "plain", "no overlap"]
+    results = {
+        name: step_times(["abreast", *peers], name, options.cores, options.rounds, gpus=options.gpus)
+        for name in options.workloads
+    }
+    print_ratios(f"Training on GPUs {options.gpus}: speed", results, [("abreast", peer) for peer in peers])
+    return []
+
+
 def inference(options: argparse.Namespace) -> list[Target]:
     names, rounds = ["abreast", *PEERS], max(2, options.rounds // 2)
     print_speeds(
@@ -153,6 +197,8 @@ def scaling(options: argparse.Namespace) -> list[Target]:
 
 PARTS = {
     "training": training,
+    "links": links,
+    "caller": callers_cost,
     "inference": inference,
     "fixed-cost": fixed_cost,
     "drop-in": drop_in,
@@ -176,12 +222,15 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=21, help="turns that each contestant gets (default: 21)")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
+    parser.add_argument("--gpus", type=int, nargs="+", help="compare training on these GPUs instead, such as 0 1")
     options = parser.parse_args()
     if not 2 <= options.cores <= len(available):
         parser.error(f"--cores must be at least 2, and at most the {len(available)} that this process may use")
     if options.rounds < 2:
         parser.error("--rounds must be at least 2, to give a spread")
-    os.sched_setaffinity(0, available[: options.cores])
+    if options.gpus and len(options.gpus) < 2:
+        parser.error("--gpus needs two or more. One may be listed twice.")
+    os.sched_setaffinity(0, available if options.gpus else available[: options.cores])
 
     print(f"{options.cores} cores of {processor()}, torch {version('torch')}, Python {platform.python_version()}")
     rows = [
@@ -191,8 +240,8 @@ def main() -> None:
             f"{side} {bound:.2f}",
             "met" if (figure >= bound if side == "at least" else figure <= bound) else "MISSED",
         ]
-        for part in options.parts
-        for measure, figure, side, bound in PARTS[part](options)
+        for part in ([on_gpus] if options.gpus else map(PARTS.get, options.parts))
+        for measure, figure, side, bound in part(options)
     ]
     if rows:
         print_table("Targets, which are set for two cores", ["measure", "ratio", "target", ""], rows)

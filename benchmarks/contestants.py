@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -25,7 +26,11 @@ class Entry(NamedTuple):
 
 ENTRIES = {
     "abreast": Entry("abreast"),
+    "collective link": Entry("collective"),
+    "no overlap": Entry("collective-in-turn"),
+    "Ray": Entry("ray"),
     "drop-in": Entry("drop-in"),
+    "DataParallel": Entry("data-parallel"),
     "DDP": Entry("ddp"),
     "plain": Entry("plain"),
     "DDP + allocator": Entry("ddp", allocator=True),
@@ -38,16 +43,17 @@ ENTRIES = {
 class Contestant:
     """Entering starts its processes, and returns once they have all taken their first step."""
 
-    def __init__(self, name: str, workload: str, cores: int, inference: bool = False) -> None:
-        self._name, self._entry, self._cores = name, ENTRIES[name], cores
+    def __init__(self, name: str, workload: str, cores: int, inference: bool = False, gpus: Sequence[int] = ()) -> None:
+        self._name, self._entry, self._cores = name, ENTRIES[name], len(gpus) or cores
         threads = 1 if self._entry.kind == "ddp" or self._entry.one_core else cores
         self._arguments = ["-m", "benchmarks.player", self._entry.kind, workload, f"--threads={threads}"]
         self._arguments += ["--allocator"] * self._entry.allocator + ["--inference"] * inference
+        self._arguments += ["--gpus", *map(str, gpus)]
         self._processes: list[subprocess.Popen[bytes]] = []
 
     def __enter__(self) -> Self:
         self._folder = tempfile.TemporaryDirectory()
-        loopback = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+        loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
         try:
             if self._entry.torchrun:
                 launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={self._cores}"]

@@ -5,6 +5,7 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -42,11 +43,13 @@ def in_turns(names: list[str], round_number: int) -> list[str]:
     return names[start:] + names[:start]
 
 
-def step_times(names: list[str], workload: str, cores: int, rounds: int, inference: bool = False) -> Rounds:
+def step_times(
+    names: list[str], workload: str, cores: int, rounds: int, inference: bool = False, gpus: Sequence[int] = ()
+) -> Rounds:
     times: Rounds = {name: [] for name in names}
     label = f"{workload}, {'inference' if inference else 'training'}"
     with ExitStack() as stack:
-        contestants = {name: Contestant(name, workload, cores, inference) for name in names}
+        contestants = {name: Contestant(name, workload, cores, inference, gpus) for name in names}
         with ThreadPoolExecutor(cores) as starters:
             list(starters.map(stack.enter_context, contestants.values()))
         warm_up = [contestant.time(3) for contestant in contestants.values()]

@@ -6,21 +6,55 @@ import sys
 import time
 import warnings
 from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from torch import nn
 
+from .loopback_ray import loopback_ray
 from .workloads import WORKLOADS
 
+KINDS = ["abreast", "collective", "collective-in-turn", "ray", "drop-in", "data-parallel", "plain", "ddp"]
 
-def prepare(options: argparse.Namespace) -> tuple[Callable[[], None], Callable[[], None]]:
+
+def parallelize(model: nn.Module, options: argparse.Namespace, stack: ExitStack) -> Callable[[], None]:
+    """Returns a check that no call has run whole."""
+    import abreast
+    from abreast._links.buckets import Buckets
+    from abreast._workers.sites import LocalSite
+
+    warnings.simplefilter("error", abreast.NotSplitWarning)
+    devices = options.gpus or options.threads
+    if options.kind == "ray":
+        devices = abreast.RayCluster(devices, address=stack.enter_context(loopback_ray(-(-devices // 2))).address)
+    elif options.kind.startswith("collective") and not options.gpus:
+        site = LocalSite((torch.device("cpu"),) * options.threads, shares_memory=False)
+        stack.enter_context(mock.patch("abreast._caller.api.site_for", return_value=site))
+    if options.kind == "collective-in-turn":
+        stack.enter_context(mock.patch("abreast._caller.ensemble.Buckets", partial(Buckets, overlaps=False)))
+    stack.callback(abreast.release, abreast.parallelize(model, devices))
+
+    def check() -> None:
+        if (status := abreast.status(model)).whole_calls:
+            sys.exit(f"A call ran whole: {status.last_reason}")
+
+    return check
+
+
+def prepare(options: argparse.Namespace, stack: ExitStack) -> tuple[Callable[[], None], Callable[[], None]]:
     """Returns a step, and a check to make after each turn."""
     torch.manual_seed(0)
     torch.set_num_threads(options.threads)
-    workload = WORKLOADS[options.workload]
-    model = workload.model().train(not options.inference)
-    inputs, labels = workload.batch()
+    rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    if options.gpus:
+        torch.cuda.set_device(options.gpus[rank])
+    workload, device = WORKLOADS[options.workload], "cuda" if options.gpus else "cpu"
+    model = workload.model().train(not options.inference).to(device)
+    inputs, labels = (tensor.to(device).tensor_split(ranks)[rank] for tensor in workload.batch())
 
     def check() -> None:
         pass
@@ -30,29 +64,23 @@ def prepare(options: argparse.Namespace) -> tuple[Callable[[], None], Callable[[
 
         if not keep_freed_memory():
             sys.exit("The allocator cannot be tuned here. It needs glibc, and no MALLOC_* variable set.")
-    if options.kind == "abreast":
+    if options.kind == "drop-in":
         import abreast
 
-        warnings.simplefilter("error", abreast.NotSplitWarning)
-        abreast.parallelize(model, options.threads)
-
-        def check() -> None:
-            if (status := abreast.status(model)).whole_calls:
-                sys.exit(f"A call ran whole: {status.last_reason}")
-
-    elif options.kind == "drop-in":
-        import abreast
-
-        model = abreast.DataParallel(model, ["cpu"] * options.threads)
+        model = abreast.DataParallel(model, options.gpus or ["cpu"] * options.threads)
+    elif options.kind == "data-parallel":
+        model = nn.DataParallel(model, options.gpus)
     elif options.kind == "ddp":
-        rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-        dist.init_process_group("gloo", options.rendezvous, rank=rank, world_size=ranks)
-        inputs, labels = inputs.tensor_split(ranks)[rank], labels.tensor_split(ranks)[rank]
+        backend = "nccl" if len(set(options.gpus)) == ranks else "gloo"  # NCCL takes no GPU twice.
+        dist.init_process_group(backend, options.rendezvous, rank=rank, world_size=ranks)
+        stack.callback(dist.destroy_process_group)
         if not options.inference:  # There, ranks that never talk are the best that DDP's users can do.
             warnings.filterwarnings("ignore", ".*broadcast_buffers")
-            model = torch.nn.parallel.DistributedDataParallel(
+            model = nn.parallel.DistributedDataParallel(
                 model, gradient_as_bucket_view=True, static_graph=True, broadcast_buffers=False
             )
+    elif options.kind != "plain":
+        check = parallelize(model, options, stack)
 
     if options.inference:
         return torch.inference_mode()(lambda: model(inputs)), check
@@ -68,29 +96,34 @@ def prepare(options: argparse.Namespace) -> tuple[Callable[[], None], Callable[[
 
 def main() -> None:
     parser = argparse.ArgumentParser()
-    parser.add_argument("kind", choices=["abreast", "drop-in", "plain", "ddp"])
+    parser.add_argument("kind", choices=KINDS)
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("--threads", type=int, required=True)
+    parser.add_argument("--gpus", type=int, nargs="*", default=[])
     parser.add_argument("--allocator", action="store_true")
     parser.add_argument("--inference", action="store_true")
     parser.add_argument("--rendezvous", default="env://")
     options = parser.parse_args()
 
-    step, check = prepare(options)
-    step()
-    print("0", flush=True)
-    for line in sys.stdin:
-        step()  # Not timed: it refills the caches after the other contestants' turns.
-        if dist.is_initialized():
-            dist.barrier()
-        start = time.perf_counter()
-        for _ in range(int(line)):
-            step()
-        seconds = (time.perf_counter() - start) / int(line)
-        check()
-        print(seconds, flush=True)
-    if dist.is_initialized():
-        dist.destroy_process_group()
+    def now() -> float:
+        if options.gpus:
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+    with ExitStack() as stack:
+        step, check = prepare(options, stack)
+        step()
+        print("0", flush=True)
+        for line in sys.stdin:
+            step()  # Not timed: it refills the caches after the other contestants' turns.
+            if dist.is_initialized():
+                dist.barrier()
+            start = now()
+            for _ in range(int(line)):
+                step()
+            seconds = (now() - start) / int(line)
+            check()
+            print(seconds, flush=True)
     os._exit(0)  # Unloading torch would add a second for every process.
 
 

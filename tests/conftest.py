@@ -1,4 +1,5 @@
 import gc
+import os
 import signal
 
 import psutil
@@ -61,7 +62,8 @@ def cluster(site):
     with loopback_ray(cpus_per_node=8) as cluster:
         import ray
 
-        ray.init(cluster.address, log_to_driver=False)
+        os.environ["RAY_ADDRESS"] = cluster.address  # For scripts.
+        ray.init(log_to_driver=False)
         yield cluster
 
 

@@ -91,7 +91,10 @@ def loss_of(output):
     """A loss that depends on every differentiable element in its own way."""
     tensors = [leaf for leaf in flatten(output)[0] if isinstance(leaf, torch.Tensor) and leaf.requires_grad]
     tensors = [torch.view_as_real(tensor) if tensor.is_complex() else tensor for tensor in tensors]
-    return sum((tensor * torch.linspace(1, 2, tensor.numel()).view(tensor.shape)).sin().sum() for tensor in tensors)
+    return sum(
+        (tensor * torch.linspace(1, 2, tensor.numel(), device=tensor.device).view(tensor.shape)).sin().sum()
+        for tensor in tensors
+    )
 
 
 def copy_of_arguments(arguments):

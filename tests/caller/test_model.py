@@ -15,7 +15,18 @@ import torch
 from torch import nn
 
 import abreast
-from tests.support import Function, Twins, assert_same, is_running, lopsided, loss_of, mlp, run_script, state_of
+from tests.support import (
+    Function,
+    Twins,
+    assert_same,
+    is_running,
+    lopsided,
+    loss_of,
+    mlp,
+    run_script,
+    state_of,
+    wait_until,
+)
 
 
 def shared_mappings():
@@ -156,11 +167,11 @@ def test_the_callers_thread_count_is_put_back():
     assert torch.get_num_threads() == before
 
 
-def test_status_counts_the_calls():
+def test_status_counts_the_calls(site):
     model = abreast.parallelize(mlp(), ["cpu", torch.device("cpu"), "cpu:0"])
     status = abreast.status(model)
     assert status == abreast.Status((torch.device("cpu"),) * 3, status.worker_pids)
-    assert len(set(status.worker_pids) - {os.getpid()}) == 2
+    assert len(set(status.worker_pids) - {os.getpid()}) == (3 if site == "ray" else 2)
     model(lopsided(1, 4))
     assert "one row" in abreast.status(model).last_reason
     model(lopsided(7, 4))
@@ -168,14 +179,14 @@ def test_status_counts_the_calls():
 
 
 @pytest.mark.own_workers
-def test_release_leaves_the_plain_model_and_nothing_else():
+@pytest.mark.only_on("shared", "gloo")
+def test_release_leaves_the_plain_model_and_nothing_else(site):
     gc.collect()
     mappings, descriptors = len(shared_mappings()), psutil.Process().num_fds()
     twins = Twins(mlp())
     twins.step(lopsided(6, 4))
     weight, (pid,) = twins.model[0].weight, twins.status.worker_pids
-    assert is_in_shared_memory(weight)
-    assert is_in_shared_memory(weight.grad)
+    assert is_in_shared_memory(weight) == is_in_shared_memory(weight.grad) == (site == "shared")
     unfinished = twins.model(lopsided(6, 4)).sum()
 
     abreast.release(twins.model)
@@ -200,14 +211,14 @@ def test_parallelizing_again_replaces_the_workers():
     abreast.parallelize(twins.model, 2)
     twins.step(lopsided(6, 4))
     assert twins.status.last_shares == (3, 3)
-    assert not any(map(is_running, old))
+    wait_until(lambda: not any(map(is_running, old)))
     abreast.release(twins.model)
 
 
 @pytest.mark.own_workers
 def test_workers_stop_once_the_model_and_its_graphs_are_collected():
     model = abreast.parallelize(mlp(), 2)
-    (pid,), weight = abreast.status(model).worker_pids, model[0].weight
+    pid, weight = abreast.status(model).worker_pids[-1], model[0].weight
     loss = model(lopsided(6, 4)).sum()
     del model
     gc.collect()
@@ -215,7 +226,7 @@ def test_workers_stop_once_the_model_and_its_graphs_are_collected():
     assert weight.grad is not None
     del loss
     gc.collect()
-    assert not is_running(pid)
+    wait_until(lambda: not is_running(pid))
 
 
 @pytest.mark.parametrize(
@@ -227,8 +238,8 @@ def test_workers_stop_once_the_model_and_its_graphs_are_collected():
         ({"devices": True}, TypeError, "neither a count nor a list"),
         ({"devices": 2.0}, TypeError, "neither a count nor a list"),
         ({"devices": ["cpu", "abacus"]}, ValueError, "'abacus', which is not a device"),
-        ({"devices": [0, 1]}, ValueError, "a GPU index"),
-        ({"devices": ["cuda:0"]}, ValueError, "CPU cores only"),
+        ({"devices": [0, 99]}, ValueError, "a GPU index"),
+        ({"devices": ["meta"]}, ValueError, "CPU cores and CUDA GPUs only"),
         ({"timeout": 0}, ValueError, "positive and finite"),
         ({"timeout": None}, ValueError, "positive and finite"),
     ],

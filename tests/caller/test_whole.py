@@ -359,6 +359,7 @@ class NeedsTheCaller(nn.Linear):
             raise ImportError("No such module here")
 
 
+@pytest.mark.only_on("shared", "gloo")
 def test_a_model_that_a_worker_cannot_unpickle():
     model = NeedsTheCaller(4, 2)
     model.pid = os.getpid()

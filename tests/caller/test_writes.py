@@ -254,6 +254,7 @@ def test_a_failed_call_writes_nothing():
 
 
 @pytest.mark.own_workers
+@pytest.mark.only_on("shared", "gloo")
 def test_a_model_that_stores_its_graph_is_still_collected():
     model = abreast.parallelize(writing(WRITES["a mean"]), 2)
     model(lopsided(6, 4))

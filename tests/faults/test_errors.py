@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import re
 import threading
 import time
 import traceback
@@ -79,7 +80,7 @@ def divide_by_zero():
 @pytest.mark.parametrize(("replica", "replicas"), [(0, 2), (1, 2), (0, 3), (1, 3), (2, 3)])
 def test_an_exception_keeps_its_type_and_names_its_replica_and_line(moment, replica, replicas):
     error = suffer(divide_by_zero, ZeroDivisionError, moment=moment, replica=replica, replicas=replicas)
-    assert str(error) == f"division by zero (raised in replica {replica})"
+    assert re.fullmatch(rf"division by zero \(raised in replica {replica}( on node .*)?\)", str(error))
     assert traceback.extract_tb(error.__traceback__)[-1].line == "return 1 / 0"
 
 
@@ -130,6 +131,7 @@ def test_an_exception_of_a_local_class_is_that_class():
     assert Local.describe is method
 
 
+@pytest.mark.only_on("shared", "gloo")
 def test_an_exception_in_a_worker_alone_is_raised_even_from_the_rehearsal():
     caller = os.getpid()
 
@@ -142,12 +144,13 @@ def test_an_exception_in_a_worker_alone_is_raised_even_from_the_rehearsal():
     assert "else divide_by_zero()" in traceback.extract_tb(caught.tb)[-2].line  # Though the class went by value.
 
 
-def test_an_exit_code_and_the_replica_are_reported():
+def test_an_exit_code_and_the_replica_are_reported(site):
     error = suffer(lambda: os._exit(7), abreast.WorkerError, replica=2, replicas=3)
     assert "replica 2" in str(error)
-    assert "exited with code 7" in str(error)
+    assert ("lost" if site == "ray" else "exited with code 7") in str(error)
 
 
+@pytest.mark.only_on("shared", "gloo")
 def test_a_worker_that_dies_over_a_call_that_had_failed_anyway_is_replaced_quietly():
     caller = os.getpid()
 

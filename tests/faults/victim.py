@@ -1,6 +1,6 @@
 """A training script that suffers faults, repeats the failed steps, and prints what it saw as lines of JSON.
 
-python victim.py PLACE FAULT:MOMENT ...
+python -m tests.faults.victim SITE FAULT:MOMENT ...
 """
 
 import copy
@@ -14,6 +14,7 @@ import sys
 import threading
 import time
 import warnings
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -22,6 +23,8 @@ from torch import nn
 from torch.utils.checkpoint import CheckpointFunction
 
 import abreast
+from abreast._caller import api
+from tests import sites
 
 CALLER, ARMED = os.getpid(), Path("armed").absolute()
 TIMEOUT = 1.0
@@ -61,9 +64,9 @@ def strike(fault):
 
 
 def reach(moment):
-    if os.getpid() != CALLER and ARMED.exists():
-        fault, when = ARMED.read_text().split(":")
-        if when == moment:
+    with suppress(FileNotFoundError):
+        fault, when, pid = ARMED.read_text().split(":")
+        if (when, pid) == (moment, str(os.getpid())):
             ARMED.rename(ARMED.with_name("struck"))
             strike(fault)
 
@@ -105,8 +108,7 @@ class Net(nn.Module):
 
 
 class Run:
-    def __init__(self, place):
-        self.place = place
+    def __init__(self):
         self.plain = Net()
         self.model = copy.deepcopy(self.plain)
         self.parallelize()
@@ -159,7 +161,7 @@ class Run:
         if moment in ("loading", "rehearsal"):
             setattr(self.model, f"new_{time.monotonic_ns()}", None)
         print(json.dumps({"workers": abreast.status(self.model).worker_pids}))
-        ARMED.write_text(f"{fault}:{moment}")
+        ARMED.write_text(f"{fault}:{moment}:{abreast.status(self.model).worker_pids[-1]}")
         x, error = batch(), None
         try:
             if moment == "start-up":
@@ -201,9 +203,12 @@ def main():
     signal.signal(signal.SIGINT, signal.default_int_handler)
     torch.manual_seed(0)
     torch.set_default_dtype(torch.float64)
-    place, *cases = sys.argv[1:]
+    site, *cases = sys.argv[1:]
+    api.site_for = sites.site_for(site)
+    if site == "ray":
+        __import__("ray").init("auto", log_to_driver=False)
     before = holdings()
-    run = Run(place)
+    run = Run()
     for case in cases:
         run.suffer(*case.split(":"))
     run.train(batch())

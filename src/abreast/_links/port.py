@@ -45,10 +45,10 @@ class Meeting(NamedTuple):
 def host_meeting(host: str) -> tuple[Store, int]:
     """A store, and its port. Given no socket, it would listen on every interface."""
     listener = socket.create_server((host, 0), family=socket.getaddrinfo(host, 0)[0][0], backlog=socket.SOMAXCONN)
-    port, descriptor = listener.getsockname()[1], listener.detach()
-    return dist.TCPStore(
-        host, port, None, True, MEETING_TIME, wait_for_workers=False, master_listen_fd=descriptor
-    ), port
+    port = listener.getsockname()[1]
+    # libuv would keep two descriptors for good.
+    options = {"wait_for_workers": False, "master_listen_fd": listener.detach(), "use_libuv": False}
+    return dist.TCPStore(host, port, None, True, MEETING_TIME, **options), port
 
 
 class Port:

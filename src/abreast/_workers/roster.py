@@ -70,10 +70,10 @@ class Roster:
 
     def receive(self, worker: Worker) -> bytes:
         """The next offer or reply."""
-        patience = self.patience(worker)
+        patience, spin = self.patience(worker), self._spin
         while True:
             try:
-                frame = worker.channel.receive(patience, self._spin)
+                frame = worker.channel.receive(patience, spin)
                 if not frame.startswith(REMARK):
                     if not frame.startswith(OFFER):
                         self.busy.remove(worker)
@@ -82,6 +82,7 @@ class Roster:
                 patience()  # Or a worker that prints in an endless loop would never time out.
             except BaseException as error:
                 raise self.broken(error, worker) from None
+            spin = 0.0
             if frame != remarks.IMPORTING:
                 self._on_remark(frame)
             elif self.is_loading:

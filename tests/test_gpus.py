@@ -1,0 +1,203 @@
+"""`parallelize` on GPUs, and as much of its code for them as a CPU can run."""
+
+import os
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import abreast
+from abreast import _devices
+from abreast._batch.tree import map_tensors
+from abreast._mirror.contents import DeviceContents, HostContents, as_bytes, contents_of
+from abreast._settings import Settings
+from abreast._workers.sites import LocalSite, swapped_gpus
+from tests.support import IGNORE, Function, Twins, lopsided, loss_of, mlp
+from tests.zoo import ZOO
+
+
+def needing(gpus, devices):
+    lacking = pytest.mark.skipif(torch.cuda.device_count() < gpus, reason=f"needs {gpus} GPU(s)")
+    return pytest.param(devices, marks=[pytest.mark.gpu, lacking], id=str(devices))
+
+
+ON_GPUS = pytest.mark.parametrize("gpus", [needing(1, [0, 0]), needing(1, [0, 0, 0]), needing(2, [1, 0])])
+
+
+def net():
+    return nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 3))
+
+
+@ON_GPUS
+@pytest.mark.parametrize(
+    "name", ["residual_net", "segmentation_with_ignored_pixels", "critic_with_a_gradient_penalty", "mixture_of_experts"]
+)
+def test_the_zoo(gpus, name):
+    build, batch, loss = ZOO[name]
+    twins = Twins.built_by(lambda: build().to(gpus[0]), gpus)
+    for rows in (7, 2, 8):
+        arguments = map_tensors(lambda tensor: tensor.to(gpus[0]), batch(rows))
+        twins.compare(
+            lambda model, arguments=arguments: loss(model, *map_tensors(torch.clone, arguments))[1].backward()
+        )
+
+
+@ON_GPUS
+def test_a_flattened_rnn_with_lengths_on_the_cpu_and_a_loss_inside(gpus):
+    def forward(self, x, lengths, labels):
+        self.rnn.flatten_parameters()
+        state = self.rnn(nn.utils.rnn.pack_padded_sequence(x, lengths, enforce_sorted=False))[1][0]
+        return F.cross_entropy(state[-1], labels), lengths * 2
+
+    twins = Twins.built_by(lambda: Function(forward, rnn=nn.LSTM(4, 3, 2)).to(gpus[0]), gpus)
+    labels = torch.tensor([IGNORE] * 3 + [0, 1, 2, 1], device=gpus[0])
+    for _ in range(2):
+        twins.step(lopsided(6, 7, 4).to(gpus[0]), torch.tensor([6, 2, 3, 5, 1, 1, 4]), labels)
+
+
+@ON_GPUS
+def test_grad_scaler_with_a_skipped_step(gpus):
+    twins, x = Twins(net().to(gpus[0], torch.float32), gpus), lopsided(16, 4).to(gpus[0], torch.float32)
+
+    def train(model):
+        scaler, optimizer = torch.GradScaler(init_scale=2.0**30), torch.optim.SGD(model.parameters(), 0.01)
+        for scale in (2.0**30, 4.0):
+            optimizer.zero_grad()
+            with torch.autocast("cuda", torch.float16):
+                loss = model(x).float().square().mean()
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update(4.0 if scale > 4 else None)
+        return loss
+
+    twins.compare(train, rtol=1e-2, atol=1e-2)
+
+
+@ON_GPUS
+def test_running_out_of_memory_keeps_the_workers(gpus):
+    def forward(self, x):
+        return self.net(x) + (x.new_empty(1 << 40).sum() if x.isinf().any() else 0)
+
+    twins, x = Twins(Function(forward, net=net()).to(gpus[0]), gpus), lopsided(6, 4).to(gpus[0])
+    twins.step(x)
+    pids = twins.status.worker_pids
+    with pytest.raises(torch.OutOfMemoryError, match=f"replica {len(gpus) - 1}"):
+        twins.model(torch.cat([x[:5], x[5:] * torch.inf]))
+    twins.step(x)
+    assert twins.status.worker_pids == pids
+
+
+@ON_GPUS
+def test_dropout_differs_between_replicas_and_calls_and_repeats_with_the_seed(gpus):
+    model = abreast.parallelize(nn.Sequential(nn.PReLU(), nn.Dropout()).to(gpus[0]), gpus)
+    x = torch.ones(len(gpus), 99, device=gpus[0])
+    runs = [(torch.manual_seed(1), torch.cat([model(x), model(x)]))[1] for _ in range(2)]
+    assert runs[0].equal(runs[1])
+    assert len(runs[0].unique(dim=0)) == 2 * len(gpus)
+
+
+@ON_GPUS
+def test_a_slow_side_stream_is_waited_for(gpus):
+    twins = Twins(mlp().to(gpus[0]), gpus)
+    with torch.cuda.stream(torch.cuda.Stream(gpus[0])):
+        torch.cuda.synchronize(gpus[0])
+        for _ in range(3):
+            x = lopsided(6, 4).to(gpus[0])
+            torch.cuda._sleep(100_000_000)
+            twins.step(x * 2)
+
+
+@pytest.mark.parametrize("gpus", [needing(2, [0, 1])])
+def test_over_nccl_a_worker_stays_on_its_gpu_and_a_step_makes_torch_wait_for_none(gpus):
+    def forward(self, x):
+        used = sum(torch.cuda.memory_reserved(index) > 0 for index in range(torch.cuda.device_count()))
+        return self.net(x), [(str(torch.cuda.get_device_properties(x.device).uuid), used)] * len(x)
+
+    model, x = abreast.parallelize(Function(forward, net=mlp()).cuda(), gpus, verify=False), lopsided(6, 4).cuda()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    try:
+        for mode in ("default", "default", "error"):
+            torch.cuda.set_sync_debug_mode(mode)
+            output, places = model(x)
+            output.sum().backward()
+            optimizer.step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert places[-1] == (str(torch.cuda.get_device_properties(1).uuid), 1)
+
+
+# Without a GPU
+
+
+def test_the_relay_that_keeps_a_gpus_backward_pass_in_the_users_thread(monkeypatch):
+    def penalised(model):
+        own = x.clone().requires_grad_()
+        used, _ = model(own)
+        (slope,) = torch.autograd.grad(loss_of(used), own, create_graph=True)
+        loss_of((slope, used)).backward()
+        return slope, own.grad
+
+    monkeypatch.setattr("abreast._caller.node._are_on_cpu", lambda _: False)
+    twins, x = Twins(Function(lambda self, x: (self.net(x), self.net(x * 2)), net=net())), lopsided(7, 4)
+    assert type(twins.step(x)[0].grad_fn).__name__ == "_RelayBackward"
+    twins.compare(penalised)
+
+
+@given(st.lists(st.tuples(st.binary(max_size=9), st.booleans()), min_size=1, max_size=5))
+def test_buffers_are_watched_on_a_gpu_as_on_the_host(buffers):
+    for kind in (HostContents, DeviceContents):
+        storages = {
+            2 * at: torch.tensor([*it], dtype=torch.uint8).untyped_storage() for at, (it, _) in enumerate(buffers)
+        }
+        saved = kind(storages)
+        for storage, (_, is_edited) in zip(storages.values(), buffers, strict=True):
+            as_bytes(storage)[-1:] += is_edited
+        edits = {
+            2 * at: contents_of(storages[2 * at]) for at, (it, is_edited) in enumerate(buffers) if it and is_edited
+        }
+        assert saved.changed() == edits
+        saved.restore(edits)
+        assert [*map(contents_of, storages.values())] == [contents for contents, _ in buffers]
+        saved.write(edits)
+        assert ({index: contents_of(storages[index]) for index in edits}, saved.changed()) == (edits, {})
+
+
+@pytest.mark.parametrize(
+    ("devices", "expected"),
+    [
+        (None, [2, 0, 1, 3]),
+        (2, [2, 0]),
+        ([0, "cuda:2", 2], [2, 0, 2]),
+        (5, "finds 4 GPUs"),
+        ([2, 4], "a GPU index, but torch finds 4"),
+        ([0, 1], "model is on cuda:2"),
+        ([2, "cpu"], "mixes the CPU with GPUs"),
+    ],
+)
+def test_the_models_gpu_comes_first_and_only_distinct_ones_get_nccl(monkeypatch, devices, expected):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    if isinstance(expected, str):
+        with pytest.raises(ValueError, match=expected):
+            _devices.resolve(devices, torch.device("cuda:2"))
+        return
+    site = LocalSite.of(_devices.resolve(devices, torch.device("cuda:2")))
+    assert [device.index for device in site.devices] == expected
+    assert (site.shares_memory, site.faster is not None) == (False, len(set(expected)) == len(expected))
+
+
+def test_a_worker_sees_its_gpu_under_the_callers_number(monkeypatch):
+    monkeypatch.setitem(os.environ, "CUDA_VISIBLE_DEVICES", "4,GPU-ab,7")
+    assert swapped_gpus(home=0, own=2) == "7,GPU-ab,4"
+
+
+def test_gpu_replicas_take_over_a_cpu_callers_autocast_and_its_gpu_settings(monkeypatch):
+    with torch.autocast("cpu"), monkeypatch.context() as patch:
+        patch.setattr(torch.backends.cudnn, "benchmark", True)
+        settings = Settings.capture("cpu", "cuda")
+    assert dict(settings.thread.autocast) == {"cpu": torch.bfloat16, "cuda": torch.bfloat16}
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
+    settings.adopt_process_wide()
+    assert torch.backends.cudnn.benchmark
