@@ -2,17 +2,38 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test bench
+# The suites that are also run over the collective link and on Ray.
+CORE := tests/test_zoo.py tests/caller/test_autograd.py tests/links/test_collective.py tests/replica
+PORTABLE := $(CORE) tests/caller tests/test_properties.py tests/test_settings.py tests/test_libraries.py \
+	tests/faults/test_errors.py tests/faults/test_table.py
+CHOSEN := -m "not slow"
+ELSEWHERE := $(CORE)
+
+.PHONY: demo test test-all bench lint on-simulated on-gloo on-ray
 
 demo: $(READY)
 	$(BIN)/python examples/digits.py
 
 test: $(READY)
+	$(BIN)/pytest --numprocesses 2 $(CHOSEN)
+	$(MAKE) --jobs 2 --output-sync on-ray lint on-simulated on-gloo
+
+test-all:
+	$(MAKE) test CHOSEN= ELSEWHERE="$(PORTABLE)"
+
+lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest --numprocesses 2
-	$(BIN)/pytest --numprocesses 2 --simulated tests/dropin
+
+on-simulated: $(READY)
+	$(BIN)/pytest --simulated tests/dropin
+
+on-gloo: $(READY)
+	$(BIN)/pytest --site gloo $(CHOSEN) $(ELSEWHERE)
+
+on-ray: $(READY)
+	$(BIN)/pytest --site ray $(CHOSEN) $(ELSEWHERE) tests/cluster
 
 # For example: make bench OPTIONS="--cores 8 --parts training"
 bench: $(READY)

@@ -44,7 +44,10 @@ def pictures(rows):
 
 
 @pytest.mark.parametrize("autocast", [False, True], ids=["float32", "bfloat16"])
-@pytest.mark.parametrize(("build", "batch"), [(resnet50, pictures), (bert, text), (gpt2, text), (t5, text)])
+@pytest.mark.parametrize(
+    ("build", "batch"),
+    [pytest.param(resnet50, pictures, marks=pytest.mark.slow), (bert, text), (gpt2, text), (t5, text)],
+)
 def test_the_rehearsal_does_not_cry_wolf(build, batch, autocast):
     torch.set_default_dtype(torch.float32)
     twins, arguments = Twins(build()), batch(8)
@@ -72,6 +75,7 @@ def test_hidden_states_attentions_and_the_cache(asked_before):
     assert (len(output.hidden_states), len(output.attentions)) == (3, 2)
 
 
+@pytest.mark.slow
 def test_hidden_states_in_a_fresh_worker(tmp_path):
     script = """
         import torch, transformers, abreast

@@ -1,6 +1,7 @@
 """One test for each private name of torch's. If an upgrade breaks one, it shows here and says which."""
 
 import contextlib
+import datetime
 
 import pytest
 import torch
@@ -189,3 +190,30 @@ def test_copy_each_and_add_each():
     private.copy_each(targets, [torch.ones(2), torch.ones(3)])
     private.add_each([targets[0]] * 2, [torch.ones(2)] * 2)
     assert [target.sum() for target in targets] == [6, 3]
+
+
+def test_is_profiling():
+    with torch.profiler.profile():
+        assert private.is_profiling()
+    assert not private.is_profiling()
+
+
+def test_after_backward():
+    events, x = [], torch.ones(1, requires_grad=True)
+    (y := x * 2).register_hook(lambda _: private.after_backward(lambda: events.append(x.grad.item())))
+    y.backward()
+    assert events == [2]
+
+
+def test_gloo_backend():
+    group = private.gloo_backend(torch.distributed.HashStore(), 0, 1, "127.0.0.1", None, datetime.timedelta(seconds=9))
+    assert (group.rank(), group.size(), group.options._timeout.seconds) == (0, 1, 9)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_nccl_backend():
+    group = private.nccl_backend(torch.distributed.HashStore(), 0, 1, datetime.timedelta(seconds=99))
+    group.reduce([total := torch.ones(2, device="cuda")]).wait()
+    assert total.tolist() == [1, 1]
+    group.abort()

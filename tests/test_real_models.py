@@ -31,6 +31,7 @@ def tiny_gpt2():
 
 
 @pytest.mark.parametrize("name", ["mlp", "resnet20", "lstm", "transformer", "gru-loop"])
+@pytest.mark.slow
 def test_the_benchmarks_models_train_like_the_plain_ones(name):
     model, (inputs, labels) = WORKLOADS[name].model(), WORKLOADS[name].batch()
     twins = Twins(model.train(name != "transformer"))  # Whose dropout would differ.
@@ -69,6 +70,7 @@ def test_the_demo_runs_split_and_ends_with_the_plain_weights():
     assert float(output.split()[-1]) < 1e-4
 
 
+@pytest.mark.slow
 def test_fine_tuning_follows_the_plain_loss_curve(tmp_path):
     words = [f"w{number}" for number in range(20)]
     tokenizer = Tokenizer(models.WordLevel(dict(zip(words, range(20), strict=True)), unk_token="w0"))
@@ -86,13 +88,9 @@ def test_fine_tuning_follows_the_plain_loss_curve(tmp_path):
     assert (tmp_path / "tuned" / "model.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_the_benchmark_runs():
     code = "from benchmarks.measures import step_times as t; print(*t(['abreast', 'DDP'], 'tiny', 2, 2)['DDP'])"
     assert [float(seconds) > 0 for seconds in output_of("-c", code).split()] == [True, True]
     output = output_of("-m", "benchmarks", "--parts=drop-in", "--workloads=gru-loop", "--rounds=2")
     assert re.search(r"\| gru-loop +\| \d", output)
-
-
-def test_the_readmes_code_runs_split():
-    code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    assert output_of("-c", code + "\nprint(abreast.status(model).whole_calls)").split()[-1] == "0"

@@ -14,6 +14,7 @@ from ._dropin.wrapper import DataParallel, data_parallel
 from ._errors import NotSplitWarning, WorkerError
 from ._replica.helpers import all_gather, all_sum
 from ._reports.check import Check, check
+from ._reports.profile import Profile, profile
 from ._sharing.parcel import Parcel, share
 from ._workers.cluster import RayCluster
 
@@ -24,6 +25,7 @@ __all__ = [
     "DataParallel",
     "NotSplitWarning",
     "Parcel",
+    "Profile",
     "RayCluster",
     "Status",
     "WorkerError",
@@ -35,6 +37,7 @@ __all__ = [
     "gather",
     "parallel_apply",
     "parallelize",
+    "profile",
     "release",
     "replicate",
     "scatter",

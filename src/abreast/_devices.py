@@ -96,15 +96,19 @@ def shortest_name(device: torch.device) -> int | torch.device:
     return device.index if device.type == accelerator() else device
 
 
+def _is_gpu(device: torch.device) -> bool:
+    return device.type != "cpu" and device.type == accelerator()  # Asking for that wakes the GPU's driver.
+
+
 def has_streams(device: torch.device) -> bool:
-    return device.type == accelerator() and hasattr(torch.get_device_module(device), "Stream")
+    return _is_gpu(device) and hasattr(torch.get_device_module(device), "Stream")
 
 
 @contextmanager
 def made_current(device: torch.device, stream: torch.Stream | None = None) -> Iterator[None]:
     """Make a GPU this thread's current one, and `stream` its current stream. Other devices have no such notion."""
     with ExitStack() as stack:
-        if device.type == accelerator():
+        if _is_gpu(device):
             stack.enter_context(torch.accelerator.device_index(device.index))
         if stream is not None:
             stack.callback(torch.accelerator.set_stream, torch.accelerator.current_stream(device))

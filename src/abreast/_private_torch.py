@@ -1,6 +1,6 @@
 """Every private torch name that abreast relies on. Each has a test, so that an upgrade fails in one place."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from operator import attrgetter
@@ -26,6 +26,7 @@ RNN_WEIGHTS = "_flat_weights"
 PAD_PACKED, PAD_SEQUENCE = torch._pad_packed_sequence, torch._C._nn.pad_sequence
 """What a function mode sees of `pad_packed_sequence` and `pad_sequence`."""
 
+is_profiling = torch._C._autograd._profiler_enabled
 is_tracing = torch._C._is_tracing
 without_function_modes = torch._C.DisableTorchFunction
 
@@ -73,6 +74,11 @@ def run_backward(
 def backward_keeps_graph() -> bool:
     """Whether the backward pass now running was started with `retain_graph`."""
     return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From within a backward pass: call this at its end."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def is_in_backward() -> bool:

@@ -93,6 +93,7 @@ def test_a_missing_import_names_the_node(monkeypatch):
 
 
 @pytest.mark.own_workers
+@pytest.mark.slow
 def test_another_torch_version_names_the_node(monkeypatch):
     monkeypatch.setattr(torch, "__version__", "2.11.0+cu128")
     with pytest.raises(RuntimeError, match=r"has torch 2.11.0, but replica 0 on node .* has 2.1[23]"):
@@ -133,6 +134,7 @@ def test_a_script_connects_by_address_and_its_own_class_works(tmp_path, cluster)
     wait_until(lambda: not any(is_running(int(pid)) for pid in pids))
 
 
+@pytest.mark.slow
 def test_without_a_cluster_none_is_started(tmp_path):
     source = """
         import psutil, torch, abreast

@@ -77,6 +77,7 @@ def test_ctrl_c_waits_for_a_context_to_be_left():
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
+@pytest.mark.slow
 def test_ctrl_c_and_kills_at_seeded_random_times(tmp_path):
     source = """
         import copy, os, random, signal, threading, warnings

@@ -29,6 +29,7 @@ TABLE = {
     "WillNotUnpickle": (IN_A_PASS, "WillNotUnpickle", "on purpose"),
     "Ctrl-C": (ALL, "KeyboardInterrupt", ""),
 }
+EXCEPTIONS = ["ValueError", "WillNotPickle", "WillNotUnpickle"]
 DEATHS = ("SIGKILL", "segfault", "os._exit")
 
 
@@ -64,7 +65,11 @@ def survive(folder, cases, site):
     assert [path.name for path in folder.iterdir() if not path.name.startswith("torchinductor")] == []
 
 
-@pytest.mark.parametrize("faults", [*([fault] for fault in [*TABLE][:5]), [*TABLE][5:8], ["Ctrl-C"]], ids="+".join)
+def slow(*cases):
+    return [pytest.param(case, marks=pytest.mark.slow) for case in cases]
+
+
+@pytest.mark.parametrize("faults", [EXCEPTIONS, *slow(*([it] for it in TABLE if it not in EXCEPTIONS))], ids="+".join)
 def test_the_promised_error_then_the_plain_weights_and_nothing_left(tmp_path, faults, site):
     survive(tmp_path, [(fault, moment) for fault in faults for moment in TABLE[fault][0]], site)
 
@@ -75,7 +80,7 @@ def test_a_seeded_mix_of_faults_and_moments(tmp_path, site):
     survive(tmp_path, [(fault, chance.choice(TABLE[fault][0])) for fault in faults], site)
 
 
-@pytest.mark.parametrize("moment", ["start-up", "rehearsal", "pooled step", "checkpointed backward", "idle"])
+@pytest.mark.parametrize("moment", ["pooled step", *slow("start-up", "rehearsal", "checkpointed backward", "idle")])
 def test_a_stuck_worker_does_not_outlive_its_killed_caller(tmp_path, moment, site):
     with start(tmp_path, [("caller's death", moment)], site) as script:
         *_, worker = json.loads(script.stdout.readline())["workers"]

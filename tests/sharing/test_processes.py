@@ -67,6 +67,7 @@ def test_data_and_existing_grads_are_shared_by_argument_and_by_queue(tmp_path, m
 
 
 @METHODS
+@pytest.mark.slow
 def test_the_receiver_may_come_after_the_sender_has_exited_or_was_killed(tmp_path, method):
     script = """
         def send(queue, is_killed):
@@ -153,6 +154,7 @@ def test_cuda_memory_is_shared(tmp_path):
     assert run(tmp_path, "spawn", script) == "[0.0, 7.0]\n"
 
 
+@pytest.mark.slow
 def test_the_hogwild_example_learns():
     example = Path(__file__).parents[2] / "examples" / "hogwild.py"
     output = subprocess.run([sys.executable, example], capture_output=True, text=True, timeout=150, check=True).stdout

@@ -49,6 +49,7 @@ def test_a_script_needs_no_main_guard_and_may_define_classes_and_change_globals(
     assert run_script(tmp_path, UNGUARDED) == "started\n2 split\n"
 
 
+@pytest.mark.slow
 def test_python_dash_c():
     result = subprocess.run([sys.executable, "-c", UNGUARDED], capture_output=True, text=True, timeout=120)
     assert (result.stdout, result.stderr) == ("started\n2 split\n", "")

@@ -87,7 +87,7 @@ def home_of(model: nn.Module, function: str) -> torch.device:
         raise TypeError(f"parallelize() replaces {name}. Pass {function}() the inner model, wrapper.module.")
     if isinstance(model, torch.jit.ScriptModule) or is_compiled_wrapper(model):
         raise TypeError(f"{function}() cannot divert a scripted or compiled module. Pass the one it was made from.")
-    named = [*model.named_parameters()] or [*model.named_buffers()]
+    named: list[tuple[str, torch.Tensor]] = [*model.named_parameters()] or [*model.named_buffers()]
     places = {tensor.device: path for path, tensor in reversed(named)}
     for device, path in places.items():
         if device.type not in ("cpu", "cuda"):

@@ -25,12 +25,14 @@ from .._machine.allocator import return_freed_memory
 from .._machine.memory import require_memory
 from .._mirror.overrides import Overrides
 from .._mirror.watch import Edits
+from .._phases import phase
 from .._private_torch import active_transform, has_global_module_hooks, is_tracing
 from .._replica.pool import inside_replica
 from .._replica.slots import NewSlots, SlotIsRead
 from .._streams import Seeds, Streams, advance
 from .._workers.crew import Crew
 from .._workers.sites import Site
+from .bypass import watch_for_bypass
 from .ensemble import Ensemble
 from .lazy import give_shapes
 from .node import Call, Turn
@@ -81,6 +83,7 @@ class Engine:
         # A graph holds its ensemble, but must not hold the model, which may hold the graph in a stored tensor.
         self._originals: weakref.WeakKeyDictionary[Ensemble, Original] = weakref.WeakKeyDictionary()
         self._uncompiled_call: Callable[..., Any] | None = None
+        self._stop_watching = watch_for_bypass(model) if self.has_workers else None
         self._overrides = Overrides(model, self)
         if self.has_workers:
             try:
@@ -103,6 +106,7 @@ class Engine:
     def release(self) -> None:
         with self._turn.lock if os.getpid() == self._turn.pid else threading.Lock():
             self._overrides.remove()
+            self._note_use()
             if self._crew is not None:
                 self._crew.close()
             tensors = [*self._model.parameters(), *(self._original.tensors if self._original else ())]
@@ -110,7 +114,16 @@ class Engine:
             make_private(filter(is_ordinary, tensors))
         return_freed_memory()
 
+    def _note_use(self) -> None:
+        if (stop := self._stop_watching) is not None:
+            self._stop_watching = None
+            stop()
+
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._stop_watching is not None and torch.is_grad_enabled():
+            for module in self._model.modules():  # A parallelized part is then called only as a replica's copy.
+                if engine := Engine.of(module):
+                    engine._note_use()
         if torch.compiler.is_exporting() or inside_replica():
             return self._overrides.plain_forward(self._model)(*args, **kwargs)
         if self._uncompiled_call is None and "torch._dynamo" in sys.modules:
@@ -153,13 +166,13 @@ class Engine:
         if not self.has_workers:
             raise OneRow
         Arguments((args, kwargs, {}), self._parameters).refuse_unusual_leaves(self._site.home)
-        with self._turn():
+        with self._turn(), phase("forward"):
             if self._turn.was_cut_short:
                 self._planner, self._original, self._ensemble = Planner(self._replicas, self.options), None, None
                 self._turn.was_cut_short = False
             self._planner.verdicts.count_call()
             for restarts_left in reversed(range(_MOST_RESTARTS)):
-                with self._turn.bookkeeping():
+                with self._turn.bookkeeping(), phase("watching"):
                     self._catch_up(args, kwargs)
                 state = self._stored.state()
                 try:
@@ -212,7 +225,8 @@ class Engine:
         def stage() -> Rehearsal:
             return Rehearsal(self._working_crew(), self._new_original(), state, self._replicas, self.options.out_dims)
 
-        return self._planner.rehearse(decision, stage)
+        with phase("rehearsal"):
+            return self._planner.rehearse(decision, stage)
 
     def _split(self, arguments: Arguments, state: State) -> Any:
         if not self._has_room_to_train and torch.is_grad_enabled():
@@ -263,9 +277,10 @@ class Engine:
             seeds: list[Seeds | None] = [None] * len(shares)
             seeds[in_workers] = map(streams.seeds, range(len(shares))[in_workers])
             replies = Replies(ensemble, batch, *ensemble.forward(batch, state, shares, exempt, seeds))
-            joiner = plan or presumed_plan(replies, self.options.out_dims)
-            (output, stored, entries), differentiable = joiner.join(replies)
-            writes = Edits(contents=joiner.join_buffers(replies, None if plan else presumed_for_buffer))
+            with phase("joining"):
+                joiner = plan or presumed_plan(replies, self.options.out_dims)
+                (output, stored, entries), differentiable = joiner.join(replies)
+                writes = Edits(contents=joiner.join_buffers(replies, None if plan else presumed_for_buffer))
         except BaseException:
             streams.restore()
             raise

@@ -16,6 +16,7 @@ from .._links.gradients import Board
 from .._links.peers import Peers
 from .._links.sums import SumRecipe, Sums
 from .._mirror.watch import Edits
+from .._phases import phase
 from .._private_torch import versions
 from .._replica.messages import Backward, Backwarded, Forward, Forwarded, Update
 from .._replica.replica import Replica, Tape
@@ -131,7 +132,8 @@ class Ensemble:
     ) -> tuple[list[Forwarded], Graph]:
         """Each replica's reply, valid until the next pass, and a graph whose `joints` are yet to be filled."""
         original = self.original
-        self._parameters.refresh()
+        with phase("transfer"):
+            self._parameters.refresh()
         trainable, (divided, seams) = original.trainable(), batch.split(shares)
         slots = {name: original.slot_of(place) for name, place in state.places.items()}
         traces_inputs = bool(seams and state.carried)

@@ -12,6 +12,7 @@ from torch import Tensor
 from .._errors import CannotSplit, WorkerError
 from .._hooks import spare_hooks_from_none
 from .._interrupts import tidily
+from .._phases import phase
 from .._private_torch import backward_keeps_graph, is_vmapped, versions
 from .._replica.stage import uses_foreign_gradient
 from .ensemble import Ensemble, Graph
@@ -78,7 +79,7 @@ class Call:
                 "Run the forward pass again."
             )
         create_graph = torch.is_grad_enabled()
-        with self._turn():
+        with self._turn(), phase("backward"):
             if self._pass is None:
                 raise RuntimeError(
                     "Trying to backward through the graph a second time, but the replicas have freed it. "

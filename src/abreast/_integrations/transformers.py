@@ -30,3 +30,13 @@ def install_hooks(writes: Iterable[tuple[Any, Any]]) -> bool:
     for model in sorted(models, key=lambda model: -len(list(model.modules()))):  # A model hooks those inside it too.
         sys.modules["transformers.utils.output_capturing"].maybe_install_capturing_hooks(model)
     return bool(models)
+
+
+def trainer_advice() -> str:
+    """For the error of a model inside `DataParallel`, where `Trainer` puts it if there are several GPUs."""
+    if "transformers.trainer" not in sys.modules:
+        return ""
+    return (
+        " If transformers' Trainer has added the wrapper, set trainer.args._n_gpu = 1 before training. "
+        "per_device_train_batch_size is then the size of the whole batch."
+    )

@@ -9,6 +9,7 @@ from typing import Any, NoReturn, SupportsIndex
 
 from torch import nn
 
+from .._integrations.transformers import trainer_advice
 from .._private_torch import DATA_PARALLEL_COPY
 
 Handler = Callable[[tuple[Any, ...], dict[str, Any]], Any]
@@ -107,5 +108,5 @@ class Overrides:
     def _refuse_data_parallel(self) -> NoReturn:
         raise RuntimeError(
             f"{type(self.model).__name__} is parallelized by abreast, so DataParallel cannot copy it. "
-            "Remove the DataParallel wrapper, or call abreast.release(model) first."
+            "Remove the DataParallel wrapper, or call abreast.release(model) first." + trainer_advice()
         )

@@ -21,6 +21,7 @@ from .._links.sums import Sums
 from .._mirror.contents import storage_from
 from .._mirror.names import Names
 from .._mirror.watch import Change, Changes, Edits, Watch
+from .._phases import phase
 from .._private_torch import run_backward, versions
 from .._streams import restart, used_since_restart
 from .handling import OwnShare, own_copies
@@ -82,7 +83,7 @@ class Replica:
 
         weight_versions = versions(self._shared)
         try:
-            with slots.holding(given), self._running(pool, request.exempt, share):
+            with slots.holding(given), phase("compute"), self._running(pool, request.exempt, share):
                 output = self._model.forward(*share.args, **share.kwargs)
         finally:
             changes = self._watch.changes()
@@ -116,7 +117,7 @@ class Replica:
         weights, total = [it for it in self._weights if it.requires_grad], self.sums.of(tape.trainable, peers.size)
         with total.gathering(weights):
             gradients, seed_inputs, writes = self._gradients(tape, request, weights)
-            with torch.no_grad():
+            with phase("transfer"), torch.no_grad():
                 of_weights = total.contribute(gradients[: len(weights)], request.slot, peers, not request.create_graph)
         of_inputs = [None if gradient is None else gradient.detach() for gradient in gradients[len(weights) :]]
         if not request.create_graph:
@@ -135,7 +136,7 @@ class Replica:
         )
         leaves = [*weights, *tape.inputs]
         try:
-            with tape.slots.holding(tape.stored or {}), self._running(tape.pool, tape.exempt):
+            with tape.slots.holding(tape.stored or {}), phase("compute"), self._running(tape.pool, tape.exempt):
                 gradients = _differentiate(tape, request, seeds, leaves)
         finally:
             _take_gradients(leaves)  # Those of a pass that failed halfway.

@@ -1,6 +1,5 @@
 """`check`: the rehearsal's findings as a report."""
 
-import html
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -21,6 +20,7 @@ from .._mirror.overrides import Overrides
 from .._replica.messages import result_names
 from .._streams import preserved
 from .._workers.sites import LocalSite
+from .tables import Report
 
 _TIMEOUT = 600.0
 _LARGEST_GRADIENTS = 3
@@ -45,7 +45,7 @@ class Finding(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False)
-class Check:
+class Check(Report):
     """What `check` has found. It prints as a table, in a terminal and in a notebook."""
 
     model: str
@@ -64,19 +64,6 @@ class Check:
 
     def __bool__(self) -> bool:
         return self.ok
-
-    def __repr__(self) -> str:
-        rows = self._table()
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        return "\n".join([self._headline(), *([""] if lines else []), *lines])
-
-    def _repr_html_(self) -> str:
-        def cells(row: tuple[str, ...], tag: str) -> str:
-            return "".join(f'<{tag} style="text-align: left">{html.escape(cell)}</{tag}>' for cell in row)
-
-        rows = "".join(f"<tr>{cells(row, 'td' if index else 'th')}</tr>" for index, row in enumerate(self._table()))
-        return f"<p>{html.escape(self._headline())}</p><table>{rows}</table>"
 
     def _headline(self) -> str:
         if self.ok:

@@ -17,6 +17,7 @@ from .._links.gradients import Board
 from .._links.peers import Peers
 from .._links.port import Meeting, Port, host_meeting
 from .._machine import threads
+from .._phases import is_recorded, phase
 from .._settings import Settings
 from . import remarks
 from .hub import Hub
@@ -166,7 +167,7 @@ class Crew:
             forget = forgotten.copy()
             new_settings = None if self._settings.get(worker) == settings else settings
             self._settings[worker] = settings
-            job = Job(request, subject, product, replicas, count, new_settings, surroundings, forget)
+            job = Job(request, subject, product, replicas, count, new_settings, surroundings, forget, is_recorded())
             try:
                 letters.append(wire.encode(job))
             except (pickle.PicklingError, TypeError, AttributeError) as error:
@@ -200,7 +201,8 @@ class Crew:
             frames = self._hub.take_replies().items()
             openers = {worker: self._wires[worker].accept(frame) for worker, frame in frames if frame.startswith(DONE)}
             if self.port is not None:
-                self.port.wait(self._roster.patience())
+                with phase("transfer"):
+                    self.port.wait(self._roster.patience())
         except BaseException as error:
             raise self._roster.broken(error) from None
         return openers

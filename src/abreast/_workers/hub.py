@@ -6,6 +6,7 @@ from typing import Any
 
 from .._errors import CannotSplit, MissingImport, Unsuitable
 from .._links.peers import Peers
+from .._phases import phase
 from . import failures
 from .protocol import ANSWER, FAILED, OFFER, Halted, offer_header
 from .roster import Roster, Worker, name_of
@@ -87,7 +88,8 @@ class Hub:
 
     def _next(self, worker: Worker) -> bytes | None:
         """Its offer, unless it has replied. Raises its error if it has failed."""
-        frame = self._roster.receive(worker)
+        with phase("waiting"):
+            frame = self._roster.receive(worker)
         if frame.startswith(OFFER):
             return frame
         self._replies[worker] = frame

@@ -82,6 +82,7 @@ class Job(NamedTuple):
     surroundings: Surroundings | None
     forget: list[int]
     """Replicas, tapes and arenas that the caller no longer needs."""
+    is_timed: bool
 
 
 class Failed(NamedTuple):

@@ -1,4 +1,4 @@
-"""What a worker says in the middle of a job: prints, warnings, and that it is busy with an import.
+"""What a worker says in the middle of a job: prints, warnings, its phases, and that it is busy with an import.
 
 The caller repeats prints and warnings. So they appear in the notebook cell that made the call, and obey the user's
 filters and redirections.
@@ -13,6 +13,7 @@ from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import Any, NamedTuple, TextIO
 
+from .._phases import Lane, record_workers
 from .protocol import REMARK
 from .wire import Wire
 
@@ -31,6 +32,11 @@ class _Warned(NamedTuple):
     """Pickled."""
     file: str
     line: int
+
+
+class Timed(NamedTuple):
+    rank: int
+    lane: Lane
 
 
 class Reporter:
@@ -66,7 +72,7 @@ class Reporter:
     def is_listening(self) -> bool:
         return threading.get_ident() == self._thread
 
-    def send(self, remark: _Printed | _Warned) -> None:
+    def send(self, remark: _Printed | _Warned | Timed) -> None:
         self._wire.channel.send(REMARK + pickle.dumps(remark))
 
     def _warn(self, message: Any, category: type[Warning], filename: str, lineno: int, *_: Any, **__: Any) -> None:
@@ -106,6 +112,9 @@ class _Stream:
 def repeat(frame: bytes, decode: Callable[[bytes], Any]) -> None:
     """In the caller. Raises a warning that the user has made an error."""
     remark = pickle.loads(frame[len(REMARK) :])
+    if isinstance(remark, Timed):
+        record_workers(*remark)
+        return
     if isinstance(remark, _Printed):
         if (stream := getattr(sys, remark.stream)) is not None:
             print(remark.text, end="", file=stream, flush=True)

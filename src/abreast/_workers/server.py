@@ -13,6 +13,7 @@ from .._errors import LinkFailure, not_rebuilt, summarize
 from .._links.port import LOOPBACK, Port
 from .._links.segment import Segment
 from .._machine.allocator import keep_freed_memory
+from .._phases import phase, recorded
 from .._replica.messages import Forward, Load
 from .._replica.replica import Replica, Tape
 from .._settings import Settings
@@ -20,7 +21,7 @@ from . import failures
 from .channel import Channel
 from .posts import Mailboxes, Transfers
 from .protocol import ANSWER, CANCEL, ERRAND, Errand, Halted, Job, is_setup, offer_header
-from .remarks import Reporter
+from .remarks import Reporter, Timed
 from .wire import Classes, Letter, Wire
 
 _SPIN_SECONDS = 0.005
@@ -86,6 +87,11 @@ class _Server:
         return job
 
     def _reply_to(self, job: Job) -> Letter:
+        if job.is_timed:
+            with recorded() as lanes, phase("job"):
+                letter = self._reply_to(job._replace(is_timed=False))
+            self._reporter.send(Timed(self.rank, lanes[None]))
+            return letter
         self._prepare(job)
         # The caller has had the warnings of the imports that loading makes.
         with self._reporter.reporting(passes_warnings=not is_setup(job.request)):
@@ -131,7 +137,8 @@ class _Server:
 
     def exchange(self, tag: str, payload: bytes) -> bytes:
         self._wire.channel.send(offer_header(tag, payload) + payload)
-        answer = self._wire.channel.receive(spin=_SPIN_SECONDS)
+        with phase("waiting"):
+            answer = self._wire.channel.receive(spin=_SPIN_SECONDS)
         if answer == CANCEL or len(answer) != len(ANSWER) + (self.size - 1) * len(payload):
             raise Halted
         place = len(ANSWER) + self.rank * len(payload)

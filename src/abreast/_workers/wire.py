@@ -17,6 +17,7 @@ from .._mirror.contents import contents_of, storage_from
 from .._mirror.pickling import ByValuePickler
 from .._mirror.scopes import is_importable
 from .._mirror.tensors import dense_strides
+from .._phases import phase
 from .._private_torch import copy_each
 from .channel import Channel
 from .posts import Post, View
@@ -66,7 +67,8 @@ class Wire(NamedTuple):
         encoder = _Encoder(self.classes, self.post.device)
         encoder.dump(message)
         view, dispatch = self.post.prepare(encoder.size)
-        copy_each([view(*place) for place in encoder.places], encoder.tensors)
+        with phase("transfer"):
+            copy_each([view(*place) for place in encoder.places], encoder.tensors)
         return Letter(_HEADER.pack(DONE, encoder.size) + encoder.file.getvalue(), encoder.descriptors, dispatch)
 
     def accept(self, frame: bytes) -> Callable[[], Any]:

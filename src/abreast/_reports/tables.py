@@ -1,0 +1,27 @@
+"""Reports that print well in a terminal and in a notebook."""
+
+import html
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+
+class Report(ABC):
+    @abstractmethod
+    def _headline(self) -> str: ...
+
+    @abstractmethod
+    def _table(self) -> Sequence[Sequence[str]]:
+        """With its header first, unless it is empty."""
+
+    def __repr__(self) -> str:
+        rows = self._table()
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        return "\n".join([self._headline(), *([""] if lines else []), *lines])
+
+    def _repr_html_(self) -> str:
+        def cells(row: Sequence[str], tag: str) -> str:
+            return "".join(f'<{tag} style="text-align: left">{html.escape(cell)}</{tag}>' for cell in row)
+
+        rows = "".join(f"<tr>{cells(row, 'td' if index else 'th')}</tr>" for index, row in enumerate(self._table()))
+        return f"<p>{html.escape(self._headline())}</p><table>{rows}</table>"
