@@ -52,8 +52,8 @@ def step_times(
         contestants = {name: Contestant(name, workload, cores, inference, gpus) for name in names}
         with ThreadPoolExecutor(cores) as starters:
             list(starters.map(stack.enter_context, contestants.values()))
-        warm_up = [contestant.time(3) for contestant in contestants.values()]
-        steps = max(2, round(TURN_SECONDS / statistics.median(warm_up)))
+        warm_up = [contestant.time(2) for contestant in contestants.values()]
+        steps = max(1, round(TURN_SECONDS / statistics.median(warm_up)))
         for round_number in tqdm(range(rounds), label, leave=False, disable=None):
             for name in in_turns(names, round_number):
                 time.sleep(0.02)  # Until the last contestant's threads have stopped spinning.

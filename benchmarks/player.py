@@ -115,7 +115,8 @@ def main() -> None:
         step()
         print("0", flush=True)
         for line in sys.stdin:
-            step()  # Not timed: it refills the caches after the other contestants' turns.
+            if int(line) > 2:  # Not timed: it refills the caches, which matters only if steps are short.
+                step()
             if dist.is_initialized():
                 dist.barrier()
             start = now()

@@ -33,9 +33,9 @@ def tokenizer():
     return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="[PAD]")
 
 
-def gpt2(**options):
+def gpt2():
     no_dropout = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
-    config = transformers.GPT2Config(vocab_size=50, n_embd=16, n_layer=2, n_head=2, **no_dropout, **options)
+    config = transformers.GPT2Config(vocab_size=50, n_embd=16, n_layer=2, n_head=2, **no_dropout)
     return transformers.GPT2LMHeadModel(config)
 
 
@@ -100,18 +100,26 @@ def test_a_pipeline_with_batches():
 def test_lora_switched_off_and_merged():
     torch.set_default_dtype(torch.float64)
     config = peft.LoraConfig(r=2, task_type="CAUSAL_LM", init_lora_weights=False)
-    twins, tokens = Twins(peft.get_peft_model(gpt2(initializer_range=0.3), config)), text(7)["input_ids"]
+    twins, tokens = Twins(peft.get_peft_model(gpt2(), config)), text(7)["input_ids"]
 
     def without_adapters(model):
         with model.disable_adapter():
             return model(tokens).logits
 
-    adapted = twins.step(tokens).logits
+    def train(model):
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        optimizer.zero_grad()
+        if (logits := model(tokens).logits).requires_grad:  # Merged adapters take no part.
+            F.cross_entropy(logits.transpose(1, 2), tokens.roll(-1, 1)).backward()
+        optimizer.step()
+        return logits
+
+    adapted = twins.compare(train)
     assert not twins.compare(without_adapters).allclose(adapted, atol=0.01)
     for change in ("merge_adapter", "unmerge_adapter"):
         for model in twins:
             getattr(model, change)()
-        twins.step(tokens)
+        twins.compare(train)
     assert_same(*(model.merge_and_unload()(tokens).logits for model in twins))
 
 
