@@ -96,6 +96,7 @@ class Crew:
 
     def _connect(self, port: Port) -> None:
         self._everywhere(Errand("wait"))  # So that no one waits in torch for a worker that is still starting.
+        self._roster.allow_start_up()  # NCCL's takes many seconds.
         try:
             store, number = host_meeting(port.host)
             meeting = Meeting(port.host, number, len(self._wires) + 1, not self.site.is_remote, self.site.faster)

@@ -62,6 +62,10 @@ class Roster:
     def is_whole(self) -> bool:
         return self.close.alive and all(worker.is_alive() for worker in self.workers)
 
+    def allow_start_up(self) -> None:
+        """Let the next job take as long as a worker's start may."""
+        self._started.clear()
+
     def send(self, worker: Worker, frame: bytes, descriptors: Sequence[int] = ()) -> None:
         try:
             worker.channel.send(frame, descriptors, self.patience(worker))
