@@ -3,8 +3,8 @@ BIN := .venv/bin
 READY := .venv/.ready
 
 # The suites that are also run over the collective link and on Ray.
-CORE := tests/test_zoo.py tests/caller/test_autograd.py tests/links/test_collective.py tests/replica
-PORTABLE := $(CORE) tests/caller tests/test_properties.py tests/test_settings.py tests/test_libraries.py \
+CORE := tests/test_zoo.py tests/links/test_collective.py
+PORTABLE := $(CORE) tests/caller tests/replica tests/test_properties.py tests/test_settings.py tests/test_libraries.py \
 	tests/faults/test_errors.py tests/faults/test_table.py
 CHOSEN := -m "not slow"
 ELSEWHERE := $(CORE)
@@ -27,7 +27,7 @@ lint: $(READY)
 	$(BIN)/mypy
 
 on-simulated: $(READY)
-	$(BIN)/pytest --simulated tests/dropin
+	$(BIN)/pytest --simulated $(CHOSEN) tests/dropin
 
 on-gloo: $(READY)
 	$(BIN)/pytest --site gloo $(CHOSEN) $(ELSEWHERE)

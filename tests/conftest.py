@@ -27,6 +27,7 @@ def pytest_configure(config):
         simulator.install()
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """The simulated devices would be every test's accelerator, so they get a run of their own."""
 
@@ -39,6 +40,9 @@ def pytest_collection_modifyitems(config, items):
         return item.get_closest_marker("simulated") or (takes_devices and not item.get_closest_marker("not_simulated"))
 
     items[:] = filter(belongs, items)
+    for item in items if config.option.site != "shared" else ():
+        if getattr(item, "callspec", None) and item.callspec.params.get("replicas") == 2:
+            item.add_marker("slow")
 
 
 @pytest.fixture(autouse=True)

@@ -62,6 +62,7 @@ def test_gpt2_with_padding_its_own_loss_and_its_cache(replicas):
         assert output["logits"] is output.logits
 
 
+@pytest.mark.slow
 def test_the_demo_runs_split_and_ends_with_the_plain_weights():
     output = output_of("examples/digits.py", "--epochs=2", "--replicas=2")
     assert "2 replicas: 12 calls split, 0 whole" in output

@@ -55,36 +55,6 @@ def test_one_replica_runs_remotely_and_release_frees_it(ray):
     wait_until(lambda: not is_running(pid))
 
 
-@pytest.mark.own_workers
-def test_a_lost_actor_and_then_a_lost_node(cluster):
-    """Only nodes that this test adds are large enough."""
-    nodes = [cluster.add_node(num_cpus=9, **NODE) for _ in range(3)]
-    twins = Twins(nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3, track_running_stats=False)), 1)
-    abreast.parallelize(twins.model, abreast.RayCluster(2, cpus_per_replica=9))
-
-    def lose_the_node(pid):
-        raylets = {parent.pid for parent in psutil.Process(pid).parents()}
-        (node,) = [it for it in nodes if it.all_processes["raylet"][0].process.pid in raylets]
-        nodes.remove(node)
-        cluster.remove_node(node, allow_graceful=False)
-        wait_until(lambda: not is_running(pid))
-
-    try:
-        for lose in (lambda pid: os.kill(pid, signal.SIGKILL), lose_the_node):
-            twins.step(lopsided(6, 4))
-            twins.model.zero_grad()
-            loss = twins.model(lopsided(6, 4)).sum()
-            lose(twins.status.worker_pids[1])
-            with pytest.raises(abreast.WorkerError, match=r"replica 1 on node .* at 127.0.0.1"):
-                loss.backward()
-            assert twins.model[0].weight.grad is None
-        twins.step(lopsided(6, 4))
-    finally:
-        abreast.release(twins.model)
-        for node in nodes:
-            cluster.remove_node(node)
-
-
 def test_a_missing_import_names_the_node(monkeypatch):
     monkeypatch.setitem(sys.modules, "only_here", module := types.ModuleType("only_here"))
     module.Net = type("Net", (nn.Linear,), {"__module__": "only_here"})
@@ -164,3 +134,33 @@ def test_without_a_cluster_none_is_started(tmp_path):
 def test_bad_arguments(options, error):
     with pytest.raises(error, match=f"RayCluster got {next(iter(options))}="):
         abreast.RayCluster(**{"replicas": 2} | options)
+
+
+@pytest.mark.own_workers
+def test_a_lost_actor_and_then_a_lost_node(cluster):
+    """Only the nodes that it adds are large enough. It comes last, since Ray goes on listing the lost one."""
+    nodes = [cluster.add_node(num_cpus=9, **NODE) for _ in range(3)]
+    twins = Twins(nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3, track_running_stats=False)), 1)
+    abreast.parallelize(twins.model, abreast.RayCluster(2, cpus_per_replica=9))
+
+    def lose_the_node(pid):
+        raylets = {parent.pid for parent in psutil.Process(pid).parents()}
+        (node,) = [it for it in nodes if it.all_processes["raylet"][0].process.pid in raylets]
+        nodes.remove(node)
+        cluster.remove_node(node, allow_graceful=False)
+        wait_until(lambda: not is_running(pid))
+
+    try:
+        for lose in (lambda pid: os.kill(pid, signal.SIGKILL), lose_the_node):
+            twins.step(lopsided(6, 4))
+            twins.model.zero_grad()
+            loss = twins.model(lopsided(6, 4)).sum()
+            lose(twins.status.worker_pids[1])
+            with pytest.raises(abreast.WorkerError, match=r"replica 1 on node .* at 127.0.0.1"):
+                loss.backward()
+            assert twins.model[0].weight.grad is None
+        twins.step(lopsided(6, 4))
+    finally:
+        abreast.release(twins.model)
+        for node in nodes:
+            cluster.remove_node(node)

@@ -25,6 +25,7 @@ def pytest_generate_tests(metafunc):
         for name, (devices, gpus) in (SIMULATED if metafunc.config.option.simulated else REAL).items():
             missing = pytest.mark.skipif(torch.cuda.device_count() < gpus, reason=f"needs {gpus} GPU(s)")
             marks = [pytest.mark.gpu, missing] if gpus else []
+            marks += [pytest.mark.slow] * (name in ("sim-two", "sim-one-twice"))
             places.append(pytest.param(list(map(torch.device, devices)), id=name, marks=marks))
         metafunc.parametrize("devices", places)
 

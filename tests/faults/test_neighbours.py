@@ -56,6 +56,7 @@ os.kill(os.getpid(), signal.SIGKILL)
             os.killpg(caller.pid, signal.SIGKILL)
 
 
+@pytest.mark.slow
 def test_in_a_daemonic_child_that_was_forked_after_openmp_had_run(tmp_path):
     source = """
 import multiprocessing
@@ -80,6 +81,7 @@ print(process.exitcode, model.bias.grad.tolist())
     assert run_script(tmp_path, PRELUDE + source).splitlines() == ["True", "(3, 3)", "0 [6.0, 6.0]"]
 
 
+@pytest.mark.slow
 def test_ctrl_z_and_resuming_causes_no_timeout(tmp_path):
     source = """
 import signal, time

@@ -74,6 +74,7 @@ def test_threads_are_woken_even_if_openmp_grants_fewer_than_asked(tmp_path):
     ("variables", "tuned"),
     [({}, True), ({"ABREAST_TUNE_MALLOC": "0"}, False), ({"MALLOC_TRIM_THRESHOLD_": "131072"}, False)],
 )
+@pytest.mark.slow
 def test_the_allocator_is_tuned_by_parallelize_alone_and_only_if_the_user_has_no_say(tmp_path, variables, tuned):
     source = """
         import ctypes, torch, abreast

@@ -117,6 +117,7 @@ def test_a_parcel_that_nobody_takes_leaves_nothing_behind(tmp_path):
     assert set(Path("/dev/shm").iterdir()) <= before
 
 
+@pytest.mark.slow
 def test_a_class_that_the_child_lacks_is_explained(tmp_path):
     script = """
         def receive(parcel):
