@@ -27,7 +27,7 @@ lint: $(READY)
 	$(BIN)/mypy
 
 on-simulated: $(READY)
-	$(BIN)/pytest --simulated $(CHOSEN) tests/dropin
+	$(BIN)/pytest --simulated $(CHOSEN) tests/dropin tests/test_gpus.py
 
 on-gloo: $(READY)
 	$(BIN)/pytest --site gloo $(CHOSEN) $(ELSEWHERE)

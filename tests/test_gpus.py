@@ -1,6 +1,7 @@
 """`parallelize` on GPUs, and as much of its code for them as a CPU can run."""
 
 import os
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,8 +12,12 @@ from torch import nn
 
 import abreast
 from abreast import _devices
+from abreast._batch.arguments import Arguments, Batch
 from abreast._batch.tree import map_tensors
 from abreast._mirror.contents import DeviceContents, HostContents, as_bytes, contents_of
+from abreast._private_torch import PACK_PADDED
+from abreast._replica.handling import OwnShare
+from abreast._replica.pooling import Pooling
 from abreast._settings import Settings
 from abreast._workers.sites import LocalSite, swapped_gpus
 from tests.support import IGNORE, Function, Twins, lopsided, loss_of, mlp
@@ -144,6 +149,35 @@ def test_the_relay_that_keeps_a_gpus_backward_pass_in_the_users_thread(monkeypat
     twins, x = Twins(Function(lambda self, x: (self.net(x), self.net(x * 2)), net=net())), lopsided(7, 4)
     assert type(twins.step(x)[0].grad_fn).__name__ == "_RelayBackward"
     twins.compare(penalised)
+
+
+@pytest.mark.parametrize("weight", [None, torch.ones(3, device="meta")])
+def test_a_pooled_loss_reads_no_number_but_in_its_one_exchange(weight):
+    """A tensor on the meta device has no numbers, so whatever would wait for a GPU raises."""
+    scores, labels = torch.ones(5, 3, device="meta", requires_grad=True), torch.ones(5, device="meta").long()
+    exchanges = []
+    with Pooling(SimpleNamespace(sum=lambda _, own: exchanges.append(own) or own), frozenset()):
+        F.cross_entropy(scores, labels, None if weight is None else weight.to(scores)).backward()
+    assert (len(exchanges), scores.grad.shape) == (1, (5, 3))
+
+
+@pytest.mark.simulated
+def test_what_torch_wants_on_the_host_returns_there_after_the_link_has_put_a_whole_share_on_a_gpu():
+    x, lengths = lopsided(3, 4, 2), torch.tensor([1, 3, 2, 2])
+    pack = nn.utils.rnn.pack_padded_sequence(x, lengths, enforce_sorted=False)
+    layout = ((((True, 0), (True, 0)), 0),)
+    share = Batch.under(layout, Arguments(((pack,), {"memory": [pack._replace(data=x[0])]}, {}))).split((2, 2))[0][1]
+    own = OwnShare(share._replace(leaves=map_tensors(lambda tensor: tensor.to("sim:0"), share.leaves)))
+    for it in (own.args[0], *own.kwargs["memory"]):
+        assert (it.data.device.type, it.batch_sizes.device.type) == ("sim", "cpu")
+
+    class Recording(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return [tensor.device.type for tensor in args[:2]] if func is PACK_PADDED else func(*args)
+
+    x, lengths = x.to("sim:0"), lengths.to("sim:0")
+    with Recording(), Pooling(None, frozenset()):
+        assert PACK_PADDED(x, lengths, False) == ["sim", "cpu"]
 
 
 @given(st.lists(st.tuples(st.binary(max_size=9), st.booleans()), min_size=1, max_size=5))

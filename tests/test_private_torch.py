@@ -111,11 +111,9 @@ def test_padding_is_seen_by_a_function_mode():
             return function(*args, **kwargs or {})
 
     rows = [torch.ones(2), torch.ones(1)]
-    packed = nn.utils.rnn.pack_sequence(rows)
     with Recording():
-        nn.utils.rnn.pad_sequence(rows)
-        nn.utils.rnn.pad_packed_sequence(packed)
-    assert {private.PAD_SEQUENCE, private.PAD_PACKED} <= set(seen)
+        nn.utils.rnn.pad_packed_sequence(nn.utils.rnn.pack_sequence(rows))
+    assert {private.PAD_SEQUENCE, private.PACK_PADDED, private.PAD_PACKED} <= set(seen)
 
 
 def test_materialize():

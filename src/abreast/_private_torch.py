@@ -23,8 +23,9 @@ REPLICA_FLAG = "_is_replica"
 RNN_WEIGHTS = "_flat_weights"
 """The list from which an RNN reads its parameters."""
 
-PAD_PACKED, PAD_SEQUENCE = torch._pad_packed_sequence, torch._C._nn.pad_sequence
-"""What a function mode sees of `pad_packed_sequence` and `pad_sequence`."""
+PACK_PADDED, PAD_PACKED = torch._pack_padded_sequence, torch._pad_packed_sequence
+PAD_SEQUENCE = torch._C._nn.pad_sequence
+"""What a function mode sees of `pack_padded_sequence`, `pad_packed_sequence` and `pad_sequence`."""
 
 is_profiling = torch._C._autograd._profiler_enabled
 is_tracing = torch._C._is_tracing

@@ -164,3 +164,15 @@ def test_a_lost_actor_and_then_a_lost_node(cluster):
         abreast.release(twins.model)
         for node in nodes:
             cluster.remove_node(node)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_caller_without_a_gpu_passes_lengths_and_a_packed_sequence_to_replicas_with_one():
+    def forward(self, x, lengths, packed):
+        own = nn.utils.rnn.pack_padded_sequence(x, lengths, enforce_sorted=False)
+        return self.rnn(own)[1] + self.rnn(packed)[1]
+
+    x, lengths = lopsided(6, 7, 4), torch.tensor([6, 2, 3, 5, 1, 1, 4])
+    twins = Twins(Function(forward, rnn=nn.GRU(4, 3)), abreast.RayCluster(2, gpus_per_replica=0.25))
+    twins.step(x, lengths, nn.utils.rnn.pack_padded_sequence(x, lengths, enforce_sorted=False))

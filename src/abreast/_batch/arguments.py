@@ -55,13 +55,17 @@ class Arguments(NamedTuple):
 
     def may_have_one_row(self) -> bool:
         """Whether the first tensor has at most one. Then any larger size may be that of something else, like a mask."""
-        leaves, _ = flatten(self.value[:2], lambda value: is_branch(value) and not isinstance(value, PackedSequence))
+        leaves, _ = flatten(self.value[:2], _opens_up_to_packs)
         tensors = (leaf for leaf in leaves if isinstance(leaf, Tensor | np.ndarray | PackedSequence))
         return next((sizes[0] < 2 for sizes in map(sizes_of, tensors) if sizes), False)
 
 
 def is_plain_list(value: object) -> bool:
     return type(value) in (list, tuple)
+
+
+def _opens_up_to_packs(value: object) -> bool:
+    return is_branch(value) and not isinstance(value, PackedSequence)
 
 
 def sizes_of(value: Any) -> dict[Axis, int]:
@@ -82,6 +86,8 @@ class Share(NamedTuple):
     """For each of the batch's inputs, the leaf that is this share's part of it, if it has any."""
     containers: tuple[int, ...]
     """For each of the batch's containers, its number among what is met in `structure`."""
+    on_host: tuple[int, ...] = ()
+    """The leaves that must be on the CPU even if the link has brought them to a GPU."""
 
 
 class Batch(NamedTuple):
@@ -108,11 +114,7 @@ class Batch(NamedTuple):
         if rows is None or counts:
             return None
         met: Met = {}
-
-        def opens(value: object) -> bool:
-            return id(value) not in axes and not isinstance(value, PackedSequence) and is_branch(value)
-
-        leaves, structure = flatten(arguments.value, opens, met)
+        leaves, structure = flatten(arguments.value, lambda it: id(it) not in axes and _opens_up_to_packs(it), met)
         return cls(arguments, layout, rows, structure, leaves, tuple([axes.get(id(leaf)) for leaf in leaves]), met)
 
     @property
@@ -162,7 +164,12 @@ class Batch(NamedTuple):
             # A tensor that is in two lists is one leaf here, and its gradient must count once.
             found.append(positions.pop(id(own), None))
         numbers = tuple([met[id(value)][0] for value in built if not isinstance(value, Tensor)])
-        return Share(structure, [x.detach() if isinstance(x, Tensor) else x for x in leaves], tuple(found), numbers)
+        packs = [
+            it for piece in pieces for it in flatten(piece, _opens_up_to_packs)[0] if isinstance(it, PackedSequence)
+        ]
+        on_host = tuple([positions[id(pack.batch_sizes)] for pack in packs])
+        detached = [x.detach() if isinstance(x, Tensor) else x for x in leaves]
+        return Share(structure, detached, tuple(found), numbers, on_host)
 
     def select(self, rows: Sequence[int]) -> "Batch":
         """A copy of some of the rows, in rising order and perhaps repeated, cut off from the user's graph."""

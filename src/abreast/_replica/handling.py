@@ -19,6 +19,8 @@ class OwnShare:
     def __init__(self, share: Share) -> None:
         self._share = share
         self._leaves, self.inputs = own_copies(share.leaves, share.inputs)
+        for index in share.on_host:
+            self._leaves[index] = self._leaves[index].cpu()
         met: list[Any] = []
         self._value = unflatten(self._leaves, share.structure, met)
         self.args, self.kwargs, self.state = self._value

@@ -21,11 +21,12 @@ def takes_mean_over_targets(target: Tensor, options: dict[str, Any]) -> bool:
 def mean_over_targets(
     pool: Pool, loss: Callable[..., Tensor], scores: Tensor, target: Tensor, options: dict[str, Any]
 ) -> Tensor:
-    """The whole batch's mean loss, in every replica."""
-    counted = target != options["ignore_index"]
-    divisor = float(counted.sum() if options["weight"] is None else options["weight"][target[counted].long()].sum())
-    # By way of the mean, since a sum may overflow in half precision. A share without targets has no mean.
-    local = loss(scores, target, **options | {"reduction": "mean" if divisor else "sum"})
-    total = local.double() * (divisor or 1)
-    total, divisors = pool.sum("loss", torch.stack([total, total.new_tensor(divisor)])).unbind()
-    return (total / divisors.detach()).to(local.dtype)
+    """The whole batch's mean loss, in every replica. Nothing but the exchange makes the host wait for a GPU."""
+    # Not by "sum", which may overflow in half precision, nor by "mean", which a share without targets lacks.
+    each = loss(scores, target, **options | {"reduction": "none"})
+    counts = target != options["ignore_index"]
+    if options["weight"] is not None:
+        counts = options["weight"][target.long() * counts] * counts
+    own = torch.stack([each.sum(dtype=torch.float64), counts.sum(dtype=torch.float64)])
+    total, divisor = pool.sum("loss", own).unbind()
+    return (total / divisor.detach()).to(each.dtype)

@@ -57,7 +57,7 @@ class _Sum(torch.autograd.Function):
         ctx.pool, ctx.tag = pool, tag
         exact = torch.promote_types(tensor.dtype, torch.float64) if _is_inexact(tensor) else torch.int64
         total = pool.add_up(tag, tensor.detach().to(exact).numpy(force=True))
-        return torch.tensor(total).to(tensor.device, tensor.dtype)
+        return torch.tensor(total).to(tensor.dtype).to(tensor.device, non_blocking=True)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:

@@ -14,7 +14,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
 from .._errors import users_line
-from .._private_torch import PAD_PACKED, PAD_SEQUENCE, without_function_modes
+from .._private_torch import PACK_PADDED, PAD_PACKED, PAD_SEQUENCE, without_function_modes
 from . import batch_norm, losses
 from .pool import Pool
 
@@ -70,6 +70,10 @@ class Pooling(TorchFunctionMode):
             return func(scores, target, **options)
         return losses.mean_over_targets(self._pool, func, scores, target, options)
 
+    def _pack_padded(self, func: Any, x: Tensor, lengths: Tensor, batch_first: bool) -> Any:
+        # A caller without a GPU has no way to keep one argument off a replica's, and torch wants this one here.
+        return func(x, lengths.cpu(), batch_first)
+
     def _longest(self, length: int) -> int:
         return int(self._pool.gather(self._pool.next_tag("padding"), np.array(length)).max())
 
@@ -99,6 +103,7 @@ _DIVERSIONS: dict[Callable[..., Any], Callable[..., Any]] = {
     torch.batch_norm: Pooling._bare_batch_norm,
     F.cross_entropy: Pooling._loss,
     F.nll_loss: Pooling._loss,
+    PACK_PADDED: Pooling._pack_padded,
     PAD_PACKED: Pooling._pad_packed,
     PAD_SEQUENCE: Pooling._pad_sequence,
     torch.autograd.backward: Pooling._backward,

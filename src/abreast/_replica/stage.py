@@ -17,7 +17,7 @@ from .._private_torch import DispatchMode, Operator, written_arguments
 from .mixing import Sighting, Tracker
 from .still import STILL
 
-_PADDING = (rnn.pad_packed_sequence.__code__, rnn.pad_sequence.__code__)
+_PADDING = (rnn.pack_padded_sequence.__code__, rnn.pad_packed_sequence.__code__, rnn.pad_sequence.__code__)
 
 
 class Notes(NamedTuple):
