@@ -104,6 +104,17 @@ def inference(options: argparse.Namespace) -> list[Target]:
     return []
 
 
+def pretrained(options: argparse.Namespace) -> list[Target]:
+    """Downloads both models from huggingface.co."""
+    names = ["abreast", *PEERS]
+    results = {
+        "distilgpt2 fine-tuning": step_times(names, "distilgpt2", options.cores, max(2, options.rounds // 2)),
+        "MiniLM encoding": step_times(names, "minilm", options.cores, options.rounds, inference=True),
+    }
+    print_speeds("Pretrained models", results)
+    return []
+
+
 def fixed_cost(options: argparse.Namespace) -> list[Target]:
     names = ["abreast", "drop-in", "DDP", "plain"]
     times = [
@@ -197,6 +208,7 @@ def scaling(options: argparse.Namespace) -> list[Target]:
 
 PARTS = {
     "training": training,
+    "pretrained": pretrained,
     "links": links,
     "caller": callers_cost,
     "inference": inference,

@@ -12,7 +12,6 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import nn
 
 from .loopback_ray import loopback_ray
@@ -54,7 +53,8 @@ def prepare(options: argparse.Namespace, stack: ExitStack) -> tuple[Callable[[],
         torch.cuda.set_device(options.gpus[rank])
     workload, device = WORKLOADS[options.workload], "cuda" if options.gpus else "cpu"
     model = workload.model().train(not options.inference).to(device)
-    inputs, labels = (tensor.to(device).tensor_split(ranks)[rank] for tensor in workload.batch())
+    shares = [rows[len(rows) * rank // ranks : len(rows) * (rank + 1) // ranks] for rows in workload.batch()]
+    inputs, labels = (share.to(device) if isinstance(share, torch.Tensor) else share for share in shares)
 
     def check() -> None:
         pass
@@ -83,12 +83,12 @@ def prepare(options: argparse.Namespace, stack: ExitStack) -> tuple[Callable[[],
         check = parallelize(model, options, stack)
 
     if options.inference:
-        return torch.inference_mode()(lambda: model(inputs)), check
+        return torch.inference_mode()(lambda: workload.infer(model, inputs)), check
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-5)
 
     def train() -> None:
         optimizer.zero_grad()
-        F.cross_entropy(model(inputs).flatten(0, -2), labels.flatten()).backward()
+        workload.loss(model, inputs, labels).backward()
         optimizer.step()
 
     return train, check

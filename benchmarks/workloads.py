@@ -1,8 +1,9 @@
-"""The models that are timed, each with its batch. Every one is trained with cross-entropy on random labels."""
+"""The models that are timed, each with its batch. The labels are random."""
 
+import random
 from collections.abc import Callable
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -91,9 +92,33 @@ def tokens(rows: int, length: int) -> tuple[Tensor, Tensor]:
     return torch.randint(VOCABULARY, (rows, length)), torch.randint(VOCABULARY, (rows, length))
 
 
+def distilgpt2() -> nn.Module:
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+
+
+def minilm() -> nn.Module:
+    from sentence_transformers import SentenceTransformer
+
+    return SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
+
+
+def sentences(rows: int, words: int) -> tuple[list[str], list[None]]:
+    """Of one length, so that no contestant pads less than another."""
+    chance, known = random.Random(0), ["the", "small", "boat", "leaves", "before", "every", "storm", "arrives"]
+    return [" ".join(chance.choices(known, k=words)) for _ in range(rows)], [None] * rows
+
+
+def cross_entropy(model: nn.Module, inputs: Tensor, labels: Tensor) -> Tensor:
+    return F.cross_entropy(model(inputs).flatten(0, -2), labels.flatten())
+
+
 class Workload(NamedTuple):
     model: Callable[[], nn.Module]
-    batch: Callable[[], tuple[Tensor, Tensor]]
+    batch: Callable[[], tuple[Any, Any]]
+    loss: Callable[[Any, Any, Any], Tensor] = cross_entropy
+    infer: Callable[[Any, Any], object] = lambda model, inputs: model(inputs)
 
 
 WORKLOADS = {
@@ -102,6 +127,8 @@ WORKLOADS = {
     "lstm": Workload(Lstm, lambda: tokens(64, 64)),
     "transformer": Workload(Transformer, lambda: tokens(32, 64)),
     "gru-loop": Workload(GruLoop, lambda: features(256, 100, 64)),
+    "distilgpt2": Workload(distilgpt2, lambda: tokens(8, 64), loss=lambda model, x, _: model(x, labels=x).loss),
+    "minilm": Workload(minilm, lambda: sentences(64, 30), infer=lambda model, x: model.encode(x, batch_size=64)),
     "tiny": Workload(lambda: mlp(8, 16, 10), lambda: features(64, 8)),
     "tiny-deep": Workload(lambda: mlp(8, *[16] * 49, 10), lambda: features(64, 8)),
     "usual": Workload(lambda: deep_mlp(256, 20), lambda: features(512, 256)),

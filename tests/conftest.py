@@ -83,7 +83,7 @@ def workers(request, site, spare_crews, monkeypatch):
     """Lends the test workers that have imported torch already, and checks that it leaves no others behind."""
     monkeypatch.setattr("abreast._caller.api.site_for", sites.site_for(site))
     if not request.node.get_closest_marker("own_workers"):
-        monkeypatch.setattr("abreast._caller.engine.Crew", spare_crews.lend)
+        monkeypatch.setattr("abreast._caller.upkeep.Crew", spare_crews.lend)
     yield
     spare_crews.take_back()
 

@@ -12,7 +12,7 @@ from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 import abreast
-from abreast._caller import engine
+from abreast._caller import upkeep
 from tests.support import Function, Twins, assert_same, is_running, lopsided, loss_of, mlp, wait_until
 
 
@@ -24,7 +24,7 @@ def writing(write, **members):
 @pytest.fixture
 def snapshots(monkeypatch):
     taken = []
-    monkeypatch.setattr(engine, "Original", lambda *args, take=engine.Original: taken.append(None) or take(*args))
+    monkeypatch.setattr(upkeep, "Original", lambda *args, take=upkeep.Original: taken.append(None) or take(*args))
     return taken
 
 

@@ -13,7 +13,7 @@ from .._machine.system import require_support
 from .._private_torch import is_compiled_wrapper
 from .._workers.cluster import RayCluster, RaySite
 from .._workers.sites import LocalSite, Site
-from .engine import Engine, Status
+from .engine import TIMEOUT, Engine, Status
 from .planner import Options
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -26,7 +26,7 @@ def parallelize(
     in_dims: Dims = AUTO,
     out_dims: Dims = AUTO,
     verify: bool = True,
-    timeout: float = 600.0,
+    timeout: float = TIMEOUT,
 ) -> Model:
     """Make every call of `model` run on several CPU cores, GPUs or nodes, each with a share of the batch's rows.
 

@@ -4,25 +4,21 @@ import os
 import sys
 import threading
 import warnings
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import compress
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import nn
 
 from .._batch.arguments import Arguments, Batch
 from .._batch.dims import positional_names
-from .._batch.leaves import Mark, is_ordinary
+from .._batch.leaves import Mark
 from .._batch.seams import share_sizes
 from .._errors import CannotSplit, NotSplitWarning, users_stack_level
-from .._integrations.transformers import install_hooks
 from .._interrupts import tidily
-from .._links.parameters import make_private
 from .._machine.allocator import return_freed_memory
-from .._machine.memory import require_memory
 from .._mirror.overrides import Overrides
 from .._mirror.watch import Edits
 from .._phases import phase
@@ -30,18 +26,16 @@ from .._private_torch import active_transform, has_global_module_hooks, is_traci
 from .._replica.pool import inside_replica
 from .._replica.slots import NewSlots, SlotIsRead
 from .._streams import Seeds, Streams, advance
-from .._workers.crew import Crew
 from .._workers.sites import Site
 from .bypass import watch_for_bypass
-from .ensemble import Ensemble
-from .lazy import give_shapes
 from .node import Call, Turn
-from .original import Original
 from .plan import Plan, Replies, Surprise, presumed_for_buffer, presumed_plan
 from .planner import Decision, Options, Planner
 from .rehearsal import OneRow, Rehearsal
-from .stored import State, Stored
+from .stored import State
+from .upkeep import Upkeep
 
+TIMEOUT = 600.0
 _MOST_RESTARTS = 12
 
 
@@ -62,10 +56,9 @@ class Status:
 
 
 class Engine:
-    def __init__(self, model: nn.Module, site: Site, options: Options, timeout: float) -> None:
+    def __init__(self, model: nn.Module, site: Site, options: Options, timeout: float = TIMEOUT) -> None:
         self.options = options
         self._model = model
-        self._timeout = timeout
         self._site = site
         self._replicas = len(site.devices)
         self.has_workers = self._replicas > 1 or site.is_remote
@@ -73,26 +66,25 @@ class Engine:
         self._status = Status(site.devices)
         self._turn = Turn()
         self._planner = Planner(self._replicas, options)
-        self._stored = Stored()
+        self._upkeep = Upkeep(model, site, options.verify, timeout)
         self._warned: set[str] = set()
-        self._lazy_modules_tried: set[int] = set()
-        self._has_room_to_train = not site.shares_memory
-        self._crew: Crew | None = None
-        self._original: Original | None = None
-        self._ensemble: Ensemble | None = None
-        # A graph holds its ensemble, but must not hold the model, which may hold the graph in a stored tensor.
-        self._originals: weakref.WeakKeyDictionary[Ensemble, Original] = weakref.WeakKeyDictionary()
         self._uncompiled_call: Callable[..., Any] | None = None
         self._stop_watching = watch_for_bypass(model) if self.has_workers else None
         self._overrides = Overrides(model, self)
         if self.has_workers:
             try:
-                self._working_crew()  # Now, so that the workers import torch while the user sets up the rest.
-                self._original = Original(model, options.verify, site)
+                self._upkeep.working_crew()  # Now, so that the workers import torch while the user sets up the rest.
+                self._upkeep.original()
             except BaseException:
                 self.release()
                 raise
             return_freed_memory()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
 
     @staticmethod
     def of(model: nn.Module) -> "Engine | None":
@@ -100,18 +92,13 @@ class Engine:
         return overrides.handler if overrides and isinstance(overrides.handler, Engine) else None
 
     def status(self) -> Status:
-        crew = self._crew
-        return replace(self._status, worker_pids=crew.pids if crew else ())
+        return replace(self._status, worker_pids=self._upkeep.worker_pids)
 
     def release(self) -> None:
         with self._turn.lock if os.getpid() == self._turn.pid else threading.Lock():
             self._overrides.remove()
             self._note_use()
-            if self._crew is not None:
-                self._crew.close()
-            tensors = [*self._model.parameters(), *(self._original.tensors if self._original else ())]
-            self._crew = self._original = self._ensemble = None
-            make_private(filter(is_ordinary, tensors))
+            self._upkeep.release()
         return_freed_memory()
 
     def _note_use(self) -> None:
@@ -168,69 +155,40 @@ class Engine:
         Arguments((args, kwargs, {}), self._parameters).refuse_unusual_leaves(self._site.home)
         with self._turn(), phase("forward"):
             if self._turn.was_cut_short:
-                self._planner, self._original, self._ensemble = Planner(self._replicas, self.options), None, None
+                self._planner = Planner(self._replicas, self.options)
+                self._upkeep.start_afresh()
                 self._turn.was_cut_short = False
             self._planner.verdicts.count_call()
             for restarts_left in reversed(range(_MOST_RESTARTS)):
                 with self._turn.bookkeeping(), phase("watching"):
-                    self._catch_up(args, kwargs)
-                state = self._stored.state()
+                    self._planner.verdicts.note(self._upkeep.catch_up(args, kwargs))
+                state = self._upkeep.stored.state()
                 try:
                     return action(Arguments((args, kwargs, state.carried), self._parameters), state)
                 except (NewSlots, SlotIsRead) as lesson:
-                    if not (self._learn(lesson) and restarts_left):
+                    if not (self._upkeep.learn(lesson) and restarts_left):
                         raise
         raise AssertionError
-
-    def _catch_up(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        original = self._original = self._original or Original(self._model, self.options.verify, self._site)
-        edits, changes = original.look(self._stored.claims)
-        if self._ensemble is not None:
-            self._ensemble.queue(edits)
-        if not original.is_current and (self._stored or original.lazy_modules):
-            original = self._new_original(may_fail=False)
-        if not self._lazy_modules_tried.issuperset(original.lazy_modules):
-            self._lazy_modules_tried.update(original.lazy_modules)
-            give_shapes(self._model, args, kwargs)
-            original = self._new_original(may_fail=False)
-        if self._stored and original.obstacle is None:
-            for name in self._stored.drop_stale(original):
-                changes[name], original.is_current = (object(), object()), False
-        self._planner.verdicts.note(changes)
-
-    def _learn(self, lesson: NewSlots | SlotIsRead) -> bool:
-        """Returns whether another attempt may succeed."""
-        if isinstance(lesson, SlotIsRead):
-            self._stored.note_reading(lesson.name)
-            return True
-        original = self._original
-        assert original is not None
-        places = list(map(original.place_of, lesson.slots))
-        if install_hooks([(place.holder, place.key) for place in places]):
-            return True
-        for place in places if lesson.is_portable else ():
-            self._stored.add(place, original.name_of_place(place))
-        return lesson.is_portable
 
     def rehearsed(self, arguments: Arguments, state: State) -> Decision:
         """A decision on this call that is fresh from a rehearsal."""
         return self._rehearse(self._look_up(arguments, state), state)
 
     def _look_up(self, arguments: Arguments, state: State) -> Decision:
-        assert self._original is not None
         modes = torch.is_grad_enabled(), torch.is_autocast_enabled(self._site.home.type)
-        return self._planner.look_up(arguments, (modes, self._original.trainable(), tuple(state.withheld)))
+        return self._planner.look_up(arguments, (modes, self._upkeep.original().trainable(), tuple(state.withheld)))
 
     def _rehearse(self, decision: Decision, state: State) -> Decision:
         def stage() -> Rehearsal:
-            return Rehearsal(self._working_crew(), self._new_original(), state, self._replicas, self.options.out_dims)
+            crew, original = self._upkeep.working_crew(), self._upkeep.new_original()
+            return Rehearsal(crew, original, state, self._replicas, self.options.out_dims)
 
         with phase("rehearsal"):
             return self._planner.rehearse(decision, stage)
 
     def _split(self, arguments: Arguments, state: State) -> Any:
-        if not self._has_room_to_train and torch.is_grad_enabled():
-            self._require_room_to_train()
+        if torch.is_grad_enabled():
+            self._upkeep.require_room_to_train()
         if not self.options.verify or self._replicas == 1:  # One share is the whole batch.
             return self._run(None, self._planner.first_guess(arguments), state)
         decision = self._look_up(arguments, state)
@@ -253,20 +211,11 @@ class Engine:
                     raise
             is_due = True  # The plan may only be out of date.
 
-    def _require_room_to_train(self) -> None:
-        """Only before the first step: later, that memory is in use already."""
-        assert self._original is not None
-        # Each replica has its own gradients, and all but one a place on the board.
-        needed = (2 * self._replicas - 1) * self._original.dense_gradient_bytes()
-        way_out = "Use fewer replicas, freeze some parameters, or call the model under torch.no_grad()."
-        require_memory(needed, f"for the gradients of {self._replicas} replicas", way_out)
-        self._has_room_to_train = True
-
     def _run(self, plan: Plan | None, batch: Batch, state: State) -> Any:
         """Without a plan, the joins are presumed."""
         if batch.rows < 2:
             raise OneRow
-        ensemble, shares = self._current_ensemble(), share_sizes(batch.rows, self._replicas)
+        ensemble, shares = self._upkeep.current_ensemble(), share_sizes(batch.rows, self._replicas)
         original = ensemble.original
         exempt = frozenset[str]() if plan is None else plan.exempt
         if exempt is None and original.has_training_batch_norm():  # On a path that the rehearsed rows did not take.
@@ -290,7 +239,7 @@ class Engine:
         with self._turn.bookkeeping():
             ensemble.commit(writes)
             if stored:
-                ensemble.queue(self._stored.write(stored, original))
+                ensemble.queue(self._upkeep.stored.write(stored, original))
         for number, changed in entries.items():
             _update(batch.containers[number], changed)
         status = self._status
@@ -298,29 +247,6 @@ class Engine:
         inputs = [*compress(original.weights, replies.graph.trainable), *replies.inputs()]
         Call(ensemble, self._turn, replies.graph, inputs).attach(differentiable)
         return output
-
-    def _working_crew(self) -> Crew:
-        if self._crew is None or not self._crew.is_whole():
-            if self._crew is not None:
-                self._crew.close()
-            self._crew, self._ensemble = Crew(self._site, self._timeout), None
-        return self._crew
-
-    def _new_original(self, may_fail: bool = True) -> Original:
-        self._ensemble = None
-        self._original = Original(self._model, self.options.verify, self._site)
-        if may_fail and self._original.obstacle is not None:
-            self._original.is_current = False
-            raise CannotSplit(*self._original.obstacle.args)
-        return self._original
-
-    def _current_ensemble(self) -> Ensemble:
-        crew = self._working_crew()
-        if self._ensemble is None or not self._ensemble.original.is_current:
-            original = self._new_original()
-            self._ensemble = Ensemble(crew, original, self._replicas)
-            self._originals[self._ensemble] = original
-        return self._ensemble
 
 
 def _update(mapping: dict[Any, Any], changed: dict[Any, Any]) -> None:

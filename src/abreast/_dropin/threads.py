@@ -12,6 +12,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from queue import SimpleQueue
 
 TICK = 0.05
@@ -29,8 +30,13 @@ class _Threads:
 
 
 _threads = _Threads()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: _Threads.__init__(_threads))
+
+
+@cache
+def _guard_forks() -> None:
+    """A forked child has none of the threads."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=lambda: _Threads.__init__(_threads))
 
 
 def start(rank: int, work: Callable[[], int], outbox: SimpleQueue[int]) -> None:
@@ -38,6 +44,7 @@ def start(rank: int, work: Callable[[], int], outbox: SimpleQueue[int]) -> None:
     try:
         inbox = _threads.idle[rank].pop()
     except IndexError:
+        _guard_forks()
         inbox = SimpleQueue()
         threading.Thread(target=_serve, args=(rank, inbox), name=f"abreast DataParallel {rank}", daemon=True).start()
     inbox.put((work, outbox))
@@ -55,6 +62,7 @@ def _serve(rank: int, inbox: SimpleQueue[_Job]) -> None:
 @contextmanager
 def every_tick(check: Callable[[], None]) -> Iterator[None]:
     """Have the watchdog call `check` for as long as this lasts."""
+    _guard_forks()
     if _threads.lacks_watchdog.acquire(blocking=False):
         threading.Thread(target=_watch, name="abreast DataParallel watchdog", daemon=True).start()
     _threads.checks.add(check)

@@ -10,7 +10,7 @@ import os
 import weakref
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
@@ -38,6 +38,7 @@ class Board(NamedTuple):
 
     @classmethod
     def create(cls) -> "Board":
+        _guard_forks()
         return cls(tuple(Segment() for _ in range(_LENDABLE + 1)), Segment())
 
     def sum_of(self, weights: dict[int, Tensor], replicas: int, port: Port | None) -> "GradientSum":
@@ -64,7 +65,8 @@ def _keep_loans_from_child() -> None:
         segment.copy_on_write(loan)
 
 
-if hasattr(os, "register_at_fork"):
+@cache
+def _guard_forks() -> None:
     os.register_at_fork(after_in_child=_keep_loans_from_child)
 
 

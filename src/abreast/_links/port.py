@@ -42,9 +42,14 @@ class Meeting(NamedTuple):
     """A back end that the replicas use among themselves, if it passes a test."""
 
 
+def listen_at(host: str) -> socket.socket:
+    """On any free port."""
+    return socket.create_server((host, 0), family=socket.getaddrinfo(host, 0)[0][0], backlog=socket.SOMAXCONN)
+
+
 def host_meeting(host: str) -> tuple[Store, int]:
     """A store, and its port. Given no socket, it would listen on every interface."""
-    listener = socket.create_server((host, 0), family=socket.getaddrinfo(host, 0)[0][0], backlog=socket.SOMAXCONN)
+    listener = listen_at(host)
     port = listener.getsockname()[1]
     # libuv would keep two descriptors for good.
     options = {"wait_for_workers": False, "master_listen_fd": listener.detach(), "use_libuv": False}

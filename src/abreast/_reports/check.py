@@ -22,7 +22,6 @@ from .._streams import preserved
 from .._workers.sites import LocalSite
 from .tables import Report
 
-_TIMEOUT = 600.0
 _LARGEST_GRADIENTS = 3
 _JOINS = {
     "concatenate": "concatenated on axis {}",
@@ -107,14 +106,12 @@ def check(model: nn.Module, /, *args: Any, **kwargs: Any) -> Check:
 def _rehearse(
     model: nn.Module, home: torch.device, options: Options, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Decision:
-    engine = Engine(model, LocalSite.of([home, home]), options, _TIMEOUT)
-
     def stop_at_forward(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         raise _Found(args, kwargs)
 
-    overrides = Overrides.of(model)
-    assert overrides is not None
-    try:
+    with Engine(model, LocalSite.of([home, home]), options) as engine:
+        overrides = Overrides.of(model)
+        assert overrides is not None
         overrides.handler = stop_at_forward
         try:
             model(*args, **kwargs)  # For the model's own hooks, which may change the arguments.
@@ -123,8 +120,6 @@ def _rehearse(
         overrides.handler = engine
         decision: Decision = engine.with_state(engine.rehearsed, args, kwargs)
         return decision
-    finally:
-        engine.release()
 
 
 def _arguments(batch: Batch) -> tuple[Finding, ...]:

@@ -28,7 +28,6 @@ from . import plotting
 from .tables import Report
 from .timings import ACCOUNTS, Timing, spans_of
 
-_TIMEOUT = 600.0
 _LEAST_ROUNDS, _MOST_ROUNDS, _ENOUGH_SECONDS = 5, 200, 3.0
 _WORTH_IT = 1.02
 """A smaller gain is within the noise, and not worth more processes."""
@@ -108,14 +107,11 @@ def profile(model: nn.Module, /, *args: Any, **kwargs: Any) -> Profile:
             progress.update()
             progress.set_postfix_str(f"{count} replicas")
             twin, options = private_copy(model), parallelized.options if parallelized else Options()
-            engine = Engine(twin, LocalSite.of(devices[:count]), options, _TIMEOUT)
-            try:
+            with Engine(twin, LocalSite.of(devices[:count]), options) as engine:
                 step(twin)
                 if (reason := engine.status().last_reason) is not None or len(engine.status().last_shares) < count:
                     break
                 timings.append(_time(step, plain, twin, engine, plain_seconds))
-            finally:
-                engine.release()
     return Profile(name, (Timing(1, median(plain_seconds), 1.0, plain_memory), *timings), reason)
 
 

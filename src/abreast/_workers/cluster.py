@@ -16,7 +16,7 @@ import torch
 
 from .._errors import WorkerError, summarize
 from .._links.groups import open_nccl
-from .._links.port import OpenGroup
+from .._links.port import OpenGroup, listen_at
 from .channel import Channel
 from .posts import Mailboxes
 from .roster import Worker
@@ -92,7 +92,7 @@ class RaySite:
             actors = [_start_actor(ray, self.cluster, group, rank) for rank in range(self.cluster.replicas)]
             places = _look_around(ray, actors)
             tokens = [secrets.token_bytes(_TOKEN_BYTES) for _ in actors]
-            with socket.create_server((host, 0), family=socket.getaddrinfo(host, 0)[0][0], backlog=len(actors)) as door:
+            with listen_at(host) as door:
                 address = door.getsockname()[:2]
                 tasks = [
                     actor.run.remote(_dial, address, token, rank, self.devices[rank])

@@ -1,0 +1,103 @@
+"""abreast as a user gets it."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tomllib
+import venv
+from importlib.metadata import distribution
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+
+from tests.support import run_script
+from tests.test_docs import BLOCK, ROOT
+
+IMPORT = """
+    import atexit, ctypes, gc, logging, multiprocessing, os, random, signal, sys, threading, warnings
+    import numpy, psutil, torch
+
+    def state():
+        process, spaces = psutil.Process(), (torch, torch.Tensor, torch.nn, torch.nn.Module, torch.nn.DataParallel)
+        return {
+            "processes, threads and files": (process.children(), process.num_threads(), process.num_fds()),
+            "environment": dict(os.environ),
+            "handlers": [*map(signal.getsignal, signal.valid_signals()), sys.excepthook, threading.excepthook],
+            "hooks": (atexit._ncallbacks(), list(sys.meta_path), list(sys.path), list(gc.callbacks), list(calls)),
+            "output": (sys.stdout, sys.stderr, [*warnings.filters], warnings.showwarning, [*logging.root.handlers]),
+            "generators": (torch.get_rng_state().tolist(), numpy.random.get_state()[1].tolist(), random.getstate()),
+            "torch": (torch.get_num_threads(), torch.cuda.is_initialized(), [dict(vars(it)) for it in spaces]),
+            "multiprocessing": multiprocessing.get_start_method(allow_none=True),
+            "optional": {"ray", "transformers", "accelerate", "matplotlib", "torch._dynamo"} & set(sys.modules),
+        }
+
+    calls = []
+    os.register_at_fork = lambda **_: calls.append("fork hook")
+    sys.addaudithook(lambda event, args: event == "ctypes.dlsym" and calls.append(args[1]))  # Such as mallopt.
+    before = state()
+    import abreast
+    print([name for name, value in state().items() if value != before[name]])
+    model = abreast.parallelize(torch.nn.ReLU(), 2)
+    print([name for name, value in state().items() if value != before[name]])
+"""
+
+
+def test_importing_starts_nothing_and_changes_nothing(tmp_path):
+    after_import, after_use = run_script(tmp_path, IMPORT).splitlines()
+    assert after_import == "[]"
+    assert after_use == "['processes, threads and files', 'hooks']"
+
+
+def run(*command, cwd):
+    result = subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=170)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def as_a_wheel(source):
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir=dist", ".", cwd=source)
+    return next(source.glob("dist/*.whl"))
+
+
+def as_a_git_url(source):
+    author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for command in (["init"], ["add", "."], [*author, "commit", "--message=All"]):
+        run("git", *command, cwd=source)
+    return f"git+{source.as_uri()}"
+
+
+@pytest.mark.parametrize("packaged", [as_a_wheel, pytest.param(as_a_git_url, marks=pytest.mark.slow)])
+def test_installed_in_a_fresh_environment_the_readmes_example_runs_split(tmp_path, packaged, monkeypatch):
+    source, environment = tmp_path / "source", tmp_path / "environment"
+    shutil.copytree(ROOT / "src", source / "src", ignore=shutil.ignore_patterns("*.egg-info", "__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, source)
+    venv.create(environment)
+    python = environment / "bin" / "python"
+    packages = Path(sysconfig.get_path("purelib", "venv", {"base": environment}))
+    link_what_the_project_requires(packages)
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    run(sys.executable, "-m", "pip", "--python", python, "install", packaged(source), cwd=tmp_path)
+    shutil.rmtree(source)
+
+    example = BLOCK.findall((ROOT / "README.md").read_text())[0].replace("parallelize(model)", "parallelize(model, 2)")
+    report = "status = abreast.status(model); print(status.split_calls, status.whole_calls, abreast.__file__)"
+    assert run(python, "-c", example + report, cwd=tmp_path) == f"10 0 {packages / 'abreast' / '__init__.py'}\n"
+    assert (packages / "abreast" / "py.typed").exists()
+
+
+def link_what_the_project_requires(packages):
+    """And nothing else, so that an import which it does not declare fails. It spares a download of torch."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    wanted, linked = list(map(Requirement, project["dependencies"])), set()
+    while wanted:
+        name, marker = (requirement := wanted.pop()).name, requirement.marker
+        if name not in linked and (marker is None or marker.evaluate({"extra": ""})):
+            linked.add(name)
+            found = distribution(name)
+            wanted += map(Requirement, found.requires or ())
+            for entry in {file.parts[0] for file in found.files} - {"..", "__pycache__", *os.listdir(packages)}:
+                (packages / entry).symlink_to(found.locate_file(entry))
