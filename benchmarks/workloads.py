@@ -127,7 +127,7 @@ WORKLOADS = {
     "lstm": Workload(Lstm, lambda: tokens(64, 64)),
     "transformer": Workload(Transformer, lambda: tokens(32, 64)),
     "gru-loop": Workload(GruLoop, lambda: features(256, 100, 64)),
-    "distilgpt2": Workload(distilgpt2, lambda: tokens(8, 64), loss=lambda model, x, _: model(x, labels=x).loss),
+    "distilgpt2": Workload(distilgpt2, lambda: tokens(8, 32), loss=lambda model, x, _: model(x, labels=x).loss),
     "minilm": Workload(minilm, lambda: sentences(64, 30), infer=lambda model, x: model.encode(x, batch_size=64)),
     "tiny": Workload(lambda: mlp(8, 16, 10), lambda: features(64, 8)),
     "tiny-deep": Workload(lambda: mlp(8, *[16] * 49, 10), lambda: features(64, 8)),

@@ -45,7 +45,7 @@ def bert(kind=transformers.BertModel):
     return kind(transformers.BertConfig(vocab_size=50, initializer_range=0.5, **sizes, **no_dropout))
 
 
-def trainer_of(model, folder, **options):
+def trainer_of(model, folder, adjustments=(), **options):
     with torch.random.fork_rng([]):
         torch.manual_seed(1)
         rows = [dict(zip(batch, row, strict=True)) for batch in [text(24)] for row in zip(*batch.values(), strict=True)]
@@ -54,6 +54,8 @@ def trainer_of(model, folder, **options):
     arguments = transformers.TrainingArguments(
         folder, max_steps=4, save_steps=2, optim="sgd", learning_rate=0.1, **sizes, **quiet, **options
     )
+    for line in adjustments:
+        exec(line, {"args": arguments})
     return transformers.Trainer(model, arguments, train_dataset=rows, eval_dataset=rows)
 
 
@@ -76,15 +78,13 @@ def test_trainer_accumulates_evaluates_saves_and_resumes(tmp_path, options):
 
 
 def test_the_way_out_of_trainers_own_data_parallel(tmp_path):
-    trainer = trainer_of(model := abreast.parallelize(gpt2(), 2), tmp_path)
-    trainer.args._n_gpu = 2
-    assert isinstance(trainer._wrap_model(model), nn.DataParallel)
+    model, two_gpus = abreast.parallelize(gpt2(), 2), "args._n_gpu = 2"
+    assert isinstance(trainer_of(model, tmp_path, [two_gpus])._wrap_model(model), nn.DataParallel)
     with pytest.raises(RuntimeError, match="parallelized by abreast") as caught:
         model._replicate_for_data_parallel()
-    exec(str(caught.value).partition(", set ")[2].partition(" before")[0], {"trainer": trainer})
-    assert trainer._wrap_model(model) is model
-    trainer.train()
-    assert abreast.status(model).split_calls == 8
+    way_out = str(caught.value).partition(", set ")[2].partition(" on the")[0]
+    trainer_of(model, tmp_path, [two_gpus, way_out]).train()
+    assert (abreast.status(model).split_calls, abreast.status(model).last_shares) == (8, (3, 3))
 
 
 def test_a_pipeline_with_batches():

@@ -48,6 +48,13 @@ class Restart(CannotSplit):
     """The call has shown something about the model's state, and can be split once that is taken into account."""
 
 
+class OneRow(CannotSplit):
+    """There is nothing to split, and so nothing to warn about."""
+
+    def __init__(self, *_: object) -> None:
+        super().__init__("there is only one replica or one row", "")
+
+
 class MissingImport(CannotSplit):
     """A worker lacks a module."""
 

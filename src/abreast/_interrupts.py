@@ -5,6 +5,7 @@ a torch mode switched on, or OpenMP's threads asleep, for the rest of a notebook
 contexts, and users interrupt it in order to go on afterwards.
 """
 
+import _signal  # type: ignore[import-not-found]
 import _thread
 import signal
 import threading
@@ -23,7 +24,7 @@ _DELAY, _MOST_DELAYS = 0.002, 50
 
 def tidily(action: Callable[..., Result], *args: Any) -> Result:
     """Call `action`. A Ctrl-C that falls into the entering or leaving of a context is sent again a moment later."""
-    theirs = signal.getsignal(signal.SIGINT)
+    theirs = _signal.getsignal(signal.SIGINT)  # `signal` tries to make an enum of each handler, which is slow.
     if not callable(theirs) or threading.current_thread() is not threading.main_thread():
         return action(*args)
     delays = 0
@@ -38,11 +39,11 @@ def tidily(action: Callable[..., Result], *args: Any) -> Result:
             theirs(number, frame)
 
     try:
-        signal.signal(signal.SIGINT, ours)
+        _signal.signal(signal.SIGINT, ours)
         return action(*args)
     finally:
-        if (latest := signal.signal(signal.SIGINT, theirs)) is not ours and latest is not None:
-            signal.signal(signal.SIGINT, latest)
+        if (latest := _signal.signal(signal.SIGINT, theirs)) is not ours and latest is not None:
+            _signal.signal(signal.SIGINT, latest)
 
 
 def _is_delicate(frame: FrameType | None) -> bool:

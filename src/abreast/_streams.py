@@ -38,10 +38,10 @@ class Streams:
         self._numpy = _numpy_state()
         self._python = random.getstate()
 
-    def seeds(self, rank: int) -> Seeds:
+    def seeds(self, ranks: Iterable[int]) -> list[Seeds]:
         digests = zlib.crc32(self._torch.numpy().data), zlib.crc32(self._numpy), hash(self._python[1])
         of_gpus = [zlib.crc32(state.numpy().data) for _, state in self._gpus]
-        return hash((digests[0], rank, *of_gpus)), hash((digests[1], rank)), hash((digests[2], rank))
+        return [(hash((digests[0], it, *of_gpus)), hash((digests[1], it)), hash((digests[2], it))) for it in ranks]
 
     def have_moved(self) -> bool:
         now = Streams()

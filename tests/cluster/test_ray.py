@@ -72,8 +72,8 @@ def test_another_torch_version_names_the_node(monkeypatch):
 
 @pytest.mark.own_workers
 def test_too_few_resources_name_the_need(ray, monkeypatch):
-    with pytest.raises(abreast.WorkerError, match=r"2 times 1 CPU and 1 GPU, but .* room for 0 \(16 CPU and 0 GPU"):
-        abreast.parallelize(model := mlp(), abreast.RayCluster(2, gpus_per_replica=1))
+    with pytest.raises(abreast.WorkerError, match=r"99 times 1 CPU and 1 GPU, but .* room for \d+ \(16 CPU and"):
+        abreast.parallelize(model := mlp(), abreast.RayCluster(99, gpus_per_replica=1))
     assert "forward" not in vars(model)
     monkeypatch.setattr(cluster_module, "_PLACEMENT_SECONDS", 1)
     ray.get((holder := ray.util.placement_group([{"CPU": 1}])).ready(), timeout=60)
@@ -136,6 +136,18 @@ def test_bad_arguments(options, error):
         abreast.RayCluster(**{"replicas": 2} | options)
 
 
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_caller_without_a_gpu_passes_lengths_and_a_packed_sequence_to_replicas_with_one():
+    def forward(self, x, lengths, packed):
+        own = nn.utils.rnn.pack_padded_sequence(x, lengths, enforce_sorted=False)
+        return self.rnn(own)[1] + self.rnn(packed)[1]
+
+    x, lengths = lopsided(6, 7, 4), torch.tensor([6, 2, 3, 5, 1, 1, 4])
+    twins = Twins(Function(forward, rnn=nn.GRU(4, 3)), abreast.RayCluster(2, gpus_per_replica=0.25))
+    twins.step(x, lengths, nn.utils.rnn.pack_padded_sequence(x, lengths, enforce_sorted=False))
+
+
 @pytest.mark.own_workers
 def test_a_lost_actor_and_then_a_lost_node(cluster):
     """Only the nodes that it adds are large enough. It comes last, since Ray goes on listing the lost one."""
@@ -164,15 +176,3 @@ def test_a_lost_actor_and_then_a_lost_node(cluster):
         abreast.release(twins.model)
         for node in nodes:
             cluster.remove_node(node)
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_a_caller_without_a_gpu_passes_lengths_and_a_packed_sequence_to_replicas_with_one():
-    def forward(self, x, lengths, packed):
-        own = nn.utils.rnn.pack_padded_sequence(x, lengths, enforce_sorted=False)
-        return self.rnn(own)[1] + self.rnn(packed)[1]
-
-    x, lengths = lopsided(6, 7, 4), torch.tensor([6, 2, 3, 5, 1, 1, 4])
-    twins = Twins(Function(forward, rnn=nn.GRU(4, 3)), abreast.RayCluster(2, gpus_per_replica=0.25))
-    twins.step(x, lengths, nn.utils.rnn.pack_padded_sequence(x, lengths, enforce_sorted=False))

@@ -12,6 +12,7 @@ import pytest
 
 from tests.support import is_running, wait_until
 
+pytestmark = pytest.mark.timeout(400)  # On Ray, each fault is followed by the start of new actors.
 ROOT = Path(__file__).parents[2]
 IN_A_PASS = ["rehearsal", "forward", "pooled step", "backward", "checkpointed backward"]
 IN_A_WORKER = ["loading", *IN_A_PASS, "between the passes", "idle"]
@@ -43,7 +44,7 @@ def start(folder, cases, site):
 def survive(folder, cases, site):
     with start(folder, cases, site) as script:
         try:
-            output, errors = script.communicate(timeout=170)
+            output, errors = script.communicate(timeout=390)
         finally:
             script.kill()
     assert script.returncode == 0, output + errors

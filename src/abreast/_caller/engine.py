@@ -16,7 +16,7 @@ from .._batch.arguments import Arguments, Batch
 from .._batch.dims import positional_names
 from .._batch.leaves import Mark
 from .._batch.seams import share_sizes
-from .._errors import CannotSplit, NotSplitWarning, users_stack_level
+from .._errors import CannotSplit, NotSplitWarning, OneRow, users_stack_level
 from .._interrupts import tidily
 from .._machine.allocator import return_freed_memory
 from .._mirror.overrides import Overrides
@@ -31,7 +31,7 @@ from .bypass import watch_for_bypass
 from .node import Call, Turn
 from .plan import Plan, Replies, Surprise, presumed_for_buffer, presumed_plan
 from .planner import Decision, Options, Planner
-from .rehearsal import OneRow, Rehearsal
+from .rehearsal import Rehearsal
 from .stored import State
 from .upkeep import Upkeep
 
@@ -224,7 +224,7 @@ class Engine:
         try:
             in_workers = slice(ensemble.runs_here(len(shares)), None)
             seeds: list[Seeds | None] = [None] * len(shares)
-            seeds[in_workers] = map(streams.seeds, range(len(shares))[in_workers])
+            seeds[in_workers] = streams.seeds(range(len(shares))[in_workers])
             replies = Replies(ensemble, batch, *ensemble.forward(batch, state, shares, exempt, seeds))
             with phase("joining"):
                 joiner = plan or presumed_plan(replies, self.options.out_dims)

@@ -8,8 +8,8 @@ from .._batch.arguments import Arguments, Batch, sizes_of
 from .._batch.dims import AUTO, Dims, stated_axes
 from .._batch.guesses import Guesses
 from .._batch.seams import share_sizes
-from .._errors import CannotSplit, Restart
-from .rehearsal import OneRow, Rehearsal
+from .._errors import CannotSplit, OneRow, Restart
+from .rehearsal import Rehearsal
 from .trial import Inconclusive
 from .verdicts import Verdict, Verdicts
 

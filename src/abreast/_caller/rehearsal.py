@@ -17,7 +17,7 @@ from .._batch.dims import Dims
 from .._batch.guesses import Guess, Guesses
 from .._batch.seams import share_sizes
 from .._batch.tree import flatten
-from .._errors import CannotSplit, Unsuitable
+from .._errors import Unsuitable
 from .._machine.allocator import return_freed_memory
 from .._machine.memory import available_memory, available_on_gpu
 from .._replica.stage import promoted
@@ -38,13 +38,6 @@ _TRIAL_OVERHEAD, _SHORT_TRIAL = 10, 500
 
 _LEAST_SAVING = 0.1
 _MOST_ROWS_TO_TRY_ALL = 64
-
-
-class OneRow(CannotSplit):
-    """There is nothing to split, and so nothing to warn about."""
-
-    def __init__(self, *_: object) -> None:
-        super().__init__("there is only one replica or one row", "")
 
 
 class _Candidate(NamedTuple):

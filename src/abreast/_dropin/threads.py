@@ -15,7 +15,8 @@ from contextlib import contextmanager
 from functools import cache
 from queue import SimpleQueue
 
-TICK = 0.05
+from .._waiting import TICK
+
 _FUTURES = os.path.dirname(concurrent.futures.__file__)
 
 _Job = tuple[Callable[[], int], SimpleQueue[int]]

@@ -37,6 +37,6 @@ def trainer_advice() -> str:
     if "transformers.trainer" not in sys.modules:
         return ""
     return (
-        " If transformers' Trainer has added the wrapper, set trainer.args._n_gpu = 1 before training. "
-        "per_device_train_batch_size is then the size of the whole batch."
+        " If transformers' Trainer has added the wrapper, set args._n_gpu = 1 on the TrainingArguments before you "
+        "make the Trainer. per_device_train_batch_size is then the size of the whole batch."
     )

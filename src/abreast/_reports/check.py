@@ -13,8 +13,7 @@ from .._caller.api import home_of
 from .._caller.engine import Engine
 from .._caller.plan import Plan
 from .._caller.planner import Decision, Options
-from .._caller.rehearsal import OneRow
-from .._errors import CannotSplit
+from .._errors import CannotSplit, OneRow
 from .._mirror.copying import private_copy
 from .._mirror.overrides import Overrides
 from .._replica.messages import result_names

@@ -109,8 +109,9 @@ class _Server:
         if job.surroundings is not None:
             job.surroundings.adopt()
         if job.settings is not None:
+            if job.settings.process_wide != self._settings.process_wide or is_setup(job.request):
+                job.settings.adopt_process_wide()
             self._settings = job.settings
-            self._settings.adopt_process_wide()
 
     def _do(self, job: Job) -> Any:
         if isinstance(job.request, Errand):

@@ -1,5 +1,6 @@
 """Messages between the caller and one worker: a pickle in a frame, and the tensors in a packet beside it."""
 
+import copyreg
 import io
 import pickle
 import struct
@@ -25,6 +26,7 @@ from .protocol import DONE
 
 _DTYPES = sorted({value for value in vars(torch).values() if isinstance(value, torch.dtype)}, key=str)
 _DTYPE_NUMBERS = {dtype: number for number, dtype in enumerate(_DTYPES)}
+_PYTHONS_CONTAINERS = frozenset([tuple, list, dict])
 _HEADER = struct.Struct("<cQ")
 """The kind of frame, and the size of its packet."""
 
@@ -94,13 +96,17 @@ class _Encoder(ByValuePickler):
         self._device = device
 
     def reducer_override(self, obj: Any) -> Any:
-        if type(obj) is Tensor:
+        if (kind := type(obj)) is Tensor:
             return self._reduce_tensor(obj)
-        if isinstance(obj, Segment):
+        # Nearly all that a step sends is ours or Python's, and needs none of cloudpickle's slow questions.
+        if kind is type or kind is FunctionType:
+            if obj in _PYTHONS_CONTAINERS or (obj.__module__ or "").startswith("abreast."):
+                return NotImplemented
+        elif isinstance(obj, tuple) and kind.__module__.startswith("abreast."):
+            return copyreg.__newobj__, (kind, *obj)  # type: ignore[attr-defined]
+        elif kind is Segment:
             self.descriptors.append(obj.descriptor)
             return _segment, ()
-        if isinstance(obj, type | FunctionType) and (obj.__module__ or "").startswith("abreast."):
-            return NotImplemented  # By name, without the cost of checking that this works.
         if isinstance(obj, type) and obj.__module__ != "builtins" and not is_importable(obj):
             if self._classes.in_worker:
                 return _class, (obj.__module__, obj.__name__)
@@ -120,13 +126,23 @@ class _Encoder(ByValuePickler):
         return _tensor, (offset, _DTYPE_NUMBERS[tensor.dtype], shape, strides)
 
 
+_found: dict[tuple[str, str], Any] = {}
+"""The names that never change their meaning."""
+
+
 class _Decoder(pickle.Unpickler):
     def __init__(self, pickled: bytes, helpers: dict[str, Any]) -> None:
         super().__init__(io.BytesIO(pickled))
         self._helpers = helpers
 
     def find_class(self, module: str, name: str) -> Any:
-        return self._helpers[name] if module == __name__ and name in self._helpers else super().find_class(module, name)
+        if module == __name__ and name in self._helpers:
+            return self._helpers[name]
+        if (found := _found.get((module, name))) is None:
+            found = super().find_class(module, name)
+            if module.startswith("abreast.") or module == "builtins":
+                _found[module, name] = found
+        return found
 
 
 def _inline_tensor(contents: bytes, dtype: int, shape: tuple[int, ...]) -> Tensor:
