@@ -16,6 +16,8 @@ Operator = torch._ops.OpOverload
 
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 MEMBER_TABLES = ("_modules", "_parameters", "_buffers")
+COMPILED_CALL = "_compiled_call_impl"
+"""What `module.compile()` sets, and pickling leaves out."""
 DATA_PARALLEL_COPY = "_replicate_for_data_parallel"
 """The method with which torch.nn.DataParallel copies each module."""
 REPLICA_FLAG = "_is_replica"
@@ -106,7 +108,7 @@ def is_compiled_wrapper(module: nn.Module) -> bool:
 
 def is_compiled(module: nn.Module) -> bool:
     """Whether `torch.compile(...)` returned this module, or `module.compile()` was called."""
-    return is_compiled_wrapper(module) or module._compiled_call_impl is not None
+    return is_compiled_wrapper(module) or getattr(module, COMPILED_CALL) is not None
 
 
 def is_waiting_for_shapes(module: nn.Module) -> bool:

@@ -1,5 +1,6 @@
 """Changes to the model between calls."""
 
+import threading
 import types
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+import abreast
 from tests.support import Function, Twins, lopsided, mlp
 
 
@@ -147,3 +149,56 @@ def test_a_counter_and_a_buffer_that_forward_writes_alike_in_every_replica(repli
     for rows in (6, 2, 7, 6, 6, 6, 6, 6):
         twins.step(lopsided(rows, 4))
     assert twins.model.calls == 8
+
+
+class Forgetful(nn.Linear):
+    def __init__(self, function):
+        super().__init__(4, 3)
+        self.function, self.scale, self.table = function, 3.0, (torch.randn(3), torch.randn(3))
+        self.lock, self.owner = threading.Lock(), None
+
+    def __getstate__(self):
+        return {name: value for name, value in vars(self).items() if name not in ("scale", "table", "lock", "owner")}
+
+    def __setstate__(self, state):
+        super().__setstate__(state | {"scale": 1.0, "table": None, "lock": threading.Lock()})
+
+    def forward(self, x):
+        with self.lock:
+            return self.function(self, super().forward(x))
+
+
+def test_tensors_and_numbers_that_getstate_leaves_out_reach_the_replicas():
+    twins = Twins.built_by(lambda: Forgetful(lambda self, y: y * self.scale + (self.table[1] if self.table else 0)))
+    for _ in range(2):
+        twins.step(lopsided(6, 4))
+        for model in twins:
+            model.table[1].mul_(2)
+            model.owner = threading.Event()
+
+
+@pytest.mark.parametrize("verify", [True, False])
+def test_using_anything_else_that_getstate_leaves_out_runs_whole(verify):
+    def function(self, y):
+        return y if self.owner is None else y * self.owner.is_set()
+
+    twins = Twins.built_by(lambda: Forgetful(function), verify=verify)
+    twins.step(lopsided(6, 4))
+    for model in twins:
+        model.owner = threading.Event()
+    twins.step_whole("uses Forgetful.owner, which __getstate__ leaves out", lopsided(6, 4))
+    assert "Forgetful.owner" in abreast.check(twins.model, lopsided(6, 4)).reason
+
+
+def test_the_same_holds_for_a_helper_object():
+    class Schedule:
+        epoch = 0
+
+        def __getstate__(self):
+            return {}
+
+    def build():
+        (schedule := Schedule()).epoch = 4
+        return Function(lambda self, x: self.net(x) * self.schedule.epoch, net=mlp(), schedule=schedule)
+
+    Twins.built_by(build).step(lopsided(6, 4))

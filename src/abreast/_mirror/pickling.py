@@ -19,6 +19,7 @@ from torch.nn.utils import parametrize
 from .._batch.leaves import is_atom
 from .._integrations.accelerate import reduce_wrapper
 from .._private_torch import HOOK_TABLES
+from .omissions import may_omit, with_omissions
 from .overrides import Overrides, plain_function
 from .scopes import is_importable, is_installed
 
@@ -39,9 +40,10 @@ class ByValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
 class _ModelPickler(ByValuePickler):
     """Pickles modules as their plain selves. `root`, if there is one, is the parallelized one, and loses its hooks."""
 
-    def __init__(self, root: nn.Module | None) -> None:
+    def __init__(self, root: nn.Module | None, restores_omissions: bool) -> None:
         super().__init__()
         self._root = root
+        self._restores_omissions = restores_omissions
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, nn.Module):
@@ -50,6 +52,8 @@ class _ModelPickler(ByValuePickler):
             return weakref.ref, (obj(),)
         if type(obj) is FunctionType and (plain := plain_function(obj)) is not None:
             return _itself, (plain,)
+        if self._restores_omissions and may_omit(obj):
+            return with_omissions(obj, obj.__reduce_ex__(pickle.HIGHEST_PROTOCOL))
         return reduce_wrapper(obj) or super().reducer_override(obj)
 
     def _reduce_module(self, module: nn.Module) -> Any:
@@ -64,15 +68,15 @@ class _ModelPickler(ByValuePickler):
         )
         if is_root and len(reduced) > 2 and isinstance(reduced[2], dict):
             # The root's own hooks run around the split call, on the whole batch.
-            return *reduced[:2], reduced[2] | {table: OrderedDict() for table in HOOK_TABLES}, *reduced[3:]
-        return reduced
+            reduced = *reduced[:2], reduced[2] | {table: OrderedDict() for table in HOOK_TABLES}, *reduced[3:]
+        return with_omissions(module, reduced) if self._restores_omissions and may_omit(module) else reduced
 
 
 class Surveyor(_ModelPickler):
     """Pickles for another process, and lists the tensors and other objects that the model reaches on the way."""
 
-    def __init__(self, root: nn.Module | None) -> None:
-        super().__init__(root)
+    def __init__(self, root: nn.Module | None, restores_omissions: bool = True) -> None:
+        super().__init__(root, restores_omissions)
         self.tensors: list[Tensor] = []
         self.objects: list[Any] = []
         self.indices: dict[int, int] = {}
@@ -108,8 +112,8 @@ class Cloner(_ModelPickler):
     Loading a `Surveyor`'s pickle here instead would rewrite the methods of every class that the script defines.
     """
 
-    def __init__(self, root: nn.Module | None, indices: dict[int, int]) -> None:
-        super().__init__(root)
+    def __init__(self, root: nn.Module | None, indices: dict[int, int], restores_omissions: bool = True) -> None:
+        super().__init__(root, restores_omissions)
         self.kept: list[Any] = []
         self.tensors_met: set[int] = set()
         self._indices = indices

@@ -92,16 +92,16 @@ def profile(model: nn.Module, /, *args: Any, **kwargs: Any) -> Profile:
     devices *= 2 if len(devices) == 1 else 1
     counts = sorted({*(2**power for power in range(1, len(devices).bit_length())), len(devices)})
     keep_freed_memory()  # For the plain model too, so that the speed-up is that of the split alone.
+    step = _stepper(args, kwargs, home)
     try:
-        plain = private_copy(model)
+        with preserved(home):
+            step(plain := private_copy(model))
     except CannotSplit as obstacle:
         raise TypeError(f"profile() works on a copy of {name}, but {obstacle}") from None
 
     progress = tqdm(desc=f"Timing {name}", total=1 + len(counts), unit="set-up", leave=False)
     with preserved(home), progress, warnings.catch_warnings():
         warnings.simplefilter("ignore", NotSplitWarning)
-        step = _stepper(args, kwargs, home)
-        step(plain)
         plain_seconds, plain_memory, timings, reason = [step(plain)], _memory(home, ()), [], None
         for count in counts:
             progress.update()

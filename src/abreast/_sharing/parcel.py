@@ -62,7 +62,7 @@ class Parcel(Generic[Contents]):
         for tensor in packer.tensors:
             _require_shareable(tensor, packer.objects)
         # For this process and those forked from it, where loading a class that was sent by value would rewrite it.
-        cloner = Cloner(None, packer.indices)
+        cloner = Cloner(None, packer.indices, restores_omissions=False)
         cloner.dump(obj)
         cloner.dump(extras)
         self._at_home: tuple[bytes, Sequence[Any]] | None = cloner.file.getvalue(), cloner.kept
@@ -112,7 +112,7 @@ class _Packer(Surveyor):
     """Names a script's classes as multiprocessing does, so that `isinstance` holds in a process that it starts."""
 
     def __init__(self) -> None:
-        super().__init__(None)
+        super().__init__(None, restores_omissions=False)
 
     def reducer_override(self, obj: Any) -> Any:
         in_script = isinstance(obj, type | FunctionType) and obj.__module__ == "__main__" and is_found_by_name(obj)
