@@ -190,15 +190,19 @@ def test_using_anything_else_that_getstate_leaves_out_runs_whole(verify):
     assert "Forgetful.owner" in abreast.check(twins.model, lopsided(6, 4)).reason
 
 
-def test_the_same_holds_for_a_helper_object():
-    class Schedule:
-        epoch = 0
-
-        def __getstate__(self):
-            return {}
+@pytest.mark.parametrize(
+    ("base", "methods"),
+    [
+        (object, {"__getstate__": lambda self: {}}),
+        (object, {"__setstate__": lambda self, state: vars(self).update(state, epoch=0)}),
+        (nn.Module, {"__reduce__": lambda self: (type(self), ())}),
+    ],
+)
+def test_other_ways_of_losing_a_number_in_a_pickle(base, methods):
+    cls = type("Schedule", (base,), {"epoch": 0, **methods})
 
     def build():
-        (schedule := Schedule()).epoch = 4
+        (schedule := cls()).epoch = 4
         return Function(lambda self, x: self.net(x) * self.schedule.epoch, net=mlp(), schedule=schedule)
 
     Twins.built_by(build).step(lopsided(6, 4))

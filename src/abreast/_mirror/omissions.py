@@ -1,10 +1,9 @@
-"""The attributes that a `__getstate__` leaves out, though `forward` may read them.
+"""The attributes that a class leaves out of its pickles or resets on loading, though `forward` may read them.
 
 A plain copy would compute with a default instead, as a `LightningModule` without its trainer does with epoch 0. No
 rehearsal would show it, since that compares copies with each other.
 """
 
-from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from torch import nn
@@ -15,6 +14,7 @@ from .._errors import CannotSplit
 from .._private_torch import COMPILED_CALL, HOOK_TABLES, MEMBER_TABLES
 from .scopes import is_installed
 
+_STATE_METHODS = ("__getstate__", "__setstate__")
 _TORCHS_OWN = frozenset([COMPILED_CALL, *HOOK_TABLES, *MEMBER_TABLES])
 
 
@@ -39,35 +39,42 @@ class Omitted:
 
 
 def may_omit(obj: object) -> bool:
-    """Whether this is a module, or an object of the user's own, that chooses what to pickle."""
+    """Whether this is a module, or an object of the user's own, that has its own way of being pickled."""
     cls = type(obj)
-    if isinstance(obj, type) or cls.__getstate__ in (object.__getstate__, nn.Module.__getstate__):
-        return False
-    return isinstance(obj, nn.Module) or (hasattr(obj, "__dict__") and not is_installed(cls.__module__))
+    if isinstance(obj, nn.Module):
+        return _customizes(cls, (*_STATE_METHODS, "__reduce__", "__reduce_ex__"))
+    # Another object's `__reduce__` may well lead to one that exists already, which is not ours to write to.
+    is_users = not isinstance(obj, type) and hasattr(obj, "__dict__") and not is_installed(cls.__module__)
+    return is_users and _customizes(cls, _STATE_METHODS) and not _customizes(cls, ("__reduce__", "__reduce_ex__"))
+
+
+def _customizes(cls: type, methods: tuple[str, ...]) -> bool:
+    owners = (base for base in cls.__mro__[:-1] if not base.__module__.startswith("torch."))
+    return any(name in vars(owner) for owner in owners for name in methods)
 
 
 def with_omissions(obj: object, reduced: Any) -> Any:
-    """`reduced`, with what its state lacks or has replaced: tensors and numbers as they are, and else a stand-in."""
-    if isinstance(reduced, str) or len(reduced) < 3 or any(it is not None for it in reduced[3:]):
+    """`reduced`, so that the copy ends up with `obj`'s tensors and numbers, and a stand-in for what else it lacks."""
+    if isinstance(reduced, str) or any(it is not None for it in reduced[3:]):
         return reduced
-    kept = state if isinstance(state := reduced[2], Mapping) else {}
-    omitted = {
+    state = reduced[2] if len(reduced) > 2 else None
+    attributes = {
         name: value if _is_data(value) else Omitted(f"{type(obj).__name__}.{name}")
         for name, value in vars(obj).items()
-        if (name not in kept or kept[name] is not value) and name not in _TORCHS_OWN
+        if name not in _TORCHS_OWN
     }
-    return (*reduced[:2], (state, omitted), None, None, _set_state) if omitted else reduced
+    return *reduced[:2], (state, attributes), None, None, _set_state
 
 
 def _is_data(value: object) -> bool:
     return all(map(is_portable, flatten(value, is_container)[0]))
 
 
-def _set_state(obj: Any, state_and_omitted: tuple[Any, dict[str, Any]]) -> None:
-    """A lock or a handle that `__setstate__` has made anew needs no stand-in."""
-    state, omitted = state_and_omitted
+def _set_state(obj: Any, state_and_attributes: tuple[Any, dict[str, Any]]) -> None:
+    """What the state has, or `__setstate__` makes anew, such as a lock, needs no stand-in."""
+    state, attributes = state_and_attributes
     if state is not None:
         getattr(obj, "__setstate__", vars(obj).update)(state)
-    for name, value in omitted.items():
+    for name, value in attributes.items():
         if not isinstance(value, Omitted) or vars(obj).get(name) is None:
             vars(obj)[name] = value
