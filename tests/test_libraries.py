@@ -128,6 +128,15 @@ def test_lora_with_the_hooks_of_checkpointing():
         twins.step(**arguments)
 
 
+@pytest.fixture
+def fresh_accelerate():
+    """It keeps one state for the whole process, which a Trainer may have set."""
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    yield
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+
+
+@pytest.mark.usefixtures("fresh_accelerate")
 @pytest.mark.parametrize("order", ["prepared first", "parallelized first"])
 def test_accelerates_mixed_precision_wrapper(order):
     torch.set_default_dtype(torch.float32)

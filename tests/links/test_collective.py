@@ -1,6 +1,7 @@
 """The collective link: what travels, and when. That results are right is tested by all other suites, with --site."""
 
 import os
+import signal
 import threading
 
 import psutil
@@ -136,6 +137,17 @@ def test_running_out_of_memory_between_two_buckets_is_an_ordinary_exception(culp
     assert all(parameter.grad is None for parameter in twins.model.parameters())
     twins.step(lopsided(6, 4))
     assert twins.status.worker_pids == pids
+
+
+@pytest.mark.own_workers
+@pytest.mark.slow
+def test_the_timeout_names_the_stuck_replica_and_not_one_that_waits_for_it_in_a_broadcast(monkeypatch):
+    monkeypatch.setattr("abreast._workers.process.WorkerProcess.is_stopped", lambda _: False)
+    twins = Twins(layers(), 4, timeout=3)
+    twins.step(lopsided(8, 4))
+    os.kill(twins.status.worker_pids[-2], signal.SIGSTOP)
+    with pytest.raises(abreast.WorkerError, match=r"^replica 2 .*\) did not answer"):
+        twins.step(lopsided(8, 4))
 
 
 def test_the_default_group_is_the_users_and_nothing_listens_beyond_loopback():

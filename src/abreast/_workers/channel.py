@@ -64,6 +64,9 @@ class Channel:
             for _, _, packed in ancillary:
                 self.descriptors += array("i", packed)
 
+    def is_silent(self) -> bool:
+        return not (self._unread or self._readable.poll(0))
+
     def _turns_readable_within(self, seconds: float) -> bool:
         give_up = time.perf_counter() + seconds
         while time.perf_counter() < give_up:

@@ -221,6 +221,7 @@ def _dial(address: tuple[str, int], token: bytes, rank: int, device: torch.devic
     """In an actor, for the rest of its life."""
     import ray
 
+    torch.empty(1, device=device)  # Waking a GPU takes seconds, which are start-up only until we dial.
     connection = socket.create_connection(address, _DIAL_SECONDS)
     connection.sendall(token)
     serve(_channel_on(connection), None, rank, rank + 1, device, ray.util.get_node_ip_address())

@@ -44,6 +44,8 @@ class Crew:
         self.port: Port | None = None
         try:
             site.start(roster.workers.append)
+            if site.is_remote:  # They have dialled us, and from here a stopped one cannot be told from a slow one.
+                roster.note_start()
             if site.shares_memory:
                 self.board = Board.create()
             else:

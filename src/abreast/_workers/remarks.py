@@ -1,4 +1,4 @@
-"""What a worker says in the middle of a job: prints, warnings, its phases, and that it is busy with an import.
+"""What a worker says in the middle of a job: prints, warnings, its phases, and that an import or the link holds it up.
 
 The caller repeats prints and warnings. So they appear in the notebook cell that made the call, and obey the user's
 filters and redirections.
@@ -19,6 +19,9 @@ from .wire import Wire
 
 IMPORTING = REMARK + b"import"
 """torch imports its compiler, for seconds, at the first checkpoint. That is start-up, and must not time out."""
+
+HELD_UP, GOING_ON = REMARK + b"held up", REMARK + b"going on"
+"""Around a long wait for the link, for which another worker may be to blame."""
 
 
 class _Printed(NamedTuple):

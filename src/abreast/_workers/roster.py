@@ -58,9 +58,14 @@ class Roster:
         self._spin = spin
         self._on_remark = on_remark
         self._started: set[Worker] = set()
+        self._held_up: Worker | None = None
 
     def is_whole(self) -> bool:
         return self.close.alive and all(worker.is_alive() for worker in self.workers)
+
+    def note_start(self) -> None:
+        """The workers are up, so even their first job has only the user's time limit."""
+        self._started.update(self.workers)
 
     def allow_start_up(self) -> None:
         """Let the next job take as long as a worker's start may."""
@@ -87,7 +92,9 @@ class Roster:
             except BaseException as error:
                 raise self.broken(error, worker) from None
             spin = 0.0
-            if frame != remarks.IMPORTING:
+            if frame in (remarks.HELD_UP, remarks.GOING_ON):
+                self._held_up = worker if frame == remarks.HELD_UP else None
+            elif frame != remarks.IMPORTING:
                 self._on_remark(frame)
             elif self.is_loading:
                 self._started.discard(worker)
@@ -108,13 +115,20 @@ class Roster:
         stopped = [worker for worker in self.workers if worker.is_stopped()]
         if is_starting and not stopped and waited < _START_SECONDS:
             return
-        suspects = stopped or ([awaited] if awaited else self.workers)
+        suspects = stopped or self._suspects(awaited)
         who = f"{name_of(suspects[0])} (pid {suspects[0].pid})" + " or another" * (len(suspects) > 1)
         limit = max(self._timeout, _START_SECONDS) if is_starting and not stopped else self._timeout
         raise WorkerError(
             f"{who} did not answer for {limit:g} seconds, and was stopped. If its share needs longer, pass a larger "
             f"timeout to parallelize(). {_WHAT_NOW}"
         )
+
+    def _suspects(self, awaited: Worker | None) -> list[Worker]:
+        """Workers are heard in order of rank. One that the link holds up waits for a later one that says nothing."""
+        if awaited is None:
+            return self.workers
+        later = self.workers[self.workers.index(awaited) + 1 :] if awaited is self._held_up else []
+        return [worker for worker in later if worker.channel.is_silent()] or [awaited]
 
     def broken(self, error: BaseException, worker: Worker | None = None) -> BaseException:
         """Close for good, since whatever interrupted a frame has left the channel unusable. Returns what to raise."""

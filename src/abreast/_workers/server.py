@@ -1,6 +1,7 @@
 """A worker's life: running the caller's jobs, one after another."""
 
 import gc
+import itertools
 import pickle
 import socket
 from contextlib import suppress
@@ -21,7 +22,7 @@ from . import failures
 from .channel import Channel
 from .posts import Mailboxes, Transfers
 from .protocol import ANSWER, CANCEL, ERRAND, Errand, Halted, Job, is_setup, offer_header
-from .remarks import Reporter, Timed
+from .remarks import GOING_ON, HELD_UP, Reporter, Timed
 from .wire import Classes, Letter, Wire
 
 _SPIN_SECONDS = 0.005
@@ -79,12 +80,18 @@ class _Server:
         except Exception as error:
             raise LinkFailure(summarize(error)) from None
         if self._port is not None:
-            self._port.wait()
+            self._wait_for(self._port)
         try:
             job: Job = load()
         except Exception as error:
             raise not_rebuilt("an argument", error) from None
         return job
+
+    def _wait_for(self, port: Port) -> None:
+        ticks = itertools.count()
+        port.wait(lambda: None if next(ticks) else self._wire.channel.send(HELD_UP))
+        if next(ticks):
+            self._wire.channel.send(GOING_ON)
 
     def _reply_to(self, job: Job) -> Letter:
         if job.is_timed:
