@@ -11,7 +11,6 @@ import time
 import warnings
 
 import torch
-import torch.nn.functional as F
 
 import abreast
 from abreast._caller.engine import Engine
@@ -49,7 +48,7 @@ def main() -> None:
             length = int(torch.randint(x.shape[1] // 2, x.shape[1] + 1, ()))
             x, y = x[:, :length], y[:, :length] if y.ndim > 1 else y
         start, rehearsed = time.perf_counter(), sum(rehearsals)
-        loss = F.cross_entropy(model(x).flatten(0, -2), y.flatten())
+        loss = WORKLOADS[name].loss(model, x, y)
         if is_full:
             optimizer.zero_grad()
             loss.backward()

@@ -6,6 +6,7 @@ import sys
 import textwrap
 import time
 import warnings
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -18,6 +19,7 @@ from abreast._batch.tree import flatten, map_tensors, unflatten
 from abreast._workers.crew import Crew
 
 IGNORE = -100
+ROOT = Path(__file__).parents[1]
 
 
 class SpareCrews:
@@ -207,6 +209,13 @@ def run_script(folder, source, **options):
             process.kill()
     assert process.returncode == 0, errors
     return output
+
+
+def output_of(*arguments, program=sys.executable, cwd=ROOT):
+    """What a command prints. It must succeed."""
+    result = subprocess.run([program, *arguments], cwd=cwd, capture_output=True, text=True, timeout=170)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
 
 
 def wait_until(condition, seconds=30):

@@ -6,7 +6,7 @@ import nbclient
 import nbformat
 import pytest
 
-from tests.test_real_models import ROOT, output_of
+from tests.support import ROOT, output_of
 
 pytestmark = pytest.mark.slow
 
@@ -24,4 +24,5 @@ def test_the_notebook():
     shown = [output.data for cell in notebook.cells for output in cell.get("outputs", ()) if "data" in output]
     assert "can be split" in shown[0]["text/html"]
     assert "speed-up" in shown[1]["text/html"]
+    assert re.search(r"^2 +[\d,.]+ ms", shown[1]["text/plain"], re.MULTILINE)  # Only a split call gets that row.
     assert "image/png" in shown[2]

@@ -16,6 +16,7 @@ from abreast._batch.arguments import Arguments, Batch
 from abreast._batch.tree import map_tensors
 from abreast._mirror.contents import DeviceContents, HostContents, as_bytes, contents_of
 from abreast._private_torch import PACK_PADDED
+from abreast._replica import pooling
 from abreast._replica.handling import OwnShare
 from abreast._replica.pooling import Pooling
 from abreast._settings import Settings
@@ -159,6 +160,20 @@ def test_a_pooled_loss_reads_no_number_but_in_its_one_exchange(weight):
     with Pooling(SimpleNamespace(sum=lambda _, own: exchanges.append(own) or own), frozenset()):
         F.cross_entropy(scores, labels, None if weight is None else weight.to(scores)).backward()
     assert (len(exchanges), scores.grad.shape) == (1, (5, 3))
+
+
+def test_packing_is_diverted_even_in_a_model_that_pools_nothing(monkeypatch):
+    def forward(self, x, lengths):
+        return self.rnn(nn.utils.rnn.pack_padded_sequence(x, lengths, enforce_sorted=False))[1]
+
+    def counted(self, func, x, lengths, batch_first):
+        rows.append(len(lengths))
+        return Pooling._pack_padded(self, func, x, lengths, batch_first)
+
+    monkeypatch.setitem(pooling._DIVERSIONS, PACK_PADDED, counted)
+    rows = []
+    Twins(Function(forward, rnn=nn.GRU(4, 3))).step(lopsided(6, 8, 4), torch.tensor([6, 2, 3, 5, 1, 1, 4, 2]))
+    assert 4 in rows
 
 
 @pytest.mark.simulated

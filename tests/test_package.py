@@ -2,8 +2,6 @@
 
 import os
 import shutil
-import subprocess
-import sys
 import sysconfig
 import tomllib
 import venv
@@ -13,8 +11,8 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from tests.support import run_script
-from tests.test_docs import BLOCK, ROOT
+from tests.support import ROOT, output_of, run_script
+from tests.test_docs import BLOCK
 
 IMPORT = """
     import atexit, ctypes, gc, logging, multiprocessing, os, random, signal, sys, threading, warnings
@@ -51,21 +49,15 @@ def test_importing_starts_nothing_and_changes_nothing(tmp_path):
     assert after_use == "['processes, threads and files', 'hooks']"
 
 
-def run(*command, cwd):
-    result = subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=170)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
-
-
 def as_a_wheel(source):
-    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir=dist", ".", cwd=source)
+    output_of("-m", "pip", "wheel", "--no-deps", "--wheel-dir=dist", ".", cwd=source)
     return next(source.glob("dist/*.whl"))
 
 
 def as_a_git_url(source):
     author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for command in (["init"], ["add", "."], [*author, "commit", "--message=All"]):
-        run("git", *command, cwd=source)
+        output_of(*command, program="git", cwd=source)
     return f"git+{source.as_uri()}"
 
 
@@ -80,12 +72,13 @@ def test_installed_in_a_fresh_environment_the_readmes_example_runs_split(tmp_pat
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": environment}))
     link_what_the_project_requires(packages)
     monkeypatch.delenv("PYTHONPATH", raising=False)
-    run(sys.executable, "-m", "pip", "--python", python, "install", packaged(source), cwd=tmp_path)
+    output_of("-m", "pip", "--python", python, "install", packaged(source), cwd=tmp_path)
     shutil.rmtree(source)
 
     example = BLOCK.findall((ROOT / "README.md").read_text())[0].replace("parallelize(model)", "parallelize(model, 2)")
     report = "status = abreast.status(model); print(status.split_calls, status.whole_calls, abreast.__file__)"
-    assert run(python, "-c", example + report, cwd=tmp_path) == f"10 0 {packages / 'abreast' / '__init__.py'}\n"
+    output = output_of("-c", example + report, program=python, cwd=tmp_path)
+    assert output == f"10 0 {packages / 'abreast' / '__init__.py'}\n"
     assert (packages / "abreast" / "py.typed").exists()
 
 

@@ -1,9 +1,6 @@
 """The benchmark's models, a transformers model, and the examples as users run them."""
 
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,19 +8,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
 from benchmarks.workloads import WORKLOADS
-from tests.support import IGNORE, Twins
-
-ROOT = Path(__file__).parents[1]
-
-
-def run(*arguments):
-    return subprocess.run([sys.executable, *arguments], cwd=ROOT, capture_output=True, text=True, timeout=170)
-
-
-def output_of(*arguments):
-    result = run(*arguments)
-    assert result.returncode == 0, result.stderr
-    return result.stdout
+from tests.support import IGNORE, Twins, output_of
 
 
 def tiny_gpt2():
@@ -40,7 +25,7 @@ def test_the_benchmarks_models_train_like_the_plain_ones(name):
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
         for rows in (slice(7), slice(7, 13)):
             optimizer.zero_grad()
-            torch.nn.functional.cross_entropy(model(inputs[rows]).flatten(0, -2), labels[rows].flatten()).backward()
+            WORKLOADS[name].loss(model, inputs[rows], labels[rows]).backward()
             optimizer.step()
         with torch.inference_mode():
             return model(inputs[:6])

@@ -188,6 +188,13 @@ def test_using_anything_else_that_getstate_leaves_out_runs_whole(verify):
         model.owner = threading.Event()
     twins.step_whole("uses Forgetful.owner, which __getstate__ leaves out", lopsided(6, 4))
     assert "Forgetful.owner" in abreast.check(twins.model, lopsided(6, 4)).reason
+    with pytest.raises(TypeError, match=r"works on a copy .* uses Forgetful.owner"):
+        abreast.profile(twins.model, lopsided(6, 4))
+
+
+def test_a_parcel_leaves_out_what_getstate_does():
+    opened = abreast.share(Forgetful(None)).open()
+    assert (opened.scale, opened.table, hasattr(opened, "owner")) == (1.0, None, False)
 
 
 @pytest.mark.parametrize(

@@ -72,8 +72,10 @@ def test_another_torch_version_names_the_node(monkeypatch):
 
 @pytest.mark.own_workers
 def test_too_few_resources_name_the_need(ray, monkeypatch):
-    with pytest.raises(abreast.WorkerError, match=r"99 times 1 CPU and 1 GPU, but .* room for \d+ \(16 CPU and"):
-        abreast.parallelize(model := mlp(), abreast.RayCluster(99, gpus_per_replica=1))
+    gpus = int(ray.cluster_resources().get("GPU", 0))
+    need = rf"{gpus + 2} times 1 CPU and 1 GPU, but .* room for {gpus} \(16 CPU and {gpus} GPU"
+    with pytest.raises(abreast.WorkerError, match=need):
+        abreast.parallelize(model := mlp(), abreast.RayCluster(gpus + 2, gpus_per_replica=1))
     assert "forward" not in vars(model)
     monkeypatch.setattr(cluster_module, "_PLACEMENT_SECONDS", 1)
     ray.get((holder := ray.util.placement_group([{"CPU": 1}])).ready(), timeout=60)
