@@ -7,7 +7,6 @@ import pytest
 import torch
 from hypothesis import settings
 
-from abreast._caller.ensemble import Ensemble
 from benchmarks.loopback_ray import loopback_ray
 from tests import sites, support
 from tests.dropin import simulator
@@ -99,11 +98,3 @@ def workers(request, site, spare_crews, monkeypatch):
 @pytest.fixture(params=[2, 3])
 def replicas(request):
     return request.param
-
-
-@pytest.fixture
-def no_pooling(monkeypatch):
-    def forward(self, batch, state, shares, exempt, seeds, forward=Ensemble.forward):
-        return forward(self, batch, state, shares, None, seeds)
-
-    monkeypatch.setattr(Ensemble, "forward", forward)

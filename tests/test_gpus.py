@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
+from abreast._replica.pooling import Pooling
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -18,7 +19,6 @@ from abreast._mirror.contents import DeviceContents, HostContents, as_bytes, con
 from abreast._private_torch import PACK_PADDED
 from abreast._replica import pooling
 from abreast._replica.handling import OwnShare
-from abreast._replica.pooling import Pooling
 from abreast._settings import Settings
 from abreast._workers.sites import LocalSite, swapped_gpus
 from tests.support import IGNORE, Function, Twins, lopsided, loss_of, mlp

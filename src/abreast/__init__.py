@@ -13,6 +13,7 @@ from ._dropin.scattering import scatter, scatter_kwargs
 from ._dropin.wrapper import DataParallel, data_parallel
 from ._errors import NotSplitWarning, WorkerError
 from ._replica.helpers import all_gather, all_sum
+from ._replica.rowwise import rowwise
 from ._reports.check import Check, check
 from ._reports.profile import Profile, profile
 from ._sharing.parcel import Parcel, share
@@ -40,6 +41,7 @@ __all__ = [
     "profile",
     "release",
     "replicate",
+    "rowwise",
     "scatter",
     "scatter_kwargs",
     "share",

@@ -10,7 +10,7 @@ from torch.profiler import record_function
 
 from ._private_torch import is_profiling
 
-Phase = Literal["forward", "backward", "job", "rehearsal", "watching", "compute", "waiting", "transfer", "joining"]
+Phase = Literal["forward", "backward", "job", "watching", "compute", "waiting", "transfer", "joining"]
 Lane = list[tuple[float, Phase | None]]
 """Each moment at which a process entered a phase, or left the outermost. A machine's processes share the clock."""
 

@@ -1,18 +1,17 @@
 """Every private torch name that abreast relies on. Each has a test, so that an upgrade fails in one place."""
 
+import sys
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
+from functools import cache, partial
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, _engine_run_backward
-from torch.utils._python_dispatch import TorchDispatchMode
-
-BatchNorm = nn.modules.batchnorm._BatchNorm
-Operator = torch._ops.OpOverload
 
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 MEMBER_TABLES = ("_modules", "_parameters", "_buffers")
@@ -22,6 +21,8 @@ DATA_PARALLEL_COPY = "_replicate_for_data_parallel"
 """The method with which torch.nn.DataParallel copies each module."""
 REPLICA_FLAG = "_is_replica"
 """The attribute of such a copy that makes `zero_grad` warn."""
+CONVERTING_CODE = nn.Module._apply.__code__
+"""The code with which `module.to()` and the like go through the parameters."""
 RNN_WEIGHTS = "_flat_weights"
 """The list from which an RNN reads its parameters."""
 
@@ -32,16 +33,18 @@ PAD_SEQUENCE = torch._C._nn.pad_sequence
 is_profiling = torch._C._autograd._profiler_enabled
 is_tracing = torch._C._is_tracing
 without_function_modes = torch._C.DisableTorchFunction
+active_functorch_transform = torch._C._are_functorch_transforms_active
+function_modes: Callable[[], list[Any]] = torch.overrides._get_current_function_mode_stack
+without_top_function_mode: Callable[[], Any] = torch.overrides._pop_mode_temporarily
+
+make_wrapper: Callable[..., Any] = Tensor._make_wrapper_subclass
+forbid_data_pointer = torch._C._set_throw_on_mutable_data_ptr
+next_sequence_number = torch._C._autograd._get_sequence_nr
+"""Autograd numbers the nodes that a thread makes."""
+saved_tensor_hooks: Callable[[], Any] = partial(torch._C._autograd._top_saved_tensors_default_hooks, True)
+"""The innermost pair of pack and unpack hooks, or `None`."""
 
 _version = attrgetter("_version")
-
-
-class DispatchMode(TorchDispatchMode):
-    """A dispatch mode whose first use does not import torch._dynamo, which would add seconds to a worker's start."""
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
 
 
 def versions(tensors: Sequence[Tensor]) -> list[int]:
@@ -97,6 +100,11 @@ def gradient_hooks(tensor: Tensor) -> dict[int, Any]:
     return tensor._backward_hooks or {}
 
 
+def distributions_validate() -> bool:
+    """Whether `torch.distributions` checks its arguments by default."""
+    return torch.distributions.Distribution._validate_args
+
+
 def has_global_module_hooks() -> bool:
     return any(getattr(nn.modules.module, f"_global{table}") for table in HOOK_TABLES)
 
@@ -122,7 +130,7 @@ def materialize(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> N
 
 def active_transform(count_hooks: bool = True) -> str | None:
     """The name of whatever now intercepts this thread's tensor operations, and so would miss any other's."""
-    if torch._C._are_functorch_transforms_active():
+    if active_functorch_transform():
         return "a torch.func transform such as vmap"
     if torch.autograd.forward_ad._current_level >= 0:
         return "forward-mode AD"
@@ -131,10 +139,10 @@ def active_transform(count_hooks: bool = True) -> str | None:
     if torch._C._len_torch_dispatch_stack():
         return "a TorchDispatchMode"
     if torch._C._len_torch_function_stack():
-        for mode in torch.overrides._get_current_function_mode_stack():
+        for mode in function_modes():
             if type(mode).__name__ != "DeviceContext" or mode.device.type != "cpu":
                 return f"the TorchFunctionMode {type(mode).__name__}"
-    if count_hooks and torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
+    if count_hooks and saved_tensor_hooks() is not None:
         return "saved-tensor hooks (activation checkpointing or offloading)"
     return None
 
@@ -143,19 +151,79 @@ def active_transform(count_hooks: bool = True) -> str | None:
 def without_saved_tensor_hooks() -> Iterator[None]:
     autograd = torch._C._autograd
     with ExitStack() as stack:
-        while (hooks := autograd._top_saved_tensors_default_hooks(True)) is not None:
+        while (hooks := saved_tensor_hooks()) is not None:
             autograd._pop_saved_tensors_default_hooks()
             stack.callback(autograd._push_saved_tensors_default_hooks, *hooks)
         yield
 
 
-def written_arguments(operator: Operator) -> list[tuple[int, str]]:
-    """The position and name of each argument that an operator edits in place."""
+@contextmanager
+def replacing_saved_tensor_hooks(pack: Callable[..., Any], unpack: Callable[..., Any]) -> Iterator[None]:
+    """Put these in the place of the innermost pair."""
+    autograd, replaced = torch._C._autograd, saved_tensor_hooks()
+    autograd._pop_saved_tensors_default_hooks()
+    autograd._push_saved_tensors_default_hooks(pack, unpack)
+    try:
+        yield
+    finally:
+        autograd._pop_saved_tensors_default_hooks()
+        autograd._push_saved_tensors_default_hooks(*replaced)
+
+
+def is_operator(func: object) -> bool:
+    """Whether a function is one from `torch.ops`."""
+    return isinstance(func, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+
+
+def written_arguments(operator: Any) -> list[tuple[int, str]]:
+    """The position and name of each argument that an operator edits in place, in any overload but those with `out`."""
+    schemas = operator._schemas.values() if isinstance(operator, torch._ops.OpOverloadPacket) else [operator._schema]
     return [
         (position, argument.name)
-        for position, argument in enumerate(operator._schema.arguments)
-        if argument.alias_info is not None and argument.alias_info.is_write
+        for schema in schemas
+        for position, argument in enumerate(schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write and not argument.is_out
     ]
+
+
+def sequence_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
+
+
+def has_one_owner(tensor: Any) -> bool:
+    """Whether a tensor is no view, and nothing in C++ holds it: no view of it, and no node of a graph."""
+    return tensor._use_count() == 1 and not is_view(tensor) and not tensor._backward_hooks
+
+
+def is_referenced_from_python(reference: "weakref.ref[Tensor]") -> bool:
+    """Whether a live tensor is held by a Python object. C++ code that holds it keeps one reference too."""
+    tensor: Any = reference()
+    with without_function_modes():
+        return sys.getrefcount(tensor) > 2 + int(tensor._use_count() > 1)
+
+
+def swap_tensors(first: Tensor, second: Tensor) -> None:
+    """Let each Python object be the other's tensor, with its class. Unlike torch's own, it allows weak references."""
+    with without_function_modes():
+        first.__class__, second.__class__ = second.__class__, first.__class__
+        first.__dict__, second.__dict__ = second.__dict__, first.__dict__
+        torch._C._swap_tensor_impl(first, second)
+
+
+@cache
+def divert_custom_functions(divert: Callable[..., Any]) -> None:
+    """From now on, have `function.apply(*args)` call `divert(apply, function, *args)` for every autograd function."""
+    in_cpp = vars(torch._C._FunctionBase)["apply"]
+
+    def apply(function: type, /, *args: Any, **kwargs: Any) -> Any:
+        return divert(in_cpp.__get__(None, function), function, *args, **kwargs)
+
+    # `Function.apply` ends in `super().apply`, so this also reaches the bound methods that were taken from it earlier.
+    torch.autograd.function._SingleLevelFunction.apply = classmethod(apply)  # type: ignore[attr-defined]
 
 
 def can_swap_memory() -> bool:

@@ -9,6 +9,8 @@ import torch
 from torch.amp.autocast_mode import is_autocast_available
 from torch.backends import cuda, cudnn, mha, mkldnn
 
+from ._private_torch import distributions_validate
+
 
 class _Switch(NamedTuple):
     get: Callable[[], Any]
@@ -34,6 +36,8 @@ _PROCESS_WIDE = (
     _Switch(cuda.math_sdp_enabled, cuda.enable_math_sdp),
     _Switch(mha.get_fastpath_enabled, mha.set_fastpath_enabled),
     _attribute(mkldnn, "enabled"),
+    # The first use of torch.compile turns this off.
+    _Switch(distributions_validate, torch.distributions.Distribution.set_default_validate_args),
     *(_attribute(getattr(mkldnn, kernels), "fp32_precision") for kernels in ("matmul", "conv", "rnn")),
 )
 

@@ -1,8 +1,9 @@
-"""The random streams of torch, NumPy and `random`.
+"""The random generators of torch, NumPy and `random`.
 
-Replica 0 draws from the caller's own. On every call, each of a worker's is seeded from the state of the same stream
-in the caller. So the user's seeding, saving and restoring of any one of them governs it in all replicas, and abreast
-has no random state of its own. A GPU's generator counts as part of torch's stream.
+In a tracked call, every replica starts from the caller's states, and so draws what the plain model draws. Code that
+sees only its own share needs other numbers in each replica. Its seeds follow from those states too, so the user's
+seeding, saving and restoring governs all replicas, and abreast has no random state of its own. A GPU's generator counts
+as part of torch's.
 """
 
 import ctypes
@@ -11,7 +12,7 @@ import random
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,40 +24,43 @@ _CPU = torch.device("cpu")
 _MT19937_BYTES = 625 * 4
 _numpy_generator: Callable[[], Any] = np.random.get_bit_generator  # type: ignore[attr-defined]
 _DRAWS: tuple[Callable[[], float], ...] = (
-    lambda: torch.rand((), dtype=torch.float64).item(),
+    lambda: torch.rand((), dtype=torch.float64, device="cpu").item(),
     np.random.random,
     random.random,
 )
 
 
-class Streams:
-    """The state of this process's streams at one moment."""
+class States(NamedTuple):
+    """The states of a process's global generators at one moment."""
 
-    def __init__(self, device: torch.device = _CPU) -> None:
-        self._torch = torch.get_rng_state()
-        self._gpus = [(generator, generator.get_state()) for generator in _gpu_generators(device)]
-        self._numpy = _numpy_state()
-        self._python = random.getstate()
+    cpu: bytes
+    gpu: bytes | None
+    numpy: dict[str, Any]
+    python: tuple[Any, ...]
+
+    @classmethod
+    def capture(cls, device: torch.device = _CPU) -> "States":
+        gpu = next(map(state_of, _gpu_generators(device)), None)
+        return cls(state_of(torch.default_generator), gpu, _numpy_state(), random.getstate())
+
+    def restore(self, device: torch.device = _CPU) -> None:
+        """Give them to this process's generators. That may be another process, with another device."""
+        set_state_of(torch.default_generator, self.cpu)
+        for generator in _gpu_generators(device):
+            if self.gpu is None:
+                generator.manual_seed(zlib.crc32(self.cpu))
+            else:
+                set_state_of(generator, self.gpu)
+        _set_numpy_state(self.numpy)
+        random.setstate(self.python)
 
     def seeds(self, ranks: Iterable[int]) -> list[Seeds]:
-        digests = zlib.crc32(self._torch.numpy().data), zlib.crc32(self._numpy), hash(self._python[1])
-        of_gpus = [zlib.crc32(state.numpy().data) for _, state in self._gpus]
-        return [(hash((digests[0], it, *of_gpus)), hash((digests[1], it)), hash((digests[2], it))) for it in ranks]
-
-    def have_moved(self) -> bool:
-        now = Streams()
-        return not (self._torch.equal(now._torch) and (self._numpy, self._python) == (now._numpy, now._python))
-
-    def restore(self) -> None:
-        torch.set_rng_state(self._torch)
-        for own, state in self._gpus:
-            own.set_state(state)
-        random.setstate(self._python)
-        generator = _numpy_generator()
-        if type(generator) is np.random.MT19937:
-            ctypes.memmove(generator.ctypes.state_address, self._numpy, _MT19937_BYTES)
-        else:
-            generator.state = pickle.loads(self._numpy)
+        digests = (
+            zlib.crc32(self.cpu + (self.gpu or b"")),
+            zlib.crc32(repr(self.numpy).encode()),
+            hash(self.python[1]),
+        )
+        return [tuple([hash((digest, rank)) for digest in digests]) for rank in ranks]
 
 
 def _gpu_generators(device: torch.device) -> list[torch.Generator]:
@@ -66,23 +70,56 @@ def _gpu_generators(device: torch.device) -> list[torch.Generator]:
     return [torch.cuda.default_generators[device.index]]
 
 
-def _numpy_state() -> bytes:
-    generator = _numpy_generator()
-    if type(generator) is np.random.MT19937:
-        # `get_state` copies word by word, and would take longer than all else in a small call.
-        return ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES)
-    return pickle.dumps(generator.state)
+def _numpy_state() -> dict[str, Any]:
+    state = np.random.get_state(legacy=False)
+    if state["bit_generator"] == "MT19937":  # As bytes, it can be compared, and set without a loop over its words.
+        return {**state, "state": ctypes.string_at(_numpy_generator().ctypes.state_address, _MT19937_BYTES)}
+    return {"bit_generator": state["bit_generator"], "state": pickle.dumps(state)}
+
+
+def _set_numpy_state(state: dict[str, Any]) -> None:
+    if type(_numpy_generator()).__name__ != state["bit_generator"]:
+        np.random.set_bit_generator(getattr(np.random, state["bit_generator"])())  # type: ignore[attr-defined]
+    if state["bit_generator"] != "MT19937":
+        np.random.set_state(pickle.loads(state["state"]))
+        return
+    if state["has_gauss"]:  # Normal numbers are made in pairs, and only `set_state` can put the spare one back.
+        np.random.set_state({**state, "state": {"key": [1] * 624, "pos": 0}})
+    else:
+        np.random.seed(0)
+    ctypes.memmove(_numpy_generator().ctypes.state_address, state["state"], _MT19937_BYTES)
+
+
+def is_generator(obj: object) -> bool:
+    is_seedable = isinstance(obj, random.Random) and not isinstance(obj, random.SystemRandom)
+    return is_seedable or isinstance(obj, torch.Generator | np.random.RandomState | np.random.BitGenerator)
+
+
+def state_of(generator: Any) -> bytes:
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy().tobytes()
+    if isinstance(generator, np.random.BitGenerator):
+        return pickle.dumps(generator.state)
+    return pickle.dumps(generator.getstate() if isinstance(generator, random.Random) else generator.get_state(False))
+
+
+def set_state_of(generator: Any, state: bytes) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+    elif isinstance(generator, np.random.BitGenerator):
+        generator.state = pickle.loads(state)
+    else:
+        (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(pickle.loads(state))
 
 
 @contextmanager
-def preserved(device: torch.device = _CPU) -> Iterator[None]:
-    """Leave the streams as they were, even after a `restart`, which also drops NumPy's spare normal number."""
-    streams, numpy = Streams(device), np.random.get_state(legacy=False)
+def preserved(device: torch.device = _CPU) -> Iterator[States]:
+    """Leave the generators as they were."""
+    states = States.capture(device)
     try:
-        yield
+        yield states
     finally:
-        streams.restore()
-        np.random.set_state(numpy)
+        states.restore(device)
 
 
 def restart(seeds: Seeds, device: torch.device) -> None:
@@ -93,7 +130,7 @@ def restart(seeds: Seeds, device: torch.device) -> None:
 
 
 def used_since_restart(seeds: Seeds, device: torch.device) -> tuple[bool, ...]:
-    """Which streams have been drawn from since `restart(seeds)`. Leaves them on numbers not drawn before."""
+    """Tell which generators have been drawn from since `restart(seeds)`, and leave them on numbers not drawn before."""
     next_numbers = [draw() for draw in _DRAWS]
     restart(seeds, _CPU)
     used = [draw() != number for draw, number in zip(_DRAWS, next_numbers, strict=True)]
@@ -104,7 +141,7 @@ def used_since_restart(seeds: Seeds, device: torch.device) -> tuple[bool, ...]:
 
 
 def advance(used: Iterable[bool]) -> None:
-    """Move on the streams that a worker used, so that its next seed differs even if replica 0 drew nothing."""
+    """Move on the generators that a share's own code used, so that its next seeds differ."""
     for draw, was_used in zip(_DRAWS, used, strict=True):
         if was_used:
             draw()

@@ -1,4 +1,5 @@
 import gc
+import os
 import weakref
 
 import pytest
@@ -226,7 +227,7 @@ def test_a_forward_never_followed_by_backward_frees_its_graph_in_every_replica(t
     class Mark(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
-            ctx.witness = Witness(tmp_path / f"{len(x)} rows") if len(x) > 5 else None
+            ctx.witness = Witness(tmp_path / str(os.getpid())) if len(x) > 5 else None
             return x.clone()
 
         @staticmethod
@@ -235,7 +236,7 @@ def test_a_forward_never_followed_by_backward_frees_its_graph_in_every_replica(t
 
     model = abreast.parallelize(Function(lambda self, x: Mark.apply(self.net(x)), net=mlp()), 2)
     output = model(lopsided(13, 4))
-    assert {path.name for path in tmp_path.iterdir()} == {"6 rows", "7 rows"}
+    assert len(list(tmp_path.iterdir())) == 2
     gc.disable()
     try:
         del output

@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import nn
 
 import abreast
-from abreast._caller import rehearsal
 from tests.support import IGNORE, Function, Twins, lopsided, mlp
 
 Scores = collections.namedtuple("Scores", "rows loss")
@@ -51,10 +50,9 @@ def test_a_stated_axis_is_used_even_if_another_would_do():
     assert twins.status.last_shares == (3, 3)
 
 
-def test_stated_dims_are_still_rehearsed():
-    Twins(nn.GRU(4, 3), in_dims=0).step_whole("output[0] changes when the batch is split", lopsided(6, 4, 4))
-    twins = Twins(Function(lambda self, x: self.net(x).mean(), net=mlp()), out_dims="sum")
-    twins.step_whole("output is not joined as out_dims says", lopsided(6, 4))
+def test_wrongly_stated_dims_cost_only_time():
+    Twins(nn.GRU(4, 3), in_dims=0).step(lopsided(6, 4, 4))
+    Twins(Function(lambda self, x: self.net(x).mean(), net=mlp()), out_dims="sum").step(lopsided(6, 4))
 
 
 @pytest.mark.parametrize(
@@ -96,7 +94,7 @@ def test_dims_that_do_not_fit_the_call_raise_every_time(options, message, verify
     assert all(parameter.grad is None for parameter in model.parameters())
 
 
-def test_without_verify_nothing_is_rehearsed_and_the_usual_joins_are_presumed(monkeypatch, replicas):
+def test_without_verify_the_usual_joins_are_presumed(replicas):
     def forward(self, x, labels, names):
         y = self.norm(self.net(x))
         self.calls += 1
@@ -113,7 +111,6 @@ def test_without_verify_nothing_is_rehearsed_and_the_usual_joins_are_presumed(mo
             None,
         )
 
-    monkeypatch.setattr(rehearsal.Rehearsal, "run", None)
     twins = Twins(Function(forward, net=mlp(), norm=nn.BatchNorm1d(3), calls=0), replicas, verify=False)
     for rows in (13, 12):
         labels = torch.randint(3, (rows,)).index_fill(0, torch.arange(4), IGNORE)
@@ -124,3 +121,13 @@ def test_without_verify_a_hook_on_an_inner_layer_runs_in_every_replica():
     model = mlp()
     model[1].register_forward_hook(lambda layer, args, output: output * 2)
     Twins(model, verify=False).step(lopsided(7, 4))
+
+
+def test_without_verify_a_model_that_mixes_rows_is_wrong():
+    with pytest.raises(AssertionError, match="not close"):
+        Twins(Function(lambda self, x: self.net(x - x.mean(0)), net=mlp()), verify=False).step(lopsided(8, 4))
+
+
+def test_without_verify_forward_sees_its_share_as_plain_tensors():
+    model = Function(lambda self, x: x.new_full((len(x),), len(x) * (type(x) is torch.Tensor)))
+    assert abreast.parallelize(model, 2, verify=False)(torch.ones(5)).tolist() == [2, 2, 3, 3, 3]

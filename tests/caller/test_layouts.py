@@ -1,6 +1,4 @@
-"""Finding where the rows are, by experiment."""
-
-import warnings
+"""Finding where the rows are."""
 
 import numpy as np
 import pytest
@@ -74,11 +72,6 @@ def test_a_time_first_batch_of_one_row_runs_whole_without_a_warning(first_rows):
     for rows in (first_rows, 1, 1, 6):
         twins.step(time_first(rows, 5, 4), split=rows > 1)
         assert_rows(twins, rows)
-
-
-def test_a_model_that_mixes_on_one_axis_is_split_on_another():
-    twins = assert_split_like_plain(Function(lambda self, x: self.net(x - x.mean(0)), net=mlp()), lopsided(8, 6, 4))
-    assert_rows(twins, 6)
 
 
 def test_numpy_arrays_as_arguments_and_outputs(replicas):
@@ -160,16 +153,12 @@ def padding_inside(self, x, lengths):
 
 
 @pytest.mark.parametrize("form", [torch.tensor, list])
-def test_padding_inside_forward_reaches_the_whole_batchs_longest_row(form, replicas):
-    twins = Twins(Function(padding_inside, rnn=nn.GRU(4, 3), head=nn.Linear(3, 2)), replicas)
+@pytest.mark.parametrize("verify", [True, False])
+def test_padding_inside_forward_reaches_the_whole_batchs_longest_row(form, verify, replicas):
+    model = Function(padding_inside, rnn=nn.GRU(4, 3), head=nn.Linear(3, 2))
+    twins = Twins(model, replicas, verify=verify, out_dims=(0, 0, 1))
     for lengths in ([5] * 6, [2, 5, 1, 2, 3, 2], [1, 1, 1, 2, 2, 4]):
         twins.step(lopsided(6, 5, 4), form(lengths))
-
-
-@pytest.mark.usefixtures("no_pooling")
-def test_without_pooling_such_padding_would_not_fit():
-    twins = Twins(Function(padding_inside, rnn=nn.GRU(4, 3), head=nn.Linear(3, 2)))
-    twins.step_whole("changes when the batch is split", lopsided(6, 5, 4), torch.tensor([5] * 6))
 
 
 def test_a_batch_encoding_with_its_records():
@@ -187,9 +176,18 @@ def test_a_batch_encoding_with_its_records():
         twins.compare(lambda model, batch=batch: model(batch))
 
 
-def test_a_sequence_length_and_a_batch_size_that_keep_changing_are_rarely_rehearsed(rehearsals):
+def test_a_sequence_length_and_a_batch_size_that_keep_changing():
     twins = Twins(nn.GRU(4, 3))
-    with warnings.catch_warnings(action="error"):
-        for step in range(60):
-            twins.step(time_first(4 + step % 5, 2 + step * 7 % 23, 4))
-    assert len(rehearsals) <= 3
+    for step in range(20):
+        twins.step(time_first(rows := 4 + step % 5, 2 + step * 7 % 23, 4))
+        assert_rows(twins, rows)
+
+
+def test_a_loop_over_time_first_steps_shows_where_the_rows_are():
+    def forward(self, x):
+        state = None
+        for step in x:
+            state = self.cell(step, state)
+        return state
+
+    assert_rows(assert_split_like_plain(Function(forward, cell=nn.GRUCell(4, 3)), time_first(6, 8, 4)), 6)

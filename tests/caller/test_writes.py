@@ -62,14 +62,14 @@ def test_forward_stores(write, replicas):
         twins.compare(lambda model, x=lopsided(rows, 4): train(model, x))  # noqa: B008
 
 
-def test_a_stored_tensor_costs_neither_snapshots_nor_rehearsals(rehearsals, snapshots):
+def test_a_stored_tensor_costs_no_snapshots(snapshots):
     twins = Twins(writing(WRITES["rows"]))
     for _ in range(3):
         twins.step(lopsided(8, 4))
-    before = len(rehearsals), len(snapshots)
+    before = len(snapshots)
     for rows in (8, 4, 6, 9, 12, 5, 8):
         twins.step(lopsided(rows, 4))
-    assert (len(rehearsals), len(snapshots)) == before
+    assert len(snapshots) == before
 
 
 def test_a_term_that_the_user_resets_and_forward_adds_to():
@@ -96,17 +96,14 @@ def test_a_state_that_is_kept_from_call_to_call(detach, replicas):
         twins.step(lopsided(rows, 5, 4))
 
 
-def test_a_state_that_a_share_would_mistake_for_its_own_runs_whole():
+def test_a_state_that_is_as_large_as_a_share_of_the_next_batch():
     def forward(self, x):
         self.state = (self.net(x) + (self.state if len(self.state) == len(x) else 0)).detach()
         return self.state
 
     twins = Twins(Function(forward, net=mlp(), state=torch.ones(8, 3)))
-    for rows in (8, 8, 4):
+    for rows in (8, 8, 4, 8, 8):
         twins.step(lopsided(rows, 4))
-    with pytest.warns(abreast.NotSplitWarning, match="self.state is left from a batch"):
-        twins.step(lopsided(8, 4), split=False)
-    twins.step(lopsided(8, 4))
 
 
 def test_a_cache_that_is_built_once_and_then_read(snapshots):
@@ -120,7 +117,7 @@ def test_a_cache_that_is_built_once_and_then_read(snapshots):
         twins.step(lopsided(6, steps, 4))
 
 
-def test_a_rare_count_that_the_rehearsal_saw_none_of_is_not_taken_for_a_constant():
+def test_a_count_of_rare_rows():
     def write(self, y):
         self.in_python += int((y[:, 0].abs() > 5).sum())
         self.in_place += (y[:, 0].abs() > 5).sum()
@@ -134,7 +131,7 @@ def test_a_rare_count_that_the_rehearsal_saw_none_of_is_not_taken_for_a_constant
     assert (twins.model.in_python, twins.model.in_place) == (5, 5)
 
 
-def test_a_running_maximum_is_not_taken_for_a_sum():
+def test_a_running_maximum():
     twins = Twins(
         Function(lambda self, x: self.top.copy_(self.top.maximum(x.amax(0))) * 0 + x, top=nn.Buffer(torch.ones(2)))
     )
@@ -142,8 +139,7 @@ def test_a_running_maximum_is_not_taken_for_a_sum():
     x[7] = 2
     twins.step(x)
     x[0], x[7] = 3, 4
-    with pytest.warns(abreast.NotSplitWarning, match="self.top"):
-        twins.step(x, split=False)
+    twins.step(x)
 
 
 def test_a_list_outside_the_model_gets_only_what_the_call_adds():

@@ -40,7 +40,9 @@ class Fragile(nn.Module):
         self.first, self.norm, self.last = nn.Linear(4, 3), nn.BatchNorm1d(3), nn.Linear(3, 2)
 
     def forward(self, x):
-        is_marked = bool((x == MARK).any())
+        marks = []
+        abreast.rowwise(lambda share: marks.append(bool((share == MARK).any())))(x)
+        (is_marked,) = marks
         hidden = self.first(x)
         if is_marked and self.moment == "before a pooled step":
             self.fault()
@@ -132,7 +134,7 @@ def test_an_exception_of_a_local_class_is_that_class():
 
 
 @pytest.mark.only_on("shared", "gloo")
-def test_an_exception_in_a_worker_alone_is_raised_even_from_the_rehearsal():
+def test_an_exception_in_a_worker_alone_is_raised():
     caller = os.getpid()
 
     class Net(nn.Linear):

@@ -14,7 +14,14 @@ from tests.support import is_running, wait_until
 
 pytestmark = pytest.mark.timeout(400)  # On Ray, each fault is followed by the start of new actors.
 ROOT = Path(__file__).parents[2]
-IN_A_PASS = ["rehearsal", "forward", "pooled step", "backward", "checkpointed backward"]
+IN_A_PASS = [
+    "inside a collective",
+    "inside a backward collective",
+    "forward",
+    "before a collective",
+    "backward",
+    "checkpointed backward",
+]
 IN_A_WORKER = ["loading", *IN_A_PASS, "between the passes", "idle"]
 ALL = ["start-up", *IN_A_WORKER]
 
@@ -81,7 +88,9 @@ def test_a_seeded_mix_of_faults_and_moments(tmp_path, site):
     survive(tmp_path, [(fault, chance.choice(TABLE[fault][0])) for fault in faults], site)
 
 
-@pytest.mark.parametrize("moment", ["pooled step", *slow("start-up", "rehearsal", "checkpointed backward", "idle")])
+@pytest.mark.parametrize(
+    "moment", ["before a collective", *slow("start-up", "inside a collective", "checkpointed backward", "idle")]
+)
 def test_a_stuck_worker_does_not_outlive_its_killed_caller(tmp_path, moment, site):
     with start(tmp_path, [("caller's death", moment)], site) as script:
         *_, worker = json.loads(script.stdout.readline())["workers"]

@@ -24,6 +24,7 @@ from torch.utils.checkpoint import CheckpointFunction
 
 import abreast
 from abreast._caller import api
+from abreast._workers import channel, protocol
 from tests import sites
 
 CALLER, ARMED = os.getpid(), Path("armed").absolute()
@@ -71,6 +72,13 @@ def reach(moment):
             strike(fault)
 
 
+def send_and_reach(self, frame, *args, send=channel.Channel.send):
+    """The worker has offered its part of a collective, and has yet to get the others'."""
+    send(self, frame, *args)
+    if frame.startswith(protocol.OFFER + b"BatchNorm"):
+        reach("inside a backward collective" if is_recomputing() else "inside a collective")
+
+
 def is_recomputing():
     return torch._C._current_graph_task_id() != -1
 
@@ -85,25 +93,22 @@ class Net(nn.Module):
         super().__setstate__(state)
         if os.getpid() != CALLER:
             signal.signal(signal.SIGUSR1, lambda *_: (reach("between the passes"), reach("idle")))
+            channel.Channel.send = send_and_reach
         reach("loading")
 
     def inner(self, x):
-        if is_recomputing() and len(x) >= 4:
+        if is_recomputing():
             reach("checkpointed backward")
         return self.middle(x).tanh()
 
     def forward(self, x):
-        if len(x) < 4:
-            reach("rehearsal")
         x = self.first(x)
-        if len(x) >= 4:
-            reach("pooled step")
-            x.register_hook(lambda _: reach("backward"))
+        reach("before a collective")
+        x.register_hook(lambda _: reach("backward"))
         x = self.last(self.norm(x))
         # What `checkpoint(use_reentrant=True)` runs, which would also import the compiler in every new worker.
         x = CheckpointFunction.apply(self.inner, True, x) if self.checkpoints else self.inner(x)
-        if len(x) >= 4:
-            reach("forward")
+        reach("forward")
         return x
 
 
@@ -158,7 +163,7 @@ class Run:
         self.model.checkpoints = moment == "checkpointed backward"
         if moment != "start-up":
             self.train(batch())
-        if moment in ("loading", "rehearsal"):
+        if moment == "loading":
             setattr(self.model, f"new_{time.monotonic_ns()}", None)
         print(json.dumps({"workers": abreast.status(self.model).worker_pids}))
         ARMED.write_text(f"{fault}:{moment}:{abreast.status(self.model).worker_pids[-1]}")

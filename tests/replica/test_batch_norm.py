@@ -2,7 +2,6 @@ import pytest
 import torch
 from torch import nn
 
-from abreast._replica import pooling
 from tests.support import Function, Twins, assert_split_like_plain, lopsided
 
 
@@ -14,21 +13,17 @@ from tests.support import Function, Twins, assert_split_like_plain, lopsided
     ("layer", "shape"),
     [(nn.BatchNorm1d, (3,)), (nn.BatchNorm1d, (3, 5)), (nn.BatchNorm2d, (3, 4, 2)), (nn.BatchNorm3d, (1, 2, 3, 2))],
 )
-def test_statistics_and_running_estimates_are_the_whole_batchs(layer, shape, options, replicas):
+@pytest.mark.parametrize("verify", [True, False])
+def test_statistics_and_running_estimates_are_the_whole_batchs(layer, shape, options, verify, replicas):
     model = layer(shape[0], **options)
     for parameter in model.parameters():
         nn.init.normal_(parameter)
-    twins = Twins(model, replicas)
+    twins = Twins(model, replicas, verify=verify)
     for rows in (7, 3, 8):
         twins.step(lopsided(rows, *shape).requires_grad_())
     for model in twins:
         model.eval()
     twins.step(lopsided(7, *shape).requires_grad_())
-
-
-def test_a_model_without_batch_norm_or_a_loss_does_not_pay_for_pooling(monkeypatch):
-    monkeypatch.setattr(pooling.Pooling, "__init__", None)
-    assert_split_like_plain(nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)).eval(), lopsided(8, 3))
 
 
 def test_channels_last():
@@ -58,7 +53,7 @@ def test_very_many_channels():
     assert_split_like_plain(nn.BatchNorm1d(20_000), lopsided(8, 20_000).requires_grad_())
 
 
-def test_a_deep_net_in_float32_is_split_although_five_rows_amplify_its_rounding():
+def test_a_deep_net_in_float32_is_as_precise_as_the_plain_one():
     torch.set_default_dtype(torch.float32)
     model = nn.Sequential(*(layer for _ in range(40) for layer in (nn.Linear(16, 16), nn.BatchNorm1d(16), nn.ReLU())))
     twins, x = Twins(model), lopsided(512, 16)
@@ -68,14 +63,8 @@ def test_a_deep_net_in_float32_is_split_although_five_rows_amplify_its_rounding(
     assert twins.status.split_calls == 1
 
 
-@pytest.mark.usefixtures("no_pooling")
-def test_without_pooling_batch_norm_would_be_wrong_and_the_rehearsal_would_say_so():
-    with pytest.raises(AssertionError, match="not close"):
-        Twins(nn.BatchNorm1d(4), verify=False).step(lopsided(8, 4))
-    Twins(nn.BatchNorm1d(4)).step_whole("changes when the batch is split", lopsided(8, 4))
-
-
-def test_torchs_bare_function_is_pooled_too():
+@pytest.mark.parametrize("verify", [True, False])
+def test_torchs_bare_function(verify):
     model = Function(lambda self, x: torch.batch_norm(self.net(x), None, None, None, None, True, 0.1, 1e-5, False))
     model.net = nn.Linear(4, 3)
-    Twins(model).step(lopsided(7, 4))
+    Twins(model, verify=verify).step(lopsided(7, 4))

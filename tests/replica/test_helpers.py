@@ -32,8 +32,11 @@ USES = {
 
 
 @pytest.mark.parametrize("use", USES)
-def test_uneven_shares_to_second_order(use, replicas):
-    twins = Twins(Function(lambda self, x: USES[use](self.net(x)), net=mlp()), replicas)
+@pytest.mark.parametrize("verify", [True, False])
+def test_uneven_shares_to_second_order(use, verify, replicas):
+    out_dims = None if use in ("a masked mean", "in-batch negatives") else 0
+    model = Function(lambda self, x: USES[use](self.net(x)), net=mlp())
+    twins = Twins(model, replicas, verify=verify, out_dims=out_dims)
 
     def with_penalty(model, x):
         x = x.clone().requires_grad_()
@@ -60,6 +63,11 @@ def test_bad_arguments():
 
 
 def test_calls_that_differ_between_the_replicas_run_whole():
-    twins = Twins(Function(lambda self, x: all_sum(self.net(x)), net=mlp()))
-    twins.step_whole("did not reach the same", lopsided(8, 4))
+    twins = Twins(Function(lambda self, x: all_sum(self.net(x)), net=mlp()), verify=False)
+    twins.step_whole("did not do the same", lopsided(7, 4))
     assert abreast.status(twins.model).split_calls == 0
+
+
+def test_within_a_rowwise_function_they_combine_the_shares(replicas):
+    twins = Twins(Function(lambda self, x: abreast.rowwise(centred)(self.net(x)), net=mlp()), replicas)
+    twins.step(lopsided(7, 4))

@@ -26,8 +26,10 @@ def classifier(loss):
 
 
 @pytest.mark.parametrize("loss", LOSSES)
-def test_a_loss_inside_forward_is_the_whole_batchs_however_the_targets_fall(loss, replicas):
-    twins = Twins(classifier(LOSSES[loss]), replicas)
+@pytest.mark.parametrize("verify", [True, False])
+def test_a_loss_inside_forward_is_the_whole_batchs_however_the_targets_fall(loss, verify, replicas):
+    out_dims = {"scores": 0, "loss": "sum" if loss == "a sum" else "mean"}
+    twins = Twins(classifier(LOSSES[loss]), replicas, verify=verify, out_dims=out_dims)
     for ignored in ([], [1, 2, 6], [3, 4, 5, 6], [0, 1, 2, 3]):  # At first none, in the end all of a share's.
         labels = torch.tensor([0, 1, 2, 2, 1, 0, 2])
         labels[ignored] = IGNORE
@@ -50,7 +52,7 @@ def test_another_ignore_index():
     assert_split_like_plain(model, lopsided(7, 4), torch.tensor([0, 0, 0, 1, 2, 0, 1]))
 
 
-def test_a_loss_called_once_for_each_row_is_not_pooled_but_the_one_beside_it_is(replicas):
+def test_a_loss_called_once_for_each_row_beside_one_for_the_batch(replicas):
     def loss(y, t):
         each = [F.cross_entropy(row[None], target[None].clamp(min=0)) for row, target in zip(y, t, strict=True)]
         return torch.stack(each).mean() + F.cross_entropy(y, t)
@@ -58,10 +60,3 @@ def test_a_loss_called_once_for_each_row_is_not_pooled_but_the_one_beside_it_is(
     twins = Twins(classifier(loss), replicas)
     for rows in (6, 7):
         twins.step(lopsided(rows, 4), torch.tensor([IGNORE, IGNORE, 1, 2, 0, 1, 2][:rows]))
-
-
-@pytest.mark.usefixtures("no_pooling")
-def test_without_pooling_these_losses_would_be_wrong():
-    twins = Twins(classifier(F.cross_entropy), verify=False)
-    with pytest.raises(AssertionError, match="not close"):
-        twins.step(lopsided(6, 4), torch.tensor([0, 1, 2, 1, IGNORE, IGNORE]))

@@ -77,7 +77,7 @@ def test_torchs_profiler_sees_the_phases():
     twins = Twins(mlp())
     with torch.profiler.profile() as profiler:
         twins.step(lopsided(6, 4))
-    phases = "forward backward rehearsal watching compute waiting transfer joining"
+    phases = "forward backward watching compute waiting transfer joining"
     assert {event.name for event in profiler.events() if "abreast::" in event.name} == {
         f"abreast::{name}" for name in phases.split()
     }

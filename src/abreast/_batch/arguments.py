@@ -1,6 +1,6 @@
 """The arguments of one call, and how they divide into shares."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, Final, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -11,8 +11,8 @@ from torch.nn.utils.rnn import PackedSequence
 from .._errors import CannotSplit
 from . import packed
 from .leaves import describe, is_portable
-from .seams import Blend, Cut, Pick, Seam, spans
-from .tree import Branch, Met, Route, Structure, flatten, follow, is_branch, leaf_routes, map_tensors, unflatten, walk
+from .seams import Blend, Cut, Pick, Seam, Sharding, spans
+from .tree import Branch, Met, Route, Structure, flatten, follow, is_branch, unflatten, walk
 
 ITEMS: Final = "items"
 Axis: TypeAlias = int | Literal["items"]
@@ -88,6 +88,23 @@ class Share(NamedTuple):
     """For each of the batch's containers, its number among what is met in `structure`."""
     on_host: tuple[int, ...] = ()
     """The leaves that must be on the CPU even if the link has brought them to a GPU."""
+    sharded: tuple[tuple[int, Sharding], ...] = ()
+    """In a tracked call: the leaves that are local tensors of sharded ones."""
+
+
+class Division(NamedTuple):
+    """The arguments of one call, ready to be sent to the replicas."""
+
+    arguments: Arguments
+    rows: tuple[int, ...]
+    """How many each replica gets."""
+    shares: list[Share]
+    inputs: list[Tensor]
+    """The tensors that require grad."""
+    seams: list[Seam]
+    """For each input."""
+    containers: list[Any]
+    """The mutable branches, of which every replica has a copy."""
 
 
 class Batch(NamedTuple):
@@ -131,15 +148,12 @@ class Batch(NamedTuple):
             if isinstance(tensor, Tensor) and tensor.requires_grad
         ]
 
-    def routes(self) -> list[Route]:
-        return list(leaf_routes(self.structure))
-
     def names(self) -> list[str]:
         """What to call each leaf."""
         return [name for name, branch in self.arguments.paths(self.structure) if branch is None]
 
-    def split(self, shares: tuple[int, ...]) -> tuple[list[Share], list[Seam]]:
-        """Each replica's share, as views without a graph, and the seam of each input."""
+    def split(self, shares: tuple[int, ...]) -> Division:
+        """For `verify=False`: give each replica plain views of its rows, without a graph."""
         pairs = [_divide(leaf, axis, shares) for leaf, axis in zip(self.leaves, self.axes, strict=True)]
         inputs = self.inputs()
         rows = [[pieces[rank] for pieces, _ in pairs] for rank in range(len(shares))]
@@ -149,7 +163,8 @@ class Batch(NamedTuple):
             indices = tuple([index for index, _ in inputs])
             numbers = tuple([number for number, value in self.met.values() if not isinstance(value, Tensor)])
             divided = [Share(self.structure, pieces, indices, numbers) for pieces in rows]
-        return divided, [pairs[index][1] for index, _ in inputs]
+        seams = [pairs[index][1] for index, _ in inputs]
+        return Division(self.arguments, shares, divided, [tensor for _, tensor in inputs], seams, self.containers)
 
     def _opened(self, pieces: list[Any], inputs: list[tuple[int, Tensor]]) -> Share:
         """The share with its lists and packed sequences as branches, which gives it a structure of its own."""
@@ -171,15 +186,6 @@ class Batch(NamedTuple):
         detached = [x.detach() if isinstance(x, Tensor) else x for x in leaves]
         return Share(structure, detached, tuple(found), numbers, on_host)
 
-    def select(self, rows: Sequence[int]) -> "Batch":
-        """A copy of some of the rows, in rising order and perhaps repeated, cut off from the user's graph."""
-        return self.around(_take(leaf, axis, rows) for leaf, axis in zip(self.leaves, self.axes, strict=True))
-
-    def around(self, leaves: Iterable[Any]) -> "Batch":
-        batch = Batch.under(self.layout, self.arguments._replace(value=unflatten(leaves, self.structure)))
-        assert batch is not None
-        return batch
-
 
 def _divide(leaf: Any, axis: Axis | None, shares: tuple[int, ...]) -> tuple[Sequence[Any], Seam]:
     seam: Seam = Blend.sum(shares)
@@ -195,18 +201,3 @@ def _divide(leaf: Any, axis: Axis | None, shares: tuple[int, ...]) -> tuple[Sequ
         return np.split(leaf, np.cumsum(shares[:-1], dtype=int), axis), seam
     # A tensor in a list reaches only its row's replica. The others' gradients are missing, so the sum is that one's.
     return [leaf[span.start : span.stop] for span in spans(shares)], seam
-
-
-def _take(leaf: Any, axis: Axis | None, rows: Sequence[int]) -> Any:
-    if axis is None:
-        return map_tensors(_copy, leaf)
-    if isinstance(leaf, PackedSequence):
-        return packed.take(leaf, rows)[0]
-    if not isinstance(axis, int):
-        return type(leaf)(map_tensors(_copy, leaf[row]) for row in rows)
-    index: Any = (slice(None),) * axis + (list(rows),)
-    return leaf.detach()[index].requires_grad_(leaf.requires_grad) if isinstance(leaf, Tensor) else leaf[index]
-
-
-def _copy(tensor: Tensor) -> Tensor:
-    return tensor.detach().clone().requires_grad_(tensor.requires_grad)

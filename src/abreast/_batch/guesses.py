@@ -1,122 +1,135 @@
-"""The layouts that some arguments might have, the likeliest first. Only their sizes count, never their names."""
+"""Guessing where the arguments have their rows. Only their sizes count, never their names.
+
+In a tracked call, a wrong guess costs time and never correctness.
+"""
 
 import math
-from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from .._errors import CannotSplit
-from .arguments import ITEMS, PASS_ROWS, Arguments, Axis, Batch, Layout, sizes_of
+from .arguments import ITEMS, PASS_ROWS, Arguments, Axis, Batch, sizes_of
+from .dims import Dims, stated_axes
 from .tree import Route, is_branch, members_of
 
 _SHORT = 4
 """A list this short is more often a group of batches, like `(h, c)`, than a batch."""
 
-_MOST_COUNTS = 8
-_MOST_SINGLE_CHANGES = 16
+_MOST_LESSONS = 64
 
 
 class _Node(NamedTuple):
+    """A tensor, an array or a list among the arguments."""
+
     route: Route
     sizes: dict[Axis, int]
-    likeness: Hashable
-    """Nodes that are alike tend to have their rows on the same axis."""
+    is_tensor: bool
+    common_size: int | None
+    """For a list, the first size of its members if they all have the same."""
     lateness: int
     """How unlikely its first size is to be the number of rows."""
 
 
 class Guess(NamedTuple):
-    rows: int
-    axes: tuple[Axis | None, ...]
-    """For each node."""
+    batch: Batch
+    kind: Hashable
+    """Tells these arguments from others that are nested in another way."""
+    alternatives: dict[int, tuple[Route, int]]
+    """The other axes on which the rows could be, by their sizes, unless that has been settled."""
 
 
-class Guesses:
-    def __init__(self, arguments: Arguments, stated: Mapping[Route, Any], hint: Batch | None) -> None:
-        """`hint` has the arguments under a layout that has worked for other calls."""
-        self._stated = stated
-        self._hinted = dict(hint.layout) if hint else {}
-        met: set[int] = set()
-        self._nodes = [
+class Guesser:
+    """Finds the rows of each call, and remembers what the model's layers have shown about that."""
+
+    def __init__(self, in_dims: Dims, is_tracked: bool) -> None:
+        self._in_dims = in_dims
+        self._is_tracked = is_tracked
+        self._lessons: dict[Hashable, tuple[Route, int]] = {}
+
+    def guess(self, arguments: Arguments) -> Guess:
+        stated, met = stated_axes(self._in_dims, arguments), set[int]()
+        nodes = [
             node
-            for group, members in enumerate(arguments.value)
+            for group, members in enumerate(arguments.value[: 2 if self._is_tracked else 3])
             for step, member in members_of(members).items()
             for node in _nodes_in(member, ((True, group), step), met)
         ]
-        given = [node for node in self._nodes if stated.get(node.route) is not None]
-        counts = [node.sizes[stated[node.route]] for node in given]
-        for node, count in zip(given, counts, strict=True):
-            if count != counts[0]:
-                first, odd = (arguments.name_of(n.route[0][1], n.route[1][1]) for n in (given[0], node))
-                raise ValueError(
-                    f"By in_dims, {first} has {counts[0]} rows, but {odd} has {count}. Give the axis on which each "
-                    "has the batch, or None for what every replica needs whole."
-                )
-        self._counts = counts[:1] or list(dict.fromkeys([*([hint.rows] if hint else []), *self._likely_counts()]))
-        if not self._counts:
-            raise CannotSplit("no argument has a batch axis", PASS_ROWS)
+        kind = tuple([(node.route, len(node.sizes)) for node in nodes if len(node.route) == 2])
+        rows, preferred = _stated_rows(nodes, stated, arguments), None
+        is_settled = rows is not None or kind in self._lessons
+        if rows is None and kind in self._lessons:
+            route, preferred = self._lessons[kind]
+            rows = next((node.sizes.get(preferred) for node in nodes if node.route == route), None)
+        if rows is None:
+            rows = _likeliest_rows([node for node in nodes if node.route not in stated and node.route[0] != (True, 2)])
 
-    def _likely_counts(self) -> list[int]:
-        free = [node for node in self._nodes if node.route not in self._stated and node.route[0] != (True, 2)]
-        sizes = [(node.lateness + place, size) for node in free for place, size in enumerate(node.sizes.values())]
-        leading = [size for lateness, size in sizes if not lateness]
-        if leading and max(leading) < 2:
-            return leading[:1]
-        ordered = [size for _, size in sorted(sizes, key=lambda pair: pair[0]) if size > 1]
-        return list(dict.fromkeys(ordered))[:_MOST_COUNTS]
+        divided = list(self._divided(nodes, stated, rows, preferred))
+        batch = Batch.under(tuple([(node.route, axis) for node, axis in divided]), arguments)
+        assert batch is not None
+        return Guess(batch, kind, {} if is_settled else _alternatives(divided))
 
-    def first_ones(self) -> list[Guess]:
-        """For each number of rows, every node split that can be: on its first such axis, or else on axis 1."""
-        guesses = [self._all_split(rows, preferred) for rows in self._counts for preferred in (None, 1)]
-        return list(dict.fromkeys(guesses))
+    def learn(self, guess: Guess, size: int) -> None:
+        """From now on, divide such arguments on the alternative axis that has `size` indices in this call."""
+        if len(self._lessons) == _MOST_LESSONS:
+            self._lessons.clear()
+        self._lessons[guess.kind] = guess.alternatives[size]
 
-    def one_row(self) -> Guess | None:
-        """For a time-first batch of one."""
-        is_possible = self._nodes[0].sizes.get(1) == 1 and not self._stated
-        return self._all_split(1, preferred=1) if is_possible else None
-
-    def _all_split(self, rows: int, preferred: int | None) -> Guess:
-        choices = [self._choices(node, rows) for node in self._nodes]
-        return Guess(
-            rows, tuple(preferred if preferred and preferred in options else options[0] for options in choices)
-        )
-
-    def _choices(self, node: _Node, rows: int) -> list[Axis | None]:
-        if node.route in self._stated:
-            return [self._stated[node.route]]
-        axes = [axis for axis, size in node.sizes.items() if size == rows]
-        return [*sorted(axes, key=lambda axis: axis != self._hinted.get(node.route)), None]
-
-    def neighbours(self, guess: Guess) -> Iterator[tuple[int, Guess]]:
-        """The guesses that differ from this one in all nodes that are alike (1), or in only one of those (2)."""
-        groups: defaultdict[Hashable, list[int]] = defaultdict(list)
-        for index in self._outside_items(guess):
-            if len(self._choices(self._nodes[index], guess.rows)) > 1:
-                groups[self._nodes[index].likeness].append(index)
-        singles = [[index] for group in groups.values() if len(group) > 1 for index in group]
-        for number, group in enumerate([*groups.values(), *singles[:_MOST_SINGLE_CHANGES]]):
-            for choice in self._choices(self._nodes[group[0]], guess.rows):
-                axes = tuple(choice if index in group else axis for index, axis in enumerate(guess.axes))
-                if any(axis is not None for axis in axes):
-                    yield 1 + (number >= len(groups)), Guess(guess.rows, axes)
-
-    def spares_the_bulk(self, guess: Guess) -> bool:
-        """Whether it leaves the largest arguments whole, which would split little of the work even if it is exact."""
-        sizes = [math.prod(node.sizes.values()) * (guess.rows in node.sizes.values()) for node in self._nodes]
-        return all(axis is None for axis, size in zip(guess.axes, sizes, strict=True) if size == max(sizes))
-
-    def layout(self, guess: Guess) -> Layout:
-        axes = ((self._nodes[index].route, guess.axes[index]) for index in self._outside_items(guess))
-        return tuple((route, axis) for route, axis in axes if axis is not None)
-
-    def _outside_items(self, guess: Guess) -> Iterator[int]:
+    def _divided(
+        self, nodes: list[_Node], stated: Mapping[Route, Any], rows: int, preferred: int | None
+    ) -> Iterator[tuple[_Node, Axis]]:
         closed: Route | None = None
-        for index, node in enumerate(self._nodes):  # Each comes right before its members.
-            if closed is None or node.route[: len(closed)] != closed:
-                closed = node.route if guess.axes[index] == ITEMS else None
-                yield index
+        for node in nodes:  # Each comes right before its members.
+            if closed is not None and node.route[: len(closed)] == closed:
+                continue
+            fitting = [axis for axis, size in node.sizes.items() if size == rows]
+            if self._is_tracked and node.common_size == rows:  # Its members can be divided themselves.
+                fitting = []
+            axis = stated.get(node.route, preferred if preferred in fitting else next(iter(fitting), None))
+            closed = node.route if axis == ITEMS else None
+            if axis is not None:
+                yield node, axis
+
+
+def _stated_rows(nodes: list[_Node], stated: Mapping[Route, Any], arguments: Arguments) -> int | None:
+    given = [node for node in nodes if stated.get(node.route) is not None]
+    counts = [node.sizes[stated[node.route]] for node in given]
+    for node, count in zip(given, counts, strict=True):
+        if count != counts[0]:
+            first, odd = (arguments.name_of(n.route[0][1], n.route[1][1]) for n in (given[0], node))
+            raise ValueError(
+                f"By in_dims, {first} has {counts[0]} rows, but {odd} has {count}. Give the axis on which each "
+                "has the batch, or None for what every replica needs whole."
+            )
+    return counts[0] if counts else None
+
+
+def _likeliest_rows(nodes: list[_Node]) -> int:
+    sizes = [(node.lateness + place, size, node) for node in nodes for place, size in enumerate(node.sizes.values())]
+    leading = [(size, node) for lateness, size, node in sizes if not lateness]
+    # After an argument with one row, a square one is more likely to be a mask than to be the batch.
+    if (
+        leading
+        and all(size < 2 or [*node.sizes.values()] == [size, size] for size, node in leading)
+        and leading[0][0] < 2
+    ):
+        return leading[0][0]
+    for _, size, _ in sorted(sizes, key=lambda it: it[0]):
+        if size > 1:
+            return size
+    raise CannotSplit("no argument has a batch axis", PASS_ROWS)
+
+
+def _alternatives(divided: list[tuple[_Node, Axis]]) -> dict[int, tuple[Route, int]]:
+    """Return the other leading axes of the largest tensor that is divided. Its last axis is taken for features."""
+    tensors = [(node, axis) for node, axis in divided if node.is_tensor]
+    if not tensors:
+        return {}
+    node, taken = max(tensors, key=lambda pair: math.prod(pair[0].sizes.values()))
+    axes = [axis for axis in range(max(len(node.sizes) - 1, 2)) if axis != taken and axis in node.sizes]
+    return {node.sizes[axis]: (node.route, axis) for axis in reversed(axes)}
 
 
 def _nodes_in(value: Any, route: Route, met: set[int], lateness: int = 0) -> Iterator[_Node]:
@@ -126,15 +139,15 @@ def _nodes_in(value: Any, route: Route, met: set[int], lateness: int = 0) -> Ite
     members = members_of(value) if is_branch(value) and not isinstance(value, PackedSequence) else {}
     if sizes or members:
         met.add(id(value))
-    is_group = ITEMS in sizes and _is_group(list(members.values()))
+    firsts = {next(iter(own.values())) for member in members.values() if (own := sizes_of(member))}
+    common_size = firsts.pop() if ITEMS in sizes and len(firsts) == 1 and not _are_images(value) else None
+    is_group = common_size is not None and len(members) <= _SHORT
     if sizes and sizes != {ITEMS: 0}:
-        likeness: Any = type(value), tuple(sizes.values()), getattr(value, "dtype", None)
-        yield _Node(route, sizes, likeness, lateness + is_group)
+        yield _Node(route, sizes, isinstance(value, Tensor), common_size, lateness + is_group)
     for step, member in members.items():
         yield from _nodes_in(member, (*route, step), met, lateness + 2 * (ITEMS in sizes and not is_group))
 
 
-def _is_group(members: list[Any]) -> bool:
-    """Whether these look like several batches of one size, or like a few batches and flags."""
-    firsts = {next(iter(sizes.values())) for member in members if (sizes := sizes_of(member))}
-    return len(members) <= _SHORT and len(firsts) == 1
+def _are_images(items: Any) -> bool:
+    """Their channels would pass for the rows of several batches."""
+    return type(items) is list and all(len(sizes := sizes_of(item)) == 3 and sizes[0] in (1, 3) for item in items)

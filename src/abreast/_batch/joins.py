@@ -1,6 +1,6 @@
-"""The ways in which the replicas' values for one output can make up the whole batch's."""
+"""With `verify=False`: the ways in which the replicas' values for one output can make up the whole batch's."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import chain
 from typing import Any, Literal, NamedTuple
 
@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from . import packed
 from .arguments import is_plain_list
-from .seams import Blend, Cut, Pick, Seam, spans
+from .seams import Blend, Cut, Seam
 from .tree import flatten, unflatten
 
 
@@ -39,28 +39,19 @@ class Link(NamedTuple):
     parts: Sequence[Tensor | None]
 
 
-Kind = Literal["concatenate", "interleave", "items", "packed", "same", "mean", "sum", "increment"]
-Limit = Literal["blank", "unchanged", "from zero", "apart"]
+Kind = Literal["concatenate", "items", "packed", "same", "mean", "sum", "increment"]
 
 
 class Join(NamedTuple):
-    kind: Kind
-    """"interleave" is for an axis that has the rows within each of several steps, as a time-first tensor has when it
-    is flattened. "increment" adds what each replica has added to the value from before."""
-    axis: int = 0
-    only: Limit | None = None
-    """What the join was seen to hold for, if that fits other joins too. Anything else is then a misfit.
+    """One way to combine the replicas' values. "increment" adds what each has added to the value from before."""
 
-    A count of 0 from the workers ("blank") is both "same" and "sum", and so is a counter that stayed "unchanged".
-    An increment "from zero" could be an assignment, and those that fall on elements "apart" could be maxima.
-    """
+    kind: Kind
+    axis: int = 0
 
     def __call__(self, parts: Parts) -> tuple[Any, list[Link]]:
         """The whole batch's value, in memory of its own."""
         values = parts.values
         first = values[0]
-        if self.only is not None and not _WITHIN[self.only](parts):
-            raise Misfit
         if all(map(_is_number, values)):
             return self._join_numbers(parts), []
         if any(type(value) is not type(first) for value in values):
@@ -80,7 +71,7 @@ class Join(NamedTuple):
 
     def _join_tensors(self, parts: Parts) -> Link:
         values, shares = parts.values, parts.shares
-        is_cut = self.kind in ("concatenate", "interleave")
+        is_cut = self.kind == "concatenate"
         shapes = [list(value.shape) for value in values]
         if self.kind in ("items", "packed") or (is_cut and any(len(shape) <= self.axis for shape in shapes)):
             raise Misfit
@@ -91,12 +82,6 @@ class Join(NamedTuple):
         seam: Seam
         if self.kind == "concatenate":
             seam = Cut(self.axis, tuple(sizes))
-        elif self.kind == "interleave":
-            steps = sizes[0] // shares[0]
-            if sizes != [steps * share for share in shares]:
-                raise Misfit
-            places = torch.arange(sum(sizes)).view(steps, sum(shares))
-            seam = Pick(self.axis, tuple(places[:, span.start : span.stop].flatten() for span in spans(shares)))
         else:
             # Equal values count as their own mean: the replicas' gradients for them then add up to one whole.
             seam = Blend.mean(shares) if self.kind in ("same", "mean") else Blend.sum(shares)
@@ -163,40 +148,8 @@ def _join_packed(parts: Parts) -> tuple[Any, list[Link]]:
     return joined[0], [Link(joined[0].data, joined[1], data)]
 
 
-def candidates(whole: Any, parts: Parts) -> Iterator[Join]:
-    """The joins that could turn `parts` into something shaped like `whole`, the most cautious first."""
-    values = parts.values
-    if isinstance(whole, PackedSequence):
-        yield Join("packed")
-        return
-    if is_plain_list(whole):
-        # Integers may be the numbers of rows, which each share would count from 0.
-        yield Join("items", only="blank" if _is_blank(values[-1]) else None)
-        return
-    is_array = isinstance(whole, Tensor | np.ndarray)
-    was_number = _is_comparable(parts.before, whole)
-    if was_number and not _most_changes(parts):
-        yield Join("same", only="unchanged")
-    if not is_array or 0 not in whole.shape:
-        yield Join("same", only="blank" if _is_blank(whole) else None)
-    if is_array and all(type(value) is type(whole) and value.ndim == whole.ndim for value in values):
-        for axis, size in enumerate(whole.shape):
-            if size == sum(value.shape[axis] for value in values):
-                is_doubtful = not _is_inexact(whole) and 0 in values[-1].shape
-                yield Join("concatenate", axis, "blank" if is_doubtful else None)
-                yield Join("interleave", axis)
-    if _is_inexact(whole):
-        yield Join("mean")
-    # A sum of flags would be their "any", which the rows of one rehearsal cannot tell from other rules.
-    if _is_summable(whole):
-        if was_number:
-            limits: list[Limit] = ["apart", "from zero"]
-            yield Join("increment", only=next((limit for limit in limits if _WITHIN[limit](parts)), None))
-        yield Join("sum")
-
-
 def presume(parts: Parts, axis: int) -> Join:
-    """The likeliest join, without a rehearsal to test it. `axis` is the first argument's."""
+    """Return the likeliest join. `axis` is the first argument's."""
     values, first = parts.values, parts.values[0]
     if isinstance(first, tuple | list):
         return Join("packed" if isinstance(first, PackedSequence) else "items")
@@ -236,28 +189,6 @@ def _is_comparable(before: Any, value: Any) -> bool:
     if not (_is_summable(before) and _is_summable(value)):
         return False
     return _is_number(before) or (type(before) is type(value) and before.shape == value.shape)
-
-
-def _is_blank(value: Any) -> bool:
-    if isinstance(value, Tensor | np.ndarray):
-        return not value.any() if isinstance(value, Tensor) or value.dtype.kind in "biufc" else not value.size
-    return not value if is_plain_list(value) else _is_number(value) and not value
-
-
-def _most_changes(parts: Parts) -> int:
-    """The largest number of replicas that have changed any one element. All of them, if there is no telling."""
-    if not all(_is_comparable(parts.before, value) for value in parts.values):
-        return len(parts.values)
-    counts = sum(torch.as_tensor(value != parts.before).int() for value in parts.values)
-    return int(torch.as_tensor(counts).max()) if torch.as_tensor(counts).numel() else 0
-
-
-_WITHIN: dict[Limit, Any] = {
-    "blank": lambda parts: all(map(_is_blank, parts.values[1:])),
-    "unchanged": lambda parts: not _most_changes(parts),
-    "from zero": lambda parts: _is_blank(parts.before),
-    "apart": lambda parts: _most_changes(parts) < 2,
-}
 
 
 def _identical(first: Tensor, second: Tensor) -> bool:

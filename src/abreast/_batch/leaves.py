@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .._integrations.transformers import is_encoding
+from .._sharding.tensor import local_of
 
 _ATOMS = (
     *(NoneType, bool, int, float, complex, str, bytes, range, EllipsisType, Enum, type),
@@ -48,7 +49,7 @@ def is_ordinary(tensor: Tensor) -> bool:
 
 def is_portable(leaf: object, device: torch.device | None = None) -> bool:
     """Given the model's `device`, a tensor must also be there or on the CPU."""
-    if isinstance(leaf, Tensor):
+    if isinstance(leaf := local_of(leaf), Tensor):
         return is_ordinary(leaf) and (leaf.is_cpu or device is None or leaf.device == device)
     if type(leaf) is np.ndarray:
         return not leaf.dtype.hasobject or all(map(is_atom, leaf.flat))
@@ -57,7 +58,7 @@ def is_portable(leaf: object, device: torch.device | None = None) -> bool:
 
 def describe(leaf: object) -> str:
     """What keeps a leaf from being portable."""
-    if not isinstance(leaf, Tensor) or type(leaf) not in (Tensor, nn.Parameter):
+    if not isinstance(leaf := local_of(leaf), Tensor) or type(leaf) not in (Tensor, nn.Parameter):
         return f"of type {type(leaf).__name__}"
     if is_ordinary(leaf) or not (leaf.is_cpu or leaf.is_cuda):
         return f"on {leaf.device}"

@@ -11,12 +11,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-
-def share_sizes(rows: int, replicas: int) -> tuple[int, ...]:
-    """Rows for each replica that gets any, as even as can be. The caller has other work, so it gets no extra row."""
-    active = min(rows, replicas)
-    size, extra = divmod(rows, active)
-    return (size,) * (active - extra) + (size + 1,) * extra
+from .._sharding.placement import Placement
 
 
 class Cut(NamedTuple):
@@ -92,9 +87,37 @@ class Pick(NamedTuple):
         return whole
 
 
+class Sharding(NamedTuple):
+    """The parts are the local tensors of a sharded tensor."""
+
+    placement: Placement
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    replicas: int
+
+    def spread(self, whole: Tensor) -> Sequence[Tensor]:
+        dense = whole.to_dense()
+        return [self.placement.part(dense, rank) for rank in range(self.replicas)]
+
+    def join(self, parts: Sequence[Tensor | None]) -> Tensor | None:
+        """A missing part counts as zeros."""
+        present = {rank: part for rank, part in enumerate(parts) if part is not None}
+        if self.placement.axis is None:
+            present = {rank: part for rank, part in present.items() if rank == self.placement.owner}
+        if not present:
+            return None
+        first = next(iter(present.values()))
+        whole = torch.empty_strided(self.shape, self.strides, dtype=first.dtype, device=first.device)
+        if len(present) < len(parts) and self.placement.axis is not None:
+            whole.zero_()
+        for rank, part in present.items():
+            self.placement.put(whole, rank, part.to_dense())
+        return whole
+
+
 def spans(shares: Sequence[int]) -> list[range]:
     """The rows of each share."""
     return list(starmap(range, pairwise(accumulate(shares, initial=0))))
 
 
-Seam: TypeAlias = Cut | Blend | Pick
+Seam: TypeAlias = Cut | Blend | Pick | Sharding

@@ -199,16 +199,3 @@ def follow(value: Any, route: Route) -> Any:
             is_there = isinstance(value, tuple | list) and isinstance(key, int) and key < len(value)
             value = value[key] if is_there else NOWHERE
     return value
-
-
-def occurrences(value: Any, ends: tuple[Any, ...] = ()) -> Iterator[Any]:
-    """Each leaf wherever it occurs, and before the members of each branch, its `Branch`. `ends` are not entered."""
-    if any(value is end for end in ends):
-        return
-    if is_branch(value):
-        members, branch = open_branch(value)
-        yield branch
-        for member in members:
-            yield from occurrences(member, (*ends, value))
-    else:
-        yield value

@@ -1,1 +1,1 @@
-"""What runs only in the user's process: the plan, its rehearsal and the autograd node."""
+"""What runs only in the user's process: the engine, the records of the model and the autograd node."""

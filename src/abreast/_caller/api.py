@@ -13,8 +13,7 @@ from .._machine.system import require_support
 from .._private_torch import is_compiled_wrapper
 from .._workers.cluster import RayCluster, RaySite
 from .._workers.sites import LocalSite, Site
-from .engine import TIMEOUT, Engine, Status
-from .planner import Options
+from .engine import TIMEOUT, Engine, Options, Status
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -37,12 +36,12 @@ def parallelize(
         model: Any module, or part of one. If it is parallelized already, the new arguments replace the old.
         devices: `None` for every GPU if the model is on one, and else each usable core. Or a count, a list such as
             `["cpu", "cpu"]` or `[0, 1]`, or a `RayCluster`.
-        in_dims: Where the arguments have their rows, if that is not to be found by experiment: an axis, `None` for
+        in_dims: Where the arguments have their rows, which spares abreast the guess: an axis, `None` for
             what every replica gets whole, or `"items"` for a list with one for each row. A tuple or a dict by name
             gives one for each argument, and may follow it further.
-        out_dims: The same for the output, which may also be the shares' `"mean"` or `"sum"`.
-        verify: `False` skips the rehearsal, and lets hooks on inner layers run in every replica. Then it is up to
-            you that the model does not mix rows.
+        out_dims: With `verify=False`, the same for the output, which may also be the shares' `"mean"` or `"sum"`.
+        verify: `False` promises that `forward` treats each row by itself. It then sees only its share, untracked, and
+            hooks on inner layers run in every replica. BatchNorm and torch's losses are still the whole batch's.
         timeout: The seconds to wait for a worker before raising `WorkerError`. Start-up does not count.
     """
     site = site_for(devices, home_of(model, "parallelize"))

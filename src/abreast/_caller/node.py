@@ -14,7 +14,7 @@ from .._hooks import spare_hooks_from_none
 from .._interrupts import tidily
 from .._phases import phase
 from .._private_torch import backward_keeps_graph, is_vmapped, versions
-from .._replica.stage import uses_foreign_gradient
+from .._sharding.provenance import uses_foreign_gradient
 from .ensemble import Ensemble, Graph
 
 
@@ -106,7 +106,7 @@ class Call:
                     "No gradient of the model was changed. abreast.release(model) lets it run whole."
                 ) from None
             with self._turn.bookkeeping():
-                ensemble.commit(gradients.writes)
+                ensemble.commit(gradients.writes, gradients.stored)
 
         for tensor, gradient in pairs:
             if gradient is None:

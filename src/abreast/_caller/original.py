@@ -1,24 +1,23 @@
 """The user's model, as far as the replicas know it."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
-from .._batch.leaves import Mark, is_atom
+from .._batch.leaves import Mark
 from .._errors import CannotSplit
 from .._links.arenas import Lodging
 from .._links.parameters import Home, SharedParameters
 from .._links.sums import SumRecipe
 from .._mirror.contents import contents_of
-from .._mirror.scopes import imported_scopes, is_importable
+from .._mirror.scopes import imported_names, is_importable
 from .._mirror.snapshot import Snapshot
 from .._mirror.tensors import is_weight
 from .._mirror.watch import Change, Edits, Watch
-from .._private_torch import HOOK_TABLES, BatchNorm, is_waiting_for_shapes
+from .._private_torch import HOOK_TABLES, is_waiting_for_shapes
 from .._replica.messages import Copied, Load
 from .._replica.slots import Slot
 from .._workers.sites import Site
@@ -59,10 +58,9 @@ class Original:
         self.shared: list[Tensor] = [] if self.obstacle else [self.tensors[index] for index in self._shared]
         self.memory = SharedParameters(self.shared) if site.shares_memory else None
         self.weights: list[Tensor] = [] if self.obstacle else [self.tensors[index] for index in snapshot.weights]
-        self._batch_norms = [obj for obj in snapshot.objects if isinstance(obj, BatchNorm)]
         self.lazy_modules = {id(module) for module in model.modules() if is_waiting_for_shapes(module)}
         self._watch = Watch(snapshot.objects, self.tensors, self._shared)
-        self._imported = Watch(imported_scopes(snapshot.objects), [], [])
+        self.imported = imported_names(snapshot.objects) if site.is_remote else None
 
     def _stray_tensor(self) -> CannotSplit | None:
         for tensor in self.tensors:
@@ -70,7 +68,6 @@ class Original:
                 return CannotSplit(
                     f"{self.name_of_tensor(tensor)} is on {tensor.device}, but the model was on {self._home}",
                     "Keep all of the model on one device, and call parallelize() again after moving it.",
-                    passing=True,
                 )
         return None
 
@@ -98,14 +95,8 @@ class Original:
         sparse = self.sparse_weights()
         return sum(it.nbytes for index, it in enumerate(self.weights) if it.requires_grad and index not in sparse)
 
-    def has_training_batch_norm(self) -> bool:
-        return any(layer.training for layer in self._batch_norms)
-
     def name_of_tensor(self, tensor: Tensor) -> str:
         return self._snapshot.names.of(tensor, "a tensor of the model")
-
-    def name_of_attribute(self, instance: int, name: str) -> str:
-        return self._snapshot.names.of_change(self._snapshot.objects[instance], name)
 
     def name_of_place(self, place: Place) -> str:
         return self._snapshot.names.of_change(place.holder, place.key)
@@ -126,9 +117,7 @@ class Original:
     def classes_sent_by_value(self) -> list[type]:
         return [obj for obj in self._snapshot.objects if isinstance(obj, type) and not is_importable(obj)]
 
-    def loads(
-        self, homes: Sequence[Home | Lodging], summing: SumRecipe, rehearsal: torch.dtype | None
-    ) -> tuple[Load, Load]:
+    def loads(self, homes: Sequence[Home | Lodging], summing: SumRecipe) -> tuple[Load, Load]:
         """The requests that build a replica in this process, and in a worker. `homes` are those of `shared`."""
         specs = self._snapshot.specs()
         storages: dict[int, Home | Lodging | Copied] = dict(zip(self._shared, homes, strict=True))
@@ -137,30 +126,18 @@ class Original:
             tensor = self.tensors[index]
             storages[index] = Copied(contents_of(tensor.untyped_storage()), tensor.device == self._home)
         storages = {index: storages[index] for index in used}
-        local = Load(self._snapshot.for_this_process, specs, storages, self._snapshot.weights, summing, rehearsal)
-        return local, local._replace(recipe=self._snapshot.for_workers)
+        snapshot = self._snapshot
+        local = Load(snapshot.for_this_process, specs, storages, snapshot.own_tensors, snapshot.weights, summing)
+        return local, local._replace(recipe=snapshot.for_workers)
 
-    def look(self, is_slot: Callable[[Change, str], bool]) -> tuple[Edits, dict[str, tuple[Hashable, Hashable]]]:
-        """What has changed since the last look: as edits for the replicas, and by name with values before and after.
-
-        A value that is no atom is represented by an object that equals no other. Slots are left out.
-        """
-        changes, imported = self._watch.changes(), self._imported.changes()
-        buffers = [Change(self.tensors[index]) for index in changes.edits.contents]
-        if changes.edited or changes.others or buffers:
+    def look(self, is_slot: Callable[[Change], bool]) -> tuple[Edits, bool]:
+        """Return what has changed since the last look as edits for the replicas, and whether a setting is among it."""
+        changes = self._watch.changes()
+        if changes.edited or changes.others or changes.edits.contents or changes.edits.generators:
             self._watch.accept()
-        if imported.others:
-            self._imported.accept()
-        named: dict[str, tuple[Hashable, Hashable]] = {}
-        for group in (changes.edited, changes.others, buffers, imported.others):
-            for change in group:
-                name = self._snapshot.names.of_change(change.holder, change.key)
-                if not is_slot(change, name):
-                    values = change.before, change.after
-                    are_atoms = all(is_atom(value) and value is not Mark.ABSENT for value in values)
-                    named[name] = values if are_atoms else (object(), object())
-                    self.is_current &= group is not changes.others
-        return changes.edits, named
+        others = [change for change in changes.others if not is_slot(change)]
+        self.is_current &= not others
+        return changes.edits, bool(others or changes.edited)
 
     def write(self, edits: Edits) -> None:
         self._watch.apply(edits)

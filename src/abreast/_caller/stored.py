@@ -52,32 +52,31 @@ class Stored:
             self._slots[name] = _Slot(place)
             self._keys.add((id(place.holder), place.key))
 
-    def claims(self, change: Change, name: str) -> bool:
+    def claims(self, original: Original, change: Change) -> bool:
         """Whether a change that the user has made needs no snapshot. No snapshot could carry a tensor's graph."""
         if change.key is None:
             return False
         if isinstance(change.after, Tensor) and not change.after.is_leaf and fits_a_slot(change):
-            self.add(Place(change.holder, not change.is_attribute, change.key), name)
+            place = Place(change.holder, not change.is_attribute, change.key)
+            self.add(place, original.name_of_place(place))
         return (id(change.holder), change.key) in self._keys
 
     def note_reading(self, name: str) -> None:
-        """Layers of one class do alike, and finding out one at a time would take a rehearsal for each."""
+        """Layers of one class do alike, and finding out one at a time would take a restart for each."""
         read = self._slots[name].place
         for slot in self._slots.values():
             slot.is_read |= (type(slot.place.holder), slot.place.key) == (type(read.holder), read.key)
 
-    def drop_stale(self, original: Original) -> list[str]:
-        """Give up the slots that have left the model, and the idle ones, whose names it returns."""
-        idle = []
+    def drop_stale(self, original: Original) -> None:
+        """Give up the slots that have left the model, and the idle ones, which need a new snapshot."""
         for name, slot in list(self._slots.items()):
             if slot.is_read:
                 seen = id(slot.place.get())
                 slot.last_seen, slot.idle_calls = seen, (slot.idle_calls + 1) * (seen == slot.last_seen)
             if slot.idle_calls > _IDLE_CALLS or not original.holds(slot.place):
-                idle += [name] * bool(slot.idle_calls)
+                original.is_current &= not slot.idle_calls
                 self._keys.remove((id(slot.place.holder), slot.place.key))
                 del self._slots[name]
-        return idle
 
     def state(self) -> State:
         state = State({name: slot.place for name, slot in self._slots.items()}, {}, {})

@@ -1,13 +1,13 @@
 """Keeping a model's replicas alive and like the model: its workers, its snapshot and its slots."""
 
 import weakref
-from collections.abc import Hashable
+from functools import partial
 from typing import Any
 
 from torch import nn
 
 from .._batch.leaves import is_ordinary
-from .._errors import CannotSplit
+from .._errors import CannotSplit, Spoiled
 from .._integrations.transformers import install_hooks
 from .._links.parameters import make_private
 from .._machine.memory import require_memory
@@ -21,6 +21,8 @@ from .stored import Stored
 
 
 class Upkeep:
+    """Owns the workers, the snapshot and the replicas of one model, and renews them when they are out of date."""
+
     def __init__(self, model: nn.Module, site: Site, refuses_hooks: bool, timeout: float) -> None:
         self.stored = Stored()
         self._model = model
@@ -71,10 +73,10 @@ class Upkeep:
             self._originals[self._ensemble] = original
         return self._ensemble
 
-    def catch_up(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, tuple[Hashable, Hashable]]:
-        """Before a call with these arguments. Returns what has changed since the last, as `Original.look` does."""
+    def catch_up(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Prepare for a call with these arguments, and tell whether the model's settings have changed."""
         original = self.original()
-        edits, changes = original.look(self.stored.claims)
+        edits, has_changed = original.look(partial(self.stored.claims, original))
         if self._ensemble is not None:
             self._ensemble.queue(edits)
         if not original.is_current and (self.stored or original.lazy_modules):
@@ -84,16 +86,18 @@ class Upkeep:
             give_shapes(self._model, args, kwargs)
             original = self._snapshot()
         if self.stored and original.obstacle is None:
-            for name in self.stored.drop_stale(original):
-                changes[name], original.is_current = (object(), object()), False
-        return changes
+            self.stored.drop_stale(original)
+        return has_changed
 
-    def learn(self, lesson: NewSlots | SlotIsRead) -> bool:
+    def learn(self, lesson: NewSlots | SlotIsRead | Spoiled) -> bool:
         """Returns whether another attempt at the call may succeed."""
         if isinstance(lesson, SlotIsRead):
             self.stored.note_reading(lesson.name)
             return True
         original = self.original()
+        if isinstance(lesson, Spoiled):
+            original.is_current = False
+            return True
         places = list(map(original.place_of, lesson.slots))
         if install_hooks([(place.holder, place.key) for place in places]):
             return True

@@ -17,7 +17,7 @@ from torch import nn
 
 from .._errors import users_stack_level
 from .._private_torch import is_in_backward
-from .._streams import Streams
+from .._streams import States
 from .replicating import original_of
 
 
@@ -48,13 +48,13 @@ class Turns:
         self.lanes = [[rank for rank, key in enumerate(keys) if key == lane] for lane in dict.fromkeys(keys)]
         """The replicas in one lane take turns."""
 
-        self._host = Streams()
+        self._host = States.capture()
         self._repeated = _Generators(device for device in set(devices) if devices.count(device) > 1)
 
     def review(self, waited_for_each_other: bool) -> None:
         habits = self._habits
         habits.waits_for_others |= waited_for_each_other
-        drew_on_host = self._host.have_moved()
+        drew_on_host = States.capture() != self._host
         habits.draws_on_host = habits.draws_on_host or drew_on_host
         if habits.waits_for_others and (drew_on_host or self._repeated.have_moved()):
             _warn_of_a_race("They wait for each other, and so cannot take turns. Draw on distinct GPUs instead.")

@@ -147,8 +147,7 @@ class GradientSum:
                 sources.append(piece.of(gradient))
         copy_each(targets, sources)
 
-        flags = peers.exchange("gradients", bytes([gradient is not None for gradient in gradients]))
-        has = [flags[other * len(gradients) : (other + 1) * len(gradients)] for other in range(size)]
+        has = peers.exchange("gradients", bytes([gradient is not None for gradient in gradients]))
 
         targets, sources = [], []
         for number, piece in enumerate(self._pieces):

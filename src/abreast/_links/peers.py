@@ -7,5 +7,14 @@ class Peers(Protocol):
     rank: int
     size: int
 
-    def exchange(self, tag: str, payload: bytes) -> bytes:
-        """Every replica's payload, joined in order of rank. The step fails unless their tags and lengths agree."""
+    def exchange(self, tag: str, payload: bytes) -> list[bytes]:
+        """Return every replica's payload in order of rank. The step fails unless their tags agree."""
+
+
+class Alone:
+    """The peers of a replica that has none."""
+
+    rank, size = 0, 1
+
+    def exchange(self, tag: str, payload: bytes) -> list[bytes]:
+        return [payload]

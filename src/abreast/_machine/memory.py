@@ -1,7 +1,6 @@
 """Refusing work that there is no memory for. The kernel would agree to it, and then kill a process."""
 
 import psutil
-import torch
 
 from .cgroups import memory_headrooms
 
@@ -9,11 +8,6 @@ from .cgroups import memory_headrooms
 def available_memory() -> int:
     """In bytes, on the machine and within its container's limit."""
     return min([psutil.virtual_memory().available, *memory_headrooms()])
-
-
-def available_on_gpu(device: torch.device) -> int:
-    """With what torch's allocator holds unused."""
-    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
 
 def require_memory(needed: int, purpose: str, way_out: str) -> None:

@@ -1,7 +1,7 @@
 """The attributes that a class leaves out of its pickles or resets on loading, though `forward` may read them.
 
-A plain copy would compute with a default instead, as a `LightningModule` without its trainer does with epoch 0. No
-rehearsal would show it, since that compares copies with each other.
+A plain copy would compute with a default instead, as a `LightningModule` without its trainer does with epoch 0. Every
+replica would do the same, so no comparison between them would show it.
 """
 
 from typing import Any, NoReturn

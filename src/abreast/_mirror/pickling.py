@@ -6,6 +6,7 @@ import io
 import marshal
 import pickle
 import sys
+import warnings
 import weakref
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
+import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
@@ -34,7 +36,14 @@ class ByValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is CodeType:  # cloudpickle would drop its file's name, and so a traceback's lines.
             return marshal.loads, (marshal.dumps(obj),)
+        if isinstance(obj, torch.jit.ScriptFunction):
+            return _load_script, (obj.save_to_buffer({}),)
         return super().reducer_override(obj)
+
+
+def _load_script(saved: bytes) -> Any:
+    with warnings.catch_warnings(action="ignore"):  # The user has been told that TorchScript is deprecated.
+        return torch.jit.load(io.BytesIO(saved))
 
 
 class _ModelPickler(ByValuePickler):
@@ -154,7 +163,7 @@ def _is_identity(obj: object) -> bool:
     """Whether a copy of `obj` would be no use, or not the same thing. A bare `object()` is a sentinel."""
     if isinstance(obj, FunctionType):
         return is_atom(obj) or not (obj.__closure__ or obj.__defaults__ or obj.__kwdefaults__)
-    return isinstance(obj, type | ModuleType | Tensor | _Original) or type(obj) is object
+    return isinstance(obj, type | ModuleType | Tensor | torch.jit.ScriptFunction | _Original) or type(obj) is object
 
 
 def is_set(cell: CellType) -> bool:

@@ -2,7 +2,7 @@
 
 import dis
 import sys
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterable, Iterator, MutableMapping
 from functools import lru_cache
 from types import CodeType, FunctionType
 from typing import Any
@@ -84,14 +84,30 @@ def is_importable(definition: type | FunctionType) -> bool:
     return definition.__module__ != "__main__" and is_found_by_name(definition)
 
 
-def imported_scopes(objects: list[Any]) -> list[Any]:
-    """The attributes of the user's own imported classes among `objects`, and the globals that their methods name.
+def imported_names(objects: list[Any]) -> list[tuple[str, str]]:
+    """Return the attributes of the user's imported classes among `objects`, and the globals that their methods name.
 
-    A worker imports these afresh, so it never sees a change to them.
+    Each is a module and a dotted path in it. A worker imports these afresh, so it never sees a change to them.
     """
     classes = {base for obj in objects if isinstance(obj, type) for base in obj.__mro__ if _is_users_import(base)}
-    methods = [member for cls in classes for member in vars(cls).values() if isinstance(member, FunctionType)]
-    return [*map(vars, classes), *scopes_of(methods)]
+    names = {
+        (cls.__module__, f"{cls.__qualname__}.{name}") for cls in classes for name in vars(cls) if name[:2] != "__"
+    }
+    for method in (member for cls in classes for member in vars(cls).values() if isinstance(member, FunctionType)):
+        names |= {(method.__globals__["__name__"], name) for name in _global_names(method.__code__)}
+    return sorted(names)
+
+
+def plain_values(names: Iterable[tuple[str, str]]) -> dict[tuple[str, str], str]:
+    """Return, as text, what this process has under those of `names` that hold a number, a string or `None`."""
+    found = {}
+    for module, path in names:
+        value: Any = sys.modules.get(module)
+        for name in path.split("."):
+            value = getattr(value, name, _UNSET)
+        if value is None or isinstance(value, int | float | str):
+            found[module, path] = repr(value)
+    return found
 
 
 def is_installed(module: str) -> bool:

@@ -75,8 +75,9 @@ class Snapshot:
         cloner.stop_copying()
         cloner.dump(objects)
         self.for_this_process = Recipe(cloner.file.getvalue(), cloner.kept)
-        # A weight that is reached only through a global is not the model's: replica 0 would use the original.
-        self.weights = [index for index in sorted(cloner.tensors_met) if is_weight(self.tensors[index])]
+        # A tensor that is reached only through a global is not the model's: replica 0 would use the original.
+        self.own_tensors = sorted(cloner.tensors_met)
+        self.weights = [index for index in self.own_tensors if is_weight(self.tensors[index])]
 
     def _unusual_tensor(self) -> CannotSplit | None:
         for tensor in self.tensors:
@@ -84,11 +85,9 @@ class Snapshot:
                 continue
             name = self.names.of(tensor, "a tensor of the model")
             if nn.parameter.is_lazy(tensor):
-                return CannotSplit(
-                    f"{name} is lazy and has no shape yet", "Call the module that owns it once.", passing=True
-                )
+                return CannotSplit(f"{name} is lazy and has no shape yet", "Call the module that owns it once.")
             kind = "a lazily conjugated view" if is_ordinary(tensor) else describe(tensor)
-            return CannotSplit(f"{name} is {kind}", "Workers can take only plain, dense tensors.", passing=True)
+            return CannotSplit(f"{name} is {kind}", "Workers can take only plain, dense tensors.")
         return None
 
     @cached_property

@@ -5,7 +5,6 @@ The caller watches the model, to keep the replicas up to date. Each replica watc
 """
 
 import pickle
-import random
 from array import array
 from collections import OrderedDict, deque
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -17,10 +16,10 @@ from types import FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from .._batch.leaves import Mark, is_atom, is_ordinary
+from .._streams import is_generator, set_state_of, state_of
 from .contents import saved_contents
 from .scopes import Closure, Variables, is_importable, scopes_of
 from .tensors import first_users, is_weight
@@ -29,8 +28,7 @@ _MISSING = Mark.ABSENT
 _PYTHONS_OWN = ("__slotnames__", "__annotations__", "__warningregistry__")
 """Python adds these to classes and globals by itself."""
 _NO_STATE_IN_ATTRIBUTES = (ModuleType, FunctionType, MethodType, OrderedDict, Variables, Closure)
-_GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.BitGenerator)
-_OPAQUE = (np.ndarray, bytearray, array, Iterator, *_GENERATORS)
+_OPAQUE = (np.ndarray, bytearray, array, Iterator)
 
 
 @dataclass
@@ -41,10 +39,13 @@ class Edits:
     """New flags, numbers and strings, by the index of their object and their name."""
     contents: dict[int, bytes] = field(default_factory=dict)
     """The new bytes of buffers, by the index of the first tensor on their storage."""
+    generators: dict[int, bytes] = field(default_factory=dict)
+    """The new states of the model's own random generators, by the index of their object."""
 
     def update(self, later: "Edits") -> None:
         self.attributes.update(later.attributes)
         self.contents.update(later.contents)
+        self.generators.update(later.generators)
 
 
 class Change(NamedTuple):
@@ -64,6 +65,7 @@ class Changes:
     """The attributes in `edits`, with their earlier values."""
     others: list[Change] = field(default_factory=list)
     """What `edits` cannot express."""
+    can_be_undone: bool = True
 
 
 class _Place(NamedTuple):
@@ -82,6 +84,7 @@ class Watch:
         self._objects = objects
         places = {id(place.entries): place for place in reversed(list(_places(objects)))}
         self._places = list(places.values())
+        self._generators = {index: obj for index, obj in enumerate(objects) if is_generator(obj)}
         self._opaque = [obj for obj in objects if _has_hidden_state(obj)]
         self._tensors = [tensor for tensor in tensors if is_ordinary(tensor)]
         self._constants = [tensor for tensor in self._tensors if not is_weight(tensor)]
@@ -94,6 +97,7 @@ class Watch:
         """Take the model as it is now for the state to compare with."""
         self._accept_references()
         self._states = list(map(_hidden_state, self._opaque))
+        self._generator_states = {index: state_of(generator) for index, generator in self._generators.items()}
         self._geometry = self._read_geometry()
         self._contents = saved_contents(self._storages)
 
@@ -120,7 +124,12 @@ class Watch:
         for obj, state in zip(self._opaque, self._states, strict=True):
             if _hidden_state(obj) != state:
                 changes.others.append(Change(obj))
+                changes.can_be_undone = False
+        for index, generator in self._generators.items():
+            if (state := state_of(generator)) != self._generator_states[index]:
+                changes.edits.generators[index] = state
         if (geometry := self._read_geometry()) != self._geometry:
+            changes.can_be_undone = False
             for tensors, now, before in zip((self._tensors, self._constants), geometry, self._geometry, strict=True):
                 changes.others += [Change(tensor) for tensor, a, b in zip(tensors, now, before, strict=True) if a != b]
         else:  # Otherwise the memory may be gone.
@@ -175,6 +184,9 @@ class Watch:
                     vars(self._objects[instance])[name] = value
         for saved in self._contents if edits.contents else ():
             saved.write(edits.contents)
+        for index, state in edits.generators.items():
+            set_state_of(self._generators[index], state)
+            self._generator_states[index] = state_of(self._generators[index])
 
     def undo(self, changes: Changes) -> None:
         """Put back the references and contents that have changed."""
@@ -182,6 +194,8 @@ class Watch:
             vars(change.holder)[change.key] = change.before
         for saved in self._contents if changes.edits.contents else ():
             saved.restore(changes.edits.contents.keys())
+        for index in changes.edits.generators:
+            set_state_of(self._generators[index], self._generator_states[index])
         if changes.others:
             for place in self._places:
                 _put_back(place, self._saved.get(id(place.entries), {}))
@@ -196,7 +210,11 @@ def _places(objects: Sequence[Any]) -> Iterator[_Place]:
                 yield _Place(vars(obj), obj)
         elif isinstance(obj, MappingProxyType):
             yield _Place(obj, obj)
-        elif type(obj) not in _NO_STATE_IN_ATTRIBUTES and isinstance(getattr(obj, "__dict__", None), dict):
+        elif (
+            not is_generator(obj)
+            and type(obj) not in _NO_STATE_IN_ATTRIBUTES
+            and isinstance(getattr(obj, "__dict__", None), dict)
+        ):
             yield _Place(vars(obj), obj, index)
     functions = [obj for obj in objects if isinstance(obj, FunctionType) and not is_importable(obj)]
     for scope in scopes_of(functions):
@@ -228,12 +246,10 @@ def _put_back(place: _Place, before: Any) -> None:
 def _has_hidden_state(obj: object) -> bool:
     if isinstance(obj, _OPAQUE):
         return True
-    return not isinstance(obj, type | tuple) and bool(getattr(type(obj), "__slots__", None))
+    return not (isinstance(obj, type | tuple) or is_generator(obj)) and bool(getattr(type(obj), "__slots__", None))
 
 
 def _hidden_state(obj: Any) -> object:
-    if isinstance(obj, torch.Generator):
-        return obj.get_state().numpy().tobytes()
     if isinstance(obj, np.ndarray):
         return obj.shape, obj.tobytes()
     if isinstance(obj, _OPAQUE):

@@ -1,6 +1,6 @@
 """A replica's own copy of its share, and what `forward` does to it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from operator import is_
 from typing import Any
 
@@ -12,15 +12,20 @@ from .._batch.arguments import Share
 from .._batch.leaves import Mark
 from .._batch.tree import flatten, unflatten
 from .._private_torch import versions
-from .stage import edits_argument
+from .._sharding.provenance import edits_argument
+from .._sharding.tensor import Sharded, local_of
 
 
 class OwnShare:
+    """The arguments that a replica passes to `forward`, with records from which their edits can be told."""
+
     def __init__(self, share: Share) -> None:
         self._share = share
         self._leaves, self.inputs = own_copies(share.leaves, share.inputs)
         for index in share.on_host:
             self._leaves[index] = self._leaves[index].cpu()
+        for index, seam in share.sharded:
+            self._leaves[index] = Sharded.around(self._leaves[index], seam.shape, seam.placement, seam.strides)
         met: list[Any] = []
         self._value = unflatten(self._leaves, share.structure, met)
         self.args, self.kwargs, self.state = self._value
@@ -29,11 +34,21 @@ class OwnShare:
         self._editable = {name: value for name, value in self.state.items() if isinstance(value, Tensor)}
         self.fixed = [x for x in self.tensors if all(x is not value for value in self._editable.values())]
         """The tensors that `forward` must not edit in place: all but those that are a slot's value."""
-        self._versions = versions(self.fixed), versions([*self._editable.values()])
+        self._versions = _versions(self.fixed), _versions(self._editable.values())
         self._entries = {number: dict(it) for number, it in enumerate(self.containers) if isinstance(it, dict)}
 
+    def returned(self, results: Sequence[Any]) -> dict[int, int]:
+        """Return the results that are arguments as they were given, each with its index among the share's leaves."""
+        fixed, inputs = set(map(id, self.fixed)), set(self._share.inputs)
+        given = {
+            id(it): at
+            for at, it in enumerate(self._leaves)
+            if id(it) in fixed and local_of(it).requires_grad == (at in inputs)
+        }
+        return {index: given[id(result)] for index, result in enumerate(results) if id(result) in given}
+
     def edited_state(self) -> set[str]:
-        now = versions([*self._editable.values()])
+        now = _versions(self._editable.values())
         return {name for name, a, b in zip(self._editable, now, self._versions[1], strict=True) if a != b}
 
     def take_edits(self) -> dict[int, dict[Any, Any]]:
@@ -52,11 +67,15 @@ class OwnShare:
         if (
             structure != self._share.structure
             or not all(map(is_, leaves, self._leaves))
-            or versions(self.fixed) != self._versions[0]
+            or _versions(self.fixed) != self._versions[0]
             or any(ours.tobytes() != given.tobytes() for ours, given in arrays)
         ):
             raise edits_argument()
         return edits
+
+
+def _versions(tensors: Iterable[Tensor]) -> list[int]:
+    return versions(list(map(local_of, tensors)))
 
 
 def own_copies(values: Sequence[Any], differentiable: Sequence[int | None]) -> tuple[list[Any], list[Tensor]]:

@@ -2,10 +2,10 @@
 
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from .._batch.arguments import Share
+from .._batch.seams import Sharding
 from .._batch.tree import Branch, Structure, leaf_paths
 from .._links.arenas import Lodging
 from .._links.parameters import Home
@@ -13,9 +13,9 @@ from .._links.sums import Contribution, SumRecipe
 from .._mirror.snapshot import Recipe
 from .._mirror.tensors import TensorSpec
 from .._mirror.watch import Edits
-from .._streams import Seeds
+from .._sharding.work import Report
+from .._streams import Seeds, States
 from .slots import Slot, Withheld
-from .stage import Notes
 
 
 class Copied(NamedTuple):
@@ -32,10 +32,10 @@ class Load(NamedTuple):
     recipe: Recipe
     specs: list[TensorSpec]
     storages: dict[int, Home | Lodging | Copied]
+    own_tensors: list[int]
+    """The tensors that the model holds, and that are not reached only through a global."""
     weights: list[int]
     summing: SumRecipe
-    rehearsal: torch.dtype | None
-    """For a throwaway replica, the least precision at which it computes."""
 
 
 class Update(NamedTuple):
@@ -43,6 +43,17 @@ class Update(NamedTuple):
 
     edits: Edits
     edited_tensors: set[int]
+
+
+class Tracking(NamedTuple):
+    """How a forward pass is tracked."""
+
+    rows: tuple[int, ...]
+    """How many each replica has."""
+    other_batch_sizes: tuple[int, ...]
+    own_dropout: bool
+    imported: dict[tuple[str, str], str] | None
+    """On a cluster: what the caller has in the globals and class attributes that the replicas import for themselves."""
 
 
 class Forward(NamedTuple):
@@ -55,10 +66,9 @@ class Forward(NamedTuple):
     withheld: dict[str, Withheld]
     """The values of those slots that the share has none for."""
     traces_inputs: bool
-    exempt: frozenset[str] | None
-    """Unless it is `None`, BatchNorm, losses and padding are pooled, but for the calls on these lines."""
-    random_seeds: Seeds | None
-    """Unless it is `None`, restarts the replica's random streams."""
+    tracking: Tracking | None
+    random: States | Seeds | None
+    """What the replica's random generators start from, unless they are the caller's own."""
 
 
 class Forwarded(NamedTuple):
@@ -66,15 +76,29 @@ class Forwarded(NamedTuple):
     """Of the result: the output, what the slots hold now, and what was set in each mapping among the arguments.
     It refers to the share's containers as met already."""
     leaves: list[Any]
+    """Those of the result, and then the survivors: the tensors that `forward` has left outside the model."""
     differentiable: list[bool]
-    contents: dict[int, bytes]
-    """The buffers that `forward` edited. The replica has undone that, and gets it back in an `Update` if it counts."""
-    drew: tuple[bool, ...]
-    """Which random streams were used, if they were seeded."""
+    edits: Edits
+    """Of buffers and generators. The replica has undone them, and gets them back in an `Update` if they count."""
     reached: list[bool]
     """With `traces_inputs`: which inputs the graph leads to."""
-    notes: Notes | None
-    """In a rehearsal."""
+    returned: dict[int, int]
+    """In a tracked pass: the leaves that are arguments, each with its index among the arguments' leaves."""
+    drew: tuple[bool, ...] = ()
+    """Which random generators were used, if they were given seeds."""
+    random: States | None = None
+    """From replica 0: where its random generators have got to, if they were given states."""
+    tracked: "Tracked | None" = None
+
+
+class Tracked(NamedTuple):
+    """What only replica 0 reports of a tracked pass, since it is the same in all."""
+
+    shardings: dict[int, Sharding]
+    """For the leaves that are sharded."""
+    survivors: int
+    report: Report
+    has_backward_code: bool
 
 
 def result_names(structure: Structure) -> list[str]:
@@ -100,6 +124,8 @@ class Backward(NamedTuple):
     """With `create_graph`: the seeds that require grad, with `None` for those that this replica has no part in."""
     slot: int
     """Where the weights' gradients are summed."""
+    random: States | None
+    """For a pass that runs code of the user's, which may draw."""
 
 
 class Backwarded(NamedTuple):
@@ -108,3 +134,6 @@ class Backwarded(NamedTuple):
     differentiable: list[bool]
     """With `create_graph`: whether each weight's gradient, then each input's, requires grad."""
     writes: Edits
+    stored: list[tuple[Slot, Any]]
+    """From replica 0: what hooks and custom functions have stored. For a list, the items that they have added."""
+    random: States | None

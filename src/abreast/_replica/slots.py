@@ -49,13 +49,23 @@ class SlotIsRead(Restart):
     name: str
 
 
-def new_slots(changes: Sequence[Change], objects: Sequence[Any], name: str) -> CannotSplit:
-    """The error for writes outside the known slots. `name` is that of the most troublesome one."""
+def new_slots(changes: Sequence[Change], objects: Sequence[Any], name: str, culprit: Change) -> CannotSplit:
+    """Return the error for writes outside the known slots. `name` is that of the most troublesome one, `culprit`."""
     indices = {id(obj): index for index, obj in enumerate(objects)}
     error = NewSlots(f"forward() writes to {name}", USE_A_SUBMODULE)
+    if isinstance(culprit.holder, Tensor):
+        error = NewSlots(
+            f"forward() changes the shape, the memory or the requires_grad of {name}",
+            "If only its first call does so, as a quantisation observer's does, call the model once before "
+            "parallelize(). Otherwise assign a new tensor to that attribute.",
+        )
     error.is_portable = all(map(fits_a_slot, changes))
     error.slots = [Slot(indices[id(c.holder)], not c.is_attribute, c.key) for c in changes if id(c.holder) in indices]
     return error
+
+
+def slot_of(change: Change, objects: Sequence[Any]) -> Slot:
+    return Slot(next(at for at, obj in enumerate(objects) if obj is change.holder), not change.is_attribute, change.key)
 
 
 def fits_a_slot(change: Change) -> bool:
@@ -74,6 +84,7 @@ class Slots:
     """A call's slots in one replica."""
 
     def __init__(self, objects: Sequence[Any], slots: Mapping[str, Slot]) -> None:
+        self._slots = slots
         self._places = {name: (slot.entries(objects), slot.key) for name, slot in slots.items()}
         self._read: list[str] = []
         self.after: dict[str, Any] = {}
@@ -112,6 +123,18 @@ class Slots:
                 is_unchanged = value is given[name] and name not in edited and not is_atom(value)
                 written[name] = Mark.UNCHANGED if is_unchanged else value
         return written
+
+    def rewritten(self, before: Mapping[str, tuple[list[Any], Structure]]) -> list[tuple[Slot, Any]]:
+        """Return the slots whose values no longer have the leaves and structure of `before`, each with what is new."""
+        rewritten = []
+        for name, (old_leaves, old_structure) in before.items():
+            (entries, key), value = self._places[name], self.after[name]
+            leaves, structure = flatten(value)
+            if key is None and len(value) > len(entries):
+                rewritten.append((self._slots[name], value[len(entries) :]))
+            elif key is not None and (structure != old_structure or not all(map(is_, leaves, old_leaves))):
+                rewritten.append((self._slots[name], value))
+        return rewritten
 
 
 def refuse_unreadable(leaves: Collection[Any]) -> None:

@@ -1,45 +1,43 @@
-"""`check`: the rehearsal's findings as a report."""
+"""`check`: one split call beside the plain model's, as a report."""
 
+import warnings
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from .._batch.arguments import ITEMS, Axis, Batch
-from .._batch.joins import Join
-from .._batch.leaves import Mark
+from .._batch.arguments import ITEMS, Axis
+from .._batch.tree import flatten, leaf_paths, map_tensors
 from .._caller.api import home_of
-from .._caller.engine import Engine
-from .._caller.plan import Plan
-from .._caller.planner import Decision, Options
-from .._errors import CannotSplit, OneRow
+from .._caller.engine import Engine, Options
+from .._errors import CannotSplit, NotSplitWarning, OneRow
 from .._mirror.copying import private_copy
-from .._mirror.overrides import Overrides
-from .._replica.messages import result_names
+from .._sharding.work import Report as WorkReport
 from .._streams import preserved
 from .._workers.sites import LocalSite
+from .comparing import is_rounding, relative_errors
 from .tables import Report
 
 _LARGEST_GRADIENTS = 3
-_JOINS = {
-    "concatenate": "concatenated on axis {}",
-    "interleave": "interleaved on axis {}",
-    "items": "one list of all rows' items",
-    "packed": "packed together",
-    "same": "the same in every replica",
-    "mean": "mean, weighted by rows",
-    "sum": "sum",
-    "increment": "each replica's increment added",
-}
+_MOST_LINES = 8
 
 
 class Finding(NamedTuple):
     name: str
     how: str
-    """How an argument is split, or a result joined."""
+    """How an argument is split, or what kind of value a result is."""
     error: float | None = None
     """How far the split was from the whole, relative to the value's size."""
+
+
+class Line(NamedTuple):
+    """A line of the model's code, and what one torch function has cost there."""
+
+    place: str
+    function: str
+    amount: int
 
 
 @dataclass(frozen=True, repr=False)
@@ -48,16 +46,21 @@ class Check(Report):
 
     model: str
     reason: str | None
-    """Why such a call would run whole and the way out, or `None` if it would be split."""
+    """Why such a call runs whole or differs from the plain model, and the way out. `None` if all is well."""
     arguments: tuple[Finding, ...] = ()
     results: tuple[Finding, ...] = ()
-    """The outputs, and what `forward` writes."""
+    """The outputs, and the buffers that `forward` writes."""
     gradients: tuple[Finding, ...] = ()
     """The largest errors first."""
+    split_fraction: float = 0.0
+    exchanges: tuple[Line, ...] = ()
+    """Where rows meet in the forward pass, with the bytes that the replicas exchange, the most first."""
+    repeated: tuple[Line, ...] = ()
+    """Where every replica does the same work, with its operations, the most first."""
 
     @property
     def ok(self) -> bool:
-        """Whether such a call would be split."""
+        """Whether the call was split, and gave the plain model's results."""
         return self.reason is None
 
     def __bool__(self) -> bool:
@@ -65,71 +68,107 @@ class Check(Report):
 
     def _headline(self) -> str:
         if self.ok:
-            return f"{self.model} can be split: in a rehearsal, the shares gave what the whole did."
-        return f"{self.model} would run whole: {self.reason}"
+            divided = f"{self.split_fraction:.0%} of its work divided"
+            return f"{self.model} can be split: it gave the plain results, with {divided}."
+        return f"{self.model} {'is split wrongly' if self.results else 'would run whole'}: {self.reason}"
 
     def _table(self) -> list[tuple[str, str, str]]:
         findings = [*self.arguments, *self.results, *self.gradients[:_LARGEST_GRADIENTS]]
         rows = [(name, how, "" if error is None else f"{error:.0e}" if error else "0") for name, how, error in findings]
-        return [("what", "split or joined", "relative error"), *rows] if rows else []
-
-
-class _Found(BaseException):
-    """Ends the call, through whatever hooks and wrappers it has come."""
+        rows += [(it.place, f"{it.function} exchanges {it.amount:,} bytes", "") for it in self.exchanges[:_MOST_LINES]]
+        rows += [
+            (it.place, f"{it.function} repeats {it.amount:,} operations", "") for it in self.repeated[:_MOST_LINES]
+        ]
+        return [("what", "how", "relative error"), *rows] if rows else []
 
 
 def check(model: nn.Module, /, *args: Any, **kwargs: Any) -> Check:
-    """Rehearse `model(*args, **kwargs)` as `parallelize` would, and report whether and how it would be split.
+    """Run `model(*args, **kwargs)` whole and split, compare outputs and gradients, and report where rows meet.
 
-    It works on a copy, with a worker of its own, and leaves the model and the random generators as they are. For a
-    parallelized model, it uses its `in_dims` and `out_dims`.
+    It works on copies, with a worker of its own, and leaves the model, the arguments and the random generators as they
+    are. For a parallelized model, it uses its `in_dims` and `out_dims`, and always tracks the call. If the plain model
+    raises, so does this.
     """
     home = home_of(model, "check")
     name, parallelized = type(model).__name__, Engine.of(model)
     options = parallelized.options._replace(verify=True) if parallelized else Options()
+    received: list[Any] = []
     try:
-        with preserved(home):
-            decision = _rehearse(private_copy(model), home, options, args, kwargs)
-    except OneRow:
-        return Check(name, "the batch has only one row. Pass two or more.")
+        plain, split = private_copy(model), private_copy(model)
+        plain.register_forward_pre_hook(lambda _, *given: received.append(given), with_kwargs=True)
+        expected = _step(plain, args, kwargs, home)
     except CannotSplit as obstacle:
         return Check(name, str(obstacle))
-    arguments, plan = _arguments(decision.batch), decision.verdict.plan
-    if plan is None:
-        return Check(name, str(decision.verdict.obstacle), arguments)
-    prefix = "the gradient of "
-    gradients = [Finding(key, "sum", error) for key, error in plan.errors.items() if key.startswith(prefix)]
-    return Check(name, None, arguments, _results(plan), tuple(sorted(gradients, key=lambda it: -(it.error or 0))))
+
+    with Engine(split, LocalSite.of([home, home]), options) as engine, warnings.catch_warnings():
+        warnings.simplefilter("ignore", NotSplitWarning)
+        engine.own_dropout = False  # With the plain model's masks, the results can be compared.
+        found = _step(split, args, kwargs, home)
+        if (reason := engine.status().last_reason) is not None:
+            is_one_row = reason == str(OneRow()).strip()
+            return Check(name, "the batch has only one row. Pass two or more." if is_one_row else reason)
+        engine.own_dropout = True
+        _step(split, args, kwargs, home)
+    # The model's own hooks may have changed the arguments, so those are named as `forward` got them.
+    batch = engine.batch_of(*received[0])
+    arguments = tuple(Finding(path, _split(axis)) for path, axis in zip(batch.names(), batch.axes, strict=True))
+    return _compared(name, arguments, found, expected, engine.last_report)
 
 
-def _rehearse(
-    model: nn.Module, home: torch.device, options: Options, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Decision:
-    def stop_at_forward(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        raise _Found(args, kwargs)
+class _Step(NamedTuple):
+    """What a forward and a backward pass have given, by name."""
 
-    with Engine(model, LocalSite.of([home, home]), options) as engine:
-        overrides = Overrides.of(model)
-        assert overrides is not None
-        overrides.handler = stop_at_forward
-        try:
-            model(*args, **kwargs)  # For the model's own hooks, which may change the arguments.
-        except _Found as found:
-            args, kwargs = found.args
-        overrides.handler = engine
-        decision: Decision = engine.with_state(engine.rehearsed, args, kwargs)
-        return decision
+    results: dict[str, Any]
+    gradients: dict[str, Tensor | None]
 
 
-def _arguments(batch: Batch) -> tuple[Finding, ...]:
-    named = zip(batch.names(), batch.leaves, batch.axes, strict=True)
-    return tuple(Finding(name, _split(axis)) for name, leaf, axis in named if leaf is not Mark.ABSENT)
+def _step(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], home: torch.device) -> _Step:
+    leaves = map_tensors(lambda x: x.detach().requires_grad_(x.requires_grad), (args, kwargs))
+    own_args, own_kwargs = map_tensors(Tensor.clone, leaves)
+    before = {path: buffer.clone() for path, buffer in model.named_buffers() if not nn.parameter.is_lazy(buffer)}
+    with preserved(home):
+        outputs, structure = flatten(model(*own_args, **own_kwargs))
+        roots = [leaf for leaf in outputs if isinstance(leaf, Tensor) and leaf.requires_grad]
+        generator = torch.Generator().manual_seed(0)
+        torch.autograd.backward(roots, [torch.randn(it.shape, generator=generator).to(it) for it in roots])
+
+    results = dict(zip(leaf_paths(structure, "output"), outputs, strict=True))
+    results |= {
+        f"self.{path}": it for path, it in model.named_buffers() if path not in before or not it.equal(before[path])
+    }
+    inputs, structure = flatten(leaves)
+    named = [*zip(leaf_paths(structure, "arguments"), inputs, strict=True)]
+    named += [(f"self.{path}", parameter) for path, parameter in model.named_parameters()]
+    gradients = {
+        f"the gradient of {path}": it.grad for path, it in named if isinstance(it, Tensor) and it.grad is not None
+    }
+    return _Step(*map_tensors(lambda tensor: tensor.detach().clone(), (results, gradients)))
+
+
+def _compared(
+    name: str, arguments: tuple[Finding, ...], found: _Step, expected: _Step, work: WorkReport | None
+) -> Check:
+    errors = relative_errors(found.results, expected.results), relative_errors(found.gradients, expected.gradients)
+    results = tuple(Finding(key, _kind(found.results.get(key)), error) for key, error in errors[0].items())
+    gradients = sorted(
+        (Finding(key, "sum", error) for key, error in errors[1].items()), key=lambda it: -(it.error or 0)
+    )
+    values = [*expected.results.values(), *expected.gradients.values()]
+    wrong = next((it.name for it in (*results, *gradients) if not is_rounding(it.error or 0, values)), None)
+    reason = wrong and (
+        f"{wrong} differs from the plain model's by more than rounding. If the model uses abreast.rowwise, make sure "
+        "that the function treats each row by itself, and draws no random numbers."
+    )
+    assert work is not None
+    lines = [
+        tuple(Line(*key, amount) for key, amount in Counter(it).most_common()) for it in (work.exchanged, work.repeated)
+    ]
+    return Check(name, reason, arguments, results, tuple(gradients), work.split_fraction, *lines)
+
+
+def _kind(value: Any) -> str:
+    return f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
 
 
 def _split(axis: Axis | None) -> str:
     return "whole to every replica" if axis is None else "split by item" if axis == ITEMS else f"split on axis {axis}"
-
-
-def _results(plan: Plan) -> tuple[Finding, ...]:
-    named: list[tuple[str, Join]] = [*zip(result_names(plan.structure), plan.joins, strict=True), *plan.buffers.items()]
-    return tuple(Finding(name, _JOINS[join.kind].format(join.axis), plan.errors.get(name)) for name, join in named)

@@ -15,8 +15,7 @@ from tqdm import tqdm
 
 from .._batch.tree import flatten, map_tensors
 from .._caller.api import home_of
-from .._caller.engine import Engine
-from .._caller.planner import Options
+from .._caller.engine import Engine, Options
 from .._devices import resolve
 from .._errors import CannotSplit, NotSplitWarning
 from .._machine.allocator import keep_freed_memory

@@ -4,19 +4,15 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from .._errors import CannotSplit, MissingImport, Unsuitable
+from .._errors import Disagreement, MissingImport
 from .._links.peers import Peers
 from .._phases import phase
 from . import failures
-from .protocol import ANSWER, FAILED, OFFER, Halted, offer_header
+from .protocol import FAILED, OFFER, Halted, answer_with, offer_header
 from .roster import Roster, Worker, name_of
 from .wire import Classes
 
 _FITS_IN_SOCKET = 1 << 15
-
-
-class DifferentPaths(Unsuitable):
-    pass
 
 
 class Hub:
@@ -42,7 +38,7 @@ class Hub:
                 return result
             header = offers[0][: offers[0].index(b"\0") + 1]
             if is_replica or len(offers) < len(workers) or not all(offer.startswith(header) for offer in offers):
-                raise _different_paths()
+                raise Disagreement
             self._answer([offer[len(header) :] for offer in offers])
 
     def take_replies(self) -> dict[Worker, bytes]:
@@ -56,24 +52,24 @@ class Hub:
                 if not (frame := self._roster.receive(worker := self._roster.busy[0])).startswith(OFFER):
                     self._replies[worker] = frame
 
-    def exchange(self, tag: str, payload: bytes) -> bytes:
-        header, parts = offer_header(tag, payload), [payload]
+    def exchange(self, tag: str, payload: bytes) -> list[bytes]:
+        header, parts = offer_header(tag), [payload]
         # A lone worker needs nothing but our part, so if it arrives last it need not wait for us at all. The part
         # has to fit in the socket, or each of us could be stuck sending to the other.
         is_early = len(self._workers) == 1 and len(payload) <= _FITS_IN_SOCKET
         try:
             if is_early:
-                self._roster.send(self._workers[0], ANSWER + payload)
+                self._roster.send(self._workers[0], answer_with(parts))
             for worker in self._workers:
                 if (offer := self._next(worker)) is None or not offer.startswith(header):
-                    raise _different_paths()
+                    raise Disagreement
                 parts.append(offer[len(header) :])
             if not is_early:
                 self._answer(parts)
         except BaseException as error:
             self._failure[:] = [error]
             raise Halted from None
-        return b"".join(parts)
+        return parts
 
     def _run_here(self, here: Callable[[Peers], Any], is_replica: bool) -> Any:
         try:
@@ -109,12 +105,4 @@ class Hub:
 
     def _answer(self, parts: Sequence[bytes]) -> None:
         for worker in self._workers:
-            self._roster.send(worker, b"".join([ANSWER, *parts[: worker.rank], *parts[worker.rank + 1 :]]))
-
-
-def _different_paths() -> CannotSplit:
-    return DifferentPaths(
-        "the replicas did not reach the same BatchNorm layers, losses and pooled steps in the same order",
-        "Avoid calling those only for some rows or random draws.",
-        passing=True,
-    )
+            self._roster.send(worker, answer_with([*parts[: worker.rank], *parts[worker.rank + 1 :]]))

@@ -5,8 +5,10 @@ remarks, and of offers, its part of an exchange. The caller answers an offer wit
 `CANCEL` once the call cannot go on. Those three are bare bytes, since a step makes two exchanges for every BatchNorm.
 """
 
+import marshal
 import os
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -20,8 +22,17 @@ DONE, FAILED, OFFER, ANSWER, CANCEL, REMARK, ERRAND = b"D", b"F", b"O", b"A", b"
 _OWN_VARIABLES = {"CUDA_VISIBLE_DEVICES"}
 
 
-def offer_header(tag: str, payload: bytes) -> bytes:
-    return b"%b%b %d\0" % (OFFER, tag.encode(), len(payload))
+def offer_header(tag: str) -> bytes:
+    return b"%b%b\0" % (OFFER, tag.encode())
+
+
+def answer_with(parts: Sequence[bytes]) -> bytes:
+    return ANSWER + marshal.dumps(list(parts))
+
+
+def parts_of(answer: bytes) -> list[bytes]:
+    parts: list[bytes] = marshal.loads(memoryview(answer)[len(ANSWER) :])
+    return parts
 
 
 class Errand(NamedTuple):

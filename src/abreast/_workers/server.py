@@ -21,7 +21,7 @@ from .._settings import Settings
 from . import failures
 from .channel import Channel
 from .posts import Mailboxes, Transfers
-from .protocol import ANSWER, CANCEL, ERRAND, Errand, Halted, Job, is_setup, offer_header
+from .protocol import ANSWER, CANCEL, ERRAND, Errand, Halted, Job, is_setup, offer_header, parts_of
 from .remarks import GOING_ON, HELD_UP, Reporter, Timed
 from .wire import Classes, Letter, Wire
 
@@ -143,11 +143,12 @@ class _Server:
             self._tapes[job.product] = replica, tape
         return reply
 
-    def exchange(self, tag: str, payload: bytes) -> bytes:
-        self._wire.channel.send(offer_header(tag, payload) + payload)
+    def exchange(self, tag: str, payload: bytes) -> list[bytes]:
+        self._wire.channel.send(offer_header(tag) + payload)
         with phase("waiting"):
             answer = self._wire.channel.receive(spin=_SPIN_SECONDS)
-        if answer == CANCEL or len(answer) != len(ANSWER) + (self.size - 1) * len(payload):
+        if answer == CANCEL:
             raise Halted
-        place = len(ANSWER) + self.rank * len(payload)
-        return answer[len(ANSWER) : place] + payload + answer[place:]
+        parts = parts_of(answer)
+        parts.insert(self.rank, payload)
+        return parts

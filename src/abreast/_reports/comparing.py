@@ -1,23 +1,36 @@
 """Telling a real difference between two results from rounding."""
 
 import math
-from itertools import starmap, zip_longest
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._batch.tree import Branch, occurrences
+_SMALL = 1e-2
+"""A value that is smaller than this part of its neighbours' size, such as a gradient that cancels, is all rounding."""
 
-TOLERANCE = {torch.float32: 2e-5, torch.float64: 1e-9}
-"""How far results may differ, relative to their size, when computed at each precision."""
+
+def relative_errors(found: Mapping[str, Any], expected: Mapping[str, Any]) -> dict[str, float]:
+    """Return how far each value is off, relative to its size. A value that only one side has is infinitely far."""
+    floor = _SMALL * max(map(size, expected.values()), default=0.0)
+    errors = {}
+    for name in {**expected, **found}:
+        error = distance(found[name], expected[name]) if name in found and name in expected else math.inf
+        errors[name] = error and error / (max(size(expected.get(name)), floor) or 1.0)
+    return errors
+
+
+def is_rounding(error: float, values: Iterable[Any]) -> bool:
+    """Tell whether a relative error is within what the least precise dtype of a computation can explain."""
+    dtypes = {value.dtype for value in values if isinstance(value, Tensor) and _is_inexact(value)}
+    dtypes |= {torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)}
+    return error <= math.sqrt(max(torch.finfo(dtype).eps for dtype in dtypes or [torch.float32]))
 
 
 def size(value: Any) -> float:
     """The Euclidean norm of the finite numbers in a value."""
-    if isinstance(value, list | tuple):
-        return math.hypot(*(size(leaf) for leaf in occurrences(value) if not isinstance(leaf, Branch)))
     value = _as_torch(value)
     if isinstance(value, float):
         return abs(value) if math.isfinite(value) else 0.0
@@ -30,8 +43,6 @@ def size(value: Any) -> float:
 
 def distance(first: Any, second: Any) -> float:
     """The size of the difference. Infinite if they differ in kind, or in anything that is not subject to rounding."""
-    if isinstance(first, list | tuple) and not isinstance(first, Branch):
-        return math.hypot(*starmap(distance, zip_longest(occurrences(first), occurrences(second), fillvalue=...)))
     if isinstance(first, np.ndarray) and isinstance(second, np.ndarray) and first.dtype.kind not in "biufc":
         return 0.0 if np.array_equal(first, second) else math.inf
     first, second = _as_torch(first), _as_torch(second)
@@ -48,13 +59,6 @@ def distance(first: Any, second: Any) -> float:
         return quick
     alike = (first == second) | (first.isnan() & second.isnan()) | (first.isfinite() & second.isfinite())
     return float(torch.dist(_finite_part(first), _finite_part(second))) if alike.all() else math.inf
-
-
-def has_nan(value: Any) -> bool:
-    value = _as_torch(value)
-    return (
-        bool(_dense(value).sum().isnan()) if isinstance(value, Tensor) else isinstance(value, float) and value != value
-    )
 
 
 def _as_torch(value: Any) -> Any:

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from .._errors import CannotSplit
 from .._private_torch import without_function_modes
-from .pool import Pool
+from .collectives import Communicator
 
 _BACKWARD_KERNEL = torch.ops.aten.native_batch_norm_backward.default
 _FULL_PRECISION = (torch.float32, torch.float64)
@@ -25,7 +26,7 @@ _MOST_CANCELLATION = 16
 class _Step(NamedTuple):
     """One run of a layer. The statistics are the whole batch's, in the dtype in which the kernels compute."""
 
-    pool: Pool
+    communicator: Communicator
     tag: str
     values: int
     mean: Tensor
@@ -34,7 +35,7 @@ class _Step(NamedTuple):
 
 
 def batch_norm(
-    pool: Pool,
+    communicator: Communicator,
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
@@ -44,55 +45,51 @@ def batch_norm(
     eps: float,
 ) -> Tensor:
     """What `F.batch_norm` in training would give for this share's rows of the whole batch."""
-    tag = pool.next_tag("BatchNorm", weight if running_mean is None else running_mean)
-    data = x.detach()
-    values, mean, variance = _quick_statistics(pool, tag, data) or _careful_statistics(pool, tag, data)
+    tag = communicator.next_tag("BatchNorm", weight if running_mean is None else running_mean)
+    values, mean, variance = _statistics(communicator, tag, x.detach())
     # Through `.data`, since torch's kernel bumps no version either, and an earlier graph may hold the estimates.
     if running_mean is not None:
         running_mean.data.mul_(1 - momentum).add_(mean, alpha=momentum)
     if running_var is not None:
         running_var.data.mul_(1 - momentum).add_(variance, alpha=momentum * values / (values - 1))
-    output: Tensor = _Normalize.apply(x, weight, bias, _Step(pool, tag, values, mean, variance, eps))  # type: ignore[no-untyped-call]
+    output: Tensor = _Normalize.apply(x, weight, bias, _Step(communicator, tag, values, mean, variance, eps))  # type: ignore[no-untyped-call]
     return output
 
 
-def _quick_statistics(pool: Pool, tag: str, x: Tensor) -> tuple[int, Tensor, Tensor] | None:
-    """From the sums of the values and of their squares, in one pass. Every replica gives up, or none."""
-    # Only with the channels first does the CPU's kernel add up in double precision, as the subtraction below needs.
-    if x.stride(1) == 1 or not (x.is_cpu and x.is_contiguous()):
-        return None
-    zeros, ones = _zeros_and_ones(x.shape[1], x.dtype, x.device)
-    squares, sums = _products_and_sums(x, x, zeros, ones)
-    totals = pool.add_up(tag, np.concatenate((sums.numpy(), squares.numpy(), [x.numel() // len(zeros)]), dtype=float))
-    values = int(totals[-1])
-    if values < 2:
-        return None
-    moments = totals[:-1].reshape(2, -1) / values
-    squared_mean = moments[0] * moments[0]
-    moments[1] -= squared_mean
-    if not (squared_mean <= _MOST_CANCELLATION * moments[1]).all():
-        return None
-    mean, variance = torch.from_numpy(moments).to(zeros.dtype).unbind()
-    return values, mean, variance
-
-
-def _careful_statistics(pool: Pool, tag: str, x: Tensor) -> tuple[int, Tensor, Tensor]:
-    """From each share's variance around its own mean. With the channels first, this kernel is six times as slow."""
+def _statistics(communicator: Communicator, tag: str, x: Tensor) -> tuple[int, Tensor, Tensor]:
+    """Return the whole batch's number of values, mean and variance for each channel, from those of the shares."""
     zeros, ones = _zeros_and_ones(x.shape[1], x.dtype, x.device)
     own = np.zeros((3, len(zeros)))
     if x.numel():
-        # It answers in the dtype of the running estimates, so half precision needs a pair to throw away.
-        moments = torch.stack(torch.batch_norm_update_stats(x, zeros.clone(), ones.clone(), 0.0))
-        own[0], own[1:] = x.numel() // len(zeros), moments.numpy(force=True)
-    counts, means, variances = pool.gather(f"{tag} carefully", own).swapaxes(0, 1)
+        own[0] = x.numel() // len(zeros)
+        if not _fill_quickly(own, x, zeros, ones):
+            # It answers in the dtype of the running estimates, so half precision needs a pair to throw away.
+            own[1:] = torch.stack(torch.batch_norm_update_stats(x, zeros.clone(), ones.clone(), 0.0)).numpy(force=True)
+    counts, means, variances = communicator.stack(tag, own).swapaxes(0, 1)
     values = int(counts[:, 0].sum())
     if values < 2:
-        raise CannotSplit("BatchNorm got fewer than two values for each channel", "Use a larger batch.", passing=True)
+        raise CannotSplit("BatchNorm got fewer than two values for each channel", "Use a larger batch.")
     fractions = counts[:, 0] / values
     mean = fractions @ means
     variance = fractions @ (variances + np.square(means - mean))
     both = torch.from_numpy(np.array((mean, variance))).to(x.device, zeros.dtype, non_blocking=True)
-    return values, both[0], both[1]
+    return values, *both.unbind()  # type: ignore[return-value]
+
+
+def _fill_quickly(own: NDArray[Any], x: Tensor, zeros: Tensor, ones: Tensor) -> bool:
+    """Fill in a share's mean and variance from its sums and sums of squares, and tell whether that was precise enough.
+
+    With the channels first, this is six times as fast as torch's kernel for the statistics.
+    """
+    # Only with the channels first does the CPU's kernel add up in double precision, as the subtraction below needs.
+    if x.stride(1) == 1 or not (x.is_cpu and x.is_contiguous()):
+        return False
+    squares, sums = _products_and_sums(x, x, zeros, ones)
+    own[1], own[2] = sums.numpy(), squares.numpy()
+    own[1:] /= own[0, 0]
+    squared_mean = own[1] * own[1]
+    own[2] -= squared_mean
+    return bool((squared_mean <= _MOST_CANCELLATION * own[2]).all())
 
 
 class _Normalize(torch.autograd.Function):
@@ -107,7 +104,7 @@ class _Normalize(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         """The gradients of weight and bias are this share's alone, like those of any other parameter."""
-        x, weight = ctx.saved_tensors  # Which may run a checkpoint again, and so needs the pooling mode.
+        x, weight = ctx.saved_tensors  # Which may run a checkpoint again, and so needs the function mode.
         of_x, of_weight, of_bias, _ = ctx.needs_input_grad
         dx: Tensor | None
         if torch.is_grad_enabled():
@@ -126,7 +123,7 @@ def _gradients(
     if not of_x:
         return None, d_weight, d_bias
 
-    totals = step.pool.add_up(f"{step.tag} backward", torch.stack((d_weight, d_bias)).numpy(force=True))
+    totals = step.communicator.add_up(f"{step.tag} backward", torch.stack((d_weight, d_bias)).numpy(force=True))
     # dx = scale * (dy - mean(dy * normal) * normal - mean(dy)), where normal = (x - mean) * inverse_std
     scale = inverse_std if weight is None else inverse_std * weight
     of_normal, constant = torch.from_numpy(totals / -step.values).to(x.device, non_blocking=True).mul_(scale).unbind()
@@ -141,7 +138,7 @@ def _differentiable_gradients(
     axes = [0, *range(2, x.ndim)]
 
     def whole_mean(values: Tensor) -> Tensor:
-        return step.pool.sum(f"{step.tag} gradient", values.sum(axes, keepdim=True)) / step.values
+        return step.communicator.all_reduce(f"{step.tag} gradient", values.sum(axes, keepdim=True)) / step.values
 
     if x.dtype not in _FULL_PRECISION:
         x, dy = x.float(), dy.float()

@@ -1,0 +1,58 @@
+"""Dividing the arguments of a tracked call."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from .._sharding.placement import Partition, Placement, dense_strides
+from .arguments import ITEMS, Batch, Division, Share
+from .seams import Blend, Seam, Sharding
+from .tree import Met, flatten
+
+
+def shard(batch: Batch, rows: tuple[int, ...]) -> Division:
+    """Give every replica all of the arguments, but of a tensor with rows only its own part.
+
+    A tensor within a list of one item for each row goes to that row's replica. Arrays, strings and packed sequences go
+    to all, since Python code reads them.
+    """
+    placements, met = _placements(batch, Partition.of_shares(rows)), Met()
+    leaves, structure = flatten(batch.arguments.value, met=met)
+    seams: dict[int, Seam] = {}
+    for index, leaf in enumerate(leaves):
+        if (placement := placements.get(id(leaf))) is not None:
+            seams[index] = Sharding(placement, tuple(leaf.shape), dense_strides(leaf.shape, leaf.stride()), len(rows))
+        elif isinstance(leaf, Tensor):
+            seams[index] = Blend.sum(rows)
+    columns = [seams[at].spread(leaf.detach()) if at in seams else [leaf] * len(rows) for at, leaf in enumerate(leaves)]
+
+    inputs = tuple([index for index in seams if leaves[index].requires_grad])
+    containers: dict[int, Any] = {number: value for number, value in met.values() if not isinstance(value, Tensor)}
+    sizes = {id(leaf.batch_sizes) for leaf in batch.leaves if isinstance(leaf, PackedSequence)}
+    on_host = tuple([index for index in seams if id(leaves[index]) in sizes])
+    sharded = tuple([(index, seam) for index, seam in seams.items() if isinstance(seam, Sharding)])
+    shares = [
+        Share(structure, list(own), inputs, tuple(containers), on_host, sharded) for own in zip(*columns, strict=True)
+    ]
+    return Division(
+        batch.arguments,
+        rows,
+        shares,
+        [leaves[it] for it in inputs],
+        [seams[it] for it in inputs],
+        [*containers.values()],
+    )
+
+
+def _placements(batch: Batch, partition: Partition) -> dict[int, Placement]:
+    """Return the placement of each tensor that is sharded, by its `id`."""
+    placements: dict[int, Placement] = {}
+    for leaf, axis in zip(batch.leaves, batch.axes, strict=True):
+        if axis == ITEMS:
+            for item, owner in zip(leaf, partition.owners().tolist(), strict=True):
+                tensors = [part for part in flatten(item)[0] if isinstance(part, Tensor)]
+                placements |= {id(tensor): Placement.on(owner) for tensor in tensors if id(tensor) not in placements}
+        elif isinstance(axis, int) and isinstance(leaf, Tensor):
+            placements[id(leaf)] = Placement(axis, partition)
+    return placements

@@ -1,0 +1,56 @@
+"""Putting the whole batch's result together from the replies to a tracked pass."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from .._batch.arguments import Division
+from .._batch.seams import Blend
+from .._batch.tree import flatten, unflatten
+from .._errors import USE_A_SUBMODULE, CannotSplit
+from .._mirror.watch import Edits
+from .._replica.messages import Forwarded
+from .._sharding.placement import partial_weights
+from .ensemble import Graph, Joint
+from .original import Original
+
+
+class Result(NamedTuple):
+    """What the plain model's call would have returned and written."""
+
+    value: Any
+    """The output, the values of the slots, and the entries that were set in each mapping among the arguments."""
+    differentiable: list[Tensor]
+    """The tensors that need a `grad_fn`, one for each of the graph's joints."""
+    edits: Edits
+    survivors: Sequence[Tensor] = ()
+    """The whole tensors for those that replica 0 has left outside the model."""
+
+
+def gather_result(division: Division, replies: Sequence[Forwarded], graph: Graph, original: Original) -> Result:
+    """Gather the sharded tensors, take everything else from replica 0, and enter the graph's joints."""
+    first, replicas = replies[0], len(replies)
+    assert first.tracked is not None
+    for index in {index for reply in replies for index in reply.edits.contents}:
+        if any(reply.edits.contents.get(index) != first.edits.contents.get(index) for reply in replies):
+            name = original.name_of_tensor(original.tensors[index])
+            raise CannotSplit(f"the replicas have written different values to {name}", USE_A_SUBMODULE)
+
+    leaves, differentiable, given = [], [], flatten(division.arguments.value)[0] if first.returned else []
+    for index, leaf in enumerate(first.leaves):
+        sharding = first.tracked.shardings.get(index)
+        if index in first.returned:
+            leaf = given[first.returned[index]]
+        elif sharding is not None:
+            leaf = sharding.join([reply.leaves[index] for reply in replies])
+        elif isinstance(leaf, Tensor | np.ndarray):  # It may be a view of a weight, or of memory that is reused.
+            leaf = leaf.clone() if isinstance(leaf, Tensor) else leaf.copy("K")
+        leaves.append(leaf)
+        if any(reply.differentiable[index] for reply in replies):
+            graph.joints.append(Joint(sharding or Blend(partial_weights(replicas)), (index,) * replicas))
+            differentiable.append(leaf)
+    end = len(leaves) - first.tracked.survivors
+    value = unflatten(leaves[:end], first.structure, list(division.containers))
+    return Result(value, differentiable, first.edits, leaves[end:])

@@ -1,0 +1,159 @@
+"""Combining tensors over the replicas, in the middle of a forward or backward pass."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from .._links.peers import Alone, Peers
+from .._private_torch import without_function_modes
+from .placement import Placement
+from .tensor import Spec
+
+
+class Communicator:
+    """One replica's end of the collectives of one call, and of the backward passes through it.
+
+    Each collective has a tag, which says what is combined and counts the collectives before it. Replicas that have
+    taken different paths through the model then fail to meet, where they would otherwise add unrelated values.
+    """
+
+    def __init__(self, peers: Peers, weights_and_buffers: Sequence[Tensor] = ()) -> None:
+        self._peers = peers
+        self.rank, self.size = peers.rank, peers.size
+        self.fingerprint = 0
+        """That of the tracked call which is running. It is part of each new tag."""
+        self.on_exchange: Callable[[int], None] | None = None
+        """Is told the bytes that all replicas together put into each exchange."""
+        self._count = 0
+        self._tensors = weights_and_buffers
+        self._indices: dict[int, int] = {}
+
+    @classmethod
+    def alone(cls) -> "Communicator":
+        """Return the communicator of a replica that has the whole batch."""
+        return cls(Alone())
+
+    def next_tag(self, kind: str, owned: Tensor | None = None) -> str:
+        """Return a tag for a new collective. `owned` is a tensor of a layer, by which the replicas know the layer."""
+        self._count += 1
+        if owned is not None:
+            self._indices = self._indices or {id(tensor): index for index, tensor in enumerate(self._tensors)}
+        return f"{kind} {self._indices.get(id(owned))} {self._count} {self.fingerprint}"
+
+    def exchange(self, tag: str, payload: bytes, is_counted: bool = True) -> list[bytes]:
+        parts = self._peers.exchange(tag, payload)
+        if self.on_exchange is not None and is_counted:
+            self.on_exchange(sum(map(len, parts)))
+        return parts
+
+    def stack(self, tag: str, values: NDArray[Any]) -> NDArray[Any]:
+        """Return every replica's values, stacked."""
+        joined = b"".join(self.exchange(f"{tag} {values.nbytes}", values.tobytes()))
+        return np.ndarray((self.size, *values.shape), values.dtype, joined)
+
+    def add_up(self, tag: str, values: NDArray[Any]) -> NDArray[Any]:
+        """Return the sum of every replica's values, which is the same to the last bit in each."""
+        total: NDArray[Any] = np.add.reduce(self.stack(tag, values))
+        return total
+
+    def all_reduce(self, kind: str, tensor: Tensor) -> Tensor:
+        """Return the sum of `tensor` over all replicas, differentiable to any order."""
+        return _all_reduce(self, self.next_tag(f"{kind} {[*tensor.shape]} {tensor.dtype}"), tensor)
+
+    def all_gather(self, local: Tensor, spec: Spec) -> Tensor:
+        """Return the whole tensor of which `local` is this replica's part, differentiable to any order."""
+        tag = self.next_tag(f"gather {spec.digest}")
+        parts, requires_grad = self._share(tag, local, spec.dtype)
+        with torch.inference_mode(False), torch.no_grad():  # With a version counter, which shows an edit.
+            whole = spec.empty()
+            for rank, part in enumerate(parts):
+                spec.placement.put(whole, rank, part.view(spec.placement.local_shape(spec.shape, rank)))
+        return _attach(self, tag, local, whole, spec.placement) if requires_grad else whole
+
+    def _share(self, tag: str, tensor: Tensor, dtype: torch.dtype) -> tuple[list[Tensor], bool]:
+        """Return each replica's elements in a flat tensor, and whether any replica's require grad.
+
+        In a graph of gradients, one replica's may when another's do not. The collective must be in every graph or none.
+        """
+        flat = torch.empty(tensor.numel(), dtype=dtype, device="cpu")
+        flat.view(tensor.shape).copy_(tensor.detach().to_dense())
+        flag = bytes([tensor.requires_grad and torch.is_grad_enabled()])
+        parts = self.exchange(tag, b"".join([flat.view(torch.uint8).numpy().data, flag]) if len(flat) else flag)
+        tensors = [
+            torch.frombuffer(bytearray(part), dtype=dtype, count=(len(part) - 1) // dtype.itemsize)
+            if len(part) > 1
+            else flat[:0]
+            for part in parts
+        ]
+        return tensors, any(part[-1] for part in parts)
+
+
+def _all_reduce(communicator: Communicator, tag: str, tensor: Tensor) -> Tensor:
+    parts, requires_grad = communicator._share(tag, tensor, tensor.dtype)
+    exact = torch.promote_types(tensor.dtype, torch.float64) if _is_inexact(tensor) else torch.int64
+    total = parts[0].to(exact)
+    for part in parts[1:]:
+        total += part
+    total = total.view(tensor.shape).to(tensor.device, tensor.dtype, copy=True)
+    return _attach(communicator, tag, tensor, total, None) if requires_grad else total
+
+
+def _attach(communicator: Communicator, tag: str, given: Tensor, result: Tensor, placement: Placement | None) -> Tensor:
+    given = given if given.requires_grad else given.detach().requires_grad_()
+    attached: Tensor = _Collective.apply(given, [result], communicator, tag, placement)  # type: ignore[no-untyped-call]
+    return attached
+
+
+class _Collective(torch.autograd.Function):
+    """The autograd node of an all-reduce or an all-gather whose result has been computed already.
+
+    The result is replicated, so its gradient is partial. Adding that up gives the gradient of each term of a sum, and
+    a replica's part of the total is the gradient of its part of a gathered tensor.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, given: Tensor, result: list[Tensor], communicator: Communicator, tag: str, placement: Placement | None
+    ) -> Tensor:
+        ctx.collective = communicator, tag, placement, given.shape
+        return result.pop()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        communicator, tag, placement, shape = ctx.collective
+        with without_function_modes():
+            total = _all_reduce(communicator, f"{tag} backward", gradient)
+            own = total if placement is None else placement.part(total, communicator.rank).reshape(shape)
+        return own, None, None, None, None
+
+
+def _is_inexact(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+class _Running(threading.local):
+    communicator: Communicator | None = None
+
+
+_running = _Running()
+
+
+@contextmanager
+def communicating_through(communicator: Communicator) -> Iterator[None]:
+    """Mark this thread as running a replica's pass."""
+    before, _running.communicator = _running.communicator, communicator
+    try:
+        yield
+    finally:
+        _running.communicator = before
+
+
+def current_communicator() -> Communicator | None:
+    """Return that of the replica's pass which this thread is running, if it is running one."""
+    return _running.communicator

@@ -1,0 +1,137 @@
+"""Running a user's `torch.autograd.Function` on sharded tensors.
+
+`Function.apply` does not pass through `__torch_function__`, and would record its node on wrappers that autograd
+otherwise never sees. So it is diverted to a function of ours, which autograd applies to the local tensors, and which
+runs the user's `forward` and `backward` on sharded ones.
+"""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+from .calls import name_hash
+from .checkpointing import recomputed_by
+from .gradients import Form, as_local, as_totals, in_backward
+from .tensor import Sharded, current, local_of
+
+if TYPE_CHECKING:
+    from .tracker import Tracker
+
+
+def divert(apply: Callable[..., Any], function: Any, *args: Any, **kwargs: Any) -> Any:
+    """Stand in for `function.apply`. `apply` is torch's own, which any thread that runs no tracked code gets."""
+    tracker = current.tracker
+    # Before torch 2.13, a checkpoint keeps its inputs with a function of the second kind, and takes them as they are.
+    if tracker is None or function.__module__.startswith("abreast.") or function.__name__ == "_NoopSaveInputs":
+        return apply(*args, **kwargs)
+    if kwargs:
+        leading = [] if _has_setup(function) else [None]
+        args = inspect.signature(function.forward).bind(*leading, *args, **kwargs).args[len(leading) :]
+
+    tracker.has_backward_code = True
+    with tracker.paused(), recomputed_by(tracker):
+        parts = [name_hash(function), torch.is_grad_enabled()]
+        parts += [tracker.fingerprint_of(arg) for arg in args if isinstance(arg, Tensor)]
+        run = _Run(tracker, function, args)
+        results = _OnLocals.apply(run, *map(local_of, args))  # type: ignore[no-untyped-call]
+        outputs = []
+        for inner, result in zip(run.outputs, results, strict=True):
+            if isinstance(inner, Tensor):
+                if type(inner) is Sharded:
+                    result = inner if inner.local is result else Sharded.of(result, inner.spec)
+                tracker.provenance.record(result, hash((*parts, tracker.fingerprint_of(inner))))
+            outputs.append(result)
+    return tuple(outputs) if run.returns_tuple else outputs[0]
+
+
+def _has_setup(function: Any) -> bool:
+    return bool(function.setup_context != Function.setup_context)
+
+
+class _Run:
+    """One application of a user's function, on its way in and out of autograd."""
+
+    def __init__(self, tracker: "Tracker", function: Any, args: Sequence[Any]) -> None:
+        self.tracker, self.function, self.args = tracker, function, args
+        self.outputs: Sequence[Any] = ()
+        self.returns_tuple = False
+
+
+class _OnLocals(Function):
+    @staticmethod
+    def forward(ctx: Any, run: _Run, *locals_: Any) -> tuple[Any, ...]:
+        tracker, function, args = run.tracker, run.function, run.args
+        ctx.abreast_tracker, ctx.abreast_function, ctx.abreast_saved = tracker, function, []
+        context = _Context(ctx)
+        with tracker.following():
+            output = function.forward(*args) if _has_setup(function) else function.forward(context, *args)
+            if _has_setup(function):
+                function.setup_context(context, args, output)
+        run.returns_tuple = isinstance(output, tuple)
+        run.outputs = output if run.returns_tuple else (output,)
+        ctx.abreast_forms = _forms(args), _forms(run.outputs)
+        return tuple(map(local_of, run.outputs))
+
+    @staticmethod
+    def backward(ctx: Any, *own: Tensor | None) -> tuple[Tensor | None, ...]:
+        tracker, function, (of_inputs, of_outputs) = ctx.abreast_tracker, ctx.abreast_function, ctx.abreast_forms
+        totals = as_totals(tracker, of_outputs, own)
+        backward = function.backward if function.backward is not Function.backward else function.vjp
+        with in_backward(tracker, totals):
+            results = backward(_Context(ctx), *totals)
+        results = list(results) if isinstance(results, tuple) else [results]
+        if len(results) < len(of_inputs) or any(extra is not None for extra in results[len(of_inputs) :]):
+            raise RuntimeError(
+                f"{function.__name__}.backward gave {len(results)} gradients for {len(of_inputs)} inputs."
+            )
+        wanted = zip(of_inputs, results, ctx.needs_input_grad[1:], strict=False)
+        return None, *(as_local(tracker, form, total) if is_needed else None for form, total, is_needed in wanted)
+
+
+def _forms(values: Sequence[Any]) -> list[Form | None]:
+    return [Form.of(value) if isinstance(value, Tensor) else None for value in values]
+
+
+class _Context:
+    """The `ctx` that the user's function sees. It passes everything on to the real one, with local tensors."""
+
+    def __init__(self, ctx: Any) -> None:
+        vars(self).update(_ctx=ctx, needs_input_grad=ctx.needs_input_grad[1:])
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._ctx, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._ctx.abreast_tracker.provenance.hold(value)
+        if name in vars(self):
+            vars(self)[name] = value
+        else:
+            setattr(self._ctx, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self._ctx, name)
+
+    def save_for_backward(self, *tensors: Tensor | None) -> None:
+        known = self._ctx.abreast_tracker.provenance.known
+        self._ctx.abreast_saved = [(getattr(it, "spec", None), None if it is None else known(it)) for it in tensors]
+        self._ctx.save_for_backward(*map(local_of, tensors))
+
+    @property
+    def saved_tensors(self) -> tuple[Tensor | None, ...]:
+        tracker, tensors = self._ctx.abreast_tracker, []
+        with tracker.paused():
+            for local, (spec, fingerprint) in zip(self._ctx.saved_tensors, self._ctx.abreast_saved, strict=True):
+                tensors.append(tensor := local if spec is None else Sharded.of(local, spec))
+                if fingerprint is not None:
+                    tracker.provenance.record(tensor, fingerprint)
+        return tuple(tensors)
+
+    def mark_dirty(self, *tensors: Tensor) -> None:
+        self._ctx.mark_dirty(*map(local_of, tensors))
+
+    def mark_non_differentiable(self, *tensors: Tensor) -> None:
+        self._ctx.mark_non_differentiable(*map(local_of, tensors))

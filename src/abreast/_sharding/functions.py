@@ -1,0 +1,94 @@
+"""What the tracker knows of a torch function, whatever its arguments."""
+
+from collections.abc import Callable
+from functools import cache, lru_cache
+from types import FunctionType
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from .._private_torch import is_operator, written_arguments
+from .calls import Call, names_in, tensors_in
+from .registry import RULES, Rule
+
+_OF_THE_WHOLE = names_in(
+    """
+    shape ndim dtype device layout is_cpu is_cuda is_meta is_sparse is_sparse_csr is_quantized is_nested is_mkldnn
+    is_mps is_xpu is_xla is_mtia itemsize nbytes size dim ndimension numel nelement element_size stride is_contiguous
+    is_floating_point is_complex is_signed get_device result_type is_same_size __len__ __hash__ _set_grad_enabled
+    """
+)
+_OF_THE_LOCAL = names_in("requires_grad is_leaf grad_fn retains_grad _version is_inference is_conj is_neg")
+_EDITING_OPERATORS = names_in(
+    """
+    __setitem__ __iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ifloordiv__ __imod__ __ipow__ __iand__ __ior__
+    __ixor__ __ilshift__ __irshift__
+    """
+)
+_KEEPING_VALUES = names_in("requires_grad_ detach_ share_memory_")
+_OVERWRITING = names_in("zero_ fill_ copy_ normal_ uniform_ random_ bernoulli_ exponential_ resize_ resize_as_")
+_DRAWING = names_in(
+    """
+    rand randn randint randperm rand_like randn_like randint_like normal bernoulli multinomial poisson binomial normal_
+    uniform_ random_ bernoulli_ exponential_ cauchy_ geometric_ log_normal_ _standard_gamma _sample_dirichlet rrelu
+    rrelu_ dropout dropout_ feature_dropout alpha_dropout feature_alpha_dropout native_dropout
+    """
+)
+_HOOK_CHECKS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+
+
+class Traits(NamedTuple):
+    name: str
+    rule: Rule | None
+    asks: str | None
+    """For a mere question, whether it is about the `"whole"` tensor or the `"local"` one."""
+    body: Callable[..., Any] | None
+    """For a function that is written in Python and has no rule: a copy whose calls can be followed one by one."""
+    edits: bool
+    """Whether it edits an argument in place, even without `out=`."""
+    overwrites: bool
+    """Whether it does so without reading the old values."""
+    draws: bool
+
+
+@lru_cache(maxsize=4096)
+def traits_of(func: Callable[..., Any]) -> Traits:
+    name = getattr(func, "__name__", type(func).__name__)
+    if name in ("__get__", "__set__"):  # A property.
+        name = func.__self__.__name__ + ("" if name == "__get__" else "=")  # type: ignore[attr-defined]
+    if is_operator(func):  # Anyone may define one, under any name, so torch's rules do not apply.
+        return Traits(str(func), None, None, None, bool(written_arguments(func)), False, False)
+
+    in_python = isinstance(func, FunctionType)
+    # Python functions often have the name of a builtin with another signature.
+    rule = RULES.get(f"{func.__module__}.{name}" if in_python else name)
+    asks = "whole" if name in _OF_THE_WHOLE else "local" if name in _OF_THE_LOCAL else None
+    body = unhooked(func) if isinstance(func, FunctionType) and rule is None else None
+    has_underscore = name.endswith("_") and not name.endswith("__") and name not in _KEEPING_VALUES
+    return Traits(
+        name, rule, asks, body, has_underscore or name in _EDITING_OPERATORS, name in _OVERWRITING, name in _DRAWING
+    )
+
+
+@cache
+def unhooked(func: FunctionType) -> Callable[..., Any] | None:
+    """Return a copy of `func` that does not start by handing its call to `__torch_function__`."""
+    if not set(_HOOK_CHECKS).intersection(func.__code__.co_names):
+        return None
+    namespace = func.__globals__ | dict.fromkeys(_HOOK_CHECKS, lambda *_: False)
+    copy = FunctionType(func.__code__, namespace, func.__name__, func.__defaults__, func.__closure__)
+    copy.__kwdefaults__ = func.__kwdefaults__
+    return copy
+
+
+def edited_by(traits: Traits, call: Call) -> list[Tensor]:
+    """Return the tensors that a call edits in place."""
+    args, kwargs = call.args, call.kwargs
+    if "out" in kwargs:
+        return tensors_in(kwargs["out"])
+    if not traits.edits:
+        return []
+    if is_operator(call.func):
+        written = written_arguments(call.func)
+        return tensors_in([args[at] if at < len(args) else kwargs.get(name) for at, name in written])
+    return tensors_in(args[0]) if args else call.tensors[:1]

@@ -1,0 +1,39 @@
+"""The patterns of labels that rules of several kinds share."""
+
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from ..registry import Label, Operand
+
+
+def operands_in(values: Iterable[Any]) -> list[Operand]:
+    return [value for value in values if isinstance(value, Operand)]
+
+
+def broadcast(operand: Operand, needed_whole: int = 0, in_result: int | None = None) -> list[Label]:
+    """Label the axes from the right, as broadcasting aligns them.
+
+    The last `needed_whole` axes get no label, and the result has `in_result` axes in their place, by default as many.
+    """
+    trailing = needed_whole if in_result is None else in_result
+    leading = operand.ndim - needed_whole
+    if leading < 0:
+        raise ValueError
+    return [*range(-leading - trailing, -trailing), *[None] * needed_whole]
+
+
+def all_but(operand: Operand, axes: Collection[int], are_kept: bool = True) -> list[Label]:
+    """Label every axis but `axes`, which the result has in their places, or lacks."""
+    return [
+        None if axis in axes else axis if are_kept else axis - sum(other < axis for other in axes)
+        for axis in range(operand.ndim)
+    ]
+
+
+def leading(operand: Operand, count: int = 1) -> list[Label]:
+    """Label the first `count` axes."""
+    return all_but(operand, range(count, operand.ndim))
+
+
+def is_sharded_on(operand: Operand, axes: Collection[int]) -> bool:
+    return operand.placement is not None and operand.placement.axis in axes

@@ -1,0 +1,363 @@
+"""Reading and writing at indices that are tensors.
+
+Indices and masks are small beside the values, so those that pick rows are gathered. Each replica then reads or writes
+the rows that it holds, and the result is divided as its rows were.
+"""
+
+import operator
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..._private_torch import saved_tensor_hooks
+from ..in_place import shard_in_place
+from ..placement import Partition, Placement
+from ..registry import Label, Labels, Operand, handler, labels, view
+from ..tensor import Sharded
+from .slicing import basic_index, without_ellipsis
+
+if TYPE_CHECKING:
+    from ..tracker import Tracker
+
+_INDEX_DTYPES = (torch.int64, torch.int32)
+
+
+class _Index(NamedTuple):
+    """An index in the two stages in which torch applies it."""
+
+    basic: tuple[Any, ...]
+    """The numbers, slices and `None`s, which give a view."""
+    tensors: dict[int, Tensor]
+    """The integer tensors, by the axis of that view."""
+
+
+def _parse(tracker: "Tracker", input: Tensor, index: Any) -> _Index | None:
+    entries = [_entry(it) for it in (index if isinstance(index, tuple) else [index])]
+    if any(entry is NotImplemented for entry in entries):
+        return None
+    used = sum(it.ndim if _is_mask(it) else it is not None and it is not Ellipsis for it in entries)
+    if used > input.ndim or sum(entry is Ellipsis for entry in entries) > 1:
+        return None
+    basic: list[Any] = []
+    tensors, axis, new_axis = {}, 0, 0
+    for entry in without_ellipsis(entries, input.ndim - used):
+        if _is_mask(entry) and entry.shape != input.shape[axis : axis + entry.ndim]:
+            return None
+        for part in tracker.whole(entry).nonzero().unbind(1) if _is_mask(entry) else [entry]:
+            if isinstance(part, Tensor):
+                tensors[new_axis] = part
+            basic.append(slice(None) if isinstance(part, Tensor) else part)
+            axis, new_axis = axis + (part is not None), new_axis + (not isinstance(part, int))
+    return _Index(tuple(basic), tensors)
+
+
+def _entry(entry: Any) -> Any:
+    if isinstance(entry, np.ndarray | range) or (type(entry) is list and {*map(type, entry)} in ({int}, {bool})):
+        entry = torch.as_tensor(entry)
+    if isinstance(entry, Tensor):
+        if entry.dtype in _INDEX_DTYPES:
+            return entry if entry.ndim else int(entry)
+        return entry if entry.dtype == torch.bool and entry.ndim else NotImplemented
+    if isinstance(entry, slice):
+        return slice(*(None if it is None else operator.index(it) for it in (entry.start, entry.stop, entry.step)))
+    if isinstance(entry, int | np.integer) and not isinstance(entry, bool):
+        return int(entry)
+    return entry if entry is None or entry is Ellipsis else NotImplemented
+
+
+def _is_mask(entry: Any) -> bool:
+    return isinstance(entry, Tensor) and entry.dtype == torch.bool
+
+
+class _Layout(NamedTuple):
+    """Where the axes of the input and of the broadcast indices go in the result."""
+
+    shape: list[int]
+    of_input: list[Label]
+    start: int
+    index_shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, shape: Sequence[int], axes: Sequence[int], index_shapes: Sequence[Sequence[int]]) -> "_Layout":
+        index_shape = np.broadcast_shapes(*index_shapes)
+        start = axes[0] if axes[-1] - axes[0] < len(axes) else 0
+        kept = [axis for axis in range(len(shape)) if axis not in axes]
+        places = {axis: place + len(index_shape) * (place >= start) for place, axis in enumerate(kept)}
+        sizes = [shape[axis] for axis in kept]
+        return cls(
+            [*sizes[:start], *index_shape, *sizes[start:]], [*map(places.get, range(len(shape)))], start, index_shape
+        )
+
+
+def _as_index(axes: Sequence[int], indices: Sequence[Tensor]) -> tuple[Any, ...]:
+    by_axis = dict(zip(axes, indices, strict=True))
+    return tuple([by_axis.get(axis, slice(None)) for axis in range(axes[-1] + 1)])
+
+
+def take(input: Tensor, axes: list[int], indices: list[Tensor]) -> Tensor:
+    """Index `input` on `axes`. This function exists to give that step a rule of its own."""
+    return input[_as_index(axes, indices)]
+
+
+@labels(f"{__name__}.take")
+def _take_rule(input: Operand, axes: list[int], indices: list[Operand]) -> Labels:
+    layout = _Layout.of(input.shape, axes, [index.shape for index in indices])
+    end = layout.start + len(layout.index_shape)
+    return Labels({input: layout.of_input, **{index: range(end - index.ndim, end) for index in indices}})
+
+
+class _Share(NamedTuple):
+    """This replica's part in indexing a sharded tensor."""
+
+    own_index: tuple[Any, ...]
+    shape: list[int]
+    placement: Placement
+    """That of the values which are read or written."""
+
+
+def _share_of(tracker: "Tracker", input: Sharded, tensors: dict[int, Tensor]) -> _Share | None:
+    axis, partition = input.spec.placement
+    axes = list(tensors)
+    try:
+        layout = _Layout.of(input.shape, axes, [index.shape for index in tensors.values()])
+    except ValueError:
+        return None
+    if axis is None:
+        return None
+    if isinstance(label := layout.of_input[axis], int):
+        return _Share(
+            _as_index(axes, [*map(tracker.whole, tensors.values())]), layout.shape, Placement(label, partition)
+        )
+
+    rows, owners = tracker.whole(tensors[axis]).numpy(force=True), partition.owners()
+    if rows.size and not -partition.size <= rows.min() <= rows.max() < partition.size:
+        return None
+    if (found := _axis_of_owners(np.broadcast_to(owners[rows], layout.index_shape))) is None:
+        return None
+    along, picked = found
+    positions = torch.from_numpy(np.cumsum(owners == tracker.rank)[rows] - 1).to(tensors[axis].device)
+    own = []
+    for index in (tensors | {axis: positions}).values():
+        at = along - len(layout.index_shape) + index.ndim
+        if index is positions and (at < 0 or index.shape[at] != picked.size):
+            index, at = index.expand(layout.index_shape), along
+        is_along = at >= 0 and index.shape[at] == picked.size
+        own.append(tracker.part(index, Placement(at, picked)) if is_along else tracker.whole(index))
+    return _Share(_as_index(axes, own), layout.shape, Placement(layout.start + along, picked))
+
+
+def _axis_of_owners(owners: Any) -> tuple[int, Partition] | None:
+    """Find an axis of the indices along which each place picks rows of only one replica."""
+    if not owners.size:
+        return owners.shape.index(0), Partition(())
+    for axis in range(owners.ndim):
+        table = np.moveaxis(owners, axis, 0).reshape(owners.shape[axis], -1)
+        if (table == table[:, :1]).all():
+            return axis, Partition.of_owners(table[:, 0])
+    return None
+
+
+def _read(tracker: "Tracker", input: Tensor, tensors: dict[int, Tensor]) -> Tensor:
+    if (
+        type(input) is Sharded
+        and input.spec.placement.axis in tensors
+        and (share := _share_of(tracker, input, tensors))
+    ):
+        return Sharded.around(input.local[share.own_index], share.shape, share.placement)
+    result: Tensor = tracker.run(take, (input, list(tensors), list(tensors.values())), {})
+    return result
+
+
+def _getitem(tracker: "Tracker", func: Any, input: Tensor, index: Any) -> Any:
+    if (parsed := _parse(tracker, input, index)) is None:
+        return NotImplemented
+    if not parsed.tensors:
+        # With numbers in the place of tensors, the rule for views may take it.
+        return input[parsed.basic] if _holds_tensors(index if isinstance(index, tuple) else [index]) else NotImplemented
+    return _read(tracker, _viewed(input, parsed), parsed.tensors)
+
+
+def _holds_tensors(entries: Sequence[Any]) -> bool:
+    parts = [part for it in entries for part in ((it.start, it.stop, it.step) if type(it) is slice else [it])]
+    return any(isinstance(part, Tensor) for part in parts)
+
+
+def _viewed(input: Tensor, index: _Index) -> Tensor:
+    return input if all(entry == slice(None) for entry in index.basic) else input[index.basic]
+
+
+view("__getitem__", otherwise=_getitem)(basic_index)
+
+
+@handler("index_select")
+def index_select(tracker: "Tracker", func: Any, input: Tensor, dim: int, index: Tensor) -> Any:
+    if index.ndim != 1 or index.dtype not in _INDEX_DTYPES or not -input.ndim <= dim < input.ndim:
+        return NotImplemented
+    return _read(tracker, input, {dim % input.ndim: index}).contiguous()
+
+
+@handler("__setitem__")
+def setitem(tracker: "Tracker", func: Any, input: Tensor, index: Any, value: Any) -> Any:
+    is_number = isinstance(value, int | float | complex)
+    if not (is_number or isinstance(value, Tensor)) or not _is_or_becomes_sharded(input, tracker, value, index):
+        return NotImplemented
+    if is_number and _is_mask(index) and index.ndim and index.shape == input.shape[: index.ndim]:
+        input.masked_fill_(index[(..., *[None] * (input.ndim - index.ndim))], input.new_empty(()).fill_(value))
+        return None
+    if (parsed := _parse(tracker, input, index)) is None or not _can_view(tracker, input, parsed):
+        return NotImplemented
+    target = _viewed(input, parsed)
+    if parsed.tensors:
+        return _write(tracker, target, parsed.tensors, value)
+    if is_number:
+        target.fill_(value)
+    else:
+        target.copy_(_without_leading_ones(value, target.ndim))
+    return None
+
+
+def _can_view(tracker: "Tracker", input: Any, index: _Index) -> bool:
+    """Tell whether the view stays sharded. One of a gathered copy would not pass a write on."""
+    if input.spec.placement.axis is None:
+        return saved_tensor_hooks() is None
+    return basic_index(tracker.rank, None, input.spec, index.basic) is not None
+
+
+def _without_leading_ones(value: Tensor, ndim: int) -> Tensor:
+    extra = value.shape[: max(value.ndim - ndim, 0)]
+    return value[(0,) * len(extra)] if extra and set(extra) == {1} else value
+
+
+def _write(tracker: "Tracker", target: Any, tensors: dict[int, Tensor], value: Any, accumulate: bool = False) -> Any:
+    if (share := _share_of(tracker, target, tensors)) is None:
+        return NotImplemented
+    if isinstance(value, Tensor) and (value.ndim or type(value) is Sharded):
+        value = tracker.part(_without_leading_ones(value, len(share.shape)).expand(share.shape), share.placement)
+    if accumulate:
+        target.local.index_put_(share.own_index, value, accumulate=True)
+    else:
+        target.local[share.own_index] = value
+    return None
+
+
+def _is_or_becomes_sharded(target: Tensor, tracker: "Tracker", *sources: Any) -> TypeGuard[Sharded]:
+    """Shard a replicated target as one of the `sources` is, or as the batch is. Any choice gives the right result."""
+    if type(target) is Sharded:
+        return True
+    partitions = [
+        it.spec.placement.partition for it in sources if type(it) is Sharded and it.spec.placement.owner is None
+    ]
+    fitting = [Placement(axis, it) for it in partitions for axis, size in enumerate(target.shape) if size == it.size]
+    rows = tracker.rows.size
+    multiples = sorted(
+        (axis for axis, size in enumerate(target.shape) if size and not size % rows),
+        key=lambda it: target.shape[it] != rows,
+    )
+    fitting += [Placement(axis, tracker.partition_for(target.shape[axis])) for axis in multiples]
+    fitting.sort(key=lambda placement: placement.partition != tracker.rows)
+    return bool(fitting) and shard_in_place(tracker, target, fitting[0])
+
+
+@handler("index_put", in_place=True)
+def index_put(
+    tracker: "Tracker", func: Any, input: Tensor, indices: Any, values: Tensor, accumulate: bool = False
+) -> Any:
+    if not all(isinstance(index, Tensor) and index.ndim for index in indices):
+        return NotImplemented
+    target = input if func.__name__.endswith("_") else _own_copy(tracker, input)
+    if (
+        not _is_or_becomes_sharded(target, tracker, values)
+        or (parsed := _parse(tracker, target, tuple(indices))) is None
+    ):
+        return NotImplemented
+    return NotImplemented if _write(tracker, target, parsed.tensors, values, accumulate) is NotImplemented else target
+
+
+def _own_copy(tracker: "Tracker", tensor: Tensor) -> Tensor:
+    copy = tensor.clone()
+    tracker.provenance.record(copy, tracker.communicator.fingerprint)
+    return copy
+
+
+@handler("index_add index_copy", in_place=True)
+def index_add(
+    tracker: "Tracker", func: Any, input: Tensor, dim: int, index: Tensor, source: Tensor, **options: Any
+) -> Any:
+    if index.ndim != 1 or source.ndim != input.ndim or not -input.ndim <= dim < input.ndim:
+        return NotImplemented
+    dim, name = dim % input.ndim, func.__name__.removesuffix("_")
+    if source.shape != (*input.shape[:dim], len(index), *input.shape[dim + 1 :]):
+        return NotImplemented
+    target = input if func.__name__.endswith("_") else _own_copy(tracker, input)
+    if type(target) is not Sharded and type(source) is Sharded and source.spec.placement.axis in (dim, None):
+        index, rows = tracker.whole(index), Placement(dim, tracker.partition_for(target.shape[dim]))
+        if not (_are_own_rows(rows, index, source) and shard_in_place(tracker, target, rows)):
+            return _add_up(tracker, target, dim, index, source, options) if name == "index_add" else NotImplemented
+    if not _is_or_becomes_sharded(target, tracker, source):
+        return NotImplemented
+    if (share := _share_of(tracker, target, {dim: index})) is None:
+        return NotImplemented
+    getattr(target.local, f"{name}_")(dim, share.own_index[dim], tracker.part(source, share.placement), **options)
+    tracker.ledger.divided += source.numel()
+    return target
+
+
+def _are_own_rows(rows: Placement, index: Tensor, source: Sharded) -> bool:
+    """Tell whether each replica's part of `source` goes to rows that it would hold, as an expert's output does."""
+    numbers = index.numpy(force=True)
+    if numbers.size and not 0 <= numbers.min() <= numbers.max() < rows.partition.size:
+        return False
+    wanted = Partition.of_owners(rows.partition.owners()[numbers])
+    return wanted == source.spec.placement.partition or wanted.runs == ((source.spec.placement.owner, len(numbers)),)
+
+
+def _add_up(
+    tracker: "Tracker", target: Tensor, dim: int, index: Tensor, source: Sharded, options: dict[str, Any]
+) -> Any:
+    """Each replica adds its rows into zeros, as for the sums of a cluster's members, and those are all-reduced."""
+    if source.spec.placement.axis is None:
+        return NotImplemented
+    own = torch.zeros_like(target).index_add(
+        dim, tracker.part(index, Placement(0, source.spec.placement.partition)), source.local, **options
+    )
+    tracker.ledger.divided += source.numel()
+    return target.add_(tracker.communicator.all_reduce("index_add", own))
+
+
+@handler("masked_select")
+def masked_select(tracker: "Tracker", func: Any, input: Tensor, mask: Tensor) -> Any:
+    if mask.dtype != torch.bool or not input.ndim:
+        return NotImplemented
+    input, mask = torch.broadcast_tensors(input, mask)
+    return input[mask]
+
+
+@handler("masked_scatter")
+def masked_scatter(tracker: "Tracker", func: Any, input: Tensor, mask: Tensor, source: Tensor) -> Any:
+    """A vision-language model puts each row's image features among its tokens with this."""
+    if (
+        type(input) is not Sharded
+        or input.spec.placement.axis != 0
+        or mask.dtype != torch.bool
+        or mask.ndim > input.ndim
+    ):
+        return NotImplemented
+    if (
+        any(size not in (1, own) for size, own in zip(mask.shape[::-1], input.shape[::-1], strict=False))
+        or not input.numel()
+    ):
+        return NotImplemented
+    placement, mask = input.spec.placement, mask.expand(input.shape)
+    own_mask = tracker.part(mask, placement)
+    counts = Sharded.around(
+        own_mask.reshape(len(own_mask), input.numel() // len(input)).sum(1), [len(input)], placement
+    )
+    lengths = tracker.communicator.all_gather(counts.local, counts.spec).tolist()
+    wanted = Partition.of_runs(zip(placement.partition.owners().tolist(), lengths, strict=True))
+    if wanted.size > source.numel():
+        return NotImplemented
+    own_source = tracker.part(source.reshape(-1)[: wanted.size], Placement(0, wanted))
+    return Sharded.around(func(input.local, own_mask, own_source), input.shape, placement)

@@ -1,0 +1,162 @@
+"""Layers that treat each index of their leading axes by itself, and BatchNorm, which does not."""
+
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from .. import batch_norm as whole_batch
+from ..placement import Placement
+from ..provenance import edits_parameter
+from ..registry import Labels, Operand, handler, labels
+from ..tensor import Sharded
+from .common import broadcast, leading, operands_in
+
+if TYPE_CHECKING:
+    from ..tracker import Tracker
+
+
+@labels("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d", for_replicated=True)
+def convolution(input: Operand, weight: Operand, *args: Any, **kwargs: Any) -> Labels:
+    return Labels({input: leading(input, input.ndim - weight.ndim + 1)}, cuts=input)
+
+
+def _spatial(dimensions: int, input: Operand, *args: Any, **kwargs: Any) -> Labels:
+    return Labels({input: leading(input, min(input.ndim - dimensions - 1, 1))})
+
+
+for _count in (1, 2, 3):
+    _POOLS = "avg_pool{0}d adaptive_avg_pool{0}d adaptive_max_pool{0}d max_pool{0}d max_pool{0}d_with_indices"
+    _IN_PYTHON = "max_pool{0}d max_pool{0}d_with_indices adaptive_max_pool{0}d adaptive_max_pool{0}d_with_indices"
+    labels(_POOLS.format(_count))(partial(_spatial, _count))
+    labels(" ".join(f"torch.nn.functional.{it}" for it in _IN_PYTHON.format(_count).split()))(partial(_spatial, _count))
+
+
+@labels(
+    """
+    upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d
+    _upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d
+    _upsample_bilinear2d_aa _upsample_bicubic2d_aa group_norm channel_shuffle
+    """
+)
+def of_each_sample(input: Operand, *args: Any, **kwargs: Any) -> Labels:
+    return Labels({input: leading(input)})
+
+
+@labels("im2col pixel_shuffle pixel_unshuffle")
+def of_each_image(input: Operand, *args: Any, **kwargs: Any) -> Labels:
+    return Labels({input: leading(input, input.ndim - 3)}, takes_empty=False)
+
+
+@labels("col2im")
+def of_each_column_set(input: Operand, *args: Any, **kwargs: Any) -> Labels:
+    return Labels({input: leading(input, input.ndim - 2)})
+
+
+@labels("max_unpool2d max_unpool3d")
+def max_unpool(input: Operand, indices: Operand, output_size: Any, *options: Any) -> Labels | None:
+    return Labels(dict.fromkeys([input, indices], leading(input))) if input.shape == indices.shape else None
+
+
+@labels("grid_sampler")
+def grid_sampler(input: Operand, grid: Operand, *options: Any) -> Labels | None:
+    return Labels({input: leading(input), grid: leading(grid)}) if input.shape[0] == grid.shape[0] else None
+
+
+@labels("layer_norm rms_norm")
+def layer_norm(input: Operand, normalized_shape: Any, *args: Any, **kwargs: Any) -> Labels:
+    return Labels({input: broadcast(input, len(normalized_shape))})
+
+
+@labels("instance_norm")
+def instance_norm(
+    input: Operand, weight: Any, bias: Any, mean: Any, var: Any, use_input_stats: bool, *options: Any
+) -> Any:
+    if use_input_stats and operands_in([mean, var]):
+        return _with_running_estimates if input.placement and input.placement.owner is None else None
+    return Labels({input: leading(input)})
+
+
+def _with_running_estimates(
+    tracker: "Tracker", func: Any, input: Tensor, weight: Any, bias: Any, mean: Any, var: Any, *options: Any
+) -> Any:
+    """The estimates move towards the mean of the instances' statistics."""
+    if type(mean) is not Tensor or type(var) is not Tensor:
+        return NotImplemented
+    momentum, data = options[1], input.detach().flatten(2)
+    mean.data.lerp_(data.mean((0, 2)).to(mean.dtype), momentum)
+    var.data.lerp_(tracker.whole(data.var(2).mean(0)).to(var.dtype), momentum)
+    return func(input, weight, bias, None, None, *options)
+
+
+@handler("batch_norm")
+def batch_norm(
+    tracker: "Tracker",
+    func: Any,
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+    cudnn_enabled: bool,
+) -> Any:
+    vectors = weight, bias, running_mean, running_var
+    if type(input) is not Sharded or Sharded in map(type, vectors) or input.spec.placement.axis in (None, 1):
+        return NotImplemented
+    if any(it is not None and it.shape != input.shape[1:2] for it in vectors) or input.numel() < 2 * input.shape[1]:
+        return NotImplemented
+    if training:
+        local = whole_batch.batch_norm(tracker.communicator, input.local, *vectors, momentum, eps)
+    else:
+        local = func(input.local, *vectors, training, momentum, eps, cudnn_enabled)
+    tracker.ledger.divided += input.numel()
+    like = () if input.is_contiguous() or not _has_channels_last(input) else input.stride()
+    return Sharded.around(local, input.shape, input.spec.placement, like)
+
+
+def _has_channels_last(tensor: Tensor) -> bool:
+    return any(tensor.is_contiguous(memory_format=it) for it in (torch.channels_last, torch.channels_last_3d))
+
+
+@labels("embedding", for_replicated=True)
+def embedding(
+    weight: Operand, indices: Operand, padding_idx: int = -1, scale_grad_by_freq: bool = False, sparse: bool = False
+) -> Labels | None:
+    return None if scale_grad_by_freq else Labels({indices: range(indices.ndim)}, cuts=indices, only_rows=True)
+
+
+@handler("torch.nn.functional.embedding_bag", for_replicated=True)
+def embedding_bag(
+    tracker: "Tracker", func: Any, input: Tensor, weight: Tensor, offsets: Any = None, **options: Any
+) -> Any:
+    """Each replica takes some of the bags. Their indices are gathered if they lie end to end in one tensor."""
+    if options["max_norm"] is not None:
+        raise edits_parameter()
+    weights = options["per_sample_weights"]
+    bags = len(input) if offsets is None else len(offsets) - options["include_last_offset"]
+    is_usual = input.ndim == (2 if offsets is None else 1) and not input.is_nested and weight.is_floating_point()
+    if options["scale_grad_by_freq"] or not is_usual or bags < len(tracker.shares):
+        return NotImplemented
+    placement = Placement(0, tracker.partition_for(bags))
+    if offsets is None:
+        take = partial(tracker.part, placement=placement)
+    else:
+        (first, count), starts = placement.partition.span(tracker.rank) or (0, 0), tracker.whole(offsets).tolist()
+        start, end = [*starts, len(input)][first : first + count + 1 : count]
+        offsets, options = (
+            offsets.new_tensor(starts[first : first + count]) - start,
+            options | {"include_last_offset": False},
+        )
+        take = partial(_stretch_of, tracker, slice(start, end))
+    options = options | {"per_sample_weights": None if weights is None else take(weights)}
+    local = func(take(input), tracker.whole(weight), offsets=offsets, **options)
+    tracker.ledger.divided += input.numel() * weight.shape[1]
+    return Sharded.around(local, (bags, weight.shape[1]), placement)
+
+
+def _stretch_of(tracker: "Tracker", stretch: slice, tensor: Tensor) -> Tensor:
+    return tracker.whole(tensor)[stretch]

@@ -1,0 +1,106 @@
+"""Recurrent layers and packed sequences."""
+
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..dropout import own_masks
+from ..placement import Partition, Placement
+from ..registry import Labels, Operand, handler, labels
+from ..tensor import Sharded
+
+if TYPE_CHECKING:
+    from ..tracker import Tracker
+
+
+def _states(hidden: Any) -> list[Any]:
+    return list(hidden) if isinstance(hidden, list | tuple) else [hidden]
+
+
+@labels("lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell", for_replicated=True)
+def cell(input: Operand, hidden: Any, *weights: Any) -> Labels | None:
+    if any(state.shape[0] != input.shape[0] for state in _states(hidden)):
+        return None
+    return Labels(dict.fromkeys([input, *_states(hidden)], (0, None)), cuts=input)
+
+
+@labels("lstm gru rnn_tanh rnn_relu", for_replicated=True)
+def recurrence(input: Operand, hidden: Any, weights: Any, *options: Any) -> Any:
+    if isinstance(options[0], list | tuple):  # The form for a packed sequence has its batch sizes second.
+        return _on_packed
+    _, layers, dropout, train, _, batch_first = options
+    states, axis = _states(hidden), 0 if batch_first else 1
+    if any(state.shape[1] != input.shape[axis] for state in states):
+        return None
+    own = {input: [0 if at == axis else None for at in range(3)], **dict.fromkeys(states, (None, 0, None))}
+    return Labels(own, cuts=input, result_axes={0: [axis, 1, 1]}, draws=train and dropout > 0 and layers > 1)
+
+
+class _PackedShare(NamedTuple):
+    """A replica's rows of a packed sequence, which are a packed sequence too."""
+
+    data: Tensor
+    batch_sizes: Tensor
+    rows: Partition
+    placement: Placement
+    """That of the whole sequence's data."""
+
+    @classmethod
+    def of(cls, tracker: "Tracker", data: Tensor, batch_sizes: Tensor) -> "_PackedShare | None":
+        sizes, ranks = tracker.whole(batch_sizes).tolist(), range(len(tracker.shares))
+        if not sizes or sizes[0] < len(ranks) or sum(sizes) != len(data):
+            return None
+        owners = np.arange(sizes[0]) % len(ranks)  # The rows are sorted by length, so this evens out the work.
+        if type(data) is Sharded and data.spec.placement.axis == 0:
+            first_step = data.spec.placement.partition.owners()[: sizes[0]]
+            owners = first_step if set(first_step.tolist()) == set(ranks) else owners
+        placement = Placement(0, Partition.of_owners(np.concatenate([owners[:size] for size in sizes])))
+        own_sizes = np.cumsum(owners == tracker.rank)[np.array(sizes) - 1]
+        return cls(
+            tracker.part(data, placement),
+            torch.from_numpy(own_sizes[own_sizes > 0]),
+            Partition.of_owners(owners),
+            placement,
+        )
+
+
+def _on_packed(
+    tracker: "Tracker", func: Any, data: Tensor, batch_sizes: Tensor, hidden: Any, weights: Any, *options: Any
+) -> Any:
+    _, layers, dropout, train, _ = options
+    draws = train and dropout > 0 and layers > 1
+    if (draws and not tracker.own_dropout) or (share := _PackedShare.of(tracker, data, batch_sizes)) is None:
+        return NotImplemented
+    rows, states = Placement(1, share.rows), _states(hidden)
+    own_states = [tracker.part(state, rows) for state in states]
+    own_hidden = own_states if isinstance(hidden, list | tuple) else own_states[0]
+    with own_masks(tracker.rank, data.device) if draws else nullcontext():
+        output, *last = func(share.data, share.batch_sizes, own_hidden, [*map(tracker.whole, weights)], *options)
+    tracker.ledger.divided += 2 * len(data) * sum(weight.numel() for weight in weights if weight.ndim == 2)
+    wrapped = [Sharded.around(local, state.shape, rows) for local, state in zip(last, states, strict=True)]
+    return Sharded.around(output, (len(data), output.shape[1]), share.placement), *wrapped
+
+
+@handler("_pack_padded_sequence", for_replicated=True)
+def pack(tracker: "Tracker", func: Any, input: Tensor, lengths: Tensor, batch_first: bool) -> Any:
+    """Packing the numbers of the places tells which places to pick."""
+    lengths = tracker.whole(lengths).cpu()  # A caller without a GPU has no way to keep them off a replica's.
+    if type(input) is not Sharded:
+        return func(input, lengths, batch_first)
+    places, batch_sizes = func(torch.arange(input.shape[:2].numel()).view(input.shape[:2]), lengths, batch_first)
+    return input.flatten(0, 1)[places.to(input.device)], batch_sizes
+
+
+@handler("_pad_packed_sequence")
+def unpack(
+    tracker: "Tracker", func: Any, data: Tensor, batch_sizes: Tensor, batch_first: bool, value: float, length: int
+) -> Any:
+    if (share := _PackedShare.of(tracker, data, batch_sizes)) is None:
+        return NotImplemented
+    _, lengths = func(torch.empty(len(data), 0), tracker.whole(batch_sizes), batch_first, value, length)
+    local, _ = func(share.data, share.batch_sizes, False, value, max(length, len(batch_sizes)))
+    padded = Sharded.around(local, (len(local), share.rows.size, *local.shape[2:]), Placement(1, share.rows))
+    return padded.transpose(0, 1) if batch_first else padded, lengths

@@ -1,0 +1,194 @@
+"""Reductions. One over the sharded axis is done by each replica for its rows, and then over the replicas' results."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from ..placement import Partition, Placement
+from ..registry import Labels, Operand, handler, labels
+from ..tensor import Sharded
+from .common import all_but, broadcast, is_sharded_on
+from .elementwise import elementwise
+
+if TYPE_CHECKING:
+    from ..tracker import Tracker
+
+Across = Callable[["Tracker", Sharded, list[int]], Any]
+"""Reduces a tensor over axes that include the sharded one, and keeps those axes."""
+
+
+def _reduction(input: Operand, dim: Any, keepdim: bool, across: Across | None = None) -> Any:
+    if isinstance(dim, bool) or not isinstance(keepdim, bool):
+        return None
+    axes = list(range(input.ndim)) if dim is None else input.axes(dim)
+    if len(set(axes)) < len(axes) or (input.ndim and not axes):
+        return None
+    if not is_sharded_on(input, axes) or across is None or not input.numel:
+        return Labels({input: all_but(input, axes, keepdim)})
+
+    def reduce(tracker: "Tracker", func: Any, input: Sharded, *args: Any, **kwargs: Any) -> Any:
+        result = across(tracker, input, axes)
+        if result is NotImplemented:
+            return result
+        tracker.ledger.divided += input.numel()
+        return result if keepdim else result.squeeze(axes).clone()
+
+    return reduce
+
+
+def _total(tracker: "Tracker", input: Sharded, axes: list[int], dtype: Any = None, divisor: int = 1) -> Tensor:
+    local = input.local if dtype is None else input.local.to(dtype)
+    is_inexact = local.is_floating_point() or local.is_complex()
+    # In half precision, a share's sum may overflow or round where the whole batch's mean would not.
+    wide = torch.promote_types(local.dtype, torch.float32) if is_inexact else None
+    total = tracker.communicator.all_reduce("sum", local.sum(axes, keepdim=True, dtype=wide))
+    total = total if divisor == 1 else total / divisor
+    if local.is_cuda and torch.is_autocast_enabled("cuda") and divisor == 1 and dtype is None:
+        return total  # Autocast sums in float32 there.
+    return total.to(local.dtype) if is_inexact or dtype is not None else total
+
+
+@labels("sum")
+def sum_(input: Operand, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+    return _reduction(input, dim, keepdim, partial(_total, dtype=dtype))
+
+
+@labels("mean")
+def mean(input: Operand, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+    def across(tracker: "Tracker", input: Sharded, axes: list[int]) -> Tensor:
+        return _total(tracker, input, axes, dtype or input.dtype, math.prod(input.shape[axis] for axis in axes))
+
+    is_inexact = (dtype or input.dtype).is_floating_point or (dtype or input.dtype).is_complex
+    return _reduction(input, dim, keepdim, across) if is_inexact else None
+
+
+@labels("count_nonzero")
+def count_nonzero(input: Operand, dim: Any = None) -> Any:
+    return _reduction(input, dim, False, lambda tracker, input, axes: _total(tracker, input != 0, axes))  # type: ignore[arg-type]
+
+
+def _in_two_stages(reduce: Callable[..., Tensor], tracker: "Tracker", input: Sharded, axes: list[int]) -> Tensor:
+    axis, partition = input.spec.placement
+    assert axis is not None
+    if partition.count(tracker.rank):
+        own = reduce(input.local, axes)
+    else:  # The reduction may have no identity, but a row of zeros gives the dtype and keeps the graph connected.
+        own = reduce(input.local.sum(axis, keepdim=True, dtype=input.dtype), axes).narrow(axis, 0, 0)
+    one_each = Partition.of_shares([min(partition.count(rank), 1) for rank in range(len(tracker.shares))])
+    shape = (*own.shape[:axis], one_each.size, *own.shape[axis + 1 :])
+    results = Sharded.around(own, shape, Placement(axis, one_each))
+    return reduce(tracker.communicator.all_gather(results.local, results.spec), [axis])
+
+
+def _extreme(reduce: Callable[..., Tensor], tracker: "Tracker", input: Sharded, axes: list[int]) -> Any:
+    if input.requires_grad and torch.is_grad_enabled():  # The gradient is shared evenly among all ties in the batch.
+        return NotImplemented
+    return _in_two_stages(partial(reduce, keepdim=True), tracker, input, axes)
+
+
+def _register_extreme(reduce: Callable[..., Tensor], with_indices: str | None = None) -> None:
+    @labels(reduce.__name__)
+    def over_axes(input: Operand, dim: Any = None, keepdim: bool = False) -> Any:
+        return _reduction(input, dim, keepdim, partial(_extreme, reduce))
+
+    def over_one_axis_or_all(input: Operand, dim: Any = None, keepdim: bool = False, *, other: Any = None) -> Any:
+        if isinstance(dim, Operand) or other is not None:
+            return elementwise(input, dim, other)
+        return _reduction(input, dim, keepdim, partial(_extreme, reduce) if dim is None else None)
+
+    if with_indices is not None:
+        labels(with_indices)(over_one_axis_or_all)
+
+
+_register_extreme(torch.amax, "max")
+_register_extreme(torch.amin, "min")
+_register_extreme(torch.any)
+_register_extreme(torch.all)
+
+
+@handler("_is_all_true _is_any_true")
+def is_true(tracker: "Tracker", func: Any, input: Tensor) -> Tensor:
+    """Distributions check their arguments with these."""
+    return input.all() if "all" in func.__name__ else input.any()
+
+
+@labels("aminmax")
+def aminmax(input: Operand, *, dim: Any = None, keepdim: bool = False) -> Any:
+    def both(tracker: "Tracker", func: Any, input: Sharded, **options: Any) -> Any:
+        return torch.return_types.aminmax((input.amin(dim, keepdim), input.amax(dim, keepdim)))
+
+    answer = _reduction(input, dim, keepdim, partial(_extreme, torch.amin))
+    return answer if answer is None or isinstance(answer, Labels) else both
+
+
+@labels("linalg_vector_norm")
+def vector_norm(x: Operand, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+    def norm(tensor: Tensor, axes: list[int]) -> Tensor:
+        result: Tensor = torch.linalg.vector_norm(tensor, ord, axes, keepdim=True)
+        return result
+
+    # The norm of the shares' norms is the whole norm, but has no second derivative where a share's is zero.
+    def across(tracker: "Tracker", input: Sharded, axes: list[int]) -> Any:
+        is_differentiated = input.requires_grad and torch.is_grad_enabled()
+        return NotImplemented if is_differentiated else _in_two_stages(norm, tracker, input, axes)
+
+    return _reduction(x, dim, keepdim, across if ord in (1, 2) and dtype is None else None)
+
+
+@labels("linalg_norm norm")
+def norm(input: Operand, ord: Any = None, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+    return _reduction(input, dim, keepdim)
+
+
+@labels("var std var_mean std_mean")
+def variance(
+    input: Operand, dim: Any = None, unbiased: Any = None, keepdim: bool = False, *, correction: Any = None
+) -> Any:
+    answer = _reduction(input, dim, keepdim, _total)
+    if answer is None or isinstance(answer, Labels):
+        return answer and answer._replace(takes_empty=False)  # It would warn that there are too few values.
+    axes = list(range(input.ndim)) if dim is None else input.axes(dim)
+    lost = correction if correction is not None else 1 if unbiased is None else int(unbiased)
+    freedom = math.prod(input.shape[axis] for axis in axes) - lost
+
+    def across(tracker: "Tracker", func: Any, input: Sharded, *args: Any, **kwargs: Any) -> Any:
+        wide = input.to(torch.promote_types(input.dtype, torch.float32))
+        centre = wide.mean(axes, keepdim=True)
+        spread = (wide - centre).square().sum(axes, keepdim=keepdim) / freedom
+        if func.__name__.startswith("std"):  # torch gives a deviation of zero a gradient of zero.
+            spread = torch.where(spread == 0, 1, spread).sqrt().masked_fill(spread == 0, 0)
+        results = spread.to(input.dtype), (centre if keepdim else centre.squeeze(axes)).to(input.dtype, copy=True)
+        return results if func.__name__.endswith("mean") else results[0]
+
+    return across if input.dtype.is_floating_point and freedom > 0 else None
+
+
+@labels("prod nansum nanmean logsumexp special_logsumexp argmax argmin median nanmedian")
+def other_reduction(input: Operand, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+    return _reduction(input, dim, keepdim)
+
+
+@labels("mode")
+def mode(input: Operand, dim: int = -1, keepdim: bool = False) -> Any:
+    return _reduction(input, dim, keepdim)
+
+
+@labels("kthvalue")
+def kthvalue(input: Operand, k: int, dim: int = -1, keepdim: bool = False) -> Any:
+    return _reduction(input, dim, keepdim)
+
+
+@labels("cosine_similarity")
+def cosine_similarity(x1: Operand, x2: Operand, dim: int = 1, eps: float = 1e-8) -> Labels:
+    widest = max(x1, x2, key=lambda operand: operand.ndim)
+    own = all_but(widest, widest.axes(dim), are_kept=False)
+    return Labels({operand: own[widest.ndim - operand.ndim :] for operand in (x1, x2)})
+
+
+@labels("pairwise_distance")
+def pairwise_distance(x1: Operand, x2: Operand, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False) -> Labels:
+    return Labels({operand: broadcast(operand, 1, int(keepdim)) for operand in (x1, x2)})

@@ -1,0 +1,34 @@
+"""Functions that take a tensor only as a template for a dtype, a device or a shape, which needs none of its rows."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..calls import tensors_in
+from ..registry import handler
+from ..tensor import Sharded, local_of
+
+
+@handler("new new_empty new_zeros new_ones new_full new_tensor new_empty_strided")
+def new(tracker: Any, func: Any, template: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if Sharded in map(type, tensors_in([None, *args, *kwargs.values()])):
+        return NotImplemented
+    return func(local_of(template), *args, **kwargs)
+
+
+@handler("type_as")
+def type_as(tracker: Any, func: Any, input: Tensor, other: Tensor) -> Tensor:
+    return input.to(other.device, other.dtype)
+
+
+@handler("expand_as view_as reshape_as")
+def shaped_as(tracker: Any, func: Any, input: Tensor, other: Tensor) -> Any:
+    return getattr(input, func.__name__.removesuffix("_as"))(other.shape)
+
+
+@handler("broadcast_tensors")
+def broadcast_tensors(tracker: Any, func: Any, tensors: list[Tensor]) -> Any:
+    sizes = [[1] * (max(it.ndim for it in tensors) - tensor.ndim) + [*tensor.shape] for tensor in tensors]
+    shape = torch.Size(next((size for size in column if size != 1), 1) for column in zip(*sizes, strict=True))
+    return tuple([tensor if tensor.shape == shape else tensor.expand(shape) for tensor in tensors])

@@ -1,0 +1,155 @@
+"""Running a function in the one replica that holds its operands, such as single rows."""
+
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._private_torch import is_view
+from ..calls import Call, map_result, tensors_in
+from ..dropout import own_masks, uses_dropout
+from ..functions import Traits
+from ..placement import Placement, in_layout, no_elements
+from ..tensor import Sharded, Spec, local_of
+from ..work import operations
+from .stand_ins import circumstances, dry_run, filled, without_computing
+
+if TYPE_CHECKING:
+    from ..tracker import Tracker
+
+_META = torch.device("meta")
+_LARGE = 1 << 14
+"""With fewer elements, a dry run on real zeros is faster than one on the meta device."""
+
+
+class _Result(NamedTuple):
+    spec: Spec
+    requires_grad: bool
+    source: int | None
+    """The operand whose memory it shares."""
+    is_source: bool
+    """Whether it is that very operand."""
+    is_view: bool
+    """Whether autograd takes it for a view, which it does not after `detach`."""
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.spec.dtype
+
+
+class _Forecast(NamedTuple):
+    """What a call returns, as every replica can tell without its data."""
+
+    structure: Any
+    results: list[_Result]
+    operations: int
+
+
+class OnOneReplica:
+    """The owner computes. The others make empty tensors that report the same shapes, which a dry run tells them."""
+
+    def __init__(self, traits: Traits, call: Call, whole: Callable[["Tracker", Call], Any]) -> None:
+        self._traits = traits
+        self._whole = whole
+        sharded = [tensor for tensor in call.tensors if type(tensor) is Sharded]
+        # An accumulator tends to come first, and had better move on to the replica of the newest term.
+        host = sharded[0] if traits.edits else max(reversed(sharded), key=Sharded.numel)
+        assert host.spec.placement.owner is not None
+        self._owner = host.spec.placement.owner
+        self._visitors = [index for index, it in enumerate(call.tensors) if not _is_at(it, self._owner)]
+        self._is_large = host.numel() > _LARGE
+        self._draws = uses_dropout(traits.name, call)
+        self._forecasts: dict[Any, _Forecast | None] = {}
+
+    def __call__(self, tracker: "Tracker", call: Call) -> Any:
+        if (key := circumstances(call)) not in self._forecasts:
+            is_autocasting = torch.is_autocast_enabled(call.tensors[0].device.type)  # It leaves meta tensors alone.
+            self._forecasts[key] = self._forecast(call, may_use_meta=self._is_large and not is_autocasting)
+        forecast = self._forecasts[key]
+        edits_replicated = self._traits.edits and type(call.tensors[0]) is not Sharded
+        if forecast is None or edits_replicated or (self._draws and not tracker.own_dropout):
+            return self._whole(tracker, call)
+
+        tracker.has_bystanders = True
+        parts = list(map(local_of, call.tensors))
+        for index in self._visitors:
+            if len(shape := call.tensors[index].shape) > 1:  # A state is passed on, as in a loop over time.
+                tracker.suggest_batch_size(shape[0])
+            parts[index] = tracker.whole(call.tensors[index])
+        with own_masks(tracker.rank, parts[0].device) if self._draws else nullcontext():
+            is_owner = tracker.rank == self._owner
+            locals_ = self._compute(tracker, call, parts, forecast) if is_owner else self._stand_by(parts, forecast)
+        tracker.ledger.divided += forecast.operations
+        results = iter(
+            call.tensors[it.source] if it.is_source and it.source is not None else Sharded.of(local, it.spec)
+            for local, it in zip(locals_, forecast.results, strict=True)
+        )
+        return filled(forecast.structure, results)
+
+    def _compute(self, tracker: "Tracker", call: Call, parts: list[Tensor], forecast: _Forecast) -> list[Tensor]:
+        try:
+            results = tensors_in(call.on(parts))
+        except (RuntimeError, IndexError, ValueError) as error:
+            tracker.note_failure(error)
+            raise
+        pairs = list(zip(results, forecast.results, strict=True))
+        assert all(local.shape == it.spec.shape for local, it in pairs), f"The rule for {self._traits.name} is wrong."
+        return [local if it.source is not None else in_layout(local, it.spec.strides) for local, it in pairs]
+
+    def _stand_by(self, parts: list[Tensor], forecast: _Forecast) -> list[Tensor]:
+        results = forecast.results
+        device = results[0].spec.device
+        if self._traits.edits and results[0].requires_grad:
+            parts[0].add_(without_computing(parts[1:], results[:1], [()], device)[0])
+        new = [it for it in results if it.source is None]
+        made = iter(without_computing(parts, new, [(0,)] * len(new), device))
+        return [next(made) if it.source is None else _alias(parts[it.source], it) for it in results]
+
+    def _forecast(self, call: Call, may_use_meta: bool) -> _Forecast | None:
+        for on_meta in (True, False) if may_use_meta else (False,):
+            with suppress(RuntimeError, IndexError, ValueError, TypeError):
+                return self._dry_run(call, on_meta)
+        return None
+
+    def _dry_run(self, call: Call, on_meta: bool) -> _Forecast | None:
+        stand_ins = [
+            _like(it, _META if on_meta else it.device) if on_meta or type(it) is Sharded else it for it in call.tensors
+        ]
+        if self._traits.edits:
+            stand_ins[0] = _like(call.tensors[0], stand_ins[0].device).clone()
+        with own_masks(0, call.tensors[0].device, advance=False) if self._draws else nullcontext():
+            example = dry_run(call, stand_ins)
+        results = []
+        for result in tensors_in(example):
+            sources = [at for at, it in enumerate(stand_ins) if it.untyped_storage() is result.untyped_storage()]
+            if sources and (type(call.tensors[sources[0]]) is not Sharded or sources[0] in self._visitors):
+                return None
+            like = call.tensors[0].new_empty(0, dtype=result.dtype) if on_meta else result
+            spec = Spec.of(result.shape, result.stride(), like, Placement.on(self._owner))
+            source = sources[0] if sources else None
+            is_source = source is not None and result is stand_ins[source]
+            results.append(_Result(spec, result.requires_grad, source, is_source, is_view(result)))
+        if not results:
+            return None
+        return _Forecast(map_result(lambda _: Tensor, example), results, operations(self._traits.name, call, example))
+
+
+def _is_at(tensor: Tensor, rank: int) -> bool:
+    return type(tensor) is not Sharded or tensor.spec.placement.owner == rank
+
+
+def _like(tensor: Tensor, device: torch.device) -> Tensor:
+    """Return a stand-in with the very strides of `tensor`, on which a view function does just what it would."""
+    extent = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)) + 1
+    memory = torch.empty(max(extent, 0), dtype=tensor.dtype, device=device)
+    memory = memory if memory.is_meta else memory.zero_()
+    return memory.as_strided(tensor.shape, tensor.stride()).requires_grad_(local_of(tensor).requires_grad)
+
+
+def _alias(source: Tensor, result: _Result) -> Tensor:
+    """Return an empty view of `source`, so that an edit of it in place reaches the graph of `source`."""
+    if source.dtype != result.dtype:
+        return without_computing([source], [result], [(0,)], source.device)[0]
+    return no_elements(source if result.is_view or result.requires_grad else source.detach())

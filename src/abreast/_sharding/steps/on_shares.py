@@ -1,0 +1,144 @@
+"""Running a function on each replica's own share, as its labels allow."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext, suppress
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..calls import Call, map_result, tensors_in
+from ..dropout import own_masks
+from ..functions import Traits
+from ..placement import Partition, Placement, dense_strides, in_layout
+from ..registry import Label, Labels
+from ..tensor import Sharded, Spec
+from ..work import operations
+from .stand_ins import circumstances, dry_run, filled, stand_in, without_computing
+
+if TYPE_CHECKING:
+    from ..tracker import Tracker
+
+_TORCHS_ERRORS = (RuntimeError, IndexError, ValueError)
+_UNCHANGED = nullcontext()
+
+
+class _Example(NamedTuple):
+    structure: Any
+    results: list[Tensor]
+    """They have no data."""
+    is_input: bool
+
+
+class OnShares:
+    """Brings each operand into the placement that was chosen for it, calls the function, and wraps its results."""
+
+    def __init__(
+        self,
+        traits: Traits,
+        labels: Labels,
+        label: Label,
+        partition: Partition,
+        placements: list[Placement | None],
+        tracker: "Tracker",
+    ) -> None:
+        self._traits = traits
+        self._draws = labels.draws
+        self._takes_empty = labels.takes_empty
+        self._label = label
+        self._result_axes = labels.result_axes.get(label) if labels.result_axes and isinstance(label, int) else None
+        self._partition = partition
+        self._placements = placements
+        self._count = partition.count(tracker.rank)
+        self._computes = self._count > 0 or traits.edits or isinstance(label, str)
+        # The strides of fewer than two rows do not show where the axis of the rows lies in memory.
+        self._fewest = min(map(partition.count, range(len(tracker.shares))))
+        self._strides_tell = self._fewest > 1
+        self._specs: dict[Any, Spec] = {}
+        self._examples: dict[Any, _Example | None] = {}
+        self._operations: int | None = None
+
+    def __call__(self, tracker: "Tracker", call: Call) -> Any:
+        tracker.has_bystanders |= not self._fewest
+        parts = []
+        for tensor, placement in zip(call.tensors, self._placements, strict=True):
+            if placement is None:
+                parts.append(tracker.whole(tensor) if type(tensor) is Sharded else tensor)
+            else:
+                parts.append(tracker.part(tensor, placement))
+        try:
+            with own_masks(tracker.rank, parts[0].device) if self._draws else _UNCHANGED:
+                local = call.on(parts) if self._computes else self._without_rows(call, parts)
+        except _TORCHS_ERRORS as error:
+            tracker.note_failure(error)
+            raise
+
+        if isinstance(self._label, str):
+            result = tracker.communicator.all_reduce("sum", local)
+        elif type(local) is Tensor:
+            result = self._wrap(call, parts, local, 0)
+        else:
+            positions = iter(range(len(tensors_in(local))))
+            result = map_result(lambda tensor: self._wrap(call, parts, tensor, next(positions)), local)
+        if self._operations is None:
+            self._operations = operations(self._traits.name, call, result)
+        tracker.ledger.divided += self._operations
+        return result
+
+    def _wrap(self, call: Call, parts: list[Tensor], local: Tensor, position: int) -> Tensor:
+        for part, tensor in zip(parts, call.tensors, strict=True):
+            if local is part:  # The function has edited its argument, or has had nothing to do.
+                return tensor
+        key = position, local.dtype, local.device, local.shape, local.stride()
+        if (spec := self._specs.get(key)) is None:
+            spec = self._specs[key] = self._spec_of(call, parts, local, position)
+        return Sharded.of(local if self._strides_tell else in_layout(local, spec.strides), spec)
+
+    def _axis(self, result: Tensor, position: int) -> int:
+        assert isinstance(self._label, int)
+        return (self._label if self._result_axes is None else self._result_axes[position]) % result.ndim
+
+    def _spec_of(self, call: Call, parts: list[Tensor], local: Tensor, position: int) -> Spec:
+        axis = self._axis(local, position)
+        assert local.shape[axis] == self._count, f"The rule for {self._traits.name} is wrong."
+        shape = (*local.shape[:axis], self._partition.size, *local.shape[axis + 1 :])
+        like = local.stride() if self._strides_tell else (0,) * local.ndim
+        if not self._strides_tell:
+            like = example.results[position].stride() if (example := self._example(call, parts)) else like
+        return Spec.of(shape, dense_strides(shape, like), local, Placement(axis, self._partition))
+
+    def _example(self, call: Call, parts: Sequence[Tensor]) -> _Example | None:
+        """Return what the function gives for two rows of zeros, if anything. That is the same in every replica."""
+        if (key := circumstances(call)) in self._examples:
+            return self._examples[key]
+        stand_ins, example = [], None
+        for tensor, part, placement in zip(call.tensors, parts, self._placements, strict=True):
+            if placement is not None:
+                rows = Placement(placement.axis, Partition.of_shares([min(self._partition.size, 2)]))
+                part = stand_in(tensor, rows.local_shape(tensor.shape, 0), tensor.device)
+            stand_ins.append(part)
+        with suppress(*_TORCHS_ERRORS), own_masks(0, parts[0].device, advance=False) if self._draws else _UNCHANGED:
+            result = dry_run(call, stand_ins)
+            described = [_description(it) for it in tensors_in(result)]
+            example = _Example(map_result(lambda _: Tensor, result), described, result is stand_ins[0])
+        self._examples[key] = example
+        return example
+
+    def _without_rows(self, call: Call, parts: list[Tensor]) -> Any:
+        """Return the results for an empty share. Some functions refuse one, and some hand it back as it is."""
+        if (example := self._example(call, parts)) is None or example.is_input:
+            return call.on(parts)
+        shapes = [
+            (*it.shape[: (axis := self._axis(it, position))], 0, *it.shape[axis + 1 :])
+            for position, it in enumerate(example.results)
+        ]
+        with suppress(*_TORCHS_ERRORS):  # The function itself is best, since it saves what it does in other replicas.
+            result = call.on(parts) if self._takes_empty else None
+            if result is not parts[0] and [it.shape for it in tensors_in(result)] == shapes:
+                return result
+        return filled(example.structure, iter(without_computing(parts, example.results, shapes, parts[0].device)))
+
+
+def _description(tensor: Tensor) -> Tensor:
+    described = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+    return described.requires_grad_(tensor.requires_grad)

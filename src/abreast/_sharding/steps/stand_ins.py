@@ -1,0 +1,77 @@
+"""Learning what a function's results are like, and making them, in a replica that has no rows to compute them from."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._private_torch import without_saved_tensor_hooks
+from ..calls import Call
+from ..placement import dense_strides
+from ..tensor import local_of
+
+
+def circumstances(call: Call) -> Hashable:
+    """Return what the results of a call depend on besides its plan."""
+    kind = call.tensors[0].device.type
+    flags = [local_of(tensor).requires_grad for tensor in call.tensors] if torch.is_grad_enabled() else []
+    return torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind), torch.get_default_dtype(), *flags
+
+
+def filled(structure: Any, results: Iterator[Tensor]) -> Any:
+    """Return a function's result, given one in which the class `Tensor` stands for each tensor."""
+    if isinstance(structure, list | tuple):
+        return type(structure)([filled(item, results) for item in structure])
+    return next(results) if structure is Tensor else structure
+
+
+def stand_in(tensor: Tensor, shape: Sequence[int], device: torch.device) -> Tensor:
+    """Return zeros that are like `tensor` in all but their shape and device."""
+    zeros = torch.empty_strided(shape, dense_strides(shape, tensor.stride()), dtype=tensor.dtype, device=device)
+    zeros = zeros if zeros.is_meta else zeros.zero_()
+    return zeros.requires_grad_(local_of(tensor).requires_grad)
+
+
+def dry_run(call: Call, stand_ins: Sequence[Tensor]) -> Any:
+    """Call the function in a way that activation checkpointing does not notice."""
+    with without_saved_tensor_hooks():
+        return call.on(stand_ins)
+
+
+def without_computing(
+    operands: Sequence[Tensor], examples: Sequence[Any], shapes: Sequence[Sequence[int]], device: torch.device
+) -> list[Tensor]:
+    """Return a tensor of zeros for each of `shapes`, with the dtype and `requires_grad` of its example.
+
+    Autograd reaches `operands` through them, as it does in the replicas that compute. Otherwise this replica would
+    miss the collectives that lie behind those.
+    """
+    results = [torch.zeros(shape, dtype=it.dtype, device=device) for it, shape in zip(examples, shapes, strict=True)]
+    differentiable = [result for result, example in zip(results, examples, strict=True) if example.requires_grad]
+    if differentiable:
+        _Absent.apply(differentiable, *operands)  # type: ignore[no-untyped-call]
+    return results
+
+
+class _Absent(torch.autograd.Function):
+    """Stands in the graph for a computation that another replica does, and adds nothing to any gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, results: list[Tensor], *operands: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.operands = [(operand.shape, operand.dtype, operand.device) for operand in operands]
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        links = [gradient for gradient in gradients if gradient is not None and gradient.requires_grad]
+        if not links:
+            return (None,) * len(ctx.needs_input_grad)
+        # With `create_graph`, the graph of the gradients must be connected too.
+        wanted = zip(ctx.operands, ctx.needs_input_grad[1:], strict=True)
+        zeros = [
+            torch.zeros(shape, dtype=dtype, device=at) if needed else None for (shape, dtype, at), needed in wanted
+        ]
+        _Absent.apply([tensor for tensor in zeros if tensor is not None], *links)  # type: ignore[no-untyped-call]
+        return None, *zeros

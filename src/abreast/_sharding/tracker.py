@@ -1,0 +1,252 @@
+"""Following the rows through every torch function that a replica calls.
+
+For each call the tracker finds a plan, which depends only on the function, the operands' specs and the other
+arguments, and so is made once (`planning.py`). A plan runs the function on the local tensors where a rule allows that,
+and on gathered inputs where none does. Around it, the tracker keeps the records by which replicas are compared.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from .._errors import CannotSplit, RowsElsewhere, summarize, users_line
+from .._private_torch import (
+    divert_custom_functions,
+    function_modes,
+    saved_tensor_hooks,
+    without_function_modes,
+    without_top_function_mode,
+)
+from . import checkpointing, custom_functions, planning, rules  # noqa: F401  Importing the rules registers them.
+from .calls import Call, describe, tensors_in
+from .collectives import Communicator
+from .functions import Traits, edited_by, traits_of
+from .placement import Partition, Placement
+from .provenance import ModelTensors, Provenance, content_hash
+from .tensor import Sharded, current, is_called_by_checkpoint, local_of, tracking_by
+from .work import Ledger
+
+_MOST_PLANS = 20_000
+_plans: dict[Any, planning.Plan] = {}
+
+
+class Tracker(TorchFunctionMode):
+    """The torch function mode under which one replica runs one call, and the user's code in its backward passes."""
+
+    def __init__(
+        self, communicator: Communicator, shares: tuple[int, ...], model: ModelTensors, own_dropout: bool = True
+    ) -> None:
+        self.communicator = communicator
+        self.rank = communicator.rank
+        self.device = model.device
+        self.shares = shares
+        self.rows = Partition.of_shares(shares)
+        self.own_dropout = own_dropout
+        """Whether each replica draws the masks for its own rows. If not, they are the plain model's, at a cost."""
+        self.provenance = Provenance(model)
+        self.ledger = Ledger()
+        communicator.on_exchange = self.ledger.exchange
+        self.other_batch_sizes: Sequence[int] = ()
+        """The sizes of other axes on which the caller would be willing to divide the arguments instead."""
+        self.is_recomputing = False
+        self.has_failed_on_share = False
+        self.has_backward_code = False
+        """Whether the user's code may run in a backward pass, as a hook or a custom function."""
+        self.has_bystanders = False
+        """Whether some replica has had no part in a call. A gradient may then be `None` there and not elsewhere."""
+        self.last_checkpoint: Callable[[], Any] | None = None
+        """A weak reference to the saved-tensor hook that was met last."""
+        self.checks: list[Callable[[], None]] = []
+        """What is to be verified when the pass ends."""
+        divert_custom_functions(custom_functions.divert)
+        self._context = hash((self.rank, shares, own_dropout))
+        self._opened: list[Callable[..., Any]] = []
+        self._obstacle: CannotSplit | None = None
+
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        """Track the calls that this thread makes."""
+        with tracking_by(self), nullcontext() if self in function_modes() else self:
+            yield
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Let code run as it would without abreast, at full speed and on torch's fast paths."""
+        with tracking_by(None), without_top_function_mode() if function_modes()[-1:] == [self] else nullcontext():
+            yield
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        traits = traits_of(func)
+        if current.tracker is not self:  # Inside `rowwise`, or in autograd's own code.
+            return func(*args, **kwargs)
+        if traits.asks is not None:
+            return _answer(traits, func, args, kwargs)
+        if traits.body is not None and func not in self._opened:
+            return self.open(traits.body, func, args, kwargs, self)
+
+        plan, call = self._look_up(traits, func, args, kwargs)
+        edited = edited_by(traits, call) if traits.edits or "out" in kwargs else ()
+        provenance = self.provenance
+        fingerprint = self._fingerprint(plan, call, traits, edited)
+        self.communicator.fingerprint = hash((fingerprint, provenance.effects))
+        self.ledger.function = traits.name
+        try:
+            for tensor in edited:
+                provenance.before_edit(tensor)
+            if saved_tensor_hooks() is None:
+                result = plan.run(self, call)
+            else:
+                with checkpointing.recomputed_by(self):
+                    result = plan.run(self, call)
+        except CannotSplit as obstacle:
+            self.refuse(obstacle)
+
+        if edited:
+            self.note_effect(fingerprint)
+        if isinstance(result, Tensor):
+            provenance.record(result, fingerprint)
+        else:
+            for position, tensor in enumerate(tensors_in(result)):
+                provenance.record(tensor, hash((fingerprint, position)))
+        return result
+
+    def run(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Run a call that a rule makes on its way to a result. The call that the rule is for has the fingerprint."""
+        traits = traits_of(func)
+        if traits.asks is not None:
+            return _answer(traits, func, args, kwargs)
+        if traits.body is not None and func not in self._opened:
+            return self.open(traits.body, func, args, kwargs, nullcontext())
+        plan, call = self._look_up(traits, func, args, kwargs)
+        return plan.run(self, call)
+
+    def open(self, body: Callable[..., Any], func: Any, args: Sequence[Any], kwargs: dict[str, Any], mode: Any) -> Any:
+        """Follow a Python function from within. If it comes back here by another way, it counts as having no rule."""
+        self._opened.append(func)
+        try:
+            with mode:
+                return body(*args, **kwargs)
+        finally:
+            self._opened.pop()
+
+    def _look_up(
+        self, traits: Traits, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[planning.Plan, Call]:
+        parts: list[Any] = [func, self._context]
+        call = Call(func, args, kwargs, [])
+        describe(args, parts, call.tensors)
+        if kwargs:
+            parts.append(tuple(kwargs))
+            describe(kwargs.values(), parts, call.tensors)
+        if (plan := _plans.get(key := tuple(parts))) is None:
+            if len(_plans) >= _MOST_PLANS:
+                _plans.clear()
+            plan = _plans[key] = planning.plan_for(self, traits, call, repr([traits.name, *parts[2:]]))
+        return plan, call
+
+    def _fingerprint(self, plan: planning.Plan, call: Call, traits: Traits, edited: Sequence[Tensor]) -> int:
+        parts, known = [plan.digest, torch.is_grad_enabled()], self.provenance.known
+        for tensor in call.tensors:
+            if (fingerprint := known(tensor)) is None:
+                is_read = not (traits.overwrites and tensor is edited[0]) and not traits.name.startswith("new")
+                fingerprint = self.fingerprint_of(tensor, is_read and not traits.name.endswith(("_like", "_as")))
+            parts.append(fingerprint)
+        if traits.draws:  # Another thread of the caller may have drawn from the same generator.
+            parts.append(content_hash((call.kwargs.get("generator") or torch.default_generator).get_state()))
+        return hash(tuple(parts))
+
+    def fingerprint_of(self, tensor: Tensor, is_read: bool = True) -> int:
+        if (fingerprint := self.provenance.known(tensor)) is not None or self.is_recomputing:
+            return fingerprint or 0
+        try:
+            fingerprint = self.provenance.admit(tensor, is_read)
+        except CannotSplit as obstacle:
+            self.refuse(obstacle)
+        self.ledger.admit(tensor)
+        return fingerprint
+
+    def note_effect(self, *fingerprints: int) -> None:
+        """Count something that must happen in every replica, though no result may show it."""
+        if not self.is_recomputing:
+            self.provenance.effects = hash((self.provenance.effects, *fingerprints))
+
+    def whole(self, tensor: Tensor) -> Tensor:
+        """Return the whole of a tensor, which gathers it if it is sharded."""
+        if type(tensor) is not Sharded:
+            return tensor
+        self.raise_obstacle()
+        whole = self.communicator.all_gather(tensor.local, tensor.spec)
+        self.ledger.gather(whole)
+        return whole
+
+    def part(self, tensor: Tensor, placement: Placement) -> Tensor:
+        """Return what this replica holds of a tensor under `placement`, whatever placement the tensor has now."""
+        if type(tensor) is Sharded and tensor.spec.placement == placement:
+            return tensor.local
+        return placement.part(self.whole(tensor), self.rank)
+
+    def partition_for(self, size: int) -> Partition:
+        """Return a way to divide an axis that is likely to agree with that of the arguments."""
+        factor, rest = divmod(size, self.rows.size)
+        if not rest:
+            return self.rows.stretched(factor)
+        count = len(self.shares)
+        return Partition.of_shares([size * (rank + 1) // count - size * rank // count for rank in range(count)])
+
+    def suggest_batch_size(self, size: int) -> None:
+        """Have the call start again if the arguments could be divided on an axis of this size, which suits better."""
+        if size in self.other_batch_sizes:
+            raise RowsElsewhere.on_axis_of(size)
+
+    def detached_in_cpp(self, tensor: Sharded) -> Sharded:
+        """Do what `torch.autograd.Variable(tensor)` does, which no function mode sees."""
+        if self.is_recomputing and is_called_by_checkpoint():
+            with without_function_modes():
+                return Sharded.of(tensor.local, tensor.spec)
+        with without_function_modes():
+            detached = Sharded.of(tensor.local.detach(), tensor.spec)
+        self.provenance.record(detached, hash((tensor.fingerprint, -2)))
+        self.provenance.hold(detached)
+        obstacle = CannotSplit(
+            f"at {users_line()}, Variable or Parameter makes a leaf of a share of the rows",
+            "Use tensor.detach().requires_grad_() in its place.",
+        )
+
+        def check() -> None:
+            with without_function_modes():
+                if Tensor.requires_grad.__get__(detached):  # type: ignore[attr-defined]
+                    raise obstacle
+
+        self.checks.append(check)
+        return detached
+
+    def refuse(self, obstacle: CannotSplit) -> NoReturn:
+        """Raise `obstacle`, and again at the end of the pass, in case the model's code catches it."""
+        self._obstacle = self._obstacle or obstacle.without_traceback()
+        raise obstacle
+
+    def note_failure(self, error: Exception) -> None:
+        """Remember that a function has raised on a share. On the whole batch it might not have."""
+        if self._obstacle is None and not self.is_recomputing:
+            self.has_failed_on_share = True
+            self._obstacle = CannotSplit(
+                f"at {users_line()}, {self.ledger.function} fails on a share of the rows",
+                "Avoid raising and catching that error in forward().",
+                summarize(error),
+            )
+
+    def raise_obstacle(self) -> None:
+        if self._obstacle is not None:
+            raise self._obstacle.without_traceback()
+
+
+def _answer(traits: Traits, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if traits.asks == "local":
+        return func(*map(local_of, args), **kwargs)
+    with without_function_modes() if Sharded in map(type, args) else nullcontext():
+        return func(*args, **kwargs)
