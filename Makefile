@@ -3,9 +3,9 @@ BIN := .venv/bin
 READY := .venv/.ready
 
 # The suites that are also run over the collective link and on Ray.
-CORE := tests/test_zoo.py tests/links/test_collective.py
+CORE := tests/test_zoo.py tests/sharding/test_rows.py tests/links/test_collective.py
 PORTABLE := $(CORE) tests/caller tests/replica tests/test_properties.py tests/test_settings.py tests/test_libraries.py \
-	tests/faults/test_errors.py tests/faults/test_table.py
+	tests/sharding/test_escapes.py tests/faults/test_errors.py tests/faults/test_table.py
 CHOSEN := -m "not slow"
 ELSEWHERE := $(CORE)
 

@@ -4,10 +4,12 @@ import argparse
 import os
 import platform
 from importlib.metadata import version
+from operator import sub
 from pathlib import Path
 from statistics import geometric_mean, median
 
-from .measures import Ratio, Rounds, launch_times, memory, rehearsal_cost, report_of, step_times
+from .contestants import ENTRIES, Entry
+from .measures import Ratio, Rounds, first_step, launch_times, memory, report_of, step_times
 
 WORKLOADS = ["mlp", "resnet20", "lstm", "transformer", "gru-loop"]
 PEERS = ["DDP", "plain", "DDP + allocator", "plain + allocator", "limit"]
@@ -137,18 +139,32 @@ def drop_in(options: argparse.Namespace) -> list[Target]:
     return []
 
 
-def rehearsals(options: argparse.Namespace) -> list[Target]:
-    cases = [(name, "nothing") for name in options.workloads]
-    cases += [(name, "an attribute") for name in options.workloads if name in ("mlp", "resnet20", "gru-loop")]
-    cases += [(name, "the length") for name in options.workloads if name in ("lstm", "gru-loop")]
-    costs = [rehearsal_cost(name, changing, options.cores) for name, changing in cases]
-    rows = [
-        [name, changing, str(cost.count), f"{cost.seconds:.2f}", f"{cost.step * 1e3:.0f}", f"{cost.percent:.1f}"]
-        for (name, changing), cost in zip(cases, costs, strict=True)
+def tracking(options: argparse.Namespace) -> list[Target]:
+    rows, costs = [], []
+    for name, times in report_of("tracked_calls", str(options.rounds)).items():
+        costs.append(median(map(sub, times["abreast"], times["plain"])) * 1e6)
+        rows.append([name, f"{median(times['plain']) * 1e6:.1f}", f"{costs[-1]:.1f}"])
+    print_table("Tracking: a call on tiny tensors, in µs", ["function", "plain", "added by tracking"], rows)
+    return [("µs that tracking adds to a call, worst function", max(costs), "at most", 10.0)]
+
+
+def first_steps(options: argparse.Namespace) -> list[Target]:
+    names = ["abreast", "plain + allocator"]
+    results = {it: [first_step(name, it, options.cores) for name in names] for it in options.workloads}
+    rows = [[it, *(f"{ratio:.2f}" for first in firsts for ratio in first)] for it, firsts in results.items()]
+    header = ["workload", *(f"{name}: {what}" for name in names for what in ("time", "peak memory"))]
+    print_table("The first step against a steady one, once the workers are up", header, rows)
+    return [
+        ("first step's time, worst workload", max(ours.time for ours, _ in results.values()), "at most", 2.0),
+        ("first step's memory, worst workload", max(ours.peak_memory for ours, _ in results.values()), "at most", 1.0),
     ]
-    header = ["workload", "changing on every step", "rehearsals", "s in all", "step, ms", "% of the run"]
-    print_table("Rehearsals in a run of 1,000 steps", header, rows)
-    return [("rehearsals, % of 1,000 steps, worst case", max(cost.percent for cost in costs), "at most", 2.0)]
+
+
+def against_another_version(options: argparse.Namespace) -> list[Target]:
+    ENTRIES["baseline"], pair = Entry("abreast", checkout=options.baseline.resolve()), ("abreast", "baseline")
+    results = {name: step_times([*pair], name, options.cores, options.rounds) for name in options.workloads}
+    (mean,) = print_ratios(f"Training: speed against the version in {options.baseline}", results, [pair])
+    return [("speed against the baseline, geometric mean", mean, "at least", 0.97)]
 
 
 def memory_use(options: argparse.Namespace) -> list[Target]:
@@ -214,7 +230,8 @@ PARTS = {
     "inference": inference,
     "fixed-cost": fixed_cost,
     "drop-in": drop_in,
-    "rehearsals": rehearsals,
+    "tracking": tracking,
+    "first-step": first_steps,
     "memory": memory_use,
     "launch": launch,
     "soak": soak,
@@ -235,7 +252,10 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     parser.add_argument("--gpus", type=int, nargs="+", help="compare training on these GPUs instead, such as 0 1")
+    parser.add_argument("--baseline", type=Path, help="compare training with the abreast in this checkout instead")
     options = parser.parse_args()
+    if options.baseline and not (options.baseline / "src" / "abreast").is_dir():
+        parser.error("--baseline needs a checkout of abreast, such as one from `git worktree add`")
     if not 2 <= options.cores <= len(available):
         parser.error(f"--cores must be at least 2, and at most the {len(available)} that this process may use")
     if options.rounds < 2:
@@ -245,6 +265,9 @@ def main() -> None:
     os.sched_setaffinity(0, available if options.gpus else available[: options.cores])
 
     print(f"{options.cores} cores of {processor()}, torch {version('torch')}, Python {platform.python_version()}")
+    parts = (
+        [on_gpus] if options.gpus else [against_another_version] if options.baseline else map(PARTS.get, options.parts)
+    )
     rows = [
         [
             measure,
@@ -252,7 +275,7 @@ def main() -> None:
             f"{side} {bound:.2f}",
             "met" if (figure >= bound if side == "at least" else figure <= bound) else "MISSED",
         ]
-        for part in ([on_gpus] if options.gpus else map(PARTS.get, options.parts))
+        for part in parts
         for measure, figure, side, bound in part(options)
     ]
     if rows:

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -22,6 +23,8 @@ class Entry(NamedTuple):
     allocator: bool = False
     one_core: bool = False
     torchrun: bool = False
+    checkout: Path | None = None
+    """Where another version of abreast is."""
 
 
 ENTRIES = {
@@ -41,13 +44,21 @@ ENTRIES = {
 
 
 class Contestant:
-    """Entering starts its processes, and returns once they have all taken their first step."""
+    """Entering starts its processes, and returns once they have all taken their first step, unless `is_cold`."""
 
-    def __init__(self, name: str, workload: str, cores: int, inference: bool = False, gpus: Sequence[int] = ()) -> None:
+    def __init__(
+        self,
+        name: str,
+        workload: str,
+        cores: int,
+        inference: bool = False,
+        gpus: Sequence[int] = (),
+        is_cold: bool = False,
+    ) -> None:
         self._name, self._entry, self._cores = name, ENTRIES[name], len(gpus) or cores
         threads = 1 if self._entry.kind == "ddp" or self._entry.one_core else cores
         self._arguments = ["-m", "benchmarks.player", self._entry.kind, workload, f"--threads={threads}"]
-        self._arguments += ["--allocator"] * self._entry.allocator + ["--inference"] * inference
+        self._arguments += ["--allocator"] * self._entry.allocator + ["--inference"] * inference + ["--cold"] * is_cold
         self._arguments += ["--gpus", *map(str, gpus)]
         self._processes: list[subprocess.Popen[bytes]] = []
 
@@ -65,7 +76,8 @@ class Contestant:
                     place = {"RANK": str(rank), "WORLD_SIZE": str(self._cores)}
                     self._start([*self._arguments, f"--rendezvous=file://{self._folder.name}/store"], loopback | place)
             else:
-                self._start(self._arguments, {})
+                checkout = self._entry.checkout
+                self._start(self._arguments, {"PYTHONPATH": str(checkout / "src")} if checkout else {})
             for _ in range(self._cores if self._entry.torchrun else 1):
                 self.answer()
         except BaseException:
@@ -113,6 +125,15 @@ class Contestant:
     def time(self, steps: int) -> float:
         self.ask(steps)
         return self.answer()
+
+    def wait_until_idle(self) -> None:
+        """Wait until no process has computed for half a second, as when the workers have imported torch."""
+        before = None
+        for _ in range(2 * PATIENCE):
+            if before == (before := [process.cpu_times().user for process in self._family()]):
+                return
+            time.sleep(0.5)
+        raise SystemExit(f"The contestant {self._name!r} never comes to rest.")
 
     def memory(self) -> int:
         """The proportional set size of all its processes, in which a shared page counts once."""

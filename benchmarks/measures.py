@@ -80,27 +80,34 @@ class Memory(NamedTuple):
 def memory(name: str, workload: str, cores: int) -> Memory:
     """Bytes over 20 steps. Each contestant runs alone, or it would share the pages of torch's libraries."""
     with Contestant(name, workload, cores) as contestant:
-        contestant.ask(20)
-        samples = []
-        while not contestant.has_answered(within=0.01):
-            samples.append(contestant.memory())
-        contestant.answer()
-        resting = contestant.memory()
-    return Memory(max(resting, *samples), resting)
+        return Memory(peak_memory(contestant, 20), contestant.memory())
 
 
-class RehearsalCost(NamedTuple):
-    count: int
-    seconds: float
-    step: float
+def peak_memory(contestant: Contestant, steps: int) -> int:
+    contestant.ask(steps)
+    samples = []
+    while not contestant.has_answered(within=0.01):
+        samples.append(contestant.memory())
+    contestant.answer()
+    return max([contestant.memory(), *samples])
 
-    @property
-    def percent(self) -> float:
-        return 100 * self.seconds / (self.seconds + 1000 * self.step)
+
+class FirstStep(NamedTuple):
+    """The first step against later ones."""
+
+    time: float
+    peak_memory: float
 
 
-def rehearsal_cost(workload: str, changing: str, cores: int) -> RehearsalCost:
-    return RehearsalCost(*report_of("rehearser", workload, changing, str(cores)))
+def first_step(name: str, workload: str, cores: int) -> FirstStep:
+    """Sampling the memory slows a step down, so it has a run of its own."""
+    figures = []
+    for measure in (Contestant.time, peak_memory):
+        with Contestant(name, workload, cores, is_cold=True) as contestant:
+            contestant.wait_until_idle()
+            first, *later = (measure(contestant, 1) for _ in range(8))
+        figures.append(first / statistics.median(later))
+    return FirstStep(*figures)
 
 
 def report_of(module: str, *arguments: str) -> Any:

@@ -102,6 +102,7 @@ def main() -> None:
     parser.add_argument("--gpus", type=int, nargs="*", default=[])
     parser.add_argument("--allocator", action="store_true")
     parser.add_argument("--inference", action="store_true")
+    parser.add_argument("--cold", action="store_true", help="leave the first step to be timed too")
     parser.add_argument("--rendezvous", default="env://")
     options = parser.parse_args()
 
@@ -112,7 +113,8 @@ def main() -> None:
 
     with ExitStack() as stack:
         step, check = prepare(options, stack)
-        step()
+        if not options.cold:
+            step()
         print("0", flush=True)
         for line in sys.stdin:
             if int(line) > 2:  # Not timed: it refills the caches, which matters only if steps are short.

@@ -1,6 +1,7 @@
 """The oracle of every test: a plain copy of the model, run on the whole batch."""
 
 import copy
+import random
 import subprocess
 import sys
 import textwrap
@@ -144,10 +145,15 @@ class Twins:
         assert_same(*map(state_of, self), **tolerance)
         return found
 
-    def step(self, *args, split=True, tolerance=None, **kwargs):
-        """A forward pass, a backward pass and a step of SGD. Returns the parallelized model's output."""
+    def step(self, *args, split=True, tolerance=None, seed=None, **kwargs):
+        """A forward pass, a backward pass and a step of SGD. Returns the parallelized model's output.
+
+        With a `seed`, both models start from it, and must leave the generators alike.
+        """
 
         def train(model):
+            for restart in () if seed is None else (torch.manual_seed, np.random.seed, random.seed):
+                restart(seed)
             (own_args, own_kwargs), inputs = copy_of_arguments((args, kwargs))
             model.zero_grad()
             output = model(*own_args, **own_kwargs)
@@ -157,7 +163,8 @@ class Twins:
                 for parameter in model.parameters():
                     if parameter.grad is not None:
                         parameter -= 0.01 * parameter.grad
-            return output, [tensor.grad for tensor in inputs], inputs
+            next_draws = () if seed is None else (torch.rand(()), np.random.random(), random.random())
+            return output, [tensor.grad for tensor in inputs], inputs, next_draws
 
         return self.compare(train, split=split, **(tolerance or {}))[0]
 

@@ -6,7 +6,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
-from abreast._replica.pooling import Pooling
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -17,8 +16,8 @@ from abreast._batch.arguments import Arguments, Batch
 from abreast._batch.tree import map_tensors
 from abreast._mirror.contents import DeviceContents, HostContents, as_bytes, contents_of
 from abreast._private_torch import PACK_PADDED
-from abreast._replica import pooling
 from abreast._replica.handling import OwnShare
+from abreast._replica.untracked import WholeBatchLayers
 from abreast._settings import Settings
 from abreast._workers.sites import LocalSite, swapped_gpus
 from tests.support import IGNORE, Function, Twins, lopsided, loss_of, mlp
@@ -85,7 +84,8 @@ def test_grad_scaler_with_a_skipped_step(gpus):
 @ON_GPUS
 def test_running_out_of_memory_keeps_the_workers(gpus):
     def forward(self, x):
-        return self.net(x) + (x.new_empty(1 << 40).sum() if x.isinf().any() else 0)
+        greedy = abreast.rowwise(lambda own: own + (own.new_empty(1 << 40).sum() if own.isinf().any() else 0))
+        return self.net(greedy(x))
 
     twins, x = Twins(Function(forward, net=net()).to(gpus[0]), gpus), lopsided(6, 4).to(gpus[0])
     twins.step(x)
@@ -153,27 +153,13 @@ def test_the_relay_that_keeps_a_gpus_backward_pass_in_the_users_thread(monkeypat
 
 
 @pytest.mark.parametrize("weight", [None, torch.ones(3, device="meta")])
-def test_a_pooled_loss_reads_no_number_but_in_its_one_exchange(weight):
+def test_a_mean_loss_reads_no_number_but_in_its_one_exchange(weight):
     """A tensor on the meta device has no numbers, so whatever would wait for a GPU raises."""
     scores, labels = torch.ones(5, 3, device="meta", requires_grad=True), torch.ones(5, device="meta").long()
     exchanges = []
-    with Pooling(SimpleNamespace(sum=lambda _, own: exchanges.append(own) or own), frozenset()):
+    with WholeBatchLayers(SimpleNamespace(all_reduce=lambda _, own: exchanges.append(own) or own)):
         F.cross_entropy(scores, labels, None if weight is None else weight.to(scores)).backward()
     assert (len(exchanges), scores.grad.shape) == (1, (5, 3))
-
-
-def test_packing_is_diverted_even_in_a_model_that_pools_nothing(monkeypatch):
-    def forward(self, x, lengths):
-        return self.rnn(nn.utils.rnn.pack_padded_sequence(x, lengths, enforce_sorted=False))[1]
-
-    def counted(self, func, x, lengths, batch_first):
-        rows.append(len(lengths))
-        return Pooling._pack_padded(self, func, x, lengths, batch_first)
-
-    monkeypatch.setitem(pooling._DIVERSIONS, PACK_PADDED, counted)
-    rows = []
-    Twins(Function(forward, rnn=nn.GRU(4, 3))).step(lopsided(6, 8, 4), torch.tensor([6, 2, 3, 5, 1, 1, 4, 2]))
-    assert 4 in rows
 
 
 @pytest.mark.simulated
@@ -181,7 +167,9 @@ def test_what_torch_wants_on_the_host_returns_there_after_the_link_has_put_a_who
     x, lengths = lopsided(3, 4, 2), torch.tensor([1, 3, 2, 2])
     pack = nn.utils.rnn.pack_padded_sequence(x, lengths, enforce_sorted=False)
     layout = ((((True, 0), (True, 0)), 0),)
-    share = Batch.under(layout, Arguments(((pack,), {"memory": [pack._replace(data=x[0])]}, {}))).split((2, 2))[0][1]
+    share = (
+        Batch.under(layout, Arguments(((pack,), {"memory": [pack._replace(data=x[0])]}, {}))).split((2, 2)).shares[1]
+    )
     own = OwnShare(share._replace(leaves=map_tensors(lambda tensor: tensor.to("sim:0"), share.leaves)))
     for it in (own.args[0], *own.kwargs["memory"]):
         assert (it.data.device.type, it.batch_sizes.device.type) == ("sim", "cpu")
@@ -191,7 +179,7 @@ def test_what_torch_wants_on_the_host_returns_there_after_the_link_has_put_a_who
             return [tensor.device.type for tensor in args[:2]] if func is PACK_PADDED else func(*args)
 
     x, lengths = x.to("sim:0"), lengths.to("sim:0")
-    with Recording(), Pooling(None, frozenset()):
+    with Recording(), WholeBatchLayers(None):
         assert PACK_PADDED(x, lengths, False) == ["sim", "cpu"]
 
 

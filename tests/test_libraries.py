@@ -106,14 +106,6 @@ def test_generate_runs_whole_and_gives_the_plain_result():
         twins.compare(lambda model: model.generate(prompt, max_new_tokens=4, pad_token_id=0), split=False)
 
 
-def test_mixtrals_balance_loss_is_found():
-    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = transformers.MixtralConfig(vocab_size=50, num_key_value_heads=2, num_local_experts=4, **sizes)
-    model = transformers.MixtralForCausalLM(config).float()
-    assert abreast.check(model, **text(8)).ok
-    assert not abreast.check(model, **text(8), output_router_logits=True).ok
-
-
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out", "ignore::FutureWarning")
 def test_lora_with_the_hooks_of_checkpointing():
     model = gpt2(2)

@@ -2,6 +2,8 @@
 
 import contextlib
 import datetime
+import inspect
+import weakref
 
 import pytest
 import torch
@@ -9,13 +11,11 @@ from torch import nn
 from torch.autograd import forward_ad
 from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import abreast
 from abreast import _private_torch as private
-
-
-def test_batch_norm_is_the_base_of_all():
-    assert all(issubclass(cls, private.BatchNorm) for cls in (nn.BatchNorm1d, nn.BatchNorm3d, nn.SyncBatchNorm))
+from tests.support import run_script
 
 
 def test_the_tables_of_a_module():
@@ -138,7 +138,7 @@ def test_is_tracing():
         (lambda: torch.device("cpu"), "None"),
         (lambda: torch.device("meta"), "DeviceContext"),
         (forward_ad.dual_level, "forward-mode"),
-        (private.DispatchMode, "TorchDispatchMode"),
+        (TorchDispatchMode, "TorchDispatchMode"),
         (TorchFunctionMode, "TorchFunctionMode"),
         (torch.autograd.graph.save_on_cpu, "saved-tensor hooks"),
     ],
@@ -162,10 +162,101 @@ def test_without_function_modes():
         assert torch.ones(1).is_cpu
 
 
+def test_function_modes():
+    with TorchFunctionMode() as outer, TorchFunctionMode() as inner:
+        with private.without_top_function_mode():
+            assert private.function_modes() == [outer]
+        assert private.function_modes() == [outer, inner]
+
+
 def test_written_arguments():
-    assert isinstance(torch.ops.aten.add.out, private.Operator)
-    assert private.written_arguments(torch.ops.aten.add.out) == [(3, "out")]
-    assert private.written_arguments(torch.ops.aten.view.default) == []
+    assert [*map(private.is_operator, (torch.ops.aten.add, torch.ops.aten.add.out, torch.add))] == [True, True, False]
+    assert private.written_arguments(torch.ops.aten.add_.Tensor) == [(0, "self")]
+    assert private.written_arguments(torch.ops.aten.add) == private.written_arguments(torch.ops.aten.view) == []
+
+
+def test_a_wrapper_has_a_shape_and_refuses_its_data_pointer():
+    class Wrapper(torch.Tensor):
+        __torch_dispatch__ = classmethod(print)
+
+    wrapper = private.make_wrapper(Wrapper, (2, 3), (1, 2), None, None, torch.int8, torch.strided, torch.device("cpu"))
+    assert (wrapper.shape, wrapper.stride(), wrapper.dtype) == ((2, 3), (1, 2), torch.int8)
+    private.forbid_data_pointer(wrapper)
+    with pytest.raises(RuntimeError, match="data pointer"):
+        wrapper.data_ptr()
+
+
+def test_sequence_numbers():
+    expected = private.next_sequence_number()
+    node = torch.ones(1, requires_grad=True).sin().grad_fn
+    assert (private.sequence_number(node), private.next_sequence_number()) == (expected, expected + 1)
+
+
+def test_replacing_saved_tensor_hooks():
+    assert private.saved_tensor_hooks() is None
+    with torch.autograd.graph.saved_tensors_hooks(print, repr):
+        with private.replacing_saved_tensor_hooks(print, str):
+            assert private.saved_tensor_hooks() == (print, str)
+        assert private.saved_tensor_hooks() == (print, repr)
+
+
+def test_owners_of_a_tensor():
+    tensor = torch.ones(2)
+    assert private.has_one_owner(tensor)
+    view, reference = tensor[1:], weakref.ref(tensor)
+    assert [*map(private.is_view, (tensor, view, view.detach()))] == [False, True, False]
+    assert not private.has_one_owner(tensor)
+    assert private.is_referenced_from_python(reference)
+    del tensor
+    assert not private.is_referenced_from_python(reference)
+
+
+def test_swap_tensors():
+    first, second = torch.zeros(1), nn.Parameter(torch.ones(2))
+    reference = weakref.ref(first)
+    private.swap_tensors(first, second)
+    assert (type(reference()), first.tolist(), type(second), second.tolist()) == (
+        nn.Parameter,
+        [1, 1],
+        torch.Tensor,
+        [0],
+    )
+
+
+def test_divert_custom_functions(tmp_path):
+    source = """
+        import torch
+        from abreast._private_torch import divert_custom_functions
+
+        class Double(torch.autograd.Function):
+            forward = staticmethod(lambda ctx, x: 2 * x)
+
+        double = Double.apply
+        divert_custom_functions(lambda apply, function, x: print(function.__name__) or apply(x + 1))
+        print(double(torch.tensor(1)).item())
+    """
+    assert run_script(tmp_path, source) == "Double\n4\n"
+
+
+def test_distributions_validate(monkeypatch):
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
+    torch.distributions.Distribution.set_default_validate_args(False)
+    assert not private.distributions_validate()
+
+
+def test_converting_code():
+    callers = []
+
+    class Recording(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function == torch.Tensor.grad.__get__:
+                callers.append(inspect.currentframe().f_back.f_code)
+            return function(*args, **kwargs or {})
+
+    layer = nn.PReLU()
+    with Recording():
+        layer.to(layer.weight.dtype)
+    assert set(callers) == {private.CONVERTING_CODE}
 
 
 def test_swap_memory():

@@ -13,8 +13,8 @@ from torch.nn.utils.rnn import PackedSequence, pack_sequence
 import abreast
 from abreast._batch.arguments import ITEMS, Arguments, Batch
 from abreast._batch.joins import Join, Parts
-from abreast._batch.seams import share_sizes
 from abreast._batch.tree import flatten, follow, leaf_routes, unflatten
+from abreast._sharding.placement import share_sizes
 from tests.support import Function, Twins, assert_same, lopsided, loss_of, state_of
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -54,7 +54,7 @@ def test_split_then_join_is_the_identity(data, rows, replicas):
     routes, value = list(leaf_routes(structure)), unflatten([leaf.value for leaf in leaves], structure)
     layout = tuple((route, leaf.axis) for route, leaf in zip(routes, leaves, strict=True) if leaf.axis is not None)
     shares = share_sizes(rows, replicas)
-    divided = [unflatten(it.leaves, it.structure) for it in Batch.under(layout, Arguments(value)).split(shares)[0]]
+    divided = [unflatten(it.leaves, it.structure) for it in Batch.under(layout, Arguments(value)).split(shares).shares]
 
     assert [len(share[0][0]) for share in divided] == list(shares)
     for route, leaf in zip(routes, leaves, strict=True):
@@ -65,7 +65,7 @@ def test_split_then_join_is_the_identity(data, rows, replicas):
 
 
 # Each takes rows of width 4 on axis 0, and keeps their shape.
-HARMLESS = {
+LAYERS = {
     "linear": lambda: nn.Linear(4, 4),
     "tanh": nn.Tanh,
     "layer norm": lambda: nn.LayerNorm(4),
@@ -74,8 +74,6 @@ HARMLESS = {
     "softmax over time": lambda: nn.Softmax(1),
     "gathered mean": lambda: Function(lambda self, x: x - abreast.all_gather(x).mean(0)),
     "stored term": lambda: Function(lambda self, x: setattr(self, "term", x.square().mean()) or x),
-}
-MIXING = {
     "centring": lambda: Function(lambda self, x: x - x.mean(0)),
     "a little centring": lambda: Function(lambda self, x: x - 1e-4 * x.mean(0)),
     "rolling": lambda: Function(lambda self, x: x + x.roll(1, 0)),
@@ -87,26 +85,24 @@ ENDS = [lambda y: y, lambda y: y.mean(), lambda y: y.sum((0, 1)), lambda y: list
 
 @settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
-    st.lists(st.sampled_from([*HARMLESS, *HARMLESS, *MIXING]), min_size=1, max_size=4),
+    st.lists(st.sampled_from([*LAYERS]), min_size=1, max_size=4),
     st.sampled_from(ENDS),
     st.integers(0, 2),
     st.lists(st.tuples(st.integers(2, 8), st.integers(2, 5)), min_size=2, max_size=2),
     st.integers(2, 3),
 )
-def test_a_random_model_is_split_and_equal_or_warned_about_and_equal(spare_crews, layers, end, axis, sizes, replicas):
+def test_a_random_model_is_split_and_equal(spare_crews, layers, end, axis, sizes, replicas):
     def train(model, x):
         loss_of(output := model(x)).backward()
         return output, state_of(model)
 
     torch.manual_seed(0)
-    net = nn.Sequential(nn.Linear(4, 4), *((HARMLESS | MIXING)[name]() for name in layers))
+    net = nn.Sequential(nn.Linear(4, 4), *(LAYERS[name]() for name in layers))
     twins = Twins(Function(lambda self, x: end(self.net(x.movedim(axis, 0))), net=net), replicas)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", abreast.NotSplitWarning)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Every replica")  # Such small layers leave little to divide.
         for rows, steps in sizes:
             x = lopsided(rows, steps, 4).movedim(0, axis)
             assert_same(*(train(model, x) for model in twins), rtol=1e-7, atol=1e-9)
     spare_crews.take_back()
-    assert bool(twins.status.whole_calls) == any(warning.category is abreast.NotSplitWarning for warning in caught)
-    if MIXING.keys().isdisjoint(layers):
-        assert twins.status.whole_calls == 0
+    assert twins.status.whole_calls == 0

@@ -23,6 +23,8 @@ def test_it_trains_like_the_plain_model(name, replicas):
         return loss(model.eval(), *copy_of_arguments(arguments)[0])[0]
 
     # 6 rows are as many as most of the sequences are long, and 4 as most of the layers are wide.
-    for action, rows in ((train, 6), (train, 7), (train, 4), (train, 7), (evaluate, 5)):
+    for action, rows in ((train, 6), (train, 7), (train, 4), (train, 41), (evaluate, 5)):
         twins.compare(lambda model, action=action, arguments=batch(rows): action(model, arguments))  # noqa: B008
         assert sum(twins.status.last_shares) == rows
+        # With few rows, the work on the weights alone counts for more, as in spectral normalization.
+        assert twins.status.last_split_fraction >= (0.9 if rows > 40 else 0.5)

@@ -3,7 +3,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from abreast._batch.seams import Blend, Cut, share_sizes
+from abreast._batch.seams import Blend, Cut
+from abreast._sharding.placement import share_sizes
 
 SHARES = st.builds(share_sizes, st.integers(1, 20), st.integers(1, 6))
 

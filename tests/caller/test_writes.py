@@ -271,3 +271,38 @@ def test_lazy_modules_are_split_from_the_first_call_and_start_as_the_plain_ones(
         lambda model: (torch.manual_seed(1), loss_of(output := model(x)).backward(), output, torch.rand(1))[2:]
     )
     twins.step(x)
+
+
+def test_an_item_of_a_list_argument_gets_the_key_that_forward_adds():
+    twins = Twins(Function(lambda self, x, targets: targets[-1].update(seen=len(x)) or self.net(x), net=mlp()))
+    x = lopsided(8, 4)
+    twins.compare(lambda model: (model(x, targets := [{"row": row} for row in range(8)]), targets))
+
+
+def grow(self, y):
+    self.seen.resize_(len(self.seen) + 1)[-1] = y.detach().mean()
+
+
+def replace_data(self, y):
+    self.seen.data = torch.cat([self.seen, y.detach()[:, 0]])
+
+
+def resize_once_and_edit_data(self, y):
+    if len(self.seen) == 1:
+        self.seen.resize_(3).zero_()
+    self.seen.data += y.detach().mean(0)
+
+
+@pytest.mark.parametrize("write", [grow, replace_data, resize_once_and_edit_data])
+def test_a_buffer_that_forward_resizes_stays_the_same_object(write):
+    twins = Twins(writing(write, seen=nn.Buffer(torch.zeros(1))))
+    buffer = twins.model.seen
+    for _ in range(12):
+        twins.step(lopsided(6, 4))
+    assert twins.model.seen is buffer
+
+
+def test_a_resized_buffer_that_has_two_names_runs_whole():
+    model = writing(grow, seen=nn.Buffer(torch.zeros(1)))
+    model.alias = [model.seen]
+    Twins(model).step_whole("changes the shape", lopsided(6, 4))

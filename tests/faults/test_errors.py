@@ -42,21 +42,19 @@ class Fragile(nn.Module):
     def forward(self, x):
         marks = []
         abreast.rowwise(lambda share: marks.append(bool((share == MARK).any())))(x)
-        (is_marked,) = marks
-        hidden = self.first(x)
-        if is_marked and self.moment == "before a pooled step":
-            self.fault()
-        if is_marked and self.moment == "backward":
-            hidden = Trap.apply(hidden, self.fault)
-        hidden = self.norm(hidden)
-        if is_marked and self.moment == "backward, before a pooled step":
-            hidden = Trap.apply(hidden, self.fault)
-        if is_marked and self.moment == "forward":
-            self.fault()
+
+        def spring(moment):
+            if marks == [True] and moment == self.moment:
+                self.fault()
+
+        hidden = Trap.apply(self.first(x), lambda: spring("backward"))
+        spring("before a collective")
+        hidden = Trap.apply(self.norm(hidden), lambda: spring("backward, before a collective"))
+        spring("forward")
         return self.last(hidden)
 
 
-MOMENTS = ["before a pooled step", "forward", "backward, before a pooled step", "backward"]
+MOMENTS = ["before a collective", "forward", "backward, before a collective", "backward"]
 
 
 def suffer(fault, error, *, moment="forward", replica=1, replicas=2, **options):
@@ -187,7 +185,7 @@ def test_imports_in_a_workers_first_pass_are_start_up(tmp_path, monkeypatch):
 @pytest.mark.own_workers
 @pytest.mark.only_on("shared", "gloo")
 def test_a_lost_crews_descriptors_are_closed_without_the_garbage_collector():
-    model, counts = abreast.parallelize(Fragile(lambda: os._exit(1), "backward, before a pooled step"), 2), []
+    model, counts = abreast.parallelize(Fragile(lambda: os._exit(1), "backward, before a collective"), 2), []
     gc.collect()
     gc.disable()
     try:

@@ -89,7 +89,7 @@ CALLER = os.getpid()
 
 class Net(nn.Linear):
     def forward(self, x):
-        if os.getpid() != CALLER and len(x) == 6:
+        if os.getpid() != CALLER and len(x) == 12:
             time.sleep(0.1)
             os.kill(CALLER, signal.SIGSTOP)
             time.sleep(3)
@@ -137,7 +137,7 @@ def speak_in_a_worker(speak):
     caller = os.getpid()
 
     def forward(self, x):
-        if os.getpid() != caller and len(x) > 3:
+        if os.getpid() != caller and len(x) > 6:
             speak()
         return self.net(x)
 

@@ -28,7 +28,7 @@ SETUP = """
 LAYER = """
     class Layer(torch.nn.Linear):
         def forward(self, x):
-            if os.getpid() != KERNEL and x.isnan().any():
+            if x.isnan().any() and os.getpid() != KERNEL:
                 print("stuck")
                 sum(range(10**15))
             return super().forward(x).{}() * SCALE

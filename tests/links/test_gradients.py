@@ -16,7 +16,7 @@ class ThreadPeers:
     def exchange(self, tag, payload):
         self._payloads[self.rank] = payload
         self._barrier.wait()
-        return b"".join(self._payloads)
+        return list(self._payloads)
 
 
 def summed(board, parameters, gradients):

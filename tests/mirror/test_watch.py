@@ -37,8 +37,6 @@ def watching(model):
         (lambda model: model.tags.add("y"), "self.tags"),
         (lambda model: model.queue.append(2), "self.queue"),
         (lambda model: setattr(model.slotted, "value", 1), "self.slotted"),
-        (lambda model: model.numpy.random(), "self.numpy"),
-        (lambda model: torch.rand(1, generator=model.torch), "self.torch"),
         (lambda model: next(model.count), "self.count"),
         (lambda model: delattr(model, "rate"), "self.rate"),
         (lambda model: setattr(model.net[0], "new", 1), "self.net.0.new"),
@@ -52,6 +50,17 @@ def test_a_change_is_noticed_and_named(change, name):
     assert watch.changes() == Changes()
     change(model)
     assert name in [snapshot.names.of_change(found.holder, found.key) for found in watch.changes().others]
+
+
+@pytest.mark.parametrize("draw", [lambda it: it.numpy.random(), lambda it: torch.rand(1, generator=it.torch).item()])
+def test_a_draw_from_the_models_own_generator_is_an_edit_that_can_be_undone_and_applied(draw):
+    model = build()
+    _, watch = watching(model)
+    first, changes, second = draw(model), watch.changes(), draw(model)
+    watch.undo(changes)
+    assert draw(model) == first
+    watch.apply(changes.edits)
+    assert draw(model) == second
 
 
 def test_assigning_an_equal_value_is_no_change():

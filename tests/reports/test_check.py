@@ -20,29 +20,43 @@ class Tagger(nn.Module):
         return {"scores": torch.dropout(y, 0.5, True), "loss": y.exp().mean(), "names": list(names)}
 
 
-def test_the_report_gives_each_axis_each_join_and_the_errors():
+def test_the_report_gives_each_axis_the_errors_and_where_rows_meet():
     report = abreast.check(Tagger(), torch.randn(3, 6, 4), list("abcdef"), scale=2.0)
     assert report.ok
-    assert [finding[:2] for finding in (*report.arguments[:3], *report.results)] == [
+    assert [finding[:2] for finding in (*report.arguments[:3], *report.results[:2])] == [
         ("argument 'x'", "split on axis 1"),
         ("argument 'names'", "split by item"),
         ("argument 'scale'", "whole to every replica"),
-        ("output['scores']", "concatenated on axis 0"),
-        ("output['loss']", "mean, weighted by rows"),
-        ("output['names']", "one list of all rows' items"),
-        ("self.calls", "the same in every replica"),
+        ("output['scores']", "shape (6, 3)"),
+        ("output['loss']", "shape ()"),
     ]
+    assert "self.norm.running_var" in [finding.name for finding in report.results]
     errors = [finding.error for finding in report.gradients]
     assert len(errors) == 6
     assert 0 < errors[0] == max(errors) < 1e-9
+    first = Tagger.forward.__code__.co_firstlineno
+    assert [line[:2] for line in report.exchanges] == [
+        (f"{__file__}:{first + 2}", "batch_norm"),
+        (f"{__file__}:{first + 3}", "mean"),
+    ]
+    assert report.exchanges[0].amount == 2 * 3 * 3 * 8  # Each replica's count, mean and variance of each channel.
     for text in (str(report), report._repr_html_()):
-        assert all(part in text for part in ("Tagger can be split", "split on axis 1", report.gradients[0].name))
+        assert all(
+            part in text for part in ("Tagger can be split", "split on axis 1", "batch_norm exchanges 144 bytes")
+        )
+
+
+def test_the_report_lists_the_work_that_every_replica_repeats():
+    model = Function(lambda self, x: x @ (self.square @ self.square), square=nn.Parameter(torch.randn(4, 4)))
+    report = abreast.check(model, lopsided(6, 4))
+    assert [line[1:] for line in report.repeated] == [("matmul", 2 * 4**3)]
+    assert report.split_fraction == 6 / (6 + 4)
 
 
 @pytest.mark.parametrize(
     ("model", "rows", "reason"),
     [
-        (lambda: Function(lambda self, x: self.net(x).softmax(0), net=mlp()), 6, "abreast.all_gather()"),
+        (lambda: Function(lambda self, x: self.net(x.relu_()), net=mlp()), 6, "edits an argument in place"),
         (lambda: Function(lambda self, x: x, lock=threading.Lock()), 6, "self.lock cannot be sent"),
         (mlp, 1, "only one row"),
     ],
@@ -52,6 +66,17 @@ def test_the_report_says_why_a_call_would_run_whole(model, rows, reason):
     assert not report.ok
     assert "would run whole" in str(report)
     assert reason in report.reason
+
+
+def test_a_false_promise_is_found():
+    report = abreast.check(nn.Sequential(mlp(), abreast.rowwise(nn.Softmax(0))), lopsided(6, 4))
+    assert not report.ok
+    assert "is split wrongly: output differs" in str(report)
+
+
+def test_the_plain_models_error_is_raised():
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        abreast.check(mlp(), lopsided(6, 5))
 
 
 def test_it_leaves_the_model_the_arguments_and_the_generators_alone():
@@ -65,10 +90,12 @@ def test_it_leaves_the_model_the_arguments_and_the_generators_alone():
 
 @pytest.mark.own_workers
 def test_on_a_parallelized_model_it_uses_the_stated_dims_and_counts_no_call():
-    twins = Twins(nn.GRU(4, 3), in_dims=0)
+    twins = Twins(mlp(), in_dims=1)
     before = twins.status
-    assert not abreast.check(twins.model, lopsided(6, 6, 4)).ok
-    assert abreast.check(twins.plain, lopsided(6, 6, 4)).ok
+    assert [abreast.check(model, lopsided(6, 5, 4)).arguments[0].how for model in twins] == [
+        "split on axis 1",
+        "split on axis 0",
+    ]
     assert twins.status == before
 
 

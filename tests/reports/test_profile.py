@@ -10,7 +10,7 @@ from torch import nn
 import abreast
 from abreast._reports import profile
 from abreast._reports.timings import Span, Timing
-from tests.support import Function, Twins, assert_same, lopsided, mlp, state_of
+from tests.support import Twins, assert_same, lopsided, mlp, state_of
 
 
 @pytest.fixture(autouse=True)
@@ -59,9 +59,9 @@ def test_the_best_count_is_the_smallest_that_is_as_fast_as_any(speed_ups, best, 
 
 
 def test_a_model_that_would_run_whole_gets_the_reason():
-    report = abreast.profile(Function(lambda self, x: self.net(x - x.mean(0)), net=mlp()), lopsided(8, 4))
+    report = abreast.profile(nn.Embedding(9, 4, max_norm=0.5), torch.arange(8))
     assert (report.best, len(report.timings)) == (1, 1)
-    assert "would run whole: output changes when the batch is split" in repr(report)
+    assert "would run whole: forward() edits a parameter in place" in repr(report)
     assert len(report.plot().axes) == 2
 
 

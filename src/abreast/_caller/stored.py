@@ -13,7 +13,7 @@ from .._batch.leaves import Mark, is_atom
 from .._batch.tree import flatten
 from .._errors import USE_A_SUBMODULE, CannotSplit
 from .._mirror.watch import Change, Edits
-from .._replica.slots import Withheld, fits_a_slot, is_storable, put
+from .._replica.slots import Edited, Withheld, fits_a_slot, is_storable, put
 from .original import Original, Place
 
 _IDLE_CALLS = 8
@@ -45,11 +45,11 @@ class Stored:
     def __len__(self) -> int:
         return len(self._slots)
 
-    def add(self, place: Place, name: str) -> None:
+    def add(self, place: Place, name: str, is_read: bool = False) -> None:
         if (id(place.holder), place.key) not in self._keys:
             while name in self._slots:
                 name += " "
-            self._slots[name] = _Slot(place)
+            self._slots[name] = _Slot(place, is_read)
             self._keys.add((id(place.holder), place.key))
 
     def claims(self, original: Original, change: Change) -> bool:
@@ -104,6 +104,8 @@ class Stored:
                 place = self._slots[name].place
                 if place.key is None:
                     lists.append((place.holder, *value))
+                elif isinstance(value, Edited):
+                    _write_in_place(place, value.value)
                 elif value is not Mark.UNCHANGED:
                     put(place.entries, place.key, value)
                     if is_atom(value) and value is not Mark.ABSENT and not place.is_item:
@@ -111,3 +113,14 @@ class Stored:
         for items, is_kept, more in lists:
             items[len(items) if is_kept else 0 :] = more
         return edits
+
+
+def _write_in_place(place: Place, new: Tensor) -> None:
+    """Give a slot's tensor its new values under every name that it has, unless that would have to go into a graph."""
+    old = place.get()
+    if old.requires_grad or new.requires_grad:
+        put(place.entries, place.key, new)
+    elif (old.shape, old.dtype) == (new.shape, new.dtype):
+        old.data.copy_(new)
+    else:
+        old.data = new

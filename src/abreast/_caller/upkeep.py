@@ -101,8 +101,8 @@ class Upkeep:
         places = list(map(original.place_of, lesson.slots))
         if install_hooks([(place.holder, place.key) for place in places]):
             return True
-        for place in places if lesson.is_portable else ():
-            self.stored.add(place, original.name_of_place(place))
+        for slot, place in zip(lesson.slots, places, strict=True) if lesson.is_portable else ():
+            self.stored.add(place, original.name_of_place(place), is_read=slot in lesson.resized)
         return lesson.is_portable
 
     def require_room_to_train(self) -> None:

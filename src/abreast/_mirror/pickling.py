@@ -5,6 +5,7 @@ import importlib
 import io
 import marshal
 import pickle
+import pkgutil
 import sys
 import warnings
 import weakref
@@ -20,7 +21,7 @@ from torch.nn.utils import parametrize
 
 from .._batch.leaves import is_atom
 from .._integrations.accelerate import reduce_wrapper
-from .._private_torch import HOOK_TABLES
+from .._private_torch import HOOK_TABLES, is_operator
 from .omissions import may_omit, with_omissions
 from .overrides import Overrides, plain_function
 from .scopes import is_importable, is_installed
@@ -38,12 +39,16 @@ class ByValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return marshal.loads, (marshal.dumps(obj),)
         if isinstance(obj, torch.jit.ScriptFunction):
             return _load_script, (obj.save_to_buffer({}),)
+        if is_operator(obj):
+            return pkgutil.resolve_name, (f"torch:ops.{obj}",)
+        if isinstance(obj, ModuleType) and type(obj) is not ModuleType:  # Such as `torch.ops`.
+            return pkgutil.resolve_name, (obj.__name__,)
         return super().reducer_override(obj)
 
 
 def _load_script(saved: bytes) -> Any:
     with warnings.catch_warnings(action="ignore"):  # The user has been told that TorchScript is deprecated.
-        return torch.jit.load(io.BytesIO(saved))
+        return torch.jit.load(io.BytesIO(saved)).forward
 
 
 class _ModelPickler(ByValuePickler):

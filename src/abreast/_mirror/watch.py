@@ -19,6 +19,7 @@ import numpy as np
 from torch import Tensor
 
 from .._batch.leaves import Mark, is_atom, is_ordinary
+from .._private_torch import is_operator
 from .._streams import is_generator, set_state_of, state_of
 from .contents import saved_contents
 from .scopes import Closure, Variables, is_importable, scopes_of
@@ -27,7 +28,7 @@ from .tensors import first_users, is_weight
 _MISSING = Mark.ABSENT
 _PYTHONS_OWN = ("__slotnames__", "__annotations__", "__warningregistry__")
 """Python adds these to classes and globals by itself."""
-_NO_STATE_IN_ATTRIBUTES = (ModuleType, FunctionType, MethodType, OrderedDict, Variables, Closure)
+_NO_STATE_IN_ATTRIBUTES = (FunctionType, MethodType, OrderedDict, Variables, Closure)
 _OPAQUE = (np.ndarray, bytearray, array, Iterator)
 
 
@@ -211,7 +212,7 @@ def _places(objects: Sequence[Any]) -> Iterator[_Place]:
         elif isinstance(obj, MappingProxyType):
             yield _Place(obj, obj)
         elif (
-            not is_generator(obj)
+            not (is_generator(obj) or is_operator(obj) or isinstance(obj, ModuleType))
             and type(obj) not in _NO_STATE_IN_ATTRIBUTES
             and isinstance(getattr(obj, "__dict__", None), dict)
         ):

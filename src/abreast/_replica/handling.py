@@ -12,7 +12,7 @@ from .._batch.arguments import Share
 from .._batch.leaves import Mark
 from .._batch.tree import flatten, unflatten
 from .._private_torch import versions
-from .._sharding.provenance import edits_argument
+from .._sharding.provenance import content_hash, edits_argument
 from .._sharding.tensor import Sharded, local_of
 
 
@@ -47,9 +47,15 @@ class OwnShare:
         }
         return {index: given[id(result)] for index, result in enumerate(results) if id(result) in given}
 
-    def edited_state(self) -> set[str]:
-        now = _versions(self._editable.values())
-        return {name for name, a, b in zip(self._editable, now, self._versions[1], strict=True) if a != b}
+    def edited_state(self) -> dict[str, Tensor]:
+        """Return the slots' tensors that have been edited in place, also through `.data`, which counts no version."""
+        given, now = dict(zip(map(id, self._leaves), self._share.leaves, strict=True)), self._editable.items()
+        versions_ = zip(_versions(self._editable.values()), self._versions[1], strict=True)
+        return {
+            name: tensor
+            for (name, tensor), (after, before) in zip(now, versions_, strict=True)
+            if after != before or type(tensor) is Sharded or _state_of(tensor) != _state_of(given[id(tensor)])
+        }
 
     def take_edits(self) -> dict[int, dict[Any, Any]]:
         """Undo and return what `forward` has set or removed in each mapping. Any other edit raises `CannotSplit`."""
@@ -76,6 +82,10 @@ class OwnShare:
 
 def _versions(tensors: Iterable[Tensor]) -> list[int]:
     return versions(list(map(local_of, tensors)))
+
+
+def _state_of(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.dtype, content_hash(tensor)
 
 
 def own_copies(values: Sequence[Any], differentiable: Sequence[int | None]) -> tuple[list[Any], list[Tensor]]:

@@ -32,7 +32,7 @@ from .fast_paths import keep_fast_paths
 from .handling import OwnShare, own_copies
 from .messages import Backward, Backwarded, Copied, Forward, Forwarded, Load, Tracked, Tracking, Update, result_names
 from .rowwise import keep_promises
-from .slots import Slot, Slots, fits_a_slot, new_slots, refuse_unreadable, slot_of
+from .slots import Edited, Slot, Slots, fits_a_slot, new_slots, refuse_unreadable, slot_of
 from .untracked import WholeBatchLayers
 
 
@@ -142,10 +142,10 @@ class Replica:
             tracker.raise_obstacle()
         if filled_gradients or versions(self._shared) != weight_versions:
             raise edits_parameter()
-        result = output, slots.written(given, share.edited_state()), share.take_edits()
+        edited = {name: Edited(value) if tracker else value for name, value in share.edited_state().items()}
+        result = output, slots.written(given, edited), share.take_edits()
         if writes := [*changes.edited, *changes.others]:
-            culprit = next((change for change in writes if not fits_a_slot(change)), writes[0])
-            raise new_slots(writes, self._objects, self._name_of(culprit), culprit)
+            raise new_slots(writes, self._objects, self._name_of, self.tensors if tracker else ())
 
         leaves, structure = flatten(result, met=already_met(share.containers))
         _refuse_unusual_results(leaves, structure, self._device)

@@ -4,7 +4,7 @@ To a replica they are further arguments and outputs: it is given their values wi
 keeps nothing. A stored tensor is usually never read again, so it is not sent until `forward` is found to read it.
 """
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from operator import is_
 from typing import Any, NamedTuple, NoReturn
@@ -37,31 +37,60 @@ class Withheld(NamedTuple):
     """With `Mark.ABSENT` for each tensor."""
 
 
+class Edited(NamedTuple):
+    """The new value of a slot's tensor that `forward` has edited in place."""
+
+    value: Tensor
+
+
 class NewSlots(Restart):
     """`forward` has written to places that it was not known to."""
 
     slots: list[Slot]
     is_portable: bool
     """Whether all that it wrote could be sent to the caller."""
+    resized: list[Slot]
+    """Those among `slots` whose tensors it has given another shape or other memory."""
 
 
 class SlotIsRead(Restart):
     name: str
 
 
-def new_slots(changes: Sequence[Change], objects: Sequence[Any], name: str, culprit: Change) -> CannotSplit:
-    """Return the error for writes outside the known slots. `name` is that of the most troublesome one, `culprit`."""
+def new_slots(
+    changes: Sequence[Change], objects: Sequence[Any], name_of: Callable[[Change], str], may_resize: Sequence[Tensor]
+) -> CannotSplit:
+    """Return the error for writes outside the known slots. It names the most troublesome one."""
     indices = {id(obj): index for index, obj in enumerate(objects)}
-    error = NewSlots(f"forward() writes to {name}", USE_A_SUBMODULE)
+    resized = {id(it): slot for it in changes if (slot := _only_slot_of(it.holder, objects, may_resize))}
+    misfits = [change for change in changes if id(change) not in resized and not fits_a_slot(change)]
+    culprit = (misfits or changes)[0]
+    error = NewSlots(f"forward() writes to {name_of(culprit)}", USE_A_SUBMODULE)
     if isinstance(culprit.holder, Tensor):
         error = NewSlots(
-            f"forward() changes the shape, the memory or the requires_grad of {name}",
-            "If only its first call does so, as a quantisation observer's does, call the model once before "
-            "parallelize(). Otherwise assign a new tensor to that attribute.",
+            f"forward() changes the shape, the memory or the requires_grad of {name_of(culprit)}",
+            "If only its first call does so, call the model once before parallelize(). Otherwise assign a new tensor "
+            "to that attribute.",
         )
-    error.is_portable = all(map(fits_a_slot, changes))
+    error.is_portable, error.resized = not misfits, list(resized.values())
     error.slots = [Slot(indices[id(c.holder)], not c.is_attribute, c.key) for c in changes if id(c.holder) in indices]
+    error.slots += error.resized
     return error
+
+
+def _only_slot_of(tensor: object, objects: Sequence[Any], tensors: Sequence[Tensor]) -> Slot | None:
+    """Return the place of one of `tensors`, if it is a buffer whose memory can be reached in no other way."""
+    if not isinstance(tensor, Tensor) or tensor.requires_grad or not is_storable(tensor):
+        return None
+    if [id(it) for it in tensors if it.untyped_storage() is tensor.untyped_storage()] != [id(tensor)]:
+        return None
+    slots: list[Slot | None] = []
+    for index, obj in enumerate(objects):
+        if isinstance(obj, list | tuple | dict):
+            entries = obj.items() if isinstance(obj, dict) else enumerate(obj)
+            slots += [Slot(index, True, key) if isinstance(obj, dict) else None for key, it in entries if it is tensor]
+        slots += [Slot(index, False, key) for key, it in getattr(obj, "__dict__", {}).items() if it is tensor]
+    return slots[0] if len(slots) == 1 else None
 
 
 def slot_of(change: Change, objects: Sequence[Any]) -> Slot:
@@ -111,7 +140,7 @@ class Slots:
             if self._read:  # Even if `forward` has caught the error.
                 _Unreadable(self._read[0], []).refuse()
 
-    def written(self, given: Mapping[str, Any], edited: Collection[str]) -> dict[str, Any]:
+    def written(self, given: Mapping[str, Any], edited: Mapping[str, Any]) -> dict[str, Any]:
         """What has become of the `given` values. For a list: whether it has kept its items, and the new ones."""
         written: dict[str, Any] = {}
         for name, value in self.after.items():
@@ -119,9 +148,10 @@ class Slots:
             if key is None:
                 is_kept = len(value) >= len(entries) and all(map(is_, value, entries))
                 written[name] = is_kept, value[len(entries) if is_kept else 0 :]
+            elif value is not given[name] or is_atom(value):
+                written[name] = value
             else:
-                is_unchanged = value is given[name] and name not in edited and not is_atom(value)
-                written[name] = Mark.UNCHANGED if is_unchanged else value
+                written[name] = edited.get(name, Mark.UNCHANGED)
         return written
 
     def rewritten(self, before: Mapping[str, tuple[list[Any], Structure]]) -> list[tuple[Slot, Any]]:

@@ -116,8 +116,8 @@ def map_result(change: Callable[[Tensor], Any], result: Any) -> Any:
 
 
 def name_hash(function: object) -> int:
-    """Return a hash of a function's name that is the same in every process. A scripted one may be a module in some."""
-    is_scripted = isinstance(function, torch.jit.ScriptFunction | torch.jit.ScriptModule)
+    """Return a hash of a function's name that is the same in every process. A scripted one is a method in some."""
+    is_scripted = isinstance(function, torch.jit.ScriptFunction | torch.ScriptMethod)
     return 0 if is_scripted else zlib.crc32(repr(_token(function)).encode())
 
 

@@ -5,6 +5,7 @@ arguments, and so is made once (`planning.py`). A plan runs the function on the 
 and on gathered inputs where none does. Around it, the tracker keeps the records by which replicas are compared.
 """
 
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, NoReturn
@@ -65,6 +66,7 @@ class Tracker(TorchFunctionMode):
         divert_custom_functions(custom_functions.divert)
         self._context = hash((self.rank, shares, own_dropout))
         self._opened: list[Callable[..., Any]] = []
+        self._variables: list[weakref.ref[Sharded]] = []
         self._obstacle: CannotSplit | None = None
 
     @contextmanager
@@ -84,6 +86,8 @@ class Tracker(TorchFunctionMode):
         traits = traits_of(func)
         if current.tracker is not self:  # Inside `rowwise`, or in autograd's own code.
             return func(*args, **kwargs)
+        if self._variables:
+            self._settle_variables()
         if traits.asks is not None:
             return _answer(traits, func, args, kwargs)
         if traits.body is not None and func not in self._opened:
@@ -161,6 +165,8 @@ class Tracker(TorchFunctionMode):
         return hash(tuple(parts))
 
     def fingerprint_of(self, tensor: Tensor, is_read: bool = True) -> int:
+        if self._variables:
+            self._settle_variables()
         if (fingerprint := self.provenance.known(tensor)) is not None or self.is_recomputing:
             return fingerprint or 0
         try:
@@ -211,19 +217,16 @@ class Tracker(TorchFunctionMode):
         with without_function_modes():
             detached = Sharded.of(tensor.local.detach(), tensor.spec)
         self.provenance.record(detached, hash((tensor.fingerprint, -2)))
-        self.provenance.hold(detached)
-        obstacle = CannotSplit(
-            f"at {users_line()}, Variable or Parameter makes a leaf of a share of the rows",
-            "Use tensor.detach().requires_grad_() in its place.",
-        )
-
-        def check() -> None:
-            with without_function_modes():
-                if Tensor.requires_grad.__get__(detached):  # type: ignore[attr-defined]
-                    raise obstacle
-
-        self.checks.append(check)
+        self._variables.append(weakref.ref(detached))
         return detached
+
+    def _settle_variables(self) -> None:
+        """`Variable` goes on to set `requires_grad` on the wrapper, but that belongs to the local tensor."""
+        with without_function_modes():
+            while self._variables:
+                if (variable := self._variables.pop()()) is not None and variable.requires_grad:
+                    variable.requires_grad = False
+                    variable.local.requires_grad = True
 
     def refuse(self, obstacle: CannotSplit) -> NoReturn:
         """Raise `obstacle`, and again at the end of the pass, in case the model's code catches it."""
