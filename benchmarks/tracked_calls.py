@@ -21,7 +21,7 @@ FUNCTIONS = {
     "F.layer_norm": lambda self, x: F.layer_norm(x, (4,), self.bias, self.bias),
     "x @ x": lambda self, x: x @ x,
     "x.softmax": lambda self, x: x.softmax(-1),
-    "x.view": lambda self, x: x.view(8, -1),
+    "x.view": lambda self, x: x.view(-1, 16),
     "x.transpose": lambda self, x: x.transpose(1, 2),
     "x[:, 0]": lambda self, x: x[:, 0],
     "torch.cat": lambda self, x: torch.cat([x, x], -1),
@@ -30,8 +30,14 @@ FUNCTIONS = {
 
 
 class Stopwatch(nn.Linear):
-    def forward(self, x: Tensor) -> dict[str, float]:
-        x, seconds = super().forward(x), {}
+    """Each replica times both kinds of call, so that they have the same shapes and equally busy cores."""
+
+    def forward(self, x: Tensor) -> dict[str, dict[str, float]]:
+        x = super().forward(x)
+        return {"plain": abreast.rowwise(self.times, out_dims=None)(x), "abreast": self.times(x)}
+
+    def times(self, x: Tensor) -> dict[str, float]:
+        seconds = {}
         for name, function in FUNCTIONS.items():
             start = time.perf_counter()
             for _ in range(CALLS):
@@ -41,12 +47,10 @@ class Stopwatch(nn.Linear):
 
 
 def main() -> None:
-    rounds = int(sys.argv[1])
-    torch.set_num_threads(1)
     warnings.simplefilter("error", abreast.NotSplitWarning)
-    models, x = {"plain": Stopwatch(4, 4), "abreast": abreast.parallelize(Stopwatch(4, 4), 2)}, torch.randn(8, 4, 4)
-    turns = [{name: model(x) for name, model in models.items()} for _ in range(rounds + 1)][1:]
-    print(json.dumps({it: {name: [turn[name][it] for turn in turns] for name in models} for it in FUNCTIONS}))
+    model, x = abreast.parallelize(Stopwatch(4, 4), 2), torch.randn(8, 4, 4)
+    turns = [model(x) for _ in range(int(sys.argv[1]) + 1)][1:]
+    print(json.dumps({it: {name: [turn[name][it] for turn in turns] for name in turns[0]} for it in FUNCTIONS}))
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ def mixture_of_experts(self, x):
 
 
 @animal(features, **EXPERTS)
-def mixture_of_experts_with_a_pooled_balance_loss(self, x):
+def mixture_of_experts_with_a_balance_loss(self, x):
     output, weights = routed(self, x)
     everyones = abreast.all_gather(weights)
     return output.square().mean() + (F.one_hot(everyones.argmax(1), 4).double().mean(0) * everyones.mean(0)).sum()

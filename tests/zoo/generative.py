@@ -65,7 +65,7 @@ def vector_quantiser(self, x):
 @animal(
     lambda rows: (lopsided(rows, 6, 4),), encoder=lambda: nn.Linear(4, 2), codes=lambda: nn.Buffer(torch.randn(3, 2))
 )
-def quantiser_with_pooled_moving_codes(self, x):
+def quantiser_with_moving_codes(self, x):
     latent = self.encoder(x).flatten(0, 1)
     chosen = F.one_hot(torch.cdist(latent, self.codes).argmin(1), 3).double()
     code, counts = chosen @ self.codes.clone(), abreast.all_sum(chosen.sum(0))

@@ -49,7 +49,7 @@ def forward_pass(communicator: Communicator, tracking: Tracking, model: ModelTen
                 vars(error)[_SUSPECT] = tracker.rank
         raise
     tracker.provenance.keep_edits()
-    tracker.other_batch_sizes = ()
+    tracker.other_batch_sizes, communicator.on_exchange = (), None
 
 
 def suspect_replica(error: BaseException) -> int | None:

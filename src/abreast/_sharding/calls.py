@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from .tensor import Sharded
 
@@ -57,32 +58,43 @@ def _replaced(values: Iterable[Any], tensors: Iterator[Any]) -> list[Any]:
     return result
 
 
-def describe(values: Iterable[Any], key: list[Any], tensors: list[Tensor]) -> None:
-    """Append to `key` all that a rule may depend on, and to `tensors` the tensors among `values`.
+def describe(values: Iterable[Any], key: list[Any], tensors: list[Tensor]) -> list[Any]:
+    """Return `values` with local tensors for the sharded ones.
 
-    The key's `repr` is the same in every process in which the call is the same.
+    On the way, append to `key` all that a rule may depend on, and to `tensors` the tensors among `values`. The key's
+    `repr` is the same in every process in which the call is the same.
     """
+    own = []
     for value in values:
         if (kind := type(value)) is Sharded:
             key.append(value.spec)
             tensors.append(value)
+            value = value.local
+        elif kind is Parameter:
+            key += Tensor, value.dtype, value.shape
+            tensors.append(value)
         elif kind in _AS_THEY_ARE:
             key.append(value)
-        elif isinstance(value, Tensor):
-            key.append((None if value.is_nested else value.shape, value.dtype))
-            tensors.append(value)
         elif kind is float:
-            key.append((float, value + 0.0))  # With its type, since 1 == 1.0. And -0.0 == 0.0 prints in another way.
+            key += float, value + 0.0  # With its type, since 1 == 1.0. And -0.0 == 0.0 prints in another way.
         elif kind is bool or kind is torch.Size:
-            key.append((kind, value))
-        elif isinstance(value, list | tuple):
-            key.append((list if isinstance(value, list) else tuple, len(value)))
-            describe(value, key, tensors)
+            key += kind, value
+        elif isinstance(value, Tensor):
+            key += Tensor, value.dtype, None if value.is_nested else value.shape
+            tensors.append(value)
         elif kind is slice:
             key.append(slice)
             describe((value.start, value.stop, value.step), key, tensors)
+        elif isinstance(value, list):
+            key += list, len(value)
+            value = describe(value, key, tensors)
+        elif isinstance(value, tuple):
+            key += tuple, len(value)
+            value = tuple(describe(value, key, tensors))
         else:
             key.append(_token(value))
+        own.append(value)
+    return own
 
 
 def _token(value: Any) -> Any:

@@ -3,8 +3,9 @@
 import inspect
 import zlib
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -14,6 +15,7 @@ from .functions import Traits
 from .in_place import shard_in_place
 from .placement import Partition, Placement
 from .registry import Label, Labels, Operand, Rule
+from .shortcuts import Shortcut
 from .steps.on_one_replica import OnOneReplica
 from .steps.on_shares import OnShares
 from .steps.whole import Whole
@@ -28,10 +30,15 @@ _BIAS_TO_ROWS = 8
 _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
 
 
-class Plan(NamedTuple):
+@dataclass(slots=True)
+class Plan:
+    """How a kind of call is run."""
+
     digest: int
     """A hash of the call without its operands' values, which is the same in every replica."""
     run: Step
+    shortcut: Shortcut | None = None
+    """Some steps have one once they have been run."""
 
 
 def plan_for(tracker: "Tracker", traits: Traits, call: Call, description: str) -> Plan:

@@ -57,7 +57,7 @@ class Provenance:
         self.replaced_buffers: dict[Tensor, Tensor] = {}
         """The buffers whose `.data` has been assigned to, each with the data that it had before."""
         self._replicated: dict[int, tuple[weakref.ref[Tensor], int]] = {}
-        self._sharded: list[weakref.ref[Tensor]] = []
+        self.sharded: list[weakref.ref[Tensor]] = []
         self._held: dict[int, weakref.ref[Tensor]] = {}
         self._first_node = next_sequence_number()
         self._arguments: set[UntypedStorage] = set()
@@ -68,7 +68,7 @@ class Provenance:
     def record(self, tensor: Tensor, fingerprint: int) -> None:
         if type(tensor) is Sharded:
             if not tensor.fingerprint:
-                self._sharded.append(weakref.ref(tensor))
+                self.sharded.append(weakref.ref(tensor))
             tensor.fingerprint = fingerprint
         else:
             self._replicated[id(tensor)] = weakref.ref(tensor), fingerprint
@@ -156,7 +156,7 @@ class Provenance:
     def survivors(self) -> list[Tensor]:
         """Return the tensors that are tied to this replica and that something else, such as a global, still holds."""
         found: dict[int, Tensor] = {}
-        for reference in [*self._sharded, *(reference for reference, _ in self._replicated.values())]:
+        for reference in [*self.sharded, *(reference for reference, _ in self._replicated.values())]:
             key = id(reference())
             is_held = key in self._held and self._held[key]() is reference()
             if not is_held and _is_tied(reference()) and key not in found and is_referenced_from_python(reference):
@@ -165,7 +165,7 @@ class Provenance:
 
     def end_pass(self) -> None:
         """Leave the tensors that exist by now out of the next pass's survivors."""
-        self._sharded = []
+        self.sharded = []
         self._held.update(
             {key: reference for key, (reference, _) in self._replicated.items() if reference() is not None}
         )

@@ -26,7 +26,7 @@ CHECKPOINTING = "torch.utils.checkpoint"
 class Spec:
     """What the plain model's tensor would be like, and how it is divided. Equal specs are one object."""
 
-    __slots__ = ("__weakref__", "device", "digest", "dtype", "placement", "shape", "strides")
+    __slots__ = ("__weakref__", "device", "digest", "dtype", "placement", "shape", "strides", "wrapper")
     _interned: ClassVar["weakref.WeakValueDictionary[Any, Spec]"] = weakref.WeakValueDictionary()
 
     shape: torch.Size
@@ -36,6 +36,8 @@ class Spec:
     placement: Placement
     digest: int
     """A hash that is the same in every replica, whatever its device."""
+    wrapper: tuple[Any, ...]
+    """The arguments with which torch makes a sharded tensor of this spec."""
 
     @classmethod
     def of(cls, shape: Sequence[int], strides: Sequence[int], like: Any, placement: Placement) -> "Spec":
@@ -45,6 +47,7 @@ class Spec:
             spec = cls()
             spec.shape, spec.strides, spec.dtype, spec.placement, spec.device = torch.Size(shape), *key[1:]
             spec.digest = zlib.crc32(repr((key[:3], placement.axis, hash(placement.partition))).encode())
+            spec.wrapper = Sharded, key[0], spec.strides, None, None, spec.dtype, torch.strided, spec.device
             cls._interned[key] = spec
         return spec
 
@@ -93,9 +96,7 @@ class Sharded(Tensor):
 
     @staticmethod
     def of(local: Tensor, spec: Spec) -> "Sharded":
-        tensor: Sharded = make_wrapper(
-            Sharded, spec.shape, spec.strides, None, None, spec.dtype, torch.strided, spec.device
-        )
+        tensor: Sharded = make_wrapper(*spec.wrapper)
         forbid_data_pointer(tensor)  # A C extension then gets an error, and not a null pointer.
         tensor.local, tensor.spec = local, spec
         return tensor

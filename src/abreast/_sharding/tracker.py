@@ -11,13 +11,15 @@ from contextlib import contextmanager, nullcontext
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch.overrides import TorchFunctionMode
 
 from .._errors import CannotSplit, RowsElsewhere, summarize, users_line
 from .._private_torch import (
     divert_custom_functions,
+    forbid_data_pointer,
     function_modes,
+    make_wrapper,
     saved_tensor_hooks,
     without_function_modes,
     without_top_function_mode,
@@ -28,11 +30,15 @@ from .collectives import Communicator
 from .functions import Traits, edited_by, traits_of
 from .placement import Partition, Placement
 from .provenance import ModelTensors, Provenance, content_hash
+from .shortcuts import BUILTINS
+from .steps.on_shares import TORCHS_ERRORS
 from .tensor import Sharded, current, is_called_by_checkpoint, local_of, tracking_by
 from .work import Ledger
 
 _MOST_PLANS = 20_000
 _plans: dict[Any, planning.Plan] = {}
+_questions: set[Callable[..., Any]] = set()
+"""The functions met so far that only ask something about a tensor."""
 
 
 class Tracker(TorchFunctionMode):
@@ -65,6 +71,7 @@ class Tracker(TorchFunctionMode):
         """What is to be verified when the pass ends."""
         divert_custom_functions(custom_functions.divert)
         self._context = hash((self.rank, shares, own_dropout))
+        self._indices = model.indices
         self._opened: list[Callable[..., Any]] = []
         self._variables: list[weakref.ref[Sharded]] = []
         self._obstacle: CannotSplit | None = None
@@ -82,19 +89,67 @@ class Tracker(TorchFunctionMode):
             yield
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        traits = traits_of(func)
+        """Run a call by its plan's shortcut if it has one. That is the hot path, so it calls few other functions."""
         if current.tracker is not self:  # Inside `rowwise`, or in autograd's own code.
-            return func(*args, **kwargs)
+            return func(*args, **kwargs or {})
         if self._variables:
             self._settle_variables()
-        if traits.asks is not None:
-            return _answer(traits, func, args, kwargs)
-        if traits.body is not None and func not in self._opened:
-            return self.open(traits.body, func, args, kwargs, self)
+        if func in BUILTINS and (builtin := BUILTINS[func](*args, **kwargs)):
+            (func, args), kwargs = builtin, None
+        if func in _questions:
+            return _answer(traits_of(func), func, args, kwargs or {})
 
-        plan, call = self._look_up(traits, func, args, kwargs)
-        edited = edited_by(traits, call) if traits.edits or "out" in kwargs else ()
+        key: list[Any] = [func, self._context]
+        tensors: list[Any] = []
+        own = describe(args, key, tensors)
+        if kwargs:
+            key.append(tuple(kwargs))
+            own_kwargs = dict(zip(kwargs, describe(kwargs.values(), key, tensors), strict=True))
+        plan = _plans.get(tuple(key))
+        if plan is None or (shortcut := plan.shortcut) is None or saved_tensor_hooks() is not None:
+            return self._follow(plan, key, Call(func, args, kwargs or {}, tensors))
+
+        parts: list[int | None] = [plan.digest, is_grad_enabled()]
+        for tensor in tensors:
+            if type(tensor) is Sharded:
+                parts.append(tensor.fingerprint)
+            else:
+                parts.append(self._indices.get(id(tensor)) or self.provenance.known(tensor))
+        if None in parts:
+            return self._follow(plan, key, Call(func, args, kwargs or {}, tensors))
+        spec = shortcut.spec
+        try:
+            if shortcut.view is not None:
+                local = shortcut.view(tensors[0].local)
+            else:
+                local = func(*own, **own_kwargs) if kwargs else func(*own)
+        except TORCHS_ERRORS as error:
+            self.ledger.function = traits_of(func).name
+            self.note_failure(error)
+            raise
+        if shortcut.wrap is not None:
+            self.ledger.divided += shortcut.operations
+            if local.dtype is not spec.dtype or local.stride() != shortcut.local_strides or (own and local is own[0]):
+                result = shortcut.wrap(Call(func, args, kwargs or {}, tensors), local)
+                self.provenance.record(result, hash(tuple(parts)))
+                return result
+        result = make_wrapper(*spec.wrapper)
+        forbid_data_pointer(result)
+        result.local, result.spec, result.fingerprint = local, spec, hash(tuple(parts))
+        self.provenance.sharded.append(weakref.ref(result))
+        return result
+
+    def _follow(self, plan: planning.Plan | None, key: list[Any], call: Call) -> Any:
+        """Run any call that the model's code makes, and keep all records of it."""
+        traits = traits_of(call.func)
+        if traits.asks is not None:
+            _questions.add(call.func)
+            return _answer(traits, *call[:3])
+        if traits.body is not None and call.func not in self._opened:
+            return self.open(traits.body, *call[:3], self)
+
+        plan = plan or self._new_plan(traits, key, call)
+        edited = edited_by(traits, call) if traits.edits or "out" in call.kwargs else ()
         provenance = self.provenance
         fingerprint = self._fingerprint(plan, call, traits, edited)
         self.communicator.fingerprint = hash((fingerprint, provenance.effects))
@@ -112,6 +167,8 @@ class Tracker(TorchFunctionMode):
 
         if edited:
             self.note_effect(fingerprint)
+        elif not traits.draws and traits.body is None:
+            plan.shortcut = getattr(plan.run, "shortcut", None)
         if isinstance(result, Tensor):
             provenance.record(result, fingerprint)
         else:
@@ -126,8 +183,13 @@ class Tracker(TorchFunctionMode):
             return _answer(traits, func, args, kwargs)
         if traits.body is not None and func not in self._opened:
             return self.open(traits.body, func, args, kwargs, nullcontext())
-        plan, call = self._look_up(traits, func, args, kwargs)
-        return plan.run(self, call)
+        key: list[Any] = [func, self._context]
+        call = Call(func, args, kwargs, [])
+        describe(args, key, call.tensors)
+        if kwargs:
+            key.append(tuple(kwargs))
+            describe(kwargs.values(), key, call.tensors)
+        return (_plans.get(tuple(key)) or self._new_plan(traits, key, call)).run(self, call)
 
     def open(self, body: Callable[..., Any], func: Any, args: Sequence[Any], kwargs: dict[str, Any], mode: Any) -> Any:
         """Follow a Python function from within. If it comes back here by another way, it counts as having no rule."""
@@ -138,20 +200,11 @@ class Tracker(TorchFunctionMode):
         finally:
             self._opened.pop()
 
-    def _look_up(
-        self, traits: Traits, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> tuple[planning.Plan, Call]:
-        parts: list[Any] = [func, self._context]
-        call = Call(func, args, kwargs, [])
-        describe(args, parts, call.tensors)
-        if kwargs:
-            parts.append(tuple(kwargs))
-            describe(kwargs.values(), parts, call.tensors)
-        if (plan := _plans.get(key := tuple(parts))) is None:
-            if len(_plans) >= _MOST_PLANS:
-                _plans.clear()
-            plan = _plans[key] = planning.plan_for(self, traits, call, repr([traits.name, *parts[2:]]))
-        return plan, call
+    def _new_plan(self, traits: Traits, key: list[Any], call: Call) -> planning.Plan:
+        if len(_plans) >= _MOST_PLANS:
+            _plans.clear()
+        plan = _plans[tuple(key)] = planning.plan_for(self, traits, call, repr([traits.name, *key[2:]]))
+        return plan
 
     def _fingerprint(self, plan: planning.Plan, call: Call, traits: Traits, edited: Sequence[Tensor]) -> int:
         parts, known = [plan.digest, torch.is_grad_enabled()], self.provenance.known

@@ -6,6 +6,7 @@ and whether the plain model would get a view, a copy or an error.
 
 import math
 from collections.abc import Callable, Sequence
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -15,7 +16,8 @@ from ..._private_torch import swap_tensors
 from ..calls import Call, map_result, tensors_in
 from ..placement import Partition, Placement
 from ..registry import handler, view
-from ..tensor import Sharded, Spec, escape
+from ..shortcuts import Shortcut
+from ..tensor import Sharded, Spec, escape, local_of
 
 Step = Callable[[Any, Call], Any]
 
@@ -27,8 +29,15 @@ def spec_of(result: Tensor, source: Spec, placement: Placement) -> Spec:
     return Spec.of(result.shape, result.stride(), torch.empty(0, dtype=result.dtype, device=source.device), placement)
 
 
-def viewing(spec: Spec, of_local: Callable[[Tensor], Tensor]) -> Step:
-    return lambda tracker, call: Sharded.of(of_local(call.tensors[0].local), spec)  # type: ignore[attr-defined]
+class Viewing:
+    """The step that gives one view of a sharded tensor, by taking some view of the local one."""
+
+    def __init__(self, spec: Spec, of_local: Callable[[Tensor], Tensor]) -> None:
+        self._of_local = of_local
+        self.shortcut = Shortcut(spec, of_local)
+
+    def __call__(self, tracker: Any, call: Call) -> Tensor:
+        return Sharded.of(self._of_local(local_of(call.tensors[0])), self.shortcut.spec)
 
 
 def _itself(tracker: Any, call: Call) -> Tensor:
@@ -52,7 +61,7 @@ def with_axes(func: Any, input: Spec, axes: Sequence[int], args: Sequence[Any], 
     partition = input.placement.partition
     specs = [spec_of(it, input, Placement(axis, partition)) for it, axis in zip(tensors_in(results), axes, strict=True)]
     if isinstance(results, Tensor):
-        return viewing(specs[0], lambda local: func(local, *args, **kwargs))
+        return Viewing(specs[0], lambda local: func(local, *args, **kwargs))
 
     def several(tracker: Any, call: Call) -> Any:
         remaining = iter(specs)
@@ -77,8 +86,8 @@ def reshape(rank: int, func: Any, input: Spec, *args: Any, **kwargs: Any) -> Ste
         return None
     spec, shape = spec_of(result, input, placement), placement.local_shape(result.shape, rank)
     if result.untyped_storage() is meta.untyped_storage():
-        return viewing(spec, lambda local: local.view(shape))
-    return viewing(spec, lambda local: local.clone(memory_format=torch.contiguous_format).view(shape))
+        return Viewing(spec, methodcaller("view", *shape or [()]))
+    return Viewing(spec, lambda local: local.clone(memory_format=torch.contiguous_format).view(shape))
 
 
 def _reshaped(input: Spec, shape: Sequence[int]) -> Placement | None:
@@ -107,7 +116,7 @@ def contiguous(rank: int, func: Any, input: Spec, memory_format: Any = torch.con
     result = func(meta := input.meta(), memory_format=memory_format)
     if result is meta:
         return _itself
-    return viewing(spec_of(result, input, input.placement), lambda local: local.clone(memory_format=memory_format))
+    return Viewing(spec_of(result, input, input.placement), lambda local: local.clone(memory_format=memory_format))
 
 
 @view("expand broadcast_to")
@@ -118,7 +127,7 @@ def expand(rank: int, func: Any, input: Spec, *args: Any, **kwargs: Any) -> Step
     if result.shape[axis - len(input.shape)] != partition.size:
         return None
     shape = placement.local_shape(result.shape, rank)
-    return viewing(spec_of(result, input, placement), lambda local: local.expand(shape))
+    return Viewing(spec_of(result, input, placement), lambda local: local.expand(shape))
 
 
 @handler("squeeze_ unsqueeze_ t_ transpose_ swapaxes_ swapdims_")

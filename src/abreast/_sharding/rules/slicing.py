@@ -13,7 +13,7 @@ from ..calls import Call
 from ..placement import Partition, Placement, no_elements
 from ..registry import view
 from ..tensor import Sharded, Spec
-from .reshapes import Step, same_on_every_share, spec_of, viewing, with_axes
+from .reshapes import Step, Viewing, same_on_every_share, spec_of, with_axes
 
 
 def _is_sharded_axis(input: Spec, dim: int) -> bool:
@@ -46,7 +46,7 @@ def basic_index(rank: int, func: Any, input: Spec, index: Any) -> Step | None:
             placement, own = Placement(new_axis, Partition.of_owners(chosen)), _as_slice(positions[chosen == rank])
     spec, local_index = spec_of(result, input, placement), (*entries[:place], own, *entries[place + 1 :])
     is_absent = placement.axis is None and placement.owner != rank
-    return viewing(spec, no_elements if is_absent else operator.itemgetter(local_index))
+    return Viewing(spec, no_elements if is_absent else operator.itemgetter(local_index))
 
 
 def without_ellipsis(entries: Sequence[Any], missing: int) -> list[Any]:

@@ -12,14 +12,15 @@ from ..dropout import own_masks
 from ..functions import Traits
 from ..placement import Partition, Placement, dense_strides, in_layout
 from ..registry import Label, Labels
-from ..tensor import Sharded, Spec
+from ..shortcuts import Shortcut
+from ..tensor import Sharded, Spec, local_of
 from ..work import operations
 from .stand_ins import circumstances, dry_run, filled, stand_in, without_computing
 
 if TYPE_CHECKING:
     from ..tracker import Tracker
 
-_TORCHS_ERRORS = (RuntimeError, IndexError, ValueError)
+TORCHS_ERRORS = (RuntimeError, IndexError, ValueError)
 _UNCHANGED = nullcontext()
 
 
@@ -57,6 +58,7 @@ class OnShares:
         self._specs: dict[Any, Spec] = {}
         self._examples: dict[Any, _Example | None] = {}
         self._operations: int | None = None
+        self.shortcut: Shortcut | None = None
 
     def __call__(self, tracker: "Tracker", call: Call) -> Any:
         tracker.has_bystanders |= not self._fewest
@@ -69,7 +71,7 @@ class OnShares:
         try:
             with own_masks(tracker.rank, parts[0].device) if self._draws else _UNCHANGED:
                 local = call.on(parts) if self._computes else self._without_rows(call, parts)
-        except _TORCHS_ERRORS as error:
+        except TORCHS_ERRORS as error:
             tracker.note_failure(error)
             raise
 
@@ -82,8 +84,21 @@ class OnShares:
             result = map_result(lambda tensor: self._wrap(call, parts, tensor, next(positions)), local)
         if self._operations is None:
             self._operations = operations(self._traits.name, call, result)
+            self.shortcut = self._shortcut_for(call, parts, local, self._operations)
         tracker.ledger.divided += self._operations
         return result
+
+    def _shortcut_for(self, call: Call, parts: list[Tensor], local: Any, operations: int) -> Shortcut | None:
+        is_plain = self._strides_tell and not (self._draws or self._traits.edits or isinstance(self._label, str))
+        in_place = self._placements == [it.spec.placement if type(it) is Sharded else None for it in call.tensors]
+        # A call's key does not say which GPU it moves a tensor to.
+        if not (is_plain and in_place and type(local) is Tensor and local.device == parts[0].device):
+            return None
+
+        def wrap(call: Call, local: Tensor) -> Tensor:
+            return self._wrap(call, list(map(local_of, call.tensors)), local, 0)
+
+        return Shortcut(self._spec_of(call, parts, local, 0), None, operations, local.stride(), wrap)
 
     def _wrap(self, call: Call, parts: list[Tensor], local: Tensor, position: int) -> Tensor:
         for part, tensor in zip(parts, call.tensors, strict=True):
@@ -117,7 +132,7 @@ class OnShares:
                 rows = Placement(placement.axis, Partition.of_shares([min(self._partition.size, 2)]))
                 part = stand_in(tensor, rows.local_shape(tensor.shape, 0), tensor.device)
             stand_ins.append(part)
-        with suppress(*_TORCHS_ERRORS), own_masks(0, parts[0].device, advance=False) if self._draws else _UNCHANGED:
+        with suppress(*TORCHS_ERRORS), own_masks(0, parts[0].device, advance=False) if self._draws else _UNCHANGED:
             result = dry_run(call, stand_ins)
             described = [_description(it) for it in tensors_in(result)]
             example = _Example(map_result(lambda _: Tensor, result), described, result is stand_ins[0])
@@ -132,7 +147,7 @@ class OnShares:
             (*it.shape[: (axis := self._axis(it, position))], 0, *it.shape[axis + 1 :])
             for position, it in enumerate(example.results)
         ]
-        with suppress(*_TORCHS_ERRORS):  # The function itself is best, since it saves what it does in other replicas.
+        with suppress(*TORCHS_ERRORS):  # The function itself is best, since it saves what it does in other replicas.
             result = call.on(parts) if self._takes_empty else None
             if result is not parts[0] and [it.shape for it in tensors_in(result)] == shapes:
                 return result
