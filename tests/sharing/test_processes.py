@@ -30,14 +30,14 @@ def finish(process, code=0):
     process.join(60)
     assert process.exitcode == code, process.exitcode
 
-resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+resource.setrlimit(resource.RLIMIT_NOFILE, ({files}, {files}))
 torch.set_num_threads(1)
 context = multiprocessing.get_context({method!r})
 """
 
 
-def run(folder, method, source):
-    return run_script(folder, PRELUDE.format(method=method) + textwrap.dedent(source))
+def run(folder, method, source, files=128):
+    return run_script(folder, PRELUDE.format(method=method, files=files) + textwrap.dedent(source))
 
 
 @METHODS
@@ -104,6 +104,56 @@ def test_through_a_pool_a_manager_and_back(tmp_path):
             print(tensor.tolist())
     """
     assert run(tmp_path, "fork", script) == "[1.0, 1.0, 1.0, 2.0]\n"
+
+
+@METHODS
+def test_parcels_travel_with_more_than_1024_files_open(tmp_path, method):
+    script = """
+        def receive(parcels, there, back):
+            files = [os.open(os.devnull, os.O_RDONLY) for _ in range(1100)]
+            for parcel in (*parcels, there.get(timeout=60)):
+                parcel.open().add_(1)
+            back.put(abreast.share(torch.tensor(len(files))))
+
+        if __name__ == "__main__":
+            there, back, tensors = context.Queue(), context.Queue(), [torch.zeros(()) for _ in range(151)]
+            files = [os.open(os.devnull, os.O_RDONLY) for _ in range(1100)]
+            *parcels, last = map(abreast.share, tensors)  # They have more descriptors than a fork server passes on.
+            child = context.Process(target=receive, args=(parcels, there, back))
+            child.start()
+            there.put(last)
+            finish(child)
+            print(int(sum(tensors)), int(back.get(timeout=60).open()))
+    """
+    assert run(tmp_path, method, script, files=4096) == "151 1100\n"
+
+
+def test_more_parcels_may_be_under_way_than_a_process_may_open_files(tmp_path):
+    script = """
+        import pickle
+        tensor = torch.zeros(())
+        parcel = abreast.share(tensor)
+        for pickled in [pickle.dumps(parcel) for _ in range(150)]:
+            pickle.loads(pickled).open().add_(1)
+        print(int(tensor))
+    """
+    assert run(tmp_path, "spawn", script) == "150\n"
+
+
+def test_a_receiver_that_may_open_no_more_files_is_told_so(tmp_path):
+    script = """
+        import contextlib, pickle
+        pickled, files = pickle.dumps(abreast.share(torch.ones(1))), []
+        with contextlib.suppress(OSError):
+            while True:
+                files.append(os.open(os.devnull, os.O_RDONLY))
+        os.close(files.pop())
+        try:
+            pickle.loads(pickled).open()
+        except RuntimeError as error:
+            print(error)
+    """
+    assert "ulimit -n" in run(tmp_path, "spawn", script)
 
 
 def test_a_parcel_that_nobody_takes_leaves_nothing_behind(tmp_path):

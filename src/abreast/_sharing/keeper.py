@@ -4,6 +4,7 @@ It is run by its path, and so starts without importing torch. Each connection ma
 descriptor deposits it, and a ticket alone claims it. The keeper ends as soon as it has nothing left to hold.
 """
 
+import errno
 import os
 import select
 import socket
@@ -25,9 +26,12 @@ def main() -> None:
         os._exit(0)
     address = listener.getsockname()
     held: dict[bytes, tuple[int, list[int]]] = {}
-    select.select([listener], [], [], PATIENCE)
+    # The listener has the number that it had in the sender, which may be above the 1,023 that `select()` can take.
+    arrivals = select.poll()
+    arrivals.register(listener, select.POLLIN)
+    arrivals.poll(PATIENCE * 1000)
     while True:
-        if select.select([listener], [], [], _LINGER)[0]:
+        if arrivals.poll(_LINGER * 1000):
             with suppress(OSError, ValueError), listener.accept()[0] as connection:
                 _serve(connection, held)
             continue
@@ -71,8 +75,10 @@ def request(address: str, ticket: bytes, pids: Sequence[int] = (), deposit: int 
         message = ticket + " ".join(map(str, pids)).encode()
         socket.send_fds(connection, [message], [] if deposit is None else [deposit])
         answer, descriptors, _, _ = socket.recv_fds(connection, 1, 1)
-    if not answer or (deposit is None and not descriptors):
+    if not answer:
         raise ConnectionResetError("the request was not served")
+    if deposit is None and not descriptors:  # The kernel drops one for which the receiver has no room.
+        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
     return descriptors
 
 

@@ -4,6 +4,7 @@ The memory has no name, so that nothing is left behind, and what travels is its 
 to a process that it is starting. Through a queue it would need the sender to stay alive, so there a keeper holds it.
 """
 
+import errno
 import multiprocessing
 import os
 import secrets
@@ -19,6 +20,14 @@ from typing import Any
 
 from .._links.segment import Segment
 from . import keeper
+
+_MOST_INHERITED = 64
+"""A fork server passes fewer than 256 descriptors to a new process, and the user's own pipes count too."""
+_SEND_AGAIN = (
+    "A pickled parcel can be unpickled once, on the same machine, while its sender or the sender's parent or children "
+    "live. Send the parcel again."
+)
+_MAKE_ROOM = "Close some files, or raise the limit on open files (ulimit -n), and send the parcel again."
 
 
 class Traveller:
@@ -36,22 +45,21 @@ class Traveller:
     @property
     def segment(self) -> Segment:
         if self._segment is None:
-            raise RuntimeError(
-                f"The parcel's shared memory did not reach this process ({self._failure}). A pickled parcel can be "
-                "unpickled once, on the same machine, while its sender or the sender's parent or children live. "
-                "Send the parcel again."
-            )
+            raise RuntimeError(self._failure)
         return self._segment
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._segment is None:
             return Traveller, (None, self._failure)
-        if get_spawning_popen() is not None:
+        if (starter := get_spawning_popen()) is not None and _inherited.get(starter, 0) < _MOST_INHERITED:
+            _inherited[starter] = _inherited.get(starter, 0) + 1
             return _inherit, (reduction.DupFd(self._segment.descriptor),)
         return _claim, _deposit(self._segment.descriptor)
 
 
 _travellers: weakref.WeakValueDictionary[int, Traveller] = weakref.WeakValueDictionary()
+_inherited: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+"""How many descriptors each process that is being started has been handed so far."""
 _keeper_address: str | None = None
 
 
@@ -63,7 +71,8 @@ def _claim(address: str, ticket: bytes) -> Traveller:
     try:
         (descriptor,) = keeper.request(address, ticket)
     except OSError as error:
-        return Traveller(None, str(error))
+        way_out = _MAKE_ROOM if error.errno == errno.EMFILE else _SEND_AGAIN
+        return Traveller(None, f"The parcel's shared memory did not reach this process ({error}). {way_out}")
     return _arrived(descriptor)
 
 
