@@ -38,6 +38,27 @@ def test_the_replica_flag_makes_zero_grad_warn():
         module.zero_grad()
 
 
+def test_where_a_module_and_torchs_replica_list_their_weights():
+    assert list(vars(nn.Linear(1, 1))[private.PARAMETER_TABLE]) == ["weight", "bias"]
+    assert private.FORMER_PARAMETERS in nn.parallel.replicate.__code__.co_names
+
+
+def test_what_distributions_keep_to_themselves():
+    full = torch.distributions.MultivariateNormal(torch.zeros(5, 3), torch.eye(3))
+    low_rank = torch.distributions.LowRankMultivariateNormal(torch.zeros(5, 3), torch.ones(3, 2), torch.ones(3))
+    state = vars(full) | vars(low_rank)
+    assert state[private.BATCH_SHAPE] == (5,)
+    assert {name: state[name].ndim for name in private.HIDDEN_EVENT_DIMS} == private.HIDDEN_EVENT_DIMS
+
+
+def test_what_a_transform_keeps_to_itself():
+    transform, x = torch.distributions.TanhTransform(cache_size=1), torch.ones(1)
+    state, y = dict(vars(transform)), transform(x)
+    inverse = transform.inv
+    assert private.transform_state(transform) == state | {private.TRANSFORM_CACHE: (x, y)}
+    assert private.transform_state(inverse) == vars(inverse)
+
+
 def test_an_rnn_lists_its_weights():
     rnn = nn.GRU(1, 1)
     assert getattr(rnn, private.RNN_WEIGHTS)[0] is rnn.weight_ih_l0

@@ -21,6 +21,19 @@ DATA_PARALLEL_COPY = "_replicate_for_data_parallel"
 """The method with which torch.nn.DataParallel copies each module."""
 REPLICA_FLAG = "_is_replica"
 """The attribute of such a copy that makes `zero_grad` warn."""
+PARAMETER_TABLE, FORMER_PARAMETERS = "_parameters", "_former_parameters"
+"""Where a module lists its parameters, and where such a copy lists their stand-ins."""
+BATCH_SHAPE = "_batch_shape"
+"""The attribute behind a distribution's `batch_shape`."""
+HIDDEN_EVENT_DIMS = {
+    "_unbroadcasted_scale_tril": 2,
+    "_unbroadcasted_cov_factor": 2,
+    "_unbroadcasted_cov_diag": 1,
+    "_capacitance_tril": 2,
+}
+"""The tensors that distributions keep without broadcasting them, each with the number of its axes for one row."""
+TRANSFORM_CACHE = "_cached_x_y"
+"""The last input and output of a distribution's transform."""
 CONVERTING_CODE = nn.Module._apply.__code__
 """The code with which `module.to()` and the like go through the parameters."""
 RNN_WEIGHTS = "_flat_weights"
@@ -103,6 +116,12 @@ def gradient_hooks(tensor: Tensor) -> dict[int, Any]:
 def distributions_validate() -> bool:
     """Whether `torch.distributions` checks its arguments by default."""
     return torch.distributions.Distribution._validate_args
+
+
+def transform_state(transform: Any) -> dict[str, Any]:
+    """The attributes of a distribution's transform, without the inverse that it has made on demand."""
+    is_an_inverse = isinstance(transform, torch.distributions.transforms._InverseTransform)
+    return dict(vars(transform)) if is_an_inverse else {**vars(transform), "_inv": None}
 
 
 def has_global_module_hooks() -> bool:
