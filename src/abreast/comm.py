@@ -5,14 +5,15 @@ functions record no graph, and the others are differentiable.
 """
 
 from collections.abc import Iterable, Sequence
+from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ._batch.seams import Cut
-from ._devices import Device, as_device, as_devices, made_current
-from ._dropin import buckets, transfers
+from ._devices import Device, made_current
+from ._dropin import buckets, checks, transfers
 from ._dropin.gathering import misfit
 
 __all__ = ["broadcast", "broadcast_coalesced", "gather", "reduce_add", "reduce_add_coalesced", "scatter"]
@@ -22,14 +23,16 @@ def broadcast(
     tensor: Tensor, devices: Iterable[Device] | None = None, *, out: Sequence[Tensor] | None = None
 ) -> tuple[Tensor, ...]:
     """A copy of `tensor` on each of `devices`, or in each of `out`. On its own device, the first is `tensor` itself."""
+    checks.require_tensor("tensor", tensor)
     if (devices is None) == (out is None):
         raise RuntimeError("Exactly one of 'devices' and 'out' must be given. Leave one of them as None.")
     if out is not None:
+        out = checks.listed_tensors("out", out)
         for index, place in enumerate(out):
             if place.shape != tensor.shape:
                 raise RuntimeError(f"out[{index}] has shape {_shape(place)}, but needs the source's, {_shape(tensor)}.")
         return _copy_into(out, [tensor] * len(out))
-    targets = as_devices(devices or ())
+    targets = checks.checked_devices("devices", devices)
     if tensor.device not in targets:
         return tuple(transfers.copies(tensor, targets))
     own = targets.index(tensor.device)
@@ -44,7 +47,8 @@ def broadcast_coalesced(
 
     Small tensors travel together, in buffers of up to `buffer_size` bytes. Each copy has its own version counter.
     """
-    tensors, targets = list(tensors), as_devices(devices)
+    tensors, targets = checks.listed_tensors("tensors", tensors), checks.checked_devices("devices", devices)
+    _require_buffer_size(buffer_size)
     if not targets:
         raise RuntimeError("Expected at least one device to broadcast to, but the list is empty.")
     for index, tensor in enumerate(tensors):
@@ -55,7 +59,7 @@ def broadcast_coalesced(
 
 def reduce_add(inputs: Iterable[Tensor], destination: Device | None = None) -> Tensor:
     """The sum of tensors of one shape, on `destination`. That holds one of them, and is by default the current GPU."""
-    parts = list(inputs)
+    parts = checks.listed_tensors("inputs", inputs)
     _require_one_shape(parts)
     return transfers.total(parts, _destination_among(parts, destination))
 
@@ -64,7 +68,9 @@ def reduce_add_coalesced(
     inputs: Iterable[Iterable[Tensor]], destination: Device | None = None, buffer_size: int = buckets.BUCKET_BYTES
 ) -> tuple[Tensor, ...]:
     """`reduce_add` for many tensors: `inputs` has a list for each device. Each sum has its own version counter."""
-    rows = [list(row) for row in inputs]
+    rows = checks.listed("inputs", inputs, "a list of tensors for each device")
+    rows = [checks.listed_tensors(f"inputs[{index}]", row) for index, row in enumerate(rows)]
+    _require_buffer_size(buffer_size)
     for index, row in enumerate(rows):
         if len(row) != len(rows[0]):
             raise ValueError(f"inputs[{index}] has {len(row)} tensors, but needs as many as inputs[0], {len(rows[0])}.")
@@ -89,20 +95,24 @@ def scatter(
     Without `chunk_sizes` it is cut as by `Tensor.chunk`, which may leave the last devices without a piece.
     With `streams`, each copy runs on its stream, and it is up to you to wait for that.
     """
+    checks.require_tensor("tensor", tensor)
     if not tensor.ndim:
         raise RuntimeError("A tensor without axes cannot be scattered. Use broadcast().")
+    _require_axis(dim, tensor)
+    streams = _checked_streams(streams)
     if out is None:
-        targets = as_devices(devices or ())
+        targets = [] if devices is None else checks.checked_devices("devices", devices)
         sizes = _sizes_for(tensor.size(dim), len(targets), chunk_sizes)
     else:
         for name, value in {"devices": devices, "chunk_sizes": chunk_sizes}.items():
             if value is not None:
                 raise RuntimeError(f"'{name}' must not be specified together with 'out', which determines it.")
+        out = checks.listed_tensors("out", out)
         targets, sizes = [place.device for place in out], _sizes_of(out, tensor, dim)
 
     results: list[Tensor] = []
     for index, (piece, device) in enumerate(zip(Cut(dim, sizes).spread(tensor), targets, strict=False)):
-        stream = streams[index] if streams is not None and index < len(streams) else None
+        stream = streams[index] if index < len(streams) else None
         if stream is not None and stream.device != device:
             raise RuntimeError(f"streams[{index}] is on {stream.device}, but needs to be on its piece's, {device}.")
         with made_current(device, stream):
@@ -114,11 +124,12 @@ def gather(
     tensors: Iterable[Tensor], dim: int = 0, destination: Device | None = None, *, out: Tensor | None = None
 ) -> Tensor:
     """The tensors concatenated along `dim`, in `out` or on `destination`, which is by default the current GPU."""
-    parts = list(tensors)
+    parts = checks.listed_tensors("tensors", tensors)
     if out is not None and destination is not None:
         raise RuntimeError("'destination' must not be specified together with 'out', which determines it.")
     if not parts:
         raise RuntimeError("Expected at least one tensor to gather from, but the list is empty.")
+    _require_axis(dim, parts[0])
     if (index := misfit(parts, dim)) is not None:
         raise RuntimeError(
             f"Input tensor at index {index} has invalid shape {_shape(parts[index])}: it may differ from the first, "
@@ -127,6 +138,7 @@ def gather(
     sizes = tuple(part.size(dim) for part in parts)
     if out is None:
         return transfers.concatenate(parts, dim, _destination(parts, destination))
+    checks.require_tensor("out", out)
     if misfit([parts[0], out], dim) or out.size(dim) != sum(sizes):
         raise RuntimeError(f"out has shape {_shape(out)}, but needs the inputs' with {sum(sizes)} along dim {dim}.")
     for index, part in enumerate(parts):  # One view at a time, which autograd can follow.
@@ -143,6 +155,27 @@ def _copy_into(places: Sequence[Tensor], sources: Sequence[Tensor]) -> tuple[Ten
     return tuple(place.copy_(source, non_blocking=transfers.may_lag(place.device)) for place, source in pairs)
 
 
+def _require_axis(dim: int, tensor: Tensor) -> None:
+    checks.require_integer("dim", dim)
+    if not -tensor.ndim <= dim < tensor.ndim:
+        raise IndexError(
+            f"dim is {dim}, but a tensor of shape {_shape(tensor)} has no such axis. Pass one that it has."
+        )
+
+
+def _require_buffer_size(size: object) -> None:
+    if not isinstance(size, Real):
+        checks.refuse("buffer_size", size, "a number of bytes")
+
+
+def _checked_streams(streams: object) -> list[Any]:
+    listed = [] if streams is None else checks.listed("streams", streams, "a list with a stream or None for each piece")
+    for index, stream in enumerate(listed):
+        if stream is not None and not isinstance(stream, torch.Stream):
+            checks.refuse(f"streams[{index}]", stream, "a stream or None")
+    return listed
+
+
 def _require_one_shape(parts: Sequence[Tensor]) -> None:
     if not parts:
         raise IndexError("Expected at least one tensor to add up, but the list is empty.")
@@ -153,7 +186,7 @@ def _require_one_shape(parts: Sequence[Tensor]) -> None:
 
 def _destination(parts: Sequence[Tensor], name: Device | None) -> torch.device:
     """By default the current device of the tensors' type."""
-    return as_device(parts[0].device.type if name is None else name)
+    return checks.checked_device("destination", parts[0].device.type if name is None else name)
 
 
 def _destination_among(parts: Sequence[Tensor], name: Device | None) -> torch.device:
@@ -168,7 +201,9 @@ def _sizes_for(rows: int, devices: int, chunk_sizes: Iterable[int] | None) -> tu
         raise RuntimeError("Expected at least one device to scatter to. Pass 'devices' or 'out'.")
     if chunk_sizes is None:
         return transfers.chunk_sizes_for(rows, devices)
-    sizes = tuple(chunk_sizes)
+    sizes = tuple(checks.listed("chunk_sizes", chunk_sizes, "a list with the size of each piece"))
+    for index, size in enumerate(sizes):
+        checks.require_integer(f"chunk_sizes[{index}]", size, "a whole number")
     if len(sizes) != devices:
         raise RuntimeError(f"Expected devices and chunk_sizes to be of same length, not {devices} and {len(sizes)}.")
     if sum(sizes) != rows or min(sizes) < 0:

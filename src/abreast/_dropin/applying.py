@@ -2,7 +2,7 @@
 
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,8 +11,10 @@ from torch import Tensor, nn
 
 from .._batch.tree import flatten, is_container
 from .._devices import Device, as_device, has_streams, made_current, shortest_name
-from .._private_torch import active_transform, is_compiled, without_saved_tensor_hooks
+from .._private_torch import REPLICA_FLAG, active_transform, is_compiled, without_saved_tensor_hooks
+from .checks import checked_device, refuse, require_callable, require_keywords, require_sized
 from .lanes import Lanes
+from .repeats import Call, warn_of_repeated_rows
 from .turns import Turns, watching_for_unrestored_draws
 
 
@@ -27,18 +29,45 @@ def parallel_apply(
     Each runs with its device as the current one, by default that of its first tensor. Modules on different devices
     run at the same time, unless they share a random generator.
     """
+    return apply_to_shares(modules, inputs, kwargs_tup, devices, dim=0)
+
+
+def apply_to_shares(
+    modules: Sequence[Callable[..., Any]],
+    inputs: Sequence[Any],
+    kwargs_tup: Sequence[dict[str, Any]] | None,
+    devices: Sequence[Device | None] | None,
+    dim: int,
+) -> list[Any]:
+    """Do what `parallel_apply` does, for arguments that have their rows on `dim`."""
+    require_sized("modules", modules, "a list of modules, such as replicate() returns")
     for name, values in {"inputs": inputs, "kwargs_tup": kwargs_tup, "devices": devices}.items():
+        if values is not None or name == "inputs":
+            require_sized(name, values, "a list with one entry for each module")
         if values is not None and len(values) != len(modules):
             raise AssertionError(f"There are {len(modules)} modules, but {len(values)} {name}. Pass one for each.")
+    if isinstance(kwargs_tup, Mapping) and 0 not in kwargs_tup:
+        refuse("kwargs_tup", kwargs_tup, "a list with one dict of keyword arguments for each module")
     calls: list[Callable[[], Any]] = []
     places: list[torch.device] = []
+    shares: list[Call] = []
     for rank, module in enumerate(modules):
+        require_callable(f"modules[{rank}]", module)
         args = inputs[rank] if isinstance(inputs[rank], tuple | list) else (inputs[rank],)
         kwargs = {} if kwargs_tup is None else kwargs_tup[rank]
+        require_keywords(f"kwargs_tup[{rank}]", kwargs)
+        shares.append(Call(args, kwargs))
         named = None if devices is None else devices[rank]
-        places.append(_device_of(module, args, kwargs) if named is None else as_device(named))
+        places.append(_device_of(module, args, kwargs) if named is None else checked_device(f"devices[{rank}]", named))
         stream = torch.accelerator.current_stream(places[rank]) if has_streams(places[rank]) else None
         calls.append(partial(_call, rank, places[rank], stream, module, args, kwargs))
+    outputs = _run_all(calls, places, modules)
+    if all(getattr(module, REPLICA_FLAG, False) for module in modules):  # An ensemble is meant to share its input.
+        warn_of_repeated_rows(shares, outputs, dim)
+    return outputs
+
+
+def _run_all(calls: list[Callable[[], Any]], places: list[torch.device], modules: Sequence[object]) -> list[Any]:
     if len(set(places)) > 1:
         # The backward pass has a thread for each device. With an enclosing checkpoint's hooks in every replica, they
         # would all start to recompute it at once.

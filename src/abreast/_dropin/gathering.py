@@ -8,12 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributions import Distribution, Transform
 from torch.nn.utils.rnn import PackedSequence
 
 from .._batch.leaves import is_atom
-from .._batch.tree import is_container, leaf_paths, open_branch, unflatten
-from .._devices import Device, as_device
+from .._batch.tree import flatten, is_branch, is_container, leaf_paths, open_branch, unflatten
+from .._devices import Device
 from .._errors import users_stack_level
+from .checks import checked_device, listed, require_integer
+from .distributions import DistributionJoiner
 from .transfers import concatenate
 
 _SAME_OUTPUTS = "Have every replica return the same structure."
@@ -22,13 +25,29 @@ _SAME_OUTPUTS = "Have every replica return the same structure."
 def gather(outputs: Iterable[Any], target_device: Device | None, dim: int = 0) -> Any:
     """The replicas' outputs as one, on `target_device`, with their containers' types.
 
-    Tensors are concatenated along `dim`, and those without axes become a vector. Any other value that is the same
-    in every replica is returned once. Numbers that differ become a vector too.
+    Tensors are concatenated along `dim`, and those without axes become a vector. Distributions become one over
+    all the rows. Any other value that is the same in every replica is returned once. Numbers that differ become a
+    vector too.
     """
-    parts = list(outputs)
+    parts = listed("outputs", outputs, "a list with each replica's output")
+    require_integer("dim", dim)
     if not parts:
         raise IndexError("gather() needs the output of at least one replica, but got none.")
-    return _Gathering(as_device(target_device), dim).join(parts, "output")
+    return _Gathering(checked_device("target_device", target_device), dim).join(parts, "output")
+
+
+def tensors_in(value: object) -> list[Tensor]:
+    """Return the tensors in any nesting of containers and distributions."""
+    return [leaf for leaf in flatten(value, _holds_outputs)[0] if isinstance(leaf, Tensor)]
+
+
+def _holds_outputs(value: object) -> bool:
+    return is_container(value) or isinstance(value, Distribution | Transform) or _is_like_a_distribution(value)
+
+
+def _is_like_a_distribution(value: object) -> bool:
+    """Return whether this is a library's own kind of distribution, such as the posterior of a diffusers VAE."""
+    return callable(getattr(type(value), "sample", None)) and is_branch(value) and not isinstance(value, Iterable)
 
 
 class _Gathering:
@@ -58,6 +77,10 @@ class _Gathering:
             return self._join_containers(parts, path)
         if all(part is first or (is_atom(first) and part == first) for part in parts):
             return first
+        if isinstance(first, Distribution):
+            return DistributionJoiner(self._join_along, self._device).join(parts, self._dim, path)
+        if _is_like_a_distribution(first):
+            return self._join_containers(parts, path)
         if isinstance(first, Number):
             exact = torch.float64 if any(isinstance(part, float) for part in parts) else None
             return torch.tensor(parts, dtype=exact, device=self._device)
@@ -67,8 +90,14 @@ class _Gathering:
             return rebuild(self.join([list(part) for part in parts], path))
         raise TypeError(
             f"{path} is of type {type(first).__name__} and differs between the replicas, so it cannot be gathered. "
-            "Return tensors, numbers and containers of them."
+            "Return tensors, numbers, distributions and containers of them."
         )
+
+    def _join_along(self, parts: Sequence[Tensor], axis: int, path: str) -> Tensor:
+        """Join tensors along `axis`. If that is `dim`, one that is also returned by itself stays one tensor."""
+        gathering = self if self._dim in (axis, axis - parts[0].ndim) else _Gathering(self._device, axis)
+        joined: Tensor = gathering.join(parts, path)
+        return joined
 
     def _join_tensors(self, parts: Sequence[Tensor], path: str) -> Tensor:
         if not any(part.ndim for part in parts):

@@ -6,12 +6,14 @@ from itertools import chain
 from typing import Any, TypeVar, cast
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from .._batch.tree import flatten, is_container
-from .._devices import Device, as_devices
+from .._devices import Device
 from .._mirror.skeleton import Skeleton, Ties
 from .broadcasting import broadcast
+from .checks import checked_devices, require_module
+from .gathering import tensors_in
+from .layout import lay_out_like_torch
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -24,7 +26,8 @@ def replicate(network: Model, devices: Iterable[Device], detach: bool = False) -
     The copies' parameters are not leaves: their gradients add up in the original's. With `detach`, or with gradients
     off, they are plain tensors without a graph.
     """
-    targets = as_devices(devices)
+    require_module("network", network)
+    targets = checked_devices("devices", devices)
     if not targets:
         return []
     skeleton = Skeleton(network)
@@ -35,6 +38,8 @@ def replicate(network: Model, devices: Iterable[Device], detach: bool = False) -
     rows = broadcast(skeleton.tensors, targets[1:], torch.is_grad_enabled() and not detach)
     for modules, tensors in zip(hollow, rows, strict=True):
         _ties[modules[0]] = skeleton.fill(modules, tensors)
+        for module in modules:
+            lay_out_like_torch(module)
     return [cast(Model, modules[0]) for modules in hollow]
 
 
@@ -61,8 +66,8 @@ class Lease:
     def extend_to_graph_of(self, output: object) -> None:
         """Activation checkpointing calls the replicas again in the backward pass."""
         if self._ties:
-            for leaf in flatten(output, is_container)[0]:
-                if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
+            for leaf in tensors_in(output):
+                if leaf.grad_fn is not None:
                     cast(dict[Any, Any], leaf.grad_fn.metadata)[self] = None
 
     def __del__(self) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import is_dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,8 +10,10 @@ from torch.nn.utils.rnn import PackedSequence
 
 from .._batch.seams import Cut
 from .._batch.tree import Structure, flatten, is_container, leaf_paths, unflatten
-from .._devices import Device, as_devices
+from .._devices import Device
 from .broadcasting import broadcast
+from .checks import checked_devices, refuse, require_integer, require_keywords
+from .repeats import Call
 from .transfers import chunk_sizes_for, deliver
 
 
@@ -22,22 +24,24 @@ def scatter(inputs: Any, target_gpus: Iterable[Device], dim: int = 0) -> Any:
     One with no axes, or with one row where the first tensor has more, is copied to every device. All other objects
     are passed to every share as they are.
     """
-    shares = _shares(inputs, "inputs", as_devices(target_gpus), dim)
+    require_integer("dim", dim)
+    shares = _shares(inputs, "inputs", checked_devices("target_gpus", target_gpus), dim)
     return tuple(shares) if isinstance(inputs, Tensor) else shares
-
-
-class _Call(NamedTuple):
-    args: Any
-    kwargs: Any
 
 
 def scatter_kwargs(
     inputs: Sequence[Any], kwargs: dict[str, Any] | None, target_gpus: Iterable[Device], dim: int = 0
 ) -> tuple[tuple[Any, ...], tuple[dict[str, Any], ...]]:
     """`scatter` for the arguments of a call. Both results have one entry for each share, or none if it has none."""
+    if inputs is not None and not is_container(inputs):
+        refuse("inputs", inputs, "a tuple of positional arguments, such as (x,)")
+    if kwargs is not None:
+        require_keywords("kwargs", kwargs)
+    require_integer("dim", dim)
+    devices = checked_devices("target_gpus", target_gpus)
     if not inputs and not kwargs:
         return (), ()
-    shares = _shares(_Call(inputs or (), kwargs), "", as_devices(target_gpus), dim)
+    shares = _shares(Call(inputs or (), kwargs), "", devices, dim)
     return tuple([share.args for share in shares]), tuple([share.kwargs or {} for share in shares])
 
 

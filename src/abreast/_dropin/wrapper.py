@@ -11,7 +11,8 @@ from torch import nn
 
 from .._devices import Device, accelerator, as_device, as_devices, shortest_name
 from .._private_torch import MEMBER_TABLES
-from .applying import parallel_apply
+from . import checks
+from .applying import apply_to_shares
 from .gathering import gather
 from .replicating import Lease, replicate, require_on
 from .scattering import scatter_kwargs
@@ -49,12 +50,17 @@ class DataParallel(nn.DataParallel[Model]):
         dim: int = 0,
     ) -> None:
         nn.Module.__init__(self)  # Not torch's wrapper's, which knows only GPUs.
+        devices = _devices_for(device_ids)
+        # As in torch, any function will do while calls are only passed through.
+        (checks.require_module if devices else checks.require_callable)("module", module)
+        checks.require_device_name("output_device", output_device)
+        checks.require_integer("dim", dim)
         self.module = module
         self.dim = dim
         self.device_ids = []
-        if devices := _devices_for(device_ids):
+        if devices:
             self.device_ids = list(map(shortest_name, devices))
-            self.output_device = shortest_name(devices[0] if output_device is None else as_device(output_device))
+            self.output_device = shortest_name(_output_device(output_device, devices))
             self.src_device_obj = devices[0]
             if len(devices) == 1:
                 module.to(devices[0])
@@ -72,7 +78,7 @@ class DataParallel(nn.DataParallel[Model]):
         return replicate(module, device_ids)
 
     def parallel_apply(self, replicas: Sequence[Model], inputs: Sequence[Any], kwargs: Any) -> list[Any]:
-        return parallel_apply(replicas, inputs, kwargs, self.device_ids[: len(replicas)])
+        return apply_to_shares(replicas, inputs, kwargs, self.device_ids[: len(replicas)], self.dim)
 
     def gather(self, outputs: Any, output_device: Device) -> Any:
         return gather(outputs, output_device, self.dim)
@@ -121,17 +127,21 @@ def data_parallel(
     module_kwargs: dict[str, Any] | None = None,
 ) -> Any:
     """One call of `DataParallel`. `inputs` is a tuple of arguments, the one argument, or `None` for none."""
+    checks.require_module("module", module)
+    checks.require_integer("dim", dim)
+    if module_kwargs is not None:
+        checks.require_keywords("module_kwargs", module_kwargs)
     if not isinstance(inputs, tuple):
         inputs = () if inputs is None else (inputs,)
-    devices = _every_gpu() if device_ids is None else as_devices(device_ids)
+    devices = _every_gpu() if device_ids is None else checks.checked_devices("device_ids", device_ids)
     if not devices:
         raise RuntimeError("data_parallel() has no device to run on. Pass device_ids, such as ['cpu', 'cpu'].")
 
     def apply(replicas: Sequence[nn.Module], shares: Sequence[Any], kwargs: Any) -> list[Any]:
-        return parallel_apply(replicas, shares, kwargs, devices[: len(replicas)])
+        return apply_to_shares(replicas, shares, kwargs, devices[: len(replicas)], dim)
 
     steps = partial(scatter_kwargs, dim=dim), replicate, apply, partial(gather, dim=dim)
-    target = devices[0] if output_device is None else as_device(output_device)
+    target = _output_device(output_device, devices)
     return _uncompiled(_run)(module, inputs, module_kwargs, devices, target, *steps)
 
 
@@ -178,11 +188,14 @@ def _every_gpu() -> list[torch.device]:
 def _devices_for(device_ids: Iterable[Device] | None) -> list[torch.device]:
     if device_ids is None:
         return _every_gpu()
-    if isinstance(device_ids, Iterable) and not isinstance(device_ids, str):
-        device_ids = list(device_ids)
-        if all(map(_names_a_gpu, device_ids)) and not _every_gpu():
-            return []
-    return as_devices(device_ids)
+    names = checks.device_names("device_ids", device_ids)
+    if all(map(_names_a_gpu, names)) and not _every_gpu():
+        return []
+    return checks.checked_devices("device_ids", names)
+
+
+def _output_device(name: Device | None, devices: Sequence[torch.device]) -> torch.device:
+    return devices[0] if name is None else checks.checked_device("output_device", name)
 
 
 def _names_a_gpu(name: object) -> bool:
