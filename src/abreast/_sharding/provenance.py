@@ -19,6 +19,7 @@ from .._private_torch import (
     tensors_using,
     without_function_modes,
 )
+from .placement import Partition
 from .tensor import Sharded, local_of
 
 _DEEPEST_HOLDER, _MOST_MEMBERS = 14, 128
@@ -56,6 +57,8 @@ class Provenance:
         self.model = model
         self.replaced_buffers: dict[Tensor, Tensor] = {}
         """The buffers whose `.data` has been assigned to, each with the data that it had before."""
+        self.argument_partitions: dict[int, Partition] = {}
+        """How the arguments are divided, by the size of the divided axis."""
         self._replicated: dict[int, tuple[weakref.ref[Tensor], int]] = {}
         self.sharded: list[weakref.ref[Tensor]] = []
         self._held: dict[int, weakref.ref[Tensor]] = {}
@@ -77,6 +80,8 @@ class Provenance:
         """Give the call's tensors their fingerprints. `fixed` are those among them that must not be edited."""
         for position, tensor in enumerate(tensors):
             self.record(tensor, hash((position, -1)))
+            if type(tensor) is Sharded and (placement := tensor.spec.placement).axis is not None:
+                self.argument_partitions.setdefault(placement.partition.size, placement.partition)
         self._arguments = {local_of(tensor).untyped_storage() for tensor in fixed}
 
     def known(self, tensor: Tensor) -> int | None:

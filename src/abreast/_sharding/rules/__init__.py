@@ -13,6 +13,7 @@ from . import (
     recurrent,
     reductions,
     reshapes,
+    scattering,
     slicing,
     templates,
 )
@@ -30,6 +31,7 @@ __all__ = [
     "recurrent",
     "reductions",
     "reshapes",
+    "scattering",
     "slicing",
     "templates",
 ]

@@ -45,7 +45,7 @@ def roll(input: Operand, shifts: Any, dims: Any) -> Labels | None:
 
 @labels("diff")
 def diff(input: Operand, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None) -> Labels:
-    return _equal_but_along(input, dim, operands_in([prepend, append]))
+    return equal_but_along(input, dim, operands_in([prepend, append]))
 
 
 @labels("fft_fft fft_ifft fft_rfft fft_irfft fft_hfft fft_ihfft")
@@ -93,7 +93,7 @@ def constant_pad(input: Operand, widths: Any, value: Any = 0) -> Labels:
 def gather(input: Operand, dim: int, index: Operand, *, sparse_grad: bool = False) -> Labels | None:
     if sparse_grad:
         return None
-    answer = _equal_but_along(input, dim, [index])
+    answer = equal_but_along(input, dim, [index])
     # A replicated table can be read by a share of the indices, even along the axis of the lookup.
     (axis,), own = input.axes(dim), list(answer.operands[index])
     own[axis] = axis
@@ -102,12 +102,7 @@ def gather(input: Operand, dim: int, index: Operand, *, sparse_grad: bool = Fals
 
 @labels("take_along_dim")
 def take_along_dim(input: Operand, indices: Operand, dim: int) -> Labels:
-    return _equal_but_along(input, dim, [indices])
-
-
-@labels("scatter scatter_add scatter_reduce", in_place=True)
-def scatter(input: Operand, dim: int, index: Operand, src: Any = None, reduce: Any = None, **options: Any) -> Labels:
-    return _equal_but_along(input, dim, operands_in([index, src, *options.values()]))
+    return equal_but_along(input, dim, [indices])
 
 
 @labels("index_fill", in_place=True)
@@ -115,7 +110,7 @@ def index_fill(input: Operand, dim: int, index: Operand, value: Any) -> Labels:
     return Labels({**along(input, dim).operands, index: [None] * index.ndim})
 
 
-def _equal_but_along(input: Operand, dim: int, others: list[Operand]) -> Labels:
+def equal_but_along(input: Operand, dim: int, others: list[Operand]) -> Labels:
     """Label the axes other than `dim` on which all operands have one size. These functions do not broadcast."""
     if any(other.ndim != input.ndim for other in others):
         raise ValueError
@@ -129,7 +124,7 @@ def searchsorted(
 ) -> Labels:
     if sorted_sequence.ndim == 1:
         return Labels({input: broadcast(input)})
-    return _equal_but_along(input, -1, [sorted_sequence])
+    return equal_but_along(input, -1, [sorted_sequence])
 
 
 @labels("one_hot")
@@ -150,7 +145,7 @@ def diag_embed(input: Operand, offset: int = 0) -> Labels:
 
 @labels("linalg_cross")
 def cross(input: Operand, other: Operand, *, dim: int = -1) -> Labels:
-    return _equal_but_along(input, dim, [other])
+    return equal_but_along(input, dim, [other])
 
 
 @labels(

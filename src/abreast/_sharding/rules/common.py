@@ -1,9 +1,15 @@
-"""The patterns of labels that rules of several kinds share."""
+"""The patterns of labels, and the steps, that rules of several kinds share."""
 
 from collections.abc import Collection, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from torch import Tensor
+
+from ..placement import Partition
 from ..registry import Label, Operand
+
+if TYPE_CHECKING:
+    from ..tracker import Tracker
 
 
 def operands_in(values: Iterable[Any]) -> list[Operand]:
@@ -37,3 +43,18 @@ def leading(operand: Operand, count: int = 1) -> list[Label]:
 
 def is_sharded_on(operand: Operand, axes: Collection[int]) -> bool:
     return operand.placement is not None and operand.placement.axis in axes
+
+
+def own_copy(tracker: "Tracker", tensor: Tensor) -> Tensor:
+    """Return a copy that a rule may write to, and shard in place."""
+    copy = tensor.clone()
+    tracker.provenance.record(copy, tracker.communicator.fingerprint)
+    return copy
+
+
+def usual_partition(tracker: "Tracker", size: int) -> Partition:
+    """Return how other axes of this size are likely to be divided, such as the nodes of a batch of graphs.
+
+    It depends on the call's arguments, so only a handler may ask for it, and no plan.
+    """
+    return tracker.provenance.argument_partitions.get(size) or tracker.partition_for(size)

@@ -17,6 +17,7 @@ from ..in_place import shard_in_place
 from ..placement import Partition, Placement
 from ..registry import Label, Labels, Operand, handler, labels, view
 from ..tensor import Sharded
+from .common import own_copy, usual_partition
 from .slicing import basic_index, without_ellipsis
 
 if TYPE_CHECKING:
@@ -267,19 +268,13 @@ def index_put(
 ) -> Any:
     if not all(isinstance(index, Tensor) and index.ndim for index in indices):
         return NotImplemented
-    target = input if func.__name__.endswith("_") else _own_copy(tracker, input)
+    target = input if func.__name__.endswith("_") else own_copy(tracker, input)
     if (
         not _is_or_becomes_sharded(target, tracker, values)
         or (parsed := _parse(tracker, target, tuple(indices))) is None
     ):
         return NotImplemented
     return NotImplemented if _write(tracker, target, parsed.tensors, values, accumulate) is NotImplemented else target
-
-
-def _own_copy(tracker: "Tracker", tensor: Tensor) -> Tensor:
-    copy = tensor.clone()
-    tracker.provenance.record(copy, tracker.communicator.fingerprint)
-    return copy
 
 
 @handler("index_add index_copy", in_place=True)
@@ -291,9 +286,9 @@ def index_add(
     dim, name = dim % input.ndim, func.__name__.removesuffix("_")
     if source.shape != (*input.shape[:dim], len(index), *input.shape[dim + 1 :]):
         return NotImplemented
-    target = input if func.__name__.endswith("_") else _own_copy(tracker, input)
+    target = input if func.__name__.endswith("_") else own_copy(tracker, input)
     if type(target) is not Sharded and type(source) is Sharded and source.spec.placement.axis in (dim, None):
-        index, rows = tracker.whole(index), Placement(dim, tracker.partition_for(target.shape[dim]))
+        index, rows = tracker.whole(index), Placement(dim, usual_partition(tracker, target.shape[dim]))
         if not (_are_own_rows(rows, index, source) and shard_in_place(tracker, target, rows)):
             return _add_up(tracker, target, dim, index, source, options) if name == "index_add" else NotImplemented
     if not _is_or_becomes_sharded(target, tracker, source):
