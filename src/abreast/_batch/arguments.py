@@ -9,14 +9,16 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from .._errors import CannotSplit
+from .._integrations.torch_geometric import count_rows, is_graph
 from . import packed
 from .leaves import describe, is_portable
+from .records import cannot_cut, refuse_untracked
 from .seams import Blend, Cut, Pick, Seam, Sharding, spans
 from .tree import Branch, Met, Route, Structure, flatten, follow, is_branch, unflatten, walk
 
 ITEMS: Final = "items"
 Axis: TypeAlias = int | Literal["items"]
-"""A `PackedSequence` has its rows on axis 0."""
+"""A `PackedSequence` has its rows on axis 0, and so has a graph or a batch of graphs."""
 
 Layout: TypeAlias = tuple[tuple[Route, Axis], ...]
 """Where among the arguments there are rows. Every replica gets all of the rest."""
@@ -74,7 +76,9 @@ def sizes_of(value: Any) -> dict[Axis, int]:
         return {} if getattr(value, "is_nested", False) else dict(enumerate(value.shape))
     if isinstance(value, PackedSequence):
         return {0: packed.rows_in(value)}
-    return {ITEMS: len(value)} if is_plain_list(value) else {}
+    if is_plain_list(value):
+        return {ITEMS: len(value)}
+    return {0: rows} if is_graph(value) and (rows := count_rows(value)) is not None else {}
 
 
 class Share(NamedTuple):
@@ -113,7 +117,7 @@ class Batch(NamedTuple):
     rows: int
     structure: Structure
     leaves: list[Any]
-    """A `PackedSequence` is a leaf, and so is a list with one item for each row."""
+    """A `PackedSequence` is a leaf, and so are a list with one item for each row and a graph that is divided."""
     axes: tuple[Axis | None, ...]
     """For each leaf."""
     met: Met
@@ -144,7 +148,7 @@ class Batch(NamedTuple):
         return [
             (index, tensor)
             for index, leaf in enumerate(self.leaves)
-            for tensor in (flatten(leaf)[0] if isinstance(leaf, tuple | list) else (leaf,))
+            for tensor in (flatten(leaf)[0] if is_branch(leaf) else (leaf,))
             if isinstance(tensor, Tensor) and tensor.requires_grad
         ]
 
@@ -154,10 +158,12 @@ class Batch(NamedTuple):
 
     def split(self, shares: tuple[int, ...]) -> Division:
         """For `verify=False`: give each replica plain views of its rows, without a graph."""
+        for container in self.containers if len(shares) > 1 else ():
+            refuse_untracked(container)
         pairs = [_divide(leaf, axis, shares) for leaf, axis in zip(self.leaves, self.axes, strict=True)]
         inputs = self.inputs()
         rows = [[pieces[rank] for pieces, _ in pairs] for rank in range(len(shares))]
-        if any(isinstance(leaf, tuple | list) for leaf in self.leaves):
+        if any(map(is_branch, self.leaves)):
             divided = [self._opened(pieces, inputs) for pieces in rows]
         else:
             indices = tuple([index for index, _ in inputs])
@@ -175,7 +181,7 @@ class Batch(NamedTuple):
         found: list[int | None] = []
         for index, tensor in inputs:
             piece = pieces[index]
-            own = piece.data if isinstance(piece, PackedSequence) else tensor if is_plain_list(piece) else piece
+            own = piece.data if isinstance(piece, PackedSequence) else tensor if is_branch(piece) else piece
             # A tensor that is in two lists is one leaf here, and its gradient must count once.
             found.append(positions.pop(id(own), None))
         numbers = tuple([met[id(value)][0] for value in built if not isinstance(value, Tensor)])
@@ -194,6 +200,10 @@ def _divide(leaf: Any, axis: Axis | None, shares: tuple[int, ...]) -> tuple[Sequ
         return seam.spread(leaf.detach()), seam
     if axis is None:
         return [leaf] * len(shares), seam
+    if is_graph(leaf):
+        if len(shares) > 1:
+            raise cannot_cut(leaf)
+        return [leaf], seam
     if isinstance(leaf, PackedSequence):
         pieces, indices = zip(*(packed.take(leaf, span) for span in spans(shares)), strict=True)
         return pieces, Pick(0, indices)

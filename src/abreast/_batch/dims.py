@@ -5,6 +5,7 @@ from collections import UserDict
 from collections.abc import Callable, Iterator
 from typing import Any, Final, TypeAlias
 
+from .._integrations.torch_geometric import is_graph
 from .arguments import ITEMS, Arguments, is_plain_list, sizes_of
 from .tree import Route, is_branch, members_of
 
@@ -79,7 +80,7 @@ def _resolve(option: str, dims: Dims, value: Any, route: Route, name: str, is_ow
     sizes = sizes_of(value)
     if dims == ITEMS and is_plain_list(value):
         yield route, ITEMS
-    elif is_branch(value) and 0 not in sizes:
+    elif is_branch(value) and 0 not in sizes and not is_graph(value):  # A graph's members lead back to it.
         if is_plain_list(value):
             yield route, None
         if isinstance(value, UserDict):

@@ -8,9 +8,9 @@ from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from torch.nn.utils.rnn import PackedSequence
 
 from .._errors import CannotSplit
+from .._integrations.torch_geometric import is_graph, is_graph_batch
 from .arguments import ITEMS, PASS_ROWS, Arguments, Axis, Batch, sizes_of
 from .dims import Dims, stated_axes
 from .tree import Route, is_branch, members_of
@@ -22,7 +22,7 @@ _MOST_LESSONS = 64
 
 
 class _Node(NamedTuple):
-    """A tensor, an array or a list among the arguments."""
+    """A tensor, an array, a graph or a list among the arguments."""
 
     route: Route
     sizes: dict[Axis, int]
@@ -136,11 +136,11 @@ def _nodes_in(value: Any, route: Route, met: set[int], lateness: int = 0) -> Ite
     if id(value) in met:
         return
     sizes = sizes_of(value)
-    members = members_of(value) if is_branch(value) and not isinstance(value, PackedSequence) else {}
+    members = members_of(value) if is_branch(value) and 0 not in sizes else {}
     if sizes or members:
         met.add(id(value))
     firsts = {next(iter(own.values())) for member in members.values() if (own := sizes_of(member))}
-    common_size = firsts.pop() if ITEMS in sizes and len(firsts) == 1 and not _are_images(value) else None
+    common_size = firsts.pop() if ITEMS in sizes and len(firsts) == 1 and not _are_samples(value) else None
     is_group = common_size is not None and len(members) <= _SHORT
     if sizes and sizes != {ITEMS: 0}:
         yield _Node(route, sizes, isinstance(value, Tensor), common_size, lateness + is_group)
@@ -148,6 +148,8 @@ def _nodes_in(value: Any, route: Route, met: set[int], lateness: int = 0) -> Ite
         yield from _nodes_in(member, (*route, step), met, lateness + 2 * (ITEMS in sizes and not is_group))
 
 
-def _are_images(items: Any) -> bool:
-    """Their channels would pass for the rows of several batches."""
+def _are_samples(items: Any) -> bool:
+    """Tell graphs and images, whose nodes or channels would pass for the rows of several batches."""
+    if all(is_graph(item) and not is_graph_batch(item) for item in items):
+        return True
     return type(items) is list and all(len(sizes := sizes_of(item)) == 3 and sizes[0] in (1, 3) for item in items)

@@ -1,11 +1,13 @@
 """Dividing the arguments of a tracked call."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from .._sharding.placement import Partition, Placement, dense_strides
+from .._integrations.torch_geometric import features_of, is_graph
+from .._sharding.placement import Partition, Placement, dense_strides, share_sizes
 from .arguments import ITEMS, Batch, Division, Share
 from .seams import Blend, Seam, Sharding
 from .tree import Met, flatten
@@ -15,7 +17,7 @@ def shard(batch: Batch, rows: tuple[int, ...]) -> Division:
     """Give every replica all of the arguments, but of a tensor with rows only its own part.
 
     A tensor within a list of one item for each row goes to that row's replica. Arrays, strings and packed sequences go
-    to all, since Python code reads them.
+    to all, since Python code reads them. The features of a batch of graphs are divided between the graphs.
     """
     placements, met = _placements(batch, Partition.of_shares(rows)), Met()
     leaves, structure = flatten(batch.arguments.value, met=met)
@@ -55,4 +57,15 @@ def _placements(batch: Batch, partition: Partition) -> dict[int, Placement]:
                 placements |= {id(tensor): Placement.on(owner) for tensor in tensors if id(tensor) not in placements}
         elif isinstance(axis, int) and isinstance(leaf, Tensor):
             placements[id(leaf)] = Placement(axis, partition)
+        elif axis is not None and is_graph(leaf):
+            placements |= {id(it): Placement(0, own) for it, own in _graph_partitions(leaf, partition)}
     return placements
+
+
+def _graph_partitions(graph: Any, rows: Partition) -> Iterator[tuple[Tensor, Partition]]:
+    owners = rows.owners().tolist()
+    for tensor, lengths in features_of(graph):
+        if lengths is not None and len(lengths) == rows.size:
+            yield tensor, Partition.of_runs(zip(owners, lengths, strict=True))
+        elif len(tensor):
+            yield tensor, Partition.of_shares(share_sizes(len(tensor), len(rows.runs)))

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
 
+from .records import is_record, record_attributes, restore_record
+
 
 class Branch(NamedTuple):
     cls: Any
@@ -102,7 +104,7 @@ def is_branch(value: object) -> bool:
         return True
     cls = type(value)
     in_python = cls.__new__ is object.__new__ and (hasattr(value, "__dict__") or hasattr(cls, "__slots__"))
-    return in_python and not callable(value)
+    return in_python and (not callable(value) or is_record(value))
 
 
 def _dict_base(cls: type) -> Any:
@@ -110,6 +112,8 @@ def _dict_base(cls: type) -> Any:
 
 
 def _attributes(value: object) -> dict[str, Any]:
+    if (attributes := record_attributes(value)) is not None:
+        return attributes
     state: Any = object.__getstate__(value)
     in_dict, in_slots = state if isinstance(state, tuple) else (state, {})
     if isinstance(value, defaultdict):
@@ -155,6 +159,8 @@ def _build(structure: Structure, leaves: Iterator[Any], met: list[Any]) -> Any:
             object.__setattr__(value, name, _build(child, leaves, met))
         else:
             vars(value)[name] = _build(child, leaves, met)
+    if attributes and is_record(value):
+        restore_record(value, dict(vars(value)))
     return value
 
 

@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import PackedSequence
 from .._batch.arguments import ITEMS, Batch, is_plain_list
 from .._batch.dims import Dims, stated_joins
 from .._batch.joins import Join, Link, Misfit, Parts, presume
+from .._batch.records import refuse_untracked
 from .._batch.tree import (
     NOWHERE,
     Route,
@@ -71,6 +72,8 @@ class UntrackedReplies:
         first = values[0]
         if any(type(value) is not type(first) for value in values) or any(first is end for end in ends):
             return
+        if len(values) > 1:
+            refuse_untracked(first)
         is_list = is_plain_list(first) and bool(route)
         if isinstance(first, PackedSequence) or (
             is_list and stated.get(route, self._is_per_row(values)) in (ITEMS, True)

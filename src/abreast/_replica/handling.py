@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._batch.arguments import Share
-from .._batch.leaves import Mark
+from .._batch.entries import changes_between, entries_of, reset_entries, update_entries
 from .._batch.tree import flatten, unflatten
 from .._private_torch import versions
 from .._sharding.provenance import content_hash, edits_argument
@@ -35,7 +35,7 @@ class OwnShare:
         self.fixed = [x for x in self.tensors if all(x is not value for value in self._editable.values())]
         """The tensors that `forward` must not edit in place: all but those that are a slot's value."""
         self._versions = _versions(self.fixed), _versions(self._editable.values())
-        self._entries = {number: dict(it) for number, it in enumerate(self.containers) if isinstance(it, dict)}
+        self._entries = {at: it for at, it in enumerate(map(entries_of, self.containers)) if it is not None}
 
     def returned(self, results: Sequence[Any]) -> dict[int, int]:
         """Return the results that are arguments as they were given, each with its index among the share's leaves."""
@@ -58,16 +58,12 @@ class OwnShare:
         }
 
     def take_edits(self) -> dict[int, dict[Any, Any]]:
-        """Undo and return what `forward` has set or removed in each mapping. Any other edit raises `CannotSplit`."""
+        """Return the entries that `forward` has set or removed. Any other edit raises `CannotSplit`."""
         edits = {}
         for number, before in self._entries.items():
-            mapping = self.containers[number]
-            changed = {key: Mark.ABSENT for key in before if key not in mapping}
-            changed |= {key: value for key, value in mapping.items() if before.get(key, Mark.ABSENT) is not value}
-            if changed:
+            if changed := changes_between(before, entries_of(self.containers[number]) or {}):
                 edits[number] = changed
-                mapping.clear()
-                mapping.update(before)
+                reset_entries(self.containers[number], before)
         leaves, structure = flatten(self._value)
         arrays = [(a, b) for a, b in zip(self._leaves, self._share.leaves, strict=True) if isinstance(a, np.ndarray)]
         if (
@@ -77,6 +73,8 @@ class OwnShare:
             or any(ours.tobytes() != given.tobytes() for ours, given in arrays)
         ):
             raise edits_argument()
+        for number, changed in edits.items():  # A checkpointed layer may read them again in the backward pass.
+            update_entries(self.containers[number], changed)
         return edits
 
 

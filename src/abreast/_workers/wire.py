@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._integrations.torch_geometric import reduce_generated
 from .._links.segment import Segment, aligned
 from .._mirror.contents import contents_of, storage_from
 from .._mirror.pickling import ByValuePickler
@@ -108,6 +109,8 @@ class _Encoder(ByValuePickler):
             self.descriptors.append(obj.descriptor)
             return _segment, ()
         if isinstance(obj, type) and obj.__module__ != "builtins" and not is_importable(obj):
+            if reduced := reduce_generated(obj):
+                return reduced
             if self._classes.in_worker:
                 return _class, (obj.__module__, obj.__name__)
             self._classes.remember([obj])

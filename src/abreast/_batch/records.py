@@ -1,0 +1,43 @@
+"""Other libraries' batches, which are taken apart like plain objects, though they hold more than their data.
+
+They may be callable, and keep caches and weak references. `forward` may set their attributes as it sets a dict's keys.
+"""
+
+from typing import Any
+
+from .._errors import CannotSplit
+from .._integrations.tensordict import is_tensordict, restore_tensordict, tensordict_attributes
+from .._integrations.torch_geometric import is_graph, is_graph_batch, is_store, restore_store, store_attributes
+
+
+def is_record(value: object) -> bool:
+    return is_graph(value) or is_store(value) or is_tensordict(value)
+
+
+def record_attributes(value: Any) -> dict[str, Any] | None:
+    """Return the attributes from which a record can be rebuilt, or `None` if `value` is no record."""
+    if is_store(value):
+        return store_attributes(value)
+    if is_tensordict(value):
+        return tensordict_attributes(value)
+    return dict(vars(value)) if is_graph(value) else None
+
+
+def restore_record(value: object, changed: dict[str, Any]) -> None:
+    """Make a record usable after the `changed` attributes have been written to its dict. Any other value is let be."""
+    if is_store(value):
+        restore_store(value, changed)
+    elif is_tensordict(value):
+        restore_tensordict(value)
+
+
+def refuse_untracked(value: Any) -> None:
+    """Raise `CannotSplit` for a record that says how its rows lie, which cutting or joining its tensors would spoil."""
+    if is_graph_batch(value) or (is_tensordict(value) and value.batch_size):
+        raise cannot_cut(value)
+
+
+def cannot_cut(value: object) -> CannotSplit:
+    return CannotSplit(
+        f"with verify=False, a {type(value).__name__} can be neither cut nor joined", "Leave out verify=False."
+    )

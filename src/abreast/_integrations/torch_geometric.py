@@ -1,0 +1,115 @@
+"""torch_geometric's graphs, and the code that it generates for its layers."""
+
+import re
+import sys
+import weakref
+from collections import namedtuple
+from collections.abc import Iterator
+from importlib import import_module
+from types import FunctionType
+from typing import Any
+
+from torch import Tensor, nn
+
+_GENERATED = re.compile(r".+_(propagate|edge_updater|[0-9a-f]{6})")
+"""The names of the modules that it writes to temporary files."""
+
+
+def _class(module: str, name: str) -> Any:
+    """Return one of the library's classes, or if that has not been imported, what no value is an instance of."""
+    return getattr(sys.modules.get(f"torch_geometric.{module}"), name, ())
+
+
+def is_graph(value: object) -> bool:
+    """Tell whether a value is a `Data`, a `HeteroData` or a `Batch` of either."""
+    return isinstance(value, _class("data.data", "BaseData"))
+
+
+def is_graph_batch(value: object) -> bool:
+    return isinstance(value, _class("data.batch", "Batch"))
+
+
+def is_store(value: object) -> bool:
+    """Tell whether a value is one of the mappings in which a graph keeps its attributes."""
+    return isinstance(value, _class("data.storage", "BaseStorage"))
+
+
+def store_attributes(store: Any) -> dict[str, Any]:
+    """Return a store's attributes without its cache, and with its graph in the place of the weak reference to that."""
+    return {name: value for name, value in store.__getstate__().items() if name != "_cached_attr"}
+
+
+def restore_store(store: Any, changed: dict[str, Any]) -> None:
+    """Make a store usable after some of the attributes that `store_attributes` gives have been written to its dict."""
+    vars(store).pop("_cached_attr", None)
+    if changed.get("_parent") is not None:
+        vars(store)["_parent"] = weakref.ref(changed["_parent"])
+
+
+def count_rows(graph: Any) -> int | None:
+    """Return the number of graphs in a batch, or that of the nodes of a single graph, of its commonest type."""
+    if is_graph_batch(graph) and (graphs := getattr(graph, "_num_graphs", None)) is not None:
+        return int(graphs)
+    return max(map(_count_nodes, graph.node_stores), default=0) or None
+
+
+def _count_nodes(store: Any) -> int:
+    return int(store.num_nodes or 0) if getattr(store, "can_infer_num_nodes", False) else 0
+
+
+def features_of(graph: Any) -> Iterator[tuple[Tensor, list[int] | None]]:
+    """Yield the tensors that are worth dividing on their first axis, in a batch with each graph's length on it.
+
+    The edges and the `batch` vector are left out. Each replica needs them whole, to tell whose rows they point to.
+    """
+    slices = getattr(graph, "_slice_dict", None) if is_graph_batch(graph) else None
+    for store in graph.stores:
+        own = (slices if store._key is None else slices.get(store._key)) if slices else None
+        bounds = [store.get("ptr"), *own.values()] if own else []
+        for name, value in store.items():
+            if not isinstance(value, Tensor) or not value.ndim or re.search("index|face|batch|ptr", str(name)):
+                continue
+            if own is None:
+                if len(value) == _count_nodes(store):
+                    yield value, None
+                continue
+            # What has been set since the graphs were collated most likely has a row for each node, edge or graph.
+            for ends in [own.get(name), *bounds]:
+                if isinstance(ends, Tensor) and ends.ndim == 1 and len(ends) and ends[-1] == len(value):
+                    yield value, ends.diff().tolist()
+                    break
+
+
+def reduce_generated(obj: Any) -> tuple[Any, ...] | None:
+    """Say how to pickle a class or function that the library has made at run time, which no worker could import."""
+    if isinstance(obj, type) and obj.__bases__[:1] == (_class("data.batch", "Batch"),) and obj.__module__ == "abc":
+        return _batch_class, (obj.__bases__[-1],)
+    if not isinstance(obj, type | FunctionType) or not _GENERATED.fullmatch(obj.__module__ or ""):
+        return None
+    namespace: dict[str, Any] = getattr(sys.modules.get(obj.__module__), "__dict__", {})
+    if "torch_geometric" not in namespace or id(namespace.get(obj.__name__)) != id(obj):
+        return None
+    if isinstance(obj, type):
+        return (namedtuple, (obj.__name__, obj._fields)) if hasattr(obj, "_fields") else None
+    # A copy cannot be found by its name, and so is sent by value.
+    return _itself, (FunctionType(obj.__code__, namespace, obj.__name__, obj.__defaults__),)
+
+
+def _batch_class(base: type) -> type:
+    return type(import_module("torch_geometric.data").Batch(_base_cls=base))
+
+
+def _itself(obj: Any) -> Any:
+    return obj
+
+
+def regenerates_on_loading(module: nn.Module) -> bool:
+    """Tell whether unpickling a module would write its `forward` anew, which draws a name from Python's `random`."""
+    sequential = _class("nn.sequential", "Sequential")
+    return isinstance(module, sequential) and type(module).__setstate__ is sequential.__setstate__
+
+
+def is_lazy_layer(module: nn.Module) -> bool:
+    """Tell whether a module is one of the library's layers that still waits for its `in_channels`."""
+    initialize = getattr(module, "initialize_parameters", None) if "_hook" in vars(module) else None
+    return getattr(initialize, "__module__", "").startswith("torch_geometric.")
