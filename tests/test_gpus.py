@@ -20,7 +20,7 @@ from abreast._replica.handling import OwnShare
 from abreast._replica.untracked import WholeBatchLayers
 from abreast._settings import Settings
 from abreast._workers.sites import LocalSite, swapped_gpus
-from tests.support import IGNORE, Function, Twins, lopsided, loss_of, mlp
+from tests.support import IGNORE, Function, Twins, lopsided, mlp
 from tests.zoo import ZOO
 
 
@@ -136,20 +136,6 @@ def test_over_nccl_a_worker_stays_on_its_gpu_and_a_step_makes_torch_wait_for_non
 
 
 # Without a GPU
-
-
-def test_the_relay_that_keeps_a_gpus_backward_pass_in_the_users_thread(monkeypatch):
-    def penalised(model):
-        own = x.clone().requires_grad_()
-        used, _ = model(own)
-        (slope,) = torch.autograd.grad(loss_of(used), own, create_graph=True)
-        loss_of((slope, used)).backward()
-        return slope, own.grad
-
-    monkeypatch.setattr("abreast._caller.node._are_on_cpu", lambda _: False)
-    twins, x = Twins(Function(lambda self, x: (self.net(x), self.net(x * 2)), net=net())), lopsided(7, 4)
-    assert type(twins.step(x)[0].grad_fn).__name__ == "_RelayBackward"
-    twins.compare(penalised)
 
 
 @pytest.mark.parametrize("weight", [None, torch.ones(3, device="meta")])

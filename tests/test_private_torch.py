@@ -86,7 +86,7 @@ def test_versions():
 
 def test_run_backward():
     x = torch.tensor(3.0, requires_grad=True)
-    (slope,) = private.run_backward([get_gradient_edge(x**3)], [torch.tensor(1.0)], True, differentiable_for=[x])
+    (slope,) = private.run_backward([get_gradient_edge(x**3)], [torch.tensor(1.0)], True, [x], create_graph=True)
     private.run_backward([get_gradient_edge(slope)], [torch.tensor(1.0)], False)
     assert (slope, x.grad) == (27, 18)
 
@@ -98,6 +98,21 @@ def test_backward_keeps_graph_and_gradient_hooks(keep):
     private.gradient_hooks(x)[handle.id] = lambda _: seen.append(private.backward_keeps_graph())
     x.sin().backward(retain_graph=keep)
     assert seen == [keep]
+
+
+def test_differentiated_nodes():
+    x, seen = torch.ones((), requires_grad=True).clone(), []
+    (y := x.sin()).register_hook(lambda _: seen.append(private.differentiated_nodes()))
+    torch.autograd.grad(y, x, retain_graph=True)
+    y.backward()
+    assert seen == [[x.grad_fn], []]
+
+
+@pytest.mark.filterwarnings("error")
+def test_leave_out_of_pickles(tmp_path):
+    (x := torch.ones(1, requires_grad=True)).register_hook(private.leave_out_of_pickles(lambda _: None))
+    torch.save(x, tmp_path / "x.pt")
+    assert torch.load(tmp_path / "x.pt") == x
 
 
 def test_is_vmapped():

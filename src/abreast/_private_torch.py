@@ -7,16 +7,21 @@ from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from functools import cache, partial
 from operator import attrgetter
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, _engine_run_backward
 
-HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+FORWARD_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
+BACKWARD_HOOK_TABLES = ("_backward_pre_hooks", "_backward_hooks")
+HOOK_TABLES = (*FORWARD_HOOK_TABLES, *BACKWARD_HOOK_TABLES)
 MEMBER_TABLES = ("_modules", "_parameters", "_buffers")
 COMPILED_CALL = "_compiled_call_impl"
 """What `module.compile()` sets, and pickling leaves out."""
+CALL_IMPLEMENTATION = "_call_impl"
+"""The method to which a module's `__call__` leads, unless it is compiled."""
 DATA_PARALLEL_COPY = "_replicate_for_data_parallel"
 """The method with which torch.nn.DataParallel copies each module."""
 REPLICA_FLAG = "_is_replica"
@@ -43,6 +48,8 @@ PACK_PADDED, PAD_PACKED = torch._pack_padded_sequence, torch._pad_packed_sequenc
 PAD_SEQUENCE = torch._C._nn.pad_sequence
 """What a function mode sees of `pack_padded_sequence`, `pad_packed_sequence` and `pad_sequence`."""
 
+backward_task = torch._C._current_graph_task_id
+"""Returns a number for the backward pass that is running."""
 is_profiling = torch._C._autograd._profiler_enabled
 is_tracing = torch._C._is_tracing
 without_function_modes = torch._C.DisableTorchFunction
@@ -72,22 +79,33 @@ def run_backward(
     roots: Sequence[GradientEdge],
     seeds: Sequence[Tensor],
     keep_graph: bool,
-    differentiable_for: Sequence[Tensor] = (),
+    inputs: Sequence[Tensor | GradientEdge] = (),
+    create_graph: bool = False,
 ) -> tuple[Tensor | None, ...]:
-    """Accumulate into `.grad`, or, given `differentiable_for`, return those tensors' gradients with a graph.
+    """Accumulate into `.grad`, or, given `inputs`, return their gradients.
 
     `torch.autograd.backward` would do, but imports sympy to check the seeds' shapes.
     """
-    create_graph = bool(differentiable_for)
-    return _engine_run_backward(
-        tuple(roots),
-        tuple(seeds),
-        keep_graph,
-        create_graph,
-        tuple(differentiable_for),
-        allow_unreachable=True,
-        accumulate_grad=not create_graph,
-    )
+    options = {"allow_unreachable": True, "accumulate_grad": not inputs}
+    return _engine_run_backward(tuple(roots), tuple(seeds), keep_graph, create_graph, tuple(inputs), **options)
+
+
+def differentiated_nodes() -> list[Any] | None:
+    """The nodes of the `inputs` that the running backward pass was given, or `None` if this thread cannot tell."""
+    if torch.autograd._is_checkpoint_valid():
+        return []
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code is not _engine_run_backward.__code__:
+        frame = frame.f_back
+    if frame is None:
+        return None
+    return [it.grad_fn if isinstance(it, Tensor) else it.node for it in frame.f_locals["args"][3]]
+
+
+def leave_out_of_pickles(hook: Any) -> Any:
+    """Mark a tensor hook, so that saving its tensor does not warn."""
+    hook.__torch_unserializable__ = True
+    return hook
 
 
 def backward_keeps_graph() -> bool:
@@ -101,7 +119,7 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 
 def is_in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return backward_task() != -1
 
 
 def is_vmapped(tensor: Tensor) -> bool:
@@ -110,7 +128,7 @@ def is_vmapped(tensor: Tensor) -> bool:
 
 def gradient_hooks(tensor: Tensor) -> dict[int, Any]:
     """The live table that `Tensor.register_hook` fills."""
-    return tensor._backward_hooks or {}
+    return {} if tensor._backward_hooks is None else tensor._backward_hooks
 
 
 def distributions_validate() -> bool:

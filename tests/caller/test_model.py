@@ -74,6 +74,47 @@ def test_copies_are_plain(duplicate):
     twins.step(x)
 
 
+def by_update(model):
+    vars(clone := object.__new__(type(model))).update(vars(model))
+    return clone
+
+
+def by_copy(model):
+    (clone := object.__new__(type(model))).__dict__ = model.__dict__.copy()
+    return clone
+
+
+def by_setattr(model):
+    clone = nn.Linear(4, 3)
+    for name, value in model.__dict__.items():
+        object.__setattr__(clone, name, value)
+    return clone
+
+
+@pytest.mark.parametrize("clone", [by_update, by_copy, by_setattr, copy.copy])
+def test_a_clone_of_the_instances_dict_computes_with_its_own_weights(clone):
+    def adapted(model):
+        fast = clone(model)
+        fast._parameters = {name: 2 * parameter for name, parameter in model._parameters.items()}
+        loss_of(outputs := (fast(x), fast.forward(x), model(x))).backward()
+        return outputs
+
+    x = lopsided(6, 4)
+    Twins(nn.Linear(4, 3)).compare(adapted)
+
+
+def test_functional_call_computes_with_the_given_weights():
+    def adapted(model):
+        weights = {name: 2 * parameter for name, parameter in model.named_parameters()}
+        loss_of(output := torch.func.functional_call(model, weights, x)).backward()
+        return output
+
+    twins, x = Twins(mlp()), lopsided(6, 4)
+    with pytest.warns(abreast.NotSplitWarning, match="neither an argument nor one of the model's parameters"):
+        twins.compare(adapted, split=False)
+    twins.step(x)
+
+
 def test_a_deep_copy_of_a_parametrized_model_is_plain():
     twins = Twins(nn.utils.parametrizations.weight_norm(nn.Linear(4, 3)))
     twins.step(lopsided(6, 4))
@@ -257,8 +298,7 @@ def test_bad_options_are_refused_and_change_nothing(options, error, message):
     [
         (lambda: torch.tanh, "instance of torch.nn.Module"),
         (lambda: nn.DataParallel(mlp()), "wrapper.module"),
-        (lambda: torch.jit.script(mlp()), "scripted or compiled"),
-        (lambda: torch.compile(mlp(), backend="eager"), "scripted or compiled"),
+        (lambda: torch.jit.script(mlp()), "a scripted module"),
         (lambda: mlp().to("meta"), "Sequential.0.weight is on meta"),
     ],
 )

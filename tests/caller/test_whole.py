@@ -57,8 +57,9 @@ def test_a_clamp_through_data_that_does_nothing_yet():
 
 
 @pytest.mark.parametrize("use", [lambda self: self.zero_grad(), lambda self: self.net[0].bias.grad is None])
-def test_a_parameters_gradient_that_is_read_or_cleared(use):
-    Twins(of(lambda self, y: y * (1 + bool(use(self))))).step_whole("uses its .grad", lopsided(8, 4))
+@pytest.mark.parametrize("verify", [True, False])
+def test_a_parameters_gradient_that_is_read_or_cleared(use, verify):
+    Twins(of(lambda self, y: y * (1 + bool(use(self)))), verify=verify).step_whole("uses its .grad", lopsided(8, 4))
 
 
 def test_an_argument_edited_in_place():
@@ -117,11 +118,13 @@ def test_a_trainable_tensor_from_outside_the_model_gets_its_gradient():
     assert_same(temperature.grad, expected)
 
 
-def test_a_hook_on_an_inner_layer_sees_the_whole_batch_until_it_is_removed():
+def test_a_backward_hook_on_an_inner_layer_sees_the_whole_batch_until_it_is_removed():
     twins, seen = Twins(mlp()), []
     twins.step(lopsided(8, 4))
-    hook = twins.model[1].register_forward_hook(lambda module, args, output: seen.append(len(output)))
-    twins.step_whole("self.1 has a hook", lopsided(8, 4))
+    hook = twins.model[1].register_full_backward_hook(
+        lambda module, of_input, of_output: seen.append(len(of_output[0]))
+    )
+    twins.step_whole("self.1 has a backward hook", lopsided(8, 4))
     hook.remove()
     twins.step(lopsided(8, 4))
     assert seen == [8, 8]

@@ -123,10 +123,12 @@ def test_a_gradient_that_autograd_made_of_other_memory_is_not_summed_in_place():
 @pytest.mark.parametrize("culprit", [0, 1, 2])
 def test_running_out_of_memory_between_two_buckets_is_an_ordinary_exception(culprit):
     def forward(self, x):
-        hidden = self.net[:3](x)
+        return self.net[3:](abreast.rowwise(hooked)(self.net[:3](x), x))
+
+    def hooked(hidden, x):
         if x.isinf().any():
             hidden.register_hook(lambda _: torch.empty(1 << 60, dtype=torch.uint8))
-        return self.net[3:](hidden)
+        return hidden
 
     twins = Twins(Function(forward, net=layers()), 3)
     twins.step(lopsided(6, 4))

@@ -1,6 +1,7 @@
 """`parallelize`, `release` and `status`."""
 
 import math
+from collections.abc import Sequence
 from typing import TypeVar
 
 import torch
@@ -10,7 +11,6 @@ from .._batch.dims import AUTO, Dims, check_dims
 from .._devices import Devices, resolve
 from .._machine.allocator import keep_freed_memory
 from .._machine.system import require_support
-from .._private_torch import is_compiled_wrapper
 from .._workers.cluster import RayCluster, RaySite
 from .._workers.sites import LocalSite, Site
 from .engine import TIMEOUT, Engine, Options, Status
@@ -22,6 +22,7 @@ def parallelize(
     model: Model,
     devices: Devices | RayCluster = None,
     *,
+    methods: Sequence[str] = (),
     in_dims: Dims = AUTO,
     out_dims: Dims = AUTO,
     verify: bool = True,
@@ -36,9 +37,10 @@ def parallelize(
         model: Any module, or part of one. If it is parallelized already, the new arguments replace the old.
         devices: `None` for every GPU if the model is on one, and else each usable core. Or a count, a list such as
             `["cpu", "cpu"]` or `[0, 1]`, or a `RayCluster`.
-        in_dims: Where the arguments have their rows, which spares abreast the guess: an axis, `None` for
-            what every replica gets whole, or `"items"` for a list with one for each row. A tuple or a dict by name
-            gives one for each argument, and may follow it further.
+        methods: The names of other methods to split, besides `forward` and a transformers model's `generate`.
+        in_dims: Where the arguments of `forward` have their rows, which spares abreast the guess: an axis,
+            `None` for what every replica gets whole, or `"items"` for a list with one for each row. A tuple or a dict
+            by name gives one for each argument, and may follow it further.
         out_dims: With `verify=False`, the same for the output, which may also be the shares' `"mean"` or `"sum"`.
         verify: `False` promises that `forward` treats each row by itself. It then sees only its share, untracked, and
             hooks on inner layers run in every replica. BatchNorm and torch's losses are still the whole batch's.
@@ -50,10 +52,22 @@ def parallelize(
     if not isinstance(verify, bool):
         raise TypeError(f"verify={verify!r} is neither True nor False.")
     check_dims(model.forward, in_dims, out_dims)
+    _check_methods(model, methods)
     release(model)
-    if Engine(model, site, Options(in_dims, out_dims, verify), float(timeout)).has_workers:
+    if Engine(model, site, Options(in_dims, out_dims, verify, tuple(methods)), float(timeout)).has_workers:
         keep_freed_memory()
     return model
+
+
+def _check_methods(model: nn.Module, methods: Sequence[str]) -> None:
+    if not isinstance(methods, list | tuple | set) or not all(isinstance(name, str) for name in methods):
+        raise TypeError(f'methods={methods!r} is not a list of names. Pass one such as methods=("encode",).')
+    for name in methods:
+        method, title = getattr(model, name, None), f"{type(model).__name__}.{name}"
+        if isinstance(method, nn.Module):
+            raise ValueError(f"{title} is a submodule, not a method. Pass it to parallelize() as the model.")
+        if not callable(method) or (hasattr(nn.Module, name) and name != "forward"):
+            raise ValueError(f"methods names {title}, which is not a method of the model's own. Check its spelling.")
 
 
 def release(model: nn.Module) -> None:
@@ -84,8 +98,8 @@ def home_of(model: nn.Module, function: str) -> torch.device:
         raise TypeError(f"{function}() takes an instance of torch.nn.Module, not a {name}.")
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         raise TypeError(f"parallelize() replaces {name}. Pass {function}() the inner model, wrapper.module.")
-    if isinstance(model, torch.jit.ScriptModule) or is_compiled_wrapper(model):
-        raise TypeError(f"{function}() cannot divert a scripted or compiled module. Pass the one it was made from.")
+    if isinstance(model, torch.jit.ScriptModule):
+        raise TypeError(f"{function}() cannot divert a scripted module. Pass the one it was made from.")
     named: list[tuple[str, torch.Tensor]] = [*model.named_parameters()] or [*model.named_buffers()]
     places = {tensor.device: path for path, tensor in reversed(named)}
     for device, path in places.items():

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from .._batch.tree import map_tensors
+from .._integrations.torch_geometric import is_lazy_layer
 from .._mirror.copying import private_copy
 from .._private_torch import is_waiting_for_shapes, materialize
 
@@ -15,7 +16,19 @@ class _AllDone(Exception):
     pass
 
 
-def give_shapes(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def is_lazy(module: nn.Module) -> bool:
+    """Tell whether a module has yet to learn its parameters' shapes from an input."""
+    return is_waiting_for_shapes(module) or is_lazy_layer(module)
+
+
+def _initialize(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if is_lazy_layer(module):
+        module.initialize_parameters(module, args)
+    else:
+        materialize(module, args, kwargs)
+
+
+def give_shapes(model: nn.Module, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """A copy runs the batch, and each lazy module is initialized from its copy's input, with the same random numbers.
 
     Whatever goes wrong here will go wrong again in the call itself, which then runs whole and reports it.
@@ -23,16 +36,16 @@ def give_shapes(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any])
     with suppress(Exception), torch.inference_mode(False), torch.no_grad():
         twin = private_copy(model)
         pairs = zip(twin.modules(), model.modules(), strict=True)
-        waiting = {copied: module for copied, module in pairs if is_waiting_for_shapes(module)}
+        waiting = {copied: module for copied, module in pairs if is_lazy(module)}
 
         def initialize(copied: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             if copied in waiting:
                 with torch.random.fork_rng([], enabled=len(waiting) > 1):
-                    materialize(waiting.pop(copied), args, kwargs)
+                    _initialize(waiting.pop(copied), args, kwargs)
                 if not waiting:
                     raise _AllDone
 
         for copied in waiting:
             copied.register_forward_pre_hook(initialize, prepend=True, with_kwargs=True)
         args, kwargs = map_tensors(torch.clone, (args, kwargs))
-        twin.forward(*args, **kwargs)
+        getattr(twin, method)(*args, **kwargs)

@@ -1,9 +1,12 @@
-"""The one autograd node that stands for all replicas in the user's graph."""
+"""The autograd node that stands for all replicas in the user's graph. `outputs.py` has those that lead to it."""
 
 import os
 import threading
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
+from graphlib import TopologicalSorter
 from typing import Any
 
 import torch
@@ -13,9 +16,11 @@ from .._errors import CannotSplit, WorkerError
 from .._hooks import spare_hooks_from_none
 from .._interrupts import tidily
 from .._phases import phase
-from .._private_torch import backward_keeps_graph, is_vmapped, versions
+from .._private_torch import after_backward, backward_keeps_graph, backward_task, is_vmapped, versions
 from .._sharding.provenance import uses_foreign_gradient
-from .ensemble import Ensemble, Graph
+from .ensemble import Differentiation, Ensemble, Graph
+from .outputs import Output, Seeds
+from .results import Wiring
 
 
 class Turn:
@@ -46,29 +51,106 @@ class Call:
     """A pass that the replicas have run, until the user's backward pass has no more use for it."""
 
     def __init__(
-        self, ensemble: Ensemble, turn: Turn, graph: Graph, inputs: list[Tensor], is_entangled: bool = False
+        self,
+        ensemble: Ensemble,
+        turn: Turn,
+        graph: Graph,
+        inputs: list[Tensor],
+        earlier: Sequence[tuple[Output, Tensor] | None] = (),
     ) -> None:
+        """For a graph of gradients, `earlier` has the outputs of the passes that it was taken from, with stand-ins."""
         self._turn = turn
         self._pass: tuple[Ensemble, Graph, list[Tensor]] | None = ensemble, graph, inputs
+        self._earlier = earlier
         self._weights = sum(graph.trainable)
         self._versions = versions(inputs[self._weights :])
         # In the replicas, a gradient's graph runs through the graph that it was taken from. To autograd they are
         # two nodes, and either may run first, so neither may free anything before both are dropped.
-        self._is_entangled = is_entangled
+        self._is_entangled = bool(earlier)
+        self._seeds = weakref.WeakValueDictionary[int, Seeds]()
 
-    def attach(self, outputs: list[Tensor]) -> None:
+    def attach(self, tensors: list[Tensor], wiring: Wiring | None = None) -> None:
         """Give a `grad_fn`, in place, to the new tensors that the graph's joints stand for."""
         assert self._pass is not None
+        if not tensors:
+            return
+        parents, retained, hooked = wiring or Wiring({}, (), ())
+        depended_on, outputs, tokens = set[int]().union(*parents.values()), dict[int, Output](), dict[int, Any]()
+        order = TopologicalSorter({index: parents.get(index, ()) for index in range(len(tensors))}).static_order()
         with torch.enable_grad():  # `forward` may have turned it on for itself.
-            if outputs and _are_on_cpu(outputs):
-                _Replicas.apply(self, outputs, None, *self._pass[2])  # type: ignore[no-untyped-call]
-            elif outputs:
-                handover: list[Any] = []
-                (token,) = _Replicas.apply(self, [torch.empty(0)], handover, *self._pass[2])  # type: ignore[no-untyped-call]
-                _Relay.apply(outputs, handover, token)  # type: ignore[no-untyped-call]
+            stand_ins = [it and it[1] for it in self._earlier]
+            # `forward` may have made a leaf of its own, which the outputs lead to.
+            anchor = None if any(x.requires_grad for x in self._pass[2]) else torch.empty(0, requires_grad=True)
+            token = _Replicas.apply(self, anchor, *self._pass[2], *stand_ins)  # type: ignore[no-untyped-call]
+            for index in order if parents else range(len(tensors)):
+                outputs[index] = Output(self, index, tensors[index], [outputs[it] for it in parents.get(index, ())])
+                behind = [tokens[it] for it in parents.get(index, ())] or [token]
+                tokens[index] = outputs[index].attach(behind, index in depended_on, index in hooked)
+        for index in retained:
+            tensors[index].retain_grad()
 
-    def backward(self, seeds: Sequence[Tensor | None]) -> list[Tensor | None]:
-        if any(seed is not None and is_vmapped(seed) for seed in seeds):
+    def seeds(self) -> Seeds:
+        """Return those of the backward pass that is running, which alone keeps them alive."""
+        if (seeds := self._seeds.get(task := backward_task())) is None:
+            seeds = self._seeds[task] = Seeds()
+            after_backward(partial(_drop, seeds))
+        return seeds
+
+    def gradient_at(self, output: Output, before_hooks: bool) -> Tensor | None:
+        """Have the replicas run backward as far as `output`, which changes nothing."""
+        (total,) = tidily(self._run, self.seeds(), output, before_hooks)
+        return total
+
+    def backward(self) -> list[Tensor | None]:
+        """Return the gradients of the inputs, and then those that are to pass through the earlier outputs."""
+        gradients: list[Tensor | None] = tidily(self._run, self.seeds(), None)
+        for earlier, gradient in zip(self._earlier[::-1], gradients[::-1], strict=False):
+            if earlier is not None and gradient is None:
+                earlier[0].expect_no_gradient()
+        return gradients
+
+    def _run(self, seeds: Seeds, wanted: Output | None, before_hooks: bool = False) -> list[Tensor | None]:
+        totals = {index: total for index, total in seeds.totals.items() if total is not None}
+        given = [*seeds.direct.items(), *totals.items()]
+        self._prepare(seeds, [seed for _, seed in given])
+        create_graph = torch.is_grad_enabled()
+        with self._turn(), phase("backward"):
+            ensemble, graph, inputs = self._require_pass(create_graph)
+            self._is_entangled |= create_graph
+            keep_graph = self._is_entangled or wanted is not None or backward_keeps_graph()
+            if not keep_graph:
+                self._pass = None
+            stops = tuple(at for at, it in enumerate(self._earlier) if it is not None and it[0].is_observed(seeds))
+            index = None if wanted is None else wanted.index
+            task = Differentiation(given, len(seeds.direct), index, before_hooks, stops, keep_graph, create_graph)
+            try:
+                gradients = ensemble.backward(graph, task) if given else None
+                nothing: list[Tensor | None] = [None] * (1 if wanted else len(inputs) + len(self._earlier))
+                values = gradients.values if gradients else nothing
+                pairs = [] if wanted else list(zip(inputs, values, strict=False))
+                if any(gradient is not None and not x.requires_grad for x, gradient in pairs[self._weights :]):
+                    raise uses_foreign_gradient()
+            except CannotSplit as obstacle:
+                raise RuntimeError(
+                    f"The backward pass of a split call could not be finished: {obstacle} "
+                    "No gradient of the model was changed. abreast.release(model) lets it run whole."
+                ) from None
+            if gradients and not wanted:
+                with self._turn.bookkeeping():
+                    ensemble.commit(gradients.writes, gradients.stored)
+
+        for tensor, gradient in pairs:
+            if gradient is None:
+                spare_hooks_from_none(tensor)
+        if gradients and gradients.graph is not None:
+            inputs = [*inputs, *(seed for _, seed in given if seed.requires_grad)]
+            earlier = [*self._earlier, *_stand_ins([*seeds.outputs, *filter(None, [wanted])], len(graph.joints))]
+            outputs: list[Any] = [values[joint.leaves[0] or 0] for joint in gradients.graph.joints]
+            Call(ensemble, self._turn, gradients.graph, inputs, earlier).attach(outputs)
+        return values
+
+    def _prepare(self, seeds: Seeds, gradients: Sequence[Tensor]) -> None:
+        if any(map(is_vmapped, gradients)):
             raise RuntimeError(
                 "A vectorized backward pass cannot go through a split call. Leave out vectorize=True or "
                 "is_grads_batched=True, or use torch.func.jacrev, under which the model runs whole."
@@ -78,85 +160,48 @@ class Call:
                 "The workers that ran this forward pass belong to the parent of this forked process. "
                 "Run the forward pass again."
             )
-        create_graph = torch.is_grad_enabled()
-        with self._turn(), phase("backward"):
-            if self._pass is None:
-                raise RuntimeError(
-                    "Trying to backward through the graph a second time, but the replicas have freed it. "
-                    "Pass retain_graph=True to the first backward pass."
-                )
-            ensemble, graph, inputs = self._pass
-            if create_graph and versions(inputs[self._weights :]) != self._versions:
-                raise RuntimeError(
-                    "An argument of the model has been modified by an inplace operation since the forward pass, "
-                    "so gradients with create_graph=True cannot be traced back to it. Edit a clone instead."
-                )
-            self._is_entangled |= create_graph
-            keep_graph = self._is_entangled or backward_keeps_graph()
-            if not keep_graph:
-                self._pass = None
-            try:
-                gradients = ensemble.backward(graph, seeds, keep_graph, create_graph)
-                pairs = list(zip(inputs, gradients.values, strict=True))
-                if any(gradient is not None and not x.requires_grad for x, gradient in pairs[self._weights :]):
-                    raise uses_foreign_gradient()
-            except CannotSplit as obstacle:
-                raise RuntimeError(
-                    f"The backward pass of a split call could not be finished: {obstacle} "
-                    "No gradient of the model was changed. abreast.release(model) lets it run whole."
-                ) from None
-            with self._turn.bookkeeping():
-                ensemble.commit(gradients.writes, gradients.stored)
+        for stream in seeds.streams:
+            torch.accelerator.current_stream(stream.device).wait_stream(stream)
 
-        for tensor, gradient in pairs:
-            if gradient is None:
-                spare_hooks_from_none(tensor)
-        if gradients.graph is None:
-            return gradients.values
-        inputs = [*inputs, *(seed for seed in seeds if seed is not None and seed.requires_grad)]
-        outputs: list[Any] = [gradients.values[joint.leaves[0] or 0] for joint in gradients.graph.joints]
-        Call(ensemble, self._turn, gradients.graph, inputs, is_entangled=True).attach(outputs)
-        return gradients.values
+    def _require_pass(self, create_graph: bool) -> tuple[Ensemble, Graph, list[Tensor]]:
+        if self._pass is None:
+            raise RuntimeError(
+                "Trying to backward through the graph a second time, but the replicas have freed it. "
+                "Pass retain_graph=True to the first backward pass."
+            )
+        if create_graph and versions(self._pass[2][self._weights :]) != self._versions:
+            raise RuntimeError(
+                "An argument of the model has been modified by an inplace operation since the forward pass, "
+                "so gradients with create_graph=True cannot be traced back to it. Edit a clone instead."
+            )
+        return self._pass
+
+
+def _drop(seeds: Seeds) -> None:
+    seeds.direct.clear()
+    seeds.totals.clear()
+    seeds.indirect.clear()
+
+
+def _stand_ins(reached: Sequence[Output], count: int) -> list[tuple[Output, Tensor] | None]:
+    """Return, by index, those of a call's outputs that a graph of its gradients may run through."""
+    found: list[tuple[Output, Tensor] | None] = [None] * count
+    met = set[Output]()
+    for output in (ancestor for it in reached for ancestor in it.with_ancestors(met)):
+        if (stand_in := output.stand_in()) is not None:
+            found[output.index] = output, stand_in
+    return found
 
 
 class _Replicas(torch.autograd.Function):
-    """Its outputs exist before it does: by then the call can no longer fail, or have to be done again whole."""
+    """Its output is an empty token, on which the nodes of the call's outputs hang, so that it runs after them."""
 
     @staticmethod
-    def forward(
-        ctx: Any, call: Call, outputs: list[Tensor], handover: list[Any] | None, *inputs: Tensor
-    ) -> tuple[Tensor, ...]:
-        ctx.call, ctx.handover = call, handover
+    def forward(ctx: Any, call: Call, *inputs: Tensor | None) -> Tensor:
+        ctx.call = call
         ctx.set_materialize_grads(False)
-        return tuple(outputs)
+        return torch.empty(0, device="cpu")
 
     @staticmethod
-    def backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
-        if ctx.handover is not None:
-            seeds, stream = ctx.handover.pop()
-            if stream is not None:
-                torch.accelerator.current_stream(stream.device).wait_stream(stream)
-        return None, None, None, *tidily(ctx.call.backward, seeds)
-
-
-class _Relay(torch.autograd.Function):
-    """Hands a GPU's gradients over to `_Replicas` behind autograd's back.
-
-    A node that is given them runs in the GPU's own thread, while the user's thread waits in C++, deaf to Ctrl-C.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, outputs: list[Tensor], handover: list[Any], token: Tensor) -> tuple[Tensor, ...]:
-        ctx.handover = handover
-        ctx.set_materialize_grads(False)
-        return tuple(outputs)
-
-    @staticmethod
-    def backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
-        device = next((seed.device for seed in seeds if seed is not None and not seed.is_cpu), None)
-        ctx.handover.append((seeds, device and torch.accelerator.current_stream(device)))
-        return None, None, torch.empty(0)
-
-
-def _are_on_cpu(tensors: Sequence[Tensor]) -> bool:
-    return all(tensor.is_cpu for tensor in tensors)
+    def backward(ctx: Any, _: None) -> tuple[Tensor | None, ...]:
+        return None, None, *ctx.call.backward()

@@ -3,42 +3,29 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
-from typing import Any, NamedTuple
+from types import FunctionType
+from typing import Any
 
 from torch import Tensor, nn
 
-from .._batch.leaves import Mark
+from .._batch.leaves import is_atom
 from .._errors import CannotSplit
 from .._links.arenas import Lodging
 from .._links.parameters import Home, SharedParameters
 from .._links.sums import SumRecipe
 from .._mirror.contents import contents_of
-from .._mirror.scopes import imported_names, is_importable
+from .._mirror.scopes import imported_names, is_importable, shares_variable
 from .._mirror.snapshot import Snapshot
 from .._mirror.tensors import is_weight
 from .._mirror.watch import Change, Edits, Watch
-from .._private_torch import HOOK_TABLES, is_waiting_for_shapes
+from .._private_torch import BACKWARD_HOOK_TABLES
 from .._replica.messages import Copied, Load
-from .._replica.slots import Slot
+from .._replica.slots import Place, Slot
 from .._workers.sites import Site
+from .lazy import is_lazy
 
 _LIBRARIES = ("torch", "transformers", "peft", "accelerate")
 """Their hooks are part of how a layer computes, and not someone's way of looking at the batch."""
-
-
-class Place(NamedTuple):
-    """A slot in the user's own model."""
-
-    holder: Any
-    is_item: bool
-    key: Any
-
-    @property
-    def entries(self) -> Any:
-        return self.holder if self.is_item else vars(self.holder)
-
-    def get(self) -> Any:
-        return self.entries.get(self.key, Mark.ABSENT)
 
 
 class Original:
@@ -58,7 +45,7 @@ class Original:
         self.shared: list[Tensor] = [] if self.obstacle else [self.tensors[index] for index in self._shared]
         self.memory = SharedParameters(self.shared) if site.shares_memory else None
         self.weights: list[Tensor] = [] if self.obstacle else [self.tensors[index] for index in snapshot.weights]
-        self.lazy_modules = {id(module) for module in model.modules() if is_waiting_for_shapes(module)}
+        self.lazy_modules = {id(module) for module in model.modules() if is_lazy(module)}
         self._watch = Watch(snapshot.objects, self.tensors, self._shared)
         self.imported = imported_names(snapshot.objects) if site.is_remote else None
 
@@ -74,11 +61,11 @@ class Original:
     def _users_hook(self, model: nn.Module) -> CannotSplit | None:
         for module in self._snapshot.objects:
             if isinstance(module, nn.Module) and module is not model:
-                hooks = [hook for table in HOOK_TABLES for hook in vars(module).get(table, {}).values()]
+                hooks = [hook for table in BACKWARD_HOOK_TABLES for hook in vars(module).get(table, {}).values()]
                 if any(_package_of(hook) not in _LIBRARIES for hook in hooks):
                     return CannotSplit(
-                        f"{self._snapshot.names.of(module, 'a layer')} has a hook, which would see only one share",
-                        "Remove it when done, return what it collects from forward(), or pass verify=False.",
+                        f"{self._snapshot.names.of(module, 'a layer')} has a backward hook, which would see a share",
+                        "Register a forward hook instead, and in it call output.register_hook().",
                     )
         return None
 
@@ -106,13 +93,17 @@ class Original:
         return {id(obj): index for index, obj in enumerate(self._snapshot.objects)}
 
     def holds(self, place: Place) -> bool:
-        return id(place.holder) in self._indices
+        return id(place.holder) in self._indices and (is_atom(place.key) or id(place.key) in self._indices)
 
     def slot_of(self, place: Place) -> Slot:
-        return Slot(self._indices[id(place.holder)], place.is_item, place.key)
+        return place.slot(self._indices)
 
     def place_of(self, slot: Slot) -> Place:
-        return Place(self._snapshot.objects[slot.holder], slot.is_item, slot.key)
+        return slot.place(self._snapshot.objects)
+
+    def is_shared_variable(self, place: Place) -> bool:
+        holder = place.holder
+        return isinstance(holder, FunctionType) and shares_variable(holder, place.key, self._snapshot.objects)
 
     def classes_sent_by_value(self) -> list[type]:
         return [obj for obj in self._snapshot.objects if isinstance(obj, type) and not is_importable(obj)]

@@ -1,6 +1,6 @@
 """Putting the whole batch's result together from the replies to a tracked pass."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +27,30 @@ class Result(NamedTuple):
     edits: Edits
     survivors: Sequence[Tensor] = ()
     """The whole tensors for those that replica 0 has left outside the model."""
+
+
+class Wiring(NamedTuple):
+    """How the outputs that require grad hang together, by the indices of their joints."""
+
+    parents: dict[int, set[int]]
+    """For an output, the others that it was computed from."""
+    retained: Collection[int]
+    """Those that are to get a `.grad`."""
+    hooked: Collection[int]
+    """Those on which `forward` has registered a hook."""
+
+    @classmethod
+    def of(cls, replies: Sequence[Forwarded], graph: Graph) -> "Wiring":
+        parents, retained, hooked = dict[int, set[int]](), set[int](), set[int]()
+        for rank, reply in enumerate(replies):
+            if reply.dependencies or reply.retained or reply.hooked:
+                joints = {joint.leaves[rank]: index for index, joint in enumerate(graph.joints)}
+                for leaf in reply.dependencies.keys() & joints:
+                    own = parents.setdefault(joints[leaf], set())
+                    own.update(joints[it] for it in reply.dependencies[leaf] if it in joints)
+                retained.update(joints[leaf] for leaf in reply.retained if leaf in joints)
+                hooked.update(joints[leaf] for leaf in reply.hooked if leaf in joints)
+        return cls(parents, retained, hooked)
 
 
 def gather_result(division: Division, replies: Sequence[Forwarded], graph: Graph, original: Original) -> Result:

@@ -5,6 +5,7 @@ Their values travel with the call, like arguments and outputs, so that no new sn
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -13,8 +14,8 @@ from .._batch.leaves import Mark, is_atom
 from .._batch.tree import flatten
 from .._errors import USE_A_SUBMODULE, CannotSplit
 from .._mirror.watch import Change, Edits
-from .._replica.slots import Edited, Withheld, fits_a_slot, is_storable, put
-from .original import Original, Place
+from .._replica.slots import Edited, Place, Withheld, fits_a_slot, is_storable, put
+from .original import Original
 
 _IDLE_CALLS = 8
 """After this many calls that read a stored tensor and leave it as it is, it is a cache, and joins the snapshot."""
@@ -56,8 +57,9 @@ class Stored:
         """Whether a change that the user has made needs no snapshot. No snapshot could carry a tensor's graph."""
         if change.key is None:
             return False
-        if isinstance(change.after, Tensor) and not change.after.is_leaf and fits_a_slot(change):
-            place = Place(change.holder, not change.is_attribute, change.key)
+        is_variable = isinstance(change.holder, FunctionType)
+        if isinstance(change.after, Tensor) and not (change.after.is_leaf or is_variable) and fits_a_slot(change):
+            place = Place.of(change)
             self.add(place, original.name_of_place(place))
         return (id(change.holder), change.key) in self._keys
 
@@ -75,8 +77,11 @@ class Stored:
                 slot.last_seen, slot.idle_calls = seen, (slot.idle_calls + 1) * (seen == slot.last_seen)
             if slot.idle_calls > _IDLE_CALLS or not original.holds(slot.place):
                 original.is_current &= not slot.idle_calls
-                self._keys.remove((id(slot.place.holder), slot.place.key))
-                del self._slots[name]
+                self.drop(name)
+
+    def drop(self, name: str) -> None:
+        place = self._slots.pop(name).place
+        self._keys.remove((id(place.holder), place.key))
 
     def state(self) -> State:
         state = State({name: slot.place for name, slot in self._slots.items()}, {}, {})

@@ -11,7 +11,7 @@ from .._errors import CannotSplit, Spoiled
 from .._integrations.transformers import install_hooks
 from .._links.parameters import make_private
 from .._machine.memory import require_memory
-from .._replica.slots import NewSlots, SlotIsRead
+from .._replica.slots import NewSlots, SlotIsEdited, SlotIsRead
 from .._workers.crew import Crew
 from .._workers.sites import Site
 from .ensemble import Ensemble
@@ -73,7 +73,7 @@ class Upkeep:
             self._originals[self._ensemble] = original
         return self._ensemble
 
-    def catch_up(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    def catch_up(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Prepare for a call with these arguments, and tell whether the model's settings have changed."""
         original = self.original()
         edits, has_changed = original.look(partial(self.stored.claims, original))
@@ -83,24 +83,28 @@ class Upkeep:
             original = self._snapshot()
         if not self._lazy_modules_tried.issuperset(original.lazy_modules):
             self._lazy_modules_tried.update(original.lazy_modules)
-            give_shapes(self._model, args, kwargs)
+            give_shapes(self._model, method, args, kwargs)
             original = self._snapshot()
         if self.stored and original.obstacle is None:
             self.stored.drop_stale(original)
         return has_changed
 
-    def learn(self, lesson: NewSlots | SlotIsRead | Spoiled) -> bool:
+    def learn(self, lesson: NewSlots | SlotIsRead | SlotIsEdited | Spoiled) -> bool:
         """Returns whether another attempt at the call may succeed."""
         if isinstance(lesson, SlotIsRead):
             self.stored.note_reading(lesson.name)
             return True
         original = self.original()
-        if isinstance(lesson, Spoiled):
+        if isinstance(lesson, SlotIsEdited):
+            self.stored.drop(lesson.name)
+        if isinstance(lesson, SlotIsEdited | Spoiled):
             original.is_current = False
             return True
         places = list(map(original.place_of, lesson.slots))
         if install_hooks([(place.holder, place.key) for place in places]):
             return True
+        if any(map(original.is_shared_variable, places)):
+            return False
         for slot, place in zip(lesson.slots, places, strict=True) if lesson.is_portable else ():
             self.stored.add(place, original.name_of_place(place), is_read=slot in lesson.resized)
         return lesson.is_portable

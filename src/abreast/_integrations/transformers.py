@@ -12,6 +12,12 @@ def is_encoding(value: object) -> bool:
     return (type(value).__module__, type(value).__name__) == ("tokenizers", "Encoding")
 
 
+def generating_methods(model: Any) -> list[str]:
+    """Return `["generate"]` for a model of transformers' that has that method, or a wrapper of one such as peft's."""
+    mixin = getattr(sys.modules.get("transformers.generation.utils"), "GenerationMixin", ())
+    return ["generate"] * (hasattr(type(model), "generate") and any(isinstance(it, mixin) for it in model.modules()))
+
+
 def register_outputs(modules: Iterable[Any]) -> None:
     """Enter unpickled models in a table that only `__init__` fills. Without it, they return no hidden states."""
     library: Any = sys.modules.get("transformers.modeling_utils")

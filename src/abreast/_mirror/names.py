@@ -37,7 +37,7 @@ class Names:
 
     def of_change(self, holder: object, key: object) -> str:
         """The name of what a `Change` concerns."""
-        if holder is None:
+        if isinstance(holder, FunctionType):
             return f"the variable {key}"
         return self.of(holder, f"a {type(holder).__name__}") if key is None else self._of_entry(holder, key)
 

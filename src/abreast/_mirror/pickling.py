@@ -4,6 +4,7 @@ import copyreg
 import importlib
 import io
 import marshal
+import operator
 import pickle
 import pkgutil
 import sys
@@ -20,11 +21,16 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from .._batch.leaves import is_atom
+from .._compilers import compiler_of, is_compiler, reduce_compiler, uncompiled
 from .._integrations.accelerate import reduce_wrapper
-from .._private_torch import HOOK_TABLES, is_operator
+from .._integrations.torch_geometric import reduce_generated, regenerates_on_loading
+from .._private_torch import COMPILED_CALL, FORWARD_HOOK_TABLES, HOOK_TABLES, is_operator
 from .omissions import may_omit, with_omissions
 from .overrides import Overrides, plain_function
-from .scopes import is_importable, is_installed
+from .scopes import has_own_globals, is_importable, is_installed
+
+COMPILER = "_abreast_compiler"
+"""In a replica, the attribute of a module whose original has been compiled in place."""
 
 
 class ByValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -39,11 +45,15 @@ class ByValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return marshal.loads, (marshal.dumps(obj),)
         if isinstance(obj, torch.jit.ScriptFunction):
             return _load_script, (obj.save_to_buffer({}),)
+        if is_compiler(obj):
+            return reduce_compiler(obj)
+        if type(obj) is FunctionType and (compiler := compiler_of(obj)) and not is_importable(obj):
+            return operator.call, (compiler, uncompiled(obj))
         if is_operator(obj):
             return pkgutil.resolve_name, (f"torch:ops.{obj}",)
         if isinstance(obj, ModuleType) and type(obj) is not ModuleType:  # Such as `torch.ops`.
             return pkgutil.resolve_name, (obj.__name__,)
-        return super().reducer_override(obj)
+        return reduce_generated(obj) or super().reducer_override(obj)
 
 
 def _load_script(saved: bytes) -> Any:
@@ -72,17 +82,23 @@ class _ModelPickler(ByValuePickler):
 
     def _reduce_module(self, module: nn.Module) -> Any:
         is_root = module is self._root
-        if overrides := Overrides.of(module):
-            module = overrides.plain_twin(unwrapped=is_root)
+        if is_root and (overrides := Overrides.of(module)):
+            module = overrides.unwrapped_twin()
         # A parametrized module refuses pickling only because its class has no name to import it by.
         reduced: Any = (
             (copyreg.__newobj__, (type(module),), vars(module))  # type: ignore[attr-defined]
             if parametrize.is_parametrized(module)
             else module.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         )
-        if is_root and len(reduced) > 2 and isinstance(reduced[2], dict):
-            # The root's own hooks run around the split call, on the whole batch.
-            reduced = *reduced[:2], reduced[2] | {table: OrderedDict() for table in HOOK_TABLES}, *reduced[3:]
+        if len(reduced) > 2 and isinstance(reduced[2], dict):
+            state = dict(reduced[2].items())
+            if is_root:  # Its own hooks run around the split call, on the whole batch.
+                state |= {table: OrderedDict() for table in HOOK_TABLES}
+            elif compiler := compiler_of(vars(module).get(COMPILED_CALL)):  # Pickling drops what `compile()` sets.
+                state[COMPILER] = compiler
+            reduced = *reduced[:2], state, *reduced[3:]
+        if regenerates_on_loading(module):
+            return *reduced[:3], None, None, nn.Module.__setstate__
         return with_omissions(module, reduced) if self._restores_omissions and may_omit(module) else reduced
 
 
@@ -95,6 +111,7 @@ class Surveyor(_ModelPickler):
         self.objects: list[Any] = []
         self.indices: dict[int, int] = {}
         self._met: set[int] = set()
+        self._hooks: set[int] = set()
 
     def persistent_id(self, obj: Any) -> int | None:
         if isinstance(obj, Tensor):
@@ -108,8 +125,16 @@ class Surveyor(_ModelPickler):
         return None
 
     def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, nn.Module) and obj is not self._root:
+            hooks = [hook for table in FORWARD_HOOK_TABLES for hook in vars(obj).get(table, {}).values()]
+            self._hooks.update(id(getattr(hook, "func", hook)) for hook in hooks)
+        elif id(obj) in self._hooks and self._root is not None and has_own_globals(obj, self._root):
+            # Sent by value, it brings along the globals in which it stores things, and they are watched.
+            duplicate = FunctionType(obj.__code__, obj.__globals__, None, obj.__defaults__, obj.__closure__)
+            duplicate.__kwdefaults__ = obj.__kwdefaults__
+            return _itself, (duplicate,)
         # A closure that a library made, such as a hook, needs that library's globals and not copies of them.
-        if type(obj) is FunctionType and not is_importable(obj) and plain_function(obj) is None:
+        if type(obj) is FunctionType and not (is_importable(obj) or plain_function(obj) or compiler_of(obj)):
             home = obj.__globals__.get("__name__", "")
             if is_installed(home) and vars(sys.modules[home]) is obj.__globals__:
                 return _library_function, (obj.__code__, home), _state_of(obj), None, None, _fill_function
@@ -117,7 +142,8 @@ class Surveyor(_ModelPickler):
 
 
 def _can_change(obj: object) -> bool:
-    return isinstance(obj, type) or not (type(obj) is tuple or is_atom(obj))
+    is_constant = type(obj) is tuple or is_atom(obj) or is_compiler(obj) or compiler_of(obj) is not None
+    return isinstance(obj, type) or not is_constant
 
 
 class Cloner(_ModelPickler):
@@ -154,7 +180,7 @@ class Cloner(_ModelPickler):
 
     def reducer_override(self, obj: Any) -> Any:
         # A closure may hold the model or its parts, and the copy's must hold the copy's.
-        if isinstance(obj, FunctionType) and plain_function(obj) is None:
+        if isinstance(obj, FunctionType) and plain_function(obj) is None and compiler_of(obj) is None:
             return _empty_function, (_Original(obj),), _state_of(obj), None, None, _fill_function
         return super().reducer_override(obj)
 
@@ -168,7 +194,8 @@ def _is_identity(obj: object) -> bool:
     """Whether a copy of `obj` would be no use, or not the same thing. A bare `object()` is a sentinel."""
     if isinstance(obj, FunctionType):
         return is_atom(obj) or not (obj.__closure__ or obj.__defaults__ or obj.__kwdefaults__)
-    return isinstance(obj, type | ModuleType | Tensor | torch.jit.ScriptFunction | _Original) or type(obj) is object
+    is_definition = isinstance(obj, type | ModuleType | torch.jit.ScriptFunction | _Original)
+    return is_definition or isinstance(obj, Tensor) or type(obj) is object or is_compiler(obj)
 
 
 def is_set(cell: CellType) -> bool:

@@ -1,20 +1,26 @@
 """The variables outside a model that its code reads: globals and closures."""
 
+import builtins
 import dis
 import sys
 from collections.abc import Iterable, Iterator, MutableMapping
 from functools import lru_cache
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-_UNSET = object()
+from torch import nn
+
+from .._batch.leaves import Mark
+
+_UNSET = Mark.ABSENT
 
 
 class Variables(MutableMapping[str, Any]):
     """A live view of some of a module's globals. One that does not exist reads as a placeholder."""
 
-    def __init__(self, namespace: dict[str, Any], names: frozenset[str]) -> None:
-        self._namespace = namespace
+    def __init__(self, function: FunctionType, names: frozenset[str]) -> None:
+        self.function = function
+        self._namespace = function.__globals__
         self._names = sorted(names)
 
     def __getitem__(self, name: str) -> Any:
@@ -40,6 +46,7 @@ class Closure(Variables):
     """A live view of a function's closure."""
 
     def __init__(self, function: FunctionType) -> None:
+        self.function = function
         self._cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
         self._names = list(self._cells)
 
@@ -58,12 +65,40 @@ class Closure(Variables):
 
 def scopes_of(functions: list[FunctionType]) -> list[Variables]:
     """The closures of some functions, and the globals that they name."""
-    namespaces = {id(function.__globals__): function.__globals__ for function in functions}
+    namespaces = {id(function.__globals__): function for function in reversed(functions)}
     names = dict.fromkeys(namespaces, frozenset[str]())
     for function in functions:
         names[id(function.__globals__)] |= _global_names(function.__code__)
     closures = [Closure(f) for f in functions if set(f.__code__.co_freevars) - {"__class__"}]
     return [*(Variables(namespaces[key], names[key]) for key in namespaces if names[key]), *closures]
+
+
+def scope_of(function: FunctionType, name: str) -> Variables:
+    """Return the scope in which a function finds a variable that is not its own."""
+    return Closure(function) if name in function.__code__.co_freevars else Variables(function, frozenset([name]))
+
+
+def shares_variable(function: FunctionType, name: str, objects: Iterable[Any]) -> bool:
+    """Tell whether another function among `objects` closes over that variable. A copy of each would have its own."""
+    cell = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)).get(name)
+    others = (obj for obj in objects if isinstance(obj, FunctionType) and obj is not function)
+    return any(cell is theirs for other in others for theirs in other.__closure__ or ())
+
+
+def has_own_globals(function: object, model: nn.Module) -> bool:
+    """Tell whether this is an imported function of the user's with global variables that the model does not use."""
+    if type(function) is not FunctionType or not is_importable(function) or is_installed(function.__module__):
+        return False
+    own = {name for name in _global_names(function.__code__) if not _is_definition(function.__globals__.get(name))}
+    own.difference_update(dir(builtins))
+    classes = {base for module in model.modules() for base in type(module).__mro__}
+    methods = [it for cls in classes for it in vars(cls).values() if isinstance(it, FunctionType)]
+    neighbours = [method for method in methods if method.__globals__ is function.__globals__]
+    return bool(own) and all(own.isdisjoint(_global_names(method.__code__)) for method in neighbours)
+
+
+def _is_definition(value: object) -> bool:
+    return isinstance(value, type | FunctionType | ModuleType)
 
 
 @lru_cache(maxsize=4096)

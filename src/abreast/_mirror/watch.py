@@ -22,13 +22,14 @@ from .._batch.leaves import Mark, is_atom, is_ordinary
 from .._private_torch import is_operator
 from .._streams import is_generator, set_state_of, state_of
 from .contents import saved_contents
-from .scopes import Closure, Variables, is_importable, scopes_of
+from .hidden import Attributes
+from .scopes import is_importable, scopes_of
 from .tensors import first_users, is_weight
 
 _MISSING = Mark.ABSENT
 _PYTHONS_OWN = ("__slotnames__", "__annotations__", "__warningregistry__")
 """Python adds these to classes and globals by itself."""
-_NO_STATE_IN_ATTRIBUTES = (FunctionType, MethodType, OrderedDict, Variables, Closure)
+_NO_STATE_IN_ATTRIBUTES = (FunctionType, MethodType, OrderedDict)
 _OPAQUE = (np.ndarray, bytearray, array, Iterator)
 
 
@@ -51,7 +52,7 @@ class Edits:
 
 class Change(NamedTuple):
     holder: Any
-    """The object or tensor that changed, or `None` for a global or a closure."""
+    """The object or tensor that changed. For a global or a closure, a function that uses it."""
     key: Any = None
     """The attribute, item or variable that changed, unless `holder` changed as a whole."""
     before: Any = _MISSING
@@ -106,7 +107,7 @@ class Watch:
         # Most of a module's dicts are hook tables that stay empty.
         self._empty = [place.entries for place in self._places if not place.entries]
         self._filled = [place.entries for place in self._places if place.entries]
-        self._iterables = self._filled + [entries.values() for entries in self._filled if isinstance(entries, Mapping)]
+        self._iterables = [view for entries in self._filled for view in _live_views(entries)]
         self._lengths = list(map(len, self._filled))
         self._references = list(chain.from_iterable(self._iterables))
         self._saved = {id(entries): _contents_of(entries) for entries in self._filled}
@@ -177,6 +178,11 @@ class Watch:
         if was_unchanged:
             self._accept_references()
 
+    def overlook_references(self) -> None:
+        """Do not count as changes the references that have changed so far."""
+        if not self._references_are_same():
+            self._accept_references()
+
     def apply(self, edits: Edits) -> None:
         """Make edits that were seen in another copy. They do not count as changes."""
         if edits.attributes:
@@ -203,9 +209,11 @@ class Watch:
 
 
 def _places(objects: Sequence[Any]) -> Iterator[_Place]:
+    # Of these, only the names that the functions use count. The compiler, for one, adds others.
+    namespaces = {id(obj.__globals__) for obj in objects if isinstance(obj, FunctionType)}
     for index, obj in enumerate(objects):
-        if isinstance(obj, dict | list | set | deque | Variables):
-            yield _Place(obj, None if isinstance(obj, Variables) else obj)
+        if isinstance(obj, dict | list | set | deque) and id(obj) not in namespaces:
+            yield _Place(obj, obj)
         if isinstance(obj, type):
             if not is_importable(obj):
                 yield _Place(vars(obj), obj)
@@ -219,7 +227,13 @@ def _places(objects: Sequence[Any]) -> Iterator[_Place]:
             yield _Place(vars(obj), obj, index)
     functions = [obj for obj in objects if isinstance(obj, FunctionType) and not is_importable(obj)]
     for scope in scopes_of(functions):
-        yield _Place(scope, None)
+        yield _Place(scope, scope.function)
+
+
+def _live_views(entries: Any) -> list[Any]:
+    if isinstance(entries, Attributes):
+        return [dict.keys(entries), dict.values(entries)]
+    return [entries, entries.values()] if isinstance(entries, Mapping) else [entries]
 
 
 def _contents_of(entries: Any) -> Any:

@@ -29,10 +29,9 @@ def keep_fast_paths(modules: Iterable[Any]) -> None:
 def _forward(
     module: Any, forward: Callable[..., Any], signature: inspect.Signature, /, *args: Any, **kwargs: Any
 ) -> Any:
-    tracker = current.tracker
-    if module.training:
+    if module.training or torch.compiler.is_compiling():
         return forward(*args, **kwargs)
-    if tracker is None:
+    if (tracker := current.tracker) is None:
         with without_function_modes():
             return forward(*args, **kwargs)
 

@@ -7,6 +7,7 @@ from torch import Tensor
 from .._batch.arguments import Share
 from .._batch.seams import Sharding
 from .._batch.tree import Branch, Structure, leaf_paths
+from .._compilers import Compiler
 from .._links.arenas import Lodging
 from .._links.parameters import Home
 from .._links.sums import Contribution, SumRecipe
@@ -56,7 +57,15 @@ class Tracking(NamedTuple):
     """On a cluster: what the caller has in the globals and class attributes that the replicas import for themselves."""
 
 
+class Entry(NamedTuple):
+    """The way in which the user has called the model."""
+
+    method: str
+    compiler: Compiler | None
+
+
 class Forward(NamedTuple):
+    entry: Entry
     update: Update
     trainable: tuple[bool, ...]
     """For each of the model's weights, whether it requires grad."""
@@ -84,6 +93,11 @@ class Forwarded(NamedTuple):
     """With `traces_inputs`: which inputs the graph leads to."""
     returned: dict[int, int]
     """In a tracked pass: the leaves that are arguments, each with its index among the arguments' leaves."""
+    retained: list[int]
+    """The leaves whose gradient `forward` has asked to keep in `.grad`."""
+    hooked: list[int]
+    dependencies: dict[int, frozenset[int]]
+    """For a leaf, the others that it was computed from."""
     drew: tuple[bool, ...] = ()
     """Which random generators were used, if they were given seeds."""
     random: States | None = None
@@ -115,13 +129,22 @@ def result_names(structure: Structure) -> list[str]:
 class Backward(NamedTuple):
     update: Update
     seeds: list[Tensor | None]
-    """The gradient for each output that requires grad in any replica."""
+    """Gradients for some of the outputs."""
     outputs: tuple[int | None, ...]
     """Which of this replica's leaves each of those is, if it has a part in it."""
+    first_total: int
+    """From this position on, a seed replaces its output's gradient."""
+    wanted: tuple[int | None, ...]
+    """If this holds a leaf, that one's total gradient is all that the pass is for."""
+    before_hooks: bool
+    stops: tuple[int, ...]
+    """The earlier roots at which the pass stops."""
     keep_graph: bool
     create_graph: bool
     differentiable: tuple[int | None, ...]
     """With `create_graph`: the seeds that require grad, with `None` for those that this replica has no part in."""
+    roots: tuple[int | None, ...]
+    """With `create_graph`: the leaves that become earlier roots of the new graph."""
     slot: int
     """Where the weights' gradients are summed."""
     random: States | None

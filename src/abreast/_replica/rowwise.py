@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from .._batch.arguments import ITEMS, Arguments
 from .._batch.dims import AUTO, Dims, check_dims, positional_names, stated_axes, stated_joins
 from .._batch.tree import flatten, leaf_routes, unflatten
+from .._compilers import stance
 from .._errors import CannotSplit, users_line
 from .._private_torch import versions
 from .._sharding.calls import name_hash
@@ -68,7 +69,7 @@ class _Rowwise:
         self._function, self._dims = function, (in_dims, out_dims)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if (tracker := current.tracker) is None:
+        if torch.compiler.is_compiling() or (tracker := current.tracker) is None:
             return self._function(*args, **kwargs)
         return OnPlainShares(tracker, self._function, *self._dims).run(args, kwargs)
 
@@ -89,7 +90,7 @@ class OnPlainShares:
         leaves, structure = flatten((args, kwargs, {}))
         stated = stated_axes(self._in_dims, Arguments((args, kwargs, {}), self._parameters()))
         axes = [stated.get(route) for route in leaf_routes(structure)]
-        with tracker.paused(), recomputed_by(tracker):
+        with tracker.paused(), recomputed_by(tracker), stance("default"):
             tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
             fingerprint = hash((name_hash(self._function), *map(tracker.fingerprint_of, tensors)))
             tracker.communicator.fingerprint, tracker.ledger.function = fingerprint, "rowwise"

@@ -7,6 +7,7 @@ keeps nothing. A stored tensor is usually never read again, so it is not sent un
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from operator import is_
+from types import FunctionType, MethodType
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -15,18 +16,48 @@ from torch import Tensor, nn
 from .._batch.leaves import Mark, is_atom, is_portable
 from .._batch.tree import Structure, flatten, unflatten
 from .._errors import USE_A_SUBMODULE, CannotSplit, Restart
+from .._mirror.scopes import scope_of
 from .._mirror.watch import Change
 
 
-class Slot(NamedTuple):
-    holder: int
-    """The index of one of the snapshot's objects."""
+class Place(NamedTuple):
+    """An attribute, an item, a whole list or a variable, in one copy of the model."""
+
+    holder: Any
     is_item: bool
     key: Any
     """`None` for all of a list."""
 
-    def entries(self, objects: Sequence[Any]) -> Any:
-        return objects[self.holder] if self.is_item else vars(objects[self.holder])
+    @classmethod
+    def of(cls, change: Change) -> "Place":
+        return cls(change.holder, not change.is_attribute, change.key)
+
+    @property
+    def entries(self) -> Any:
+        if isinstance(self.holder, FunctionType):
+            return scope_of(self.holder, self.key)
+        return self.holder if self.is_item else vars(self.holder)
+
+    def get(self) -> Any:
+        return self.entries.get(self.key, Mark.ABSENT)
+
+    def slot(self, indices: Mapping[int, int]) -> "Slot":
+        """`indices` are those of the snapshot's objects, by their `id`."""
+        is_module = isinstance(self.key, nn.Module)
+        return Slot(indices[id(self.holder)], self.is_item, indices[id(self.key)] if is_module else self.key, is_module)
+
+
+class Slot(NamedTuple):
+    """A place in any copy of the model. It names the snapshot's objects by their indices."""
+
+    holder: int
+    is_item: bool
+    key: Any
+    is_key_an_object: bool = False
+    """A hook may keep what it sees under its module."""
+
+    def place(self, objects: Sequence[Any]) -> Place:
+        return Place(objects[self.holder], self.is_item, objects[self.key] if self.is_key_an_object else self.key)
 
 
 class Withheld(NamedTuple):
@@ -57,13 +88,19 @@ class SlotIsRead(Restart):
     name: str
 
 
+class SlotIsEdited(Restart):
+    """`forward` has edited a container that an earlier call has stored, so the snapshot had better include it."""
+
+    name: str
+
+
 def new_slots(
     changes: Sequence[Change], objects: Sequence[Any], name_of: Callable[[Change], str], may_resize: Sequence[Tensor]
 ) -> CannotSplit:
     """Return the error for writes outside the known slots. It names the most troublesome one."""
     indices = {id(obj): index for index, obj in enumerate(objects)}
     resized = {id(it): slot for it in changes if (slot := _only_slot_of(it.holder, objects, may_resize))}
-    misfits = [change for change in changes if id(change) not in resized and not fits_a_slot(change)]
+    misfits = [it for it in changes if id(it) not in resized and not (_is_known(it, indices) and fits_a_slot(it))]
     culprit = (misfits or changes)[0]
     error = NewSlots(f"forward() writes to {name_of(culprit)}", USE_A_SUBMODULE)
     if isinstance(culprit.holder, Tensor):
@@ -73,9 +110,13 @@ def new_slots(
             "to that attribute.",
         )
     error.is_portable, error.resized = not misfits, list(resized.values())
-    error.slots = [Slot(indices[id(c.holder)], not c.is_attribute, c.key) for c in changes if id(c.holder) in indices]
+    error.slots = [Place.of(change).slot(indices) for change in changes if _is_known(change, indices)]
     error.slots += error.resized
     return error
+
+
+def _is_known(change: Change, indices: Mapping[int, int]) -> bool:
+    return id(change.holder) in indices and (not isinstance(change.key, nn.Module) or id(change.key) in indices)
 
 
 def _only_slot_of(tensor: object, objects: Sequence[Any], tensors: Sequence[Tensor]) -> Slot | None:
@@ -94,15 +135,26 @@ def _only_slot_of(tensor: object, objects: Sequence[Any], tensors: Sequence[Tens
 
 
 def slot_of(change: Change, objects: Sequence[Any]) -> Slot:
-    return Slot(next(at for at, obj in enumerate(objects) if obj is change.holder), not change.is_attribute, change.key)
+    return Place.of(change).slot({id(obj): index for index, obj in enumerate(objects)})
+
+
+def changes_nothing(change: Change) -> bool:
+    """Tell whether an undone change has set an attribute to a method or object that it gives anyway.
+
+    Code that swaps a method for the time of a call leaves such a change behind.
+    """
+    if not change.is_attribute or is_storable(change.after):
+        return False
+    now = getattr(change.holder, change.key, None)
+    return now is change.after or (isinstance(now, MethodType) and now == change.after)
 
 
 def fits_a_slot(change: Change) -> bool:
-    if change.holder is None or isinstance(change.holder, type):
+    if isinstance(change.holder, type):
         return False
     if change.key is None:
         return type(change.holder) is list and is_storable(change.after[len(change.before) :])
-    return is_atom(change.key) and is_storable((change.before, change.after))
+    return (is_atom(change.key) or isinstance(change.key, nn.Module)) and is_storable((change.before, change.after))
 
 
 def is_storable(value: object) -> bool:
@@ -114,7 +166,8 @@ class Slots:
 
     def __init__(self, objects: Sequence[Any], slots: Mapping[str, Slot]) -> None:
         self._slots = slots
-        self._places = {name: (slot.entries(objects), slot.key) for name, slot in slots.items()}
+        places = {name: slot.place(objects) for name, slot in slots.items()}
+        self._places = {name: (place.entries, place.key) for name, place in places.items()}
         self._read: list[str] = []
         self.after: dict[str, Any] = {}
         """The values at the end of the last `holding`."""
@@ -153,6 +206,17 @@ class Slots:
             else:
                 written[name] = edited.get(name, Mark.UNCHANGED)
         return written
+
+    def refuse_edited(self, given: Mapping[str, Any], before: Mapping[str, tuple[list[Any], Structure]]) -> None:
+        """Raise if one of the `given` containers no longer has the leaves and structure of `before`."""
+        for name, (old_leaves, old_structure) in before.items():
+            leaves, structure = flatten(given[name])
+            if self.after[name] is given[name] and (
+                structure != old_structure or not all(map(is_, leaves, old_leaves))
+            ):
+                error = SlotIsEdited(f"forward() edits {name}, which an earlier call has stored", USE_A_SUBMODULE)
+                error.name = name
+                raise error
 
     def rewritten(self, before: Mapping[str, tuple[list[Any], Structure]]) -> list[tuple[Slot, Any]]:
         """Return the slots whose values no longer have the leaves and structure of `before`, each with what is new."""

@@ -2,9 +2,8 @@
 
 import gc
 import marshal
-import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from .._batch.seams import Sharding
 from .._batch.tree import map_tensors
+from .._compilers import stance
 from .._errors import CannotSplit, Disagreement, WorkerError
 from .._mirror.scopes import plain_values
 from .._private_torch import swap_tensors
@@ -36,8 +36,8 @@ def forward_pass(communicator: Communicator, tracking: Tracking, model: ModelTen
     tracker = Tracker(communicator, tracking.rows, model, tracking.own_dropout)
     tracker.other_batch_sizes = tracking.other_batch_sizes
     try:
-        # Compiled code would be given sharded tensors, which it cannot take.
-        with torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext():
+        # Compiled code cannot take sharded tensors. `compiled.py` and `rowwise` give it plain ones.
+        with stance("force_eager"):
             yield tracker
     except BaseException as error:
         tracker.provenance.undo_edits()

@@ -6,15 +6,18 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
-from .._private_torch import PACK_PADDED, PAD_PACKED, PAD_SEQUENCE
+from .._private_torch import CONVERTING_CODE, PACK_PADDED, PAD_PACKED, PAD_SEQUENCE
 from .._sharding import batch_norm
 from .._sharding.collectives import Communicator
+from .._sharding.provenance import edits_parameter
 from .._sharding.rules.losses import mean_over_targets
+from .._sharding.tensor import calling_frame
 
+_GRAD: Any = Tensor.grad
 _BATCH_NORM = ("input", "weight", "bias", "running_mean", "running_var", "training", "momentum", "eps", "cudnn_enabled")
 
 
@@ -24,8 +27,9 @@ class WholeBatchLayers(TorchFunctionMode):
     Losses that divide by a multiple of the rows are not among them, since the shares' means can be averaged afterwards.
     """
 
-    def __init__(self, communicator: Communicator) -> None:
+    def __init__(self, communicator: Communicator, is_forward: bool = True) -> None:
         super().__init__()
+        self._is_forward = is_forward
         self._communicator = communicator
 
     def __torch_function__(
@@ -81,6 +85,11 @@ class WholeBatchLayers(TorchFunctionMode):
         padded = func([*rows, rows[0].new_zeros(length, *rows[0].shape[1:])], batch_first, *options)
         return padded.narrow(0 if batch_first else 1, 0, len(rows)).contiguous()
 
+    def _gradient(self, func: Any, tensor: Tensor, *value: Any) -> Any:
+        if self._is_forward and isinstance(tensor, nn.Parameter) and calling_frame().f_code is not CONVERTING_CODE:
+            raise edits_parameter()  # A replica has only its own, empty `.grad`.
+        return func(tensor, *value)
+
     def _backward(self, func: Any, roots: tuple[Any, ...], **options: Any) -> Any:
         # A mode is off while it handles a function, and this one may run checkpointed layers again. Given edges
         # instead of tensors, it does not come back here, so the mode can be on.
@@ -92,6 +101,8 @@ class WholeBatchLayers(TorchFunctionMode):
 
 
 _DIVERSIONS: dict[Callable[..., Any], Callable[..., Any]] = {
+    _GRAD.__get__: WholeBatchLayers._gradient,
+    _GRAD.__set__: WholeBatchLayers._gradient,
     F.batch_norm: WholeBatchLayers._batch_norm,
     torch.batch_norm: WholeBatchLayers._bare_batch_norm,
     F.cross_entropy: WholeBatchLayers._loss,

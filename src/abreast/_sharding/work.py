@@ -50,6 +50,8 @@ class Ledger:
 
     def __init__(self) -> None:
         self.divided = 0
+        self.meetings = self.gathers = 0
+        """How often the replicas have exchanged anything, and how often a sharded tensor was gathered."""
         self.function = ""
         """The name of the function that is running."""
         self._repeated = Counter[tuple[str, str]]()
@@ -67,9 +69,11 @@ class Ledger:
             self._origins.update(dict.fromkeys(_storages(tensors_in(result)), origin))
 
     def exchange(self, size: int) -> None:
+        self.meetings += 1
         self._exchanged[users_line(), self.function] += size
 
     def gather(self, whole: Tensor) -> None:
+        self.gathers += 1
         self._origins[whole.untyped_storage()] = origin = users_line(), self.function
         self._gathered[origin] += 0
         if self.function == "numpy":

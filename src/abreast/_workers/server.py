@@ -15,8 +15,9 @@ from .._links.port import LOOPBACK, Port
 from .._links.segment import Segment
 from .._machine.allocator import keep_freed_memory
 from .._phases import phase, recorded
+from .._replica.graphs import Tape
 from .._replica.messages import Forward, Load
-from .._replica.replica import Replica, Tape
+from .._replica.replica import Replica
 from .._settings import Settings
 from . import failures
 from .channel import Channel

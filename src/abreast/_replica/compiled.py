@@ -1,0 +1,266 @@
+"""Running the compiled parts of a replica, or all of it, as compiled code on plain shares.
+
+The first call of each kind is tracked and not compiled. If `parity.py` finds that a plain share gives the same,
+later calls of that kind are compiled.
+"""
+
+import warnings
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from .._batch.leaves import is_atom
+from .._batch.tree import flatten, unflatten
+from .._compilers import Compiler, as_if_compiling, compiler_of, graphs_compiled, stance, uncompiled, without_data
+from .._errors import Restart
+from .._mirror.pickling import COMPILER
+from .._private_torch import (
+    CALL_IMPLEMENTATION,
+    COMPILED_CALL,
+    function_modes,
+    is_compiled_wrapper,
+    saved_tensor_hooks,
+    versions,
+    without_top_function_mode,
+)
+from .._sharding.dropout import own_masks
+from .._sharding.tensor import Sharded, Spec, current, local_of
+from .._sharding.tracker import Tracker
+from .._streams import States, preserved
+from .compiled_layers import CompiledLayers
+from .messages import Entry
+from .parity import Comparison, DryRun, Trace
+from .untracked import WholeBatchLayers
+
+_MOST_KINDS = 512
+
+
+class _Proof(NamedTuple):
+    """What a tracked run has shown about a kind of call that may be compiled."""
+
+    specs: list[Spec | None]
+    """For each leaf of the result."""
+    operations: int
+    has_dropout: bool
+    diversions: int
+    """How many calls `CompiledLayers` is to divert."""
+
+
+class _Proven(Restart):
+    """A part may now be compiled for the first time, so the call is done again."""
+
+
+class CompiledParts:
+    """The compiled parts of one replica, and what is known of the calls that they have had."""
+
+    def __init__(self, modules: Sequence[Any], has_written: Callable[[], bool]) -> None:
+        self.has_written = has_written
+        self.settings: Hashable = None
+        """Stands for all that has changed in the model since it was sent."""
+        self.has_first_proof = False
+        self._attributes: dict[Any, Any] = {}
+        self._parts: list[_Part] = []
+        self._methods: dict[Entry, _Part] = {}
+        for module in modules:
+            entries = vars(module)
+            if is_compiled_wrapper(module) and (compiler := compiler_of(module.forward)):
+                entries["forward"] = self._part(compiler, next(module.children()))
+            elif compiler := compiler_of(module.forward):
+                entries["forward"] = self._part(compiler, uncompiled(module.forward))
+            elif compiler := entries.get(COMPILER):
+                # The compiler starts at none of torch's own code, unless that is wrapped.
+                call, is_torchs = getattr(module, CALL_IMPLEMENTATION), type(module).__module__.startswith("torch.")
+                entries[COMPILED_CALL] = self._part(compiler, partial(call) if is_torchs else call)
+
+    def _part(self, compiler: Compiler, function: Callable[..., Any]) -> "_Part":
+        self._parts.append(part := _Part(self, compiler, function))
+        return part
+
+    def method(self, model: nn.Module, entry: Entry) -> Callable[..., Any]:
+        """Return the replica's method, compiled if the user has called the model under `torch.compile`."""
+        method: Callable[..., Any] = getattr(model, entry.method)
+        if entry.compiler is None or isinstance(method, _Part):
+            return method
+        if entry not in self._methods:
+            self._methods[entry] = self._part(entry.compiler, method)
+        return self._methods[entry]
+
+    def note_settings(self, attributes: Mapping[Any, Any], trainable: tuple[bool, ...]) -> None:
+        self._attributes.update(attributes)
+        if self._parts or self.settings is None or attributes:
+            self.settings = frozenset(self._attributes.items()), trainable
+
+    @contextmanager
+    def during_pass(self) -> Iterator[None]:
+        """If a pass fails, the replicas may have got to different points in it. So all forget what they have proven."""
+        self.has_first_proof = False
+        try:
+            yield
+        except _Proven:
+            raise
+        except BaseException:
+            for part in self._parts:
+                part.proofs.clear()
+            raise
+
+    def restart_if_new(self) -> None:
+        if self.has_first_proof:
+            raise _Proven("a compiled part has been called for the first time", "Call the model again.")
+
+
+class _Part:
+    """Stands in a replica for a compiled function."""
+
+    def __init__(self, parts: CompiledParts, compiler: Compiler, function: Callable[..., Any]) -> None:
+        self._parts = parts
+        self._function = function
+        self._compiled = compiler(function)
+        self.proofs: dict[Hashable, _Proof | None] = {}
+        """By the kind of call. Those with `None` must stay tracked."""
+        self._has_run: set[Hashable] = set()
+        self._has_proof = self._has_warned = False
+        self._objection: str | None = None
+        """Why no kind of call can be compiled."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return self._function(*args, **kwargs)
+        if (tracker := current.tracker) is None:
+            return self._untracked(args, kwargs)
+        # A share of one row would be compiled apart, and a checkpoint must do the same when it is run again.
+        if min(tracker.shares) < 2 or saved_tensor_hooks() or tracker.is_recomputing or not tracker.own_dropout:
+            return self._function(*args, **kwargs)
+        if self._objection is not None:
+            self._warn(tracker, self._objection)
+            return self._function(*args, **kwargs)
+
+        leaves, structure = flatten((args, kwargs))
+        with tracker.paused():
+            kind = structure, tracker.shares, self._parts.settings, _ambient(tracker.device), *map(_kind_of, leaves)
+        if kind not in self.proofs:
+            return self._prove(tracker, kind, leaves, structure)
+        if (proof := self.proofs[kind]) is None:
+            return self._function(*args, **kwargs)
+        with tracker.paused():
+            return self._on_share(tracker, kind, proof, leaves, structure)
+
+    def _untracked(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not isinstance(next(reversed(function_modes()), None), WholeBatchLayers):
+            return self._compiled(*args, **kwargs)
+        with without_top_function_mode(), CompiledLayers(is_tracked=False):
+            return self._compiled(*args, **kwargs)
+
+    def _on_share(self, tracker: Tracker, kind: Hashable, proof: _Proof, leaves: list[Any], structure: Any) -> Any:
+        args, kwargs = unflatten(list(map(local_of, leaves)), structure)
+        fingerprints = [tracker.fingerprint_of(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
+        masks = own_masks(tracker.rank, tracker.device) if proof.has_dropout else nullcontext()
+        graphs, layers = graphs_compiled(), CompiledLayers(is_tracked=True)
+        with stance("default"), masks, layers if proof.diversions else nullcontext():
+            output = self._compiled(*args, **kwargs)
+        results, result_structure = flatten(output)
+        if layers.diversions != proof.diversions:
+            self._give_up(tracker, "the compiler does not see the steps that combine rows")
+        if graphs_compiled() != graphs and kind in self._has_run:  # Something that the code depends on has changed.
+            self._has_run.clear()
+            tracker.refuse(Restart("a compiled part keeps being compiled anew", "Run with TORCH_LOGS=recompiles."))
+        self._has_run.add(kind)
+
+        given = {id(local_of(leaf)): leaf for leaf in leaves if isinstance(leaf, Tensor)}
+        for position, (result, spec) in enumerate(zip(results, proof.specs, strict=True)):
+            if id(result) in given:
+                results[position] = given[id(result)]
+            elif isinstance(result, Tensor):
+                if spec is not None:
+                    assert result.shape == spec.placement.local_shape(spec.shape, tracker.rank)
+                    results[position] = Sharded.around(result, spec.shape, spec.placement, spec.strides)
+                tracker.provenance.record(results[position], hash((*fingerprints, position)))
+        tracker.ledger.divided += proof.operations
+        return unflatten(results, result_structure)
+
+    def _prove(self, tracker: Tracker, kind: Hashable, leaves: list[Any], structure: Any) -> Any:
+        """Run the call tracked, and remember whether a run on a plain share would have given the same."""
+        with tracker.paused(), preserved(tracker.device), as_if_compiling():
+            steps, expected = self._dry_run(leaves, structure)
+        if self._parts.has_written():  # It may have stored tensors without data, and would store a share's values.
+            self._give_up(tracker, "the model stores Python values or tensors as it runs")
+
+        tensors, (args, kwargs) = [it for it in leaves if isinstance(it, Tensor)], unflatten(leaves, structure)
+        comparison, random = Comparison(tracker, tensors, steps), States.capture()
+        before, operations = versions(list(map(local_of, tensors))), tracker.ledger.divided
+        had_backward_code, tracker.has_backward_code = tracker.has_backward_code, False
+        with as_if_compiling(), comparison:
+            output = self._function(*args, **kwargs)
+        if tracker.has_backward_code:
+            comparison.object_to("a custom autograd function or a hook may combine rows in the backward pass")
+        if versions(list(map(local_of, tensors))) != before or flatten((args, kwargs))[1] != structure:
+            comparison.object_to("an argument is edited in place")
+        if repr(States.capture()[2:]) != repr(random[2:]):
+            comparison.object_to("it draws from NumPy or random")
+        if len(comparison.steps) != len(steps) or _outline(comparison, output) != expected:
+            comparison.object_to("its result depends on the values or the size of the batch")
+        tracker.has_backward_code |= had_backward_code
+
+        communicator, proof = tracker.communicator, None
+        if communicator.add_up(communicator.next_tag("compile"), np.array(comparison.objection is not None)):
+            self._warn(tracker, comparison.objection or "it depends on the size of the batch")
+        else:
+            specs = [leaf.spec if type(leaf) is Sharded else None for leaf in flatten(output)[0]]
+            proof = _Proof(specs, tracker.ledger.divided - operations, comparison.has_dropout, comparison.diversions)
+            self._parts.has_first_proof |= not self._has_proof
+            self._has_proof = True
+        if len(self.proofs) == _MOST_KINDS:
+            self.proofs.clear()
+        self.proofs[kind] = proof
+        self._has_run.discard(kind)
+        return output
+
+    def _dry_run(self, leaves: list[Any], structure: Any) -> tuple[list[Any], Any]:
+        """Return the calls that a share leads to, as far as they can be made without data, and its result's outline."""
+        with without_data() as stand_in:
+            own = [stand_in(local_of(it)) if torch.is_tensor(it) else it for it in leaves]
+            args, kwargs = unflatten(own, structure)
+            trace, outline = DryRun([it for it in own if isinstance(it, Tensor)], stand_in), None
+            with suppress(Exception), warnings.catch_warnings(action="ignore"):
+                with trace:
+                    output = self._function(*args, **kwargs)
+                outline = _outline(trace, output)
+        return trace.steps, outline
+
+    def _give_up(self, tracker: Tracker, objection: str) -> NoReturn:
+        self._objection = objection
+        tracker.communicator.exchange("uncompiled", b"")  # No replica may be stopped before it has got here too.
+        tracker.refuse(Restart(objection, "Call the model again."))
+
+    def _warn(self, tracker: Tracker, objection: str) -> None:
+        if not (self._has_warned or tracker.rank):
+            self._has_warned = True
+            warnings.warn(
+                f"A compiled part of the model is split, but runs without being compiled: {objection}. Compile only "
+                "the layers around that step, or call abreast.rowwise() on the part if it treats each row by itself.",
+                stacklevel=1,
+            )
+
+
+def _outline(trace: Trace, output: Any) -> tuple[Any, list[Any]]:
+    leaves, structure = flatten(output)
+    return structure, [trace.origin_of(leaf) if isinstance(leaf, Tensor) else _kind_of(leaf) for leaf in leaves]
+
+
+def _kind_of(leaf: Any) -> Hashable:
+    if type(leaf) is Sharded:
+        return leaf.spec, leaf.local.requires_grad
+    if isinstance(leaf, Tensor):
+        return leaf.shape, leaf.stride(), leaf.dtype, leaf.requires_grad
+    if isinstance(leaf, np.ndarray):
+        return leaf.shape, leaf.dtype.str, hash(leaf.tobytes())
+    return (type(leaf).__name__, repr(leaf)) if is_atom(leaf) else id(leaf)
+
+
+def _ambient(device: torch.device) -> Hashable:
+    autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
+    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast, torch.get_default_dtype()
