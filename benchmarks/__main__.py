@@ -98,6 +98,14 @@ def on_gpus(options: argparse.Namespace) -> list[Target]:
     return []
 
 
+def compiled(options: argparse.Namespace) -> list[Target]:
+    pairs = [("compiled abreast", peer) for peer in ("compiled DDP", "compiled plain", "abreast")]
+    names = [*dict.fromkeys(name for pair in pairs for name in pair)]
+    results = {"transformer": step_times(names, "transformer", options.cores, options.rounds)}
+    speeds = print_ratios("Training with torch.compile's default backend: speed", results, pairs)
+    return [("compiled transformer against compiled DDP", speeds[0], "at least", 1.0)]
+
+
 def inference(options: argparse.Namespace) -> list[Target]:
     names, rounds = ["abreast", *PEERS], max(2, options.rounds // 2)
     print_speeds(
@@ -224,6 +232,7 @@ def scaling(options: argparse.Namespace) -> list[Target]:
 
 PARTS = {
     "training": training,
+    "compiled": compiled,
     "pretrained": pretrained,
     "links": links,
     "caller": callers_cost,

@@ -23,6 +23,7 @@ class Entry(NamedTuple):
     allocator: bool = False
     one_core: bool = False
     torchrun: bool = False
+    compiled: bool = False
     checkout: Path | None = None
     """Where another version of abreast is."""
 
@@ -40,6 +41,9 @@ ENTRIES = {
     "plain + allocator": Entry("plain", allocator=True),
     "limit": Entry("plain", allocator=True, one_core=True),
     "DDP by torchrun": Entry("ddp", torchrun=True),
+    "compiled abreast": Entry("abreast", compiled=True),
+    "compiled DDP": Entry("ddp", compiled=True),
+    "compiled plain": Entry("plain", compiled=True),
 }
 
 
@@ -59,6 +63,7 @@ class Contestant:
         threads = 1 if self._entry.kind == "ddp" or self._entry.one_core else cores
         self._arguments = ["-m", "benchmarks.player", self._entry.kind, workload, f"--threads={threads}"]
         self._arguments += ["--allocator"] * self._entry.allocator + ["--inference"] * inference + ["--cold"] * is_cold
+        self._arguments += ["--compiled"] * self._entry.compiled
         self._arguments += ["--gpus", *map(str, gpus)]
         self._processes: list[subprocess.Popen[bytes]] = []
 

@@ -82,6 +82,9 @@ def prepare(options: argparse.Namespace, stack: ExitStack) -> tuple[Callable[[],
     elif options.kind != "plain":
         check = parallelize(model, options, stack)
 
+    if options.compiled:
+        warnings.filterwarnings("error", "A compiled part")
+        model = torch.compile(model)
     if options.inference:
         return torch.inference_mode()(lambda: workload.infer(model, inputs)), check
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-5)
@@ -102,6 +105,7 @@ def main() -> None:
     parser.add_argument("--gpus", type=int, nargs="*", default=[])
     parser.add_argument("--allocator", action="store_true")
     parser.add_argument("--inference", action="store_true")
+    parser.add_argument("--compiled", action="store_true")
     parser.add_argument("--cold", action="store_true", help="leave the first step to be timed too")
     parser.add_argument("--rendezvous", default="env://")
     options = parser.parse_args()

@@ -1,4 +1,4 @@
-"""The examples run, and their calls are split. Two of them download a model from huggingface.co."""
+"""The examples run, and their calls are split. Some download a model from huggingface.co."""
 
 import re
 
@@ -16,6 +16,12 @@ def test_a_framework(command):
     output = output_of(*f"examples/{command}".split())
     split, whole = re.search(r"split_calls=(\d+), whole_calls=(\d+)", output).groups()
     assert (int(split) > 1, whole) == (True, "0")
+
+
+def test_generate():
+    output = output_of("examples/generate.py", "--replicas=2", "--tokens=6")
+    assert "The same tokens as the plain model's: True" in output
+    assert "split_calls=1, whole_calls=0" in output
 
 
 def test_the_notebook():

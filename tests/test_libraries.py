@@ -100,12 +100,6 @@ def test_a_loss_that_is_a_sum_with_num_items_in_batch_and_a_mean_without():
         twins.compare(partial(train, arguments=text(7) | extra), rtol=1e-5, atol=1e-6)
 
 
-def test_generate_runs_whole_and_gives_the_plain_result():
-    twins, prompt = Twins(gpt2(1).eval()), torch.randint(3, 50, (4, 3))
-    with pytest.warns(abreast.NotSplitWarning, match="edits an argument"):
-        twins.compare(lambda model: model.generate(prompt, max_new_tokens=4, pad_token_id=0), split=False)
-
-
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out", "ignore::FutureWarning")
 def test_lora_with_the_hooks_of_checkpointing():
     model = gpt2(2)

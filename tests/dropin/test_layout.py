@@ -31,7 +31,7 @@ def test_the_layout_is_that_of_torchs_replica(monkeypatch):
     for ours, theirs in zip(abreast.replicate(module, TWO), torchs.replicate(module, [0, 1]), strict=True):
         for found, expected in zip(ours.modules(), theirs.modules(), strict=True):
             assert found._is_replica is expected._is_replica
-            assert vars(found).keys() >= vars(expected).keys()
+            assert {*vars(found)} >= {*vars(expected)}
             assert type(found._former_parameters) is type(expected._former_parameters)
             assert list(found._former_parameters) == list(expected._former_parameters) == list(in_the_dict(found))
             for name, weight in found.named_parameters(recurse=False):
@@ -98,6 +98,12 @@ def by_a_clone(layer, x):
     return clone(x) + layer(x)
 
 
+def by_a_clone_that_is_filled(layer, x):
+    vars(clone := object.__new__(type(layer))).update(vars(layer))
+    clone._parameters = {name: 2 * weight for name, weight in layer.named_parameters()}
+    return clone(x) + layer(x)
+
+
 def by_a_shallow_copy(layer, x):
     clone = copy.copy(layer)
     clone._parameters = {name: 2 * weight for name, weight in layer.named_parameters()}
@@ -109,7 +115,15 @@ def by_a_replica_of_the_replica(layer, x):
 
 
 @pytest.mark.parametrize(
-    "swap", [by_functional_call, by_the_table, by_a_clone, by_a_shallow_copy, by_a_replica_of_the_replica]
+    "swap",
+    [
+        by_functional_call,
+        by_the_table,
+        by_a_clone,
+        by_a_clone_that_is_filled,
+        by_a_shallow_copy,
+        by_a_replica_of_the_replica,
+    ],
 )
 def test_a_weight_that_forward_swaps_is_the_one_that_is_used(door, devices, swap):
     module = Function(lambda self, x: swap(self.layer, x), layer=nn.Linear(4, 3))

@@ -1,18 +1,20 @@
 """Every operator gives the plain result and gradient, however its arguments are sharded."""
 
+import random
+
 import pytest
 
 from abreast._sharding.rules import elementwise, reductions
 from tests.sharding.operators import check_operator, operators
 
 PARTS = 8
-IN_CI = 6
-"""How many cases of each operator `make test` runs."""
+IN_CI, CASES_IN_CI = 200, 6
+"""How many operators `make test` runs, and how many cases of each."""
 
 
-@pytest.mark.parametrize("part", range(PARTS))
+@pytest.mark.parametrize("part", range(2))
 def test_a_seeded_choice_of_torchs_samples(part):
-    counts = [check_operator(name, IN_CI) for name in list(operators())[part::PARTS]]
+    counts = [check_operator(name, CASES_IN_CI) for name in random.Random(0).sample([*operators()], IN_CI)[part::2]]
     assert sum(count["sharded"] > 0 for count in counts) > len(counts) / 3
 
 

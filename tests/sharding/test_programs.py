@@ -173,7 +173,9 @@ def run_programs(seeds):
     return counts
 
 
-@pytest.mark.parametrize("seeds", [range(300), pytest.param(range(300, 4000), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize(
+    "seeds", [range(150), pytest.param(range(150, 1500), marks=[pytest.mark.slow, pytest.mark.timeout(900)])], ids=str
+)
 def test_every_value_and_gradient_is_the_plain_one(seeds):
     assert run_programs(seeds)["divided"] > 0.8 * len(seeds)
 

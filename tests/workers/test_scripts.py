@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import textwrap
 
 import pytest
 
@@ -126,3 +127,22 @@ for _ in range(2):
 print(imported, abreast.status(model).split_calls)
 """
     assert run_script(tmp_path, PRELUDE + source) == "[] 2\n"
+
+
+def test_a_module_that_trains_while_it_is_being_imported(tmp_path):
+    source = """
+        import torch, abreast
+
+        def squash(x):
+            return x.tanh()
+
+        class Net(torch.nn.Linear):
+            def forward(self, x):
+                return squash(super().forward(x))
+
+        model = abreast.parallelize(Net(4, 2), 2)
+        model(torch.ones(6, 4)).sum().backward()
+        print(abreast.status(model).last_shares)
+    """
+    (tmp_path / "training.py").write_text(textwrap.dedent(source))
+    assert run_script(tmp_path, "import training") == "(3, 3)\n"

@@ -32,9 +32,14 @@ def is_atom(value: object) -> bool:
     return isinstance(value, _ATOMS) or (isinstance(value, FunctionType | BuiltinFunctionType) and _is_global(value))
 
 
+def is_running_script(module: str) -> bool:
+    """Tell whether a module is the script, or is still being imported, so that a worker's import would run it again."""
+    return module == "__main__" or getattr(getattr(sys.modules.get(module), "__spec__", None), "_initializing", False)
+
+
 def _is_global(function: FunctionType | BuiltinFunctionType) -> bool:
     module = function.__module__
-    return module != "__main__" and getattr(sys.modules.get(module), function.__name__, None) is function
+    return not is_running_script(module) and getattr(sys.modules.get(module), function.__name__, None) is function
 
 
 def is_ordinary(tensor: Tensor) -> bool:

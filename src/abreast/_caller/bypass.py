@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+import weakref
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
@@ -24,7 +25,8 @@ class Bypass:
     """Watches a model's children, and warns once if they keep being called without the model."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._model = model
+        self._model = weakref.ref(model)  # A graph may hold the children, and must not hold the model.
+        self._name = type(model).__name__
         self._children = {name: it for name, it in _callable_children(model).items() if _size_of(it)}
         self._sizes = {name: _size_of(child) for name, child in self._children.items()}
         self._work = 0
@@ -73,15 +75,15 @@ class Bypass:
 
     def _note_child_call(self, name: str, arguments: list[Any], _: object) -> None:
         rows = next((it.shape[:1] for it in arguments if isinstance(it, Tensor)), None)
-        if rows == (1,) or is_in_backward() or _is_inside_a_model_call():
+        if (model := self._model()) is None or rows == (1,) or is_in_backward() or _is_inside_a_model_call():
             return
         if any(map(Overrides.of, self._children[name].modules())):  # It is split by itself.
             return
-        self._methods[name] = method = _calling_method(self._model)
+        self._methods[name] = method = _calling_method(model)
         self._work += self._sizes[name]
         self._calls[method, name] += 1
         if self._calls[method, name] >= _TELLING_CALLS and self._work >= sum(self._sizes.values()):
-            self._warn(f"{self._title(name)} keeps being called without {type(self._model).__name__}", name)
+            self._warn(f"{self._title(name)} keeps being called without {self._name}", name)
 
     def _note_gradient(self, name: str, _: Tensor) -> None:
         if name in self._methods:
@@ -91,11 +93,10 @@ class Bypass:
 
     def _warn_of_training(self) -> None:
         name = max(self._trained, key=self._sizes.__getitem__)
-        model = type(self._model).__name__
-        self._warn(f"{self._title(name)} is being trained, but {model} itself has not been called", name)
+        self._warn(f"{self._title(name)} is being trained, but {self._name} itself has not been called", name)
 
     def _title(self, name: str) -> str:
-        return f"{type(self._model).__name__}.{name}"
+        return f"{self._name}.{name}"
 
     def _warn(self, observation: str, name: str) -> None:
         self.stop()

@@ -219,7 +219,7 @@ class Ensemble:
             raise CannotSplit("a checkpointed layer writes a value that depends on the rows", USE_A_SUBMODULE)
         if total and replies[0].random is not None:
             replies[0].random.restore(home)
-        elif graph.has_backward_code and requests[-1].random is not None:  # The complete pass is to draw the same.
+        elif not total and requests[-1].random is not None:  # The complete pass is to draw the same.
             requests[-1].random.restore(home)
         if kept is None:
             return Gradients(values, writes, stored, None)

@@ -7,6 +7,7 @@ their parameters too, so each weight is in three places, and the classes here ke
 
 import weakref
 from collections import OrderedDict
+from collections.abc import Iterator, KeysView
 from typing import Any
 
 import torch
@@ -93,6 +94,14 @@ class _Attributes(dict[str, Any]):
     """
 
     __slots__ = ()
+
+    def __iter__(self) -> Iterator[str]:
+        """Overriding this makes `dict.update` ask for `keys`, where it would otherwise copy every entry."""
+        return super().__iter__()
+
+    def keys(self) -> KeysView[str]:  # type: ignore[override]
+        """Return those that a copy gets. Libraries look for the weights in `items` or `values`, which have them all."""
+        return self.copy().keys()
 
     def copy(self) -> dict[str, Any]:
         weights = self[FORMER_PARAMETERS]

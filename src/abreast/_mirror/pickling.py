@@ -12,7 +12,7 @@ import warnings
 import weakref
 from collections import OrderedDict
 from collections.abc import Sequence
-from types import CellType, CodeType, FunctionType, ModuleType
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from .._batch.leaves import is_atom
+from .._batch.leaves import is_atom, is_running_script
 from .._compilers import compiler_of, is_compiler, reduce_compiler, uncompiled
 from .._integrations.accelerate import reduce_wrapper
 from .._integrations.torch_geometric import reduce_generated, regenerates_on_loading
@@ -53,6 +53,12 @@ class ByValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return pkgutil.resolve_name, (f"torch:ops.{obj}",)
         if isinstance(obj, ModuleType) and type(obj) is not ModuleType:  # Such as `torch.ops`.
             return pkgutil.resolve_name, (obj.__name__,)
+        if isinstance(obj, type | FunctionType) and obj.__module__ != "__main__" and is_running_script(obj.__module__):
+            cloudpickle.register_pickle_by_value(module := sys.modules[obj.__module__])
+            try:
+                return super().reducer_override(obj)
+            finally:
+                cloudpickle.unregister_pickle_by_value(module)
         return reduce_generated(obj) or super().reducer_override(obj)
 
 
@@ -72,6 +78,8 @@ class _ModelPickler(ByValuePickler):
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, nn.Module):
             return self._reduce_module(obj)
+        if type(obj) is MethodType and getattr(type(obj.__self__), getattr(obj, "__name__", ""), None) is obj.__func__:
+            return _method_of_class, (obj.__self__, obj.__name__)  # Not a copy of it, as of a decorated one.
         if type(obj) is weakref.ref and obj() is not None:
             return weakref.ref, (obj(),)
         if type(obj) is FunctionType and (plain := plain_function(obj)) is not None:
@@ -204,6 +212,10 @@ def is_set(cell: CellType) -> bool:
     except ValueError:
         return False
     return True
+
+
+def _method_of_class(instance: Any, name: str) -> MethodType:
+    return MethodType(getattr(type(instance), name), instance)
 
 
 def _itself(obj: Any) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from .._batch.leaves import Mark
+from .._batch.leaves import Mark, is_running_script
 
 _UNSET = Mark.ABSENT
 
@@ -116,7 +116,7 @@ def is_found_by_name(definition: type | FunctionType) -> bool:
 
 def is_importable(definition: type | FunctionType) -> bool:
     """Whether a worker finds this class or function by its name. Otherwise it is sent by value."""
-    return definition.__module__ != "__main__" and is_found_by_name(definition)
+    return not is_running_script(definition.__module__) and is_found_by_name(definition)
 
 
 def imported_names(objects: list[Any]) -> list[tuple[str, str]]:

@@ -19,6 +19,7 @@ from .._batch.tree import flatten, unflatten
 from .._compilers import Compiler, as_if_compiling, compiler_of, graphs_compiled, stance, uncompiled, without_data
 from .._errors import Restart
 from .._mirror.pickling import COMPILER
+from .._mirror.watch import Watch
 from .._private_torch import (
     CALL_IMPLEMENTATION,
     COMPILED_CALL,
@@ -58,24 +59,28 @@ class _Proven(Restart):
 class CompiledParts:
     """The compiled parts of one replica, and what is known of the calls that they have had."""
 
-    def __init__(self, modules: Sequence[Any], has_written: Callable[[], bool]) -> None:
-        self.has_written = has_written
-        self.settings: Hashable = None
+    def __init__(self, modules: Sequence[Any], watch: Watch) -> None:
+        self._watch = watch
+        self.settings: tuple[Hashable, Hashable] = frozenset(), ()
         """Stands for all that has changed in the model since it was sent."""
         self.has_first_proof = False
         self._attributes: dict[Any, Any] = {}
         self._parts: list[_Part] = []
         self._methods: dict[Entry, _Part] = {}
-        for module in modules:
-            entries = vars(module)
-            if is_compiled_wrapper(module) and (compiler := compiler_of(module.forward)):
-                entries["forward"] = self._part(compiler, next(module.children()))
-            elif compiler := compiler_of(module.forward):
-                entries["forward"] = self._part(compiler, uncompiled(module.forward))
-            elif compiler := entries.get(COMPILER):
-                # The compiler starts at none of torch's own code, unless that is wrapped.
-                call, is_torchs = getattr(module, CALL_IMPLEMENTATION), type(module).__module__.startswith("torch.")
-                entries[COMPILED_CALL] = self._part(compiler, partial(call) if is_torchs else call)
+        with watch.unnoticed():
+            for module in modules:
+                self._take_over(module)
+
+    def _take_over(self, module: Any) -> None:
+        entries = vars(module)
+        if is_compiled_wrapper(module) and (compiler := compiler_of(module.forward)):
+            entries["forward"] = self._part(compiler, next(module.children()))
+        elif compiler := compiler_of(module.forward):
+            entries["forward"] = self._part(compiler, uncompiled(module.forward))
+        elif compiler := entries.get(COMPILER):
+            # The compiler starts at none of torch's own code, unless that is wrapped.
+            call, is_torchs = getattr(module, CALL_IMPLEMENTATION), type(module).__module__.startswith("torch.")
+            entries[COMPILED_CALL] = self._part(compiler, partial(call) if is_torchs else call)
 
     def _part(self, compiler: Compiler, function: Callable[..., Any]) -> "_Part":
         self._parts.append(part := _Part(self, compiler, function))
@@ -90,10 +95,14 @@ class CompiledParts:
             self._methods[entry] = self._part(entry.compiler, method)
         return self._methods[entry]
 
+    def has_written(self) -> bool:
+        """Tell whether the pass has changed anything in the model but the contents of buffers."""
+        changes = self._watch.changes()
+        return bool(changes.edited or changes.others or changes.edits.generators)
+
     def note_settings(self, attributes: Mapping[Any, Any], trainable: tuple[bool, ...]) -> None:
         self._attributes.update(attributes)
-        if self._parts or self.settings is None or attributes:
-            self.settings = frozenset(self._attributes.items()), trainable
+        self.settings = frozenset(self._attributes.items()) if attributes else self.settings[0], trainable
 
     @contextmanager
     def during_pass(self) -> Iterator[None]:

@@ -61,7 +61,6 @@ class Replica:
         register_outputs(modules)
         keep_promises(modules)
         keep_fast_paths(modules)
-        self._compiled = CompiledParts(modules, self._has_written)
         for module in modules:
             # On a GPU it would move the weights to new memory. They are laid out like the model's, which is flat.
             if isinstance(module, nn.RNNBase) and self._device.type != "cpu":
@@ -75,6 +74,7 @@ class Replica:
         own = [self.tensors[it] for it in load.own_tensors if it not in foreign or not load.specs[it].requires_grad]
         self._known = ModelTensors.of(own, self._shared, self._device)
         self._watch = Watch(self._objects, self.tensors, shared)
+        self._compiled = CompiledParts(modules, self._watch)
         self._has_users_globals = bool(load.recipe.kept)
         self._is_spoiled = False
         self.sums = Sums(load.summing, self._weights, port)
@@ -230,10 +230,6 @@ class Replica:
         if not request.keep_graph:
             tape.roots.clear()  # A long graph takes a while to free, which the faster replica can spare now.
         return gradients, seed_inputs, changes.edits, stored
-
-    def _has_written(self) -> bool:
-        changes = self._watch.changes()
-        return bool(changes.edited or changes.others or changes.edits.generators)
 
     def _undo(self, changes: Changes) -> None:
         self._is_spoiled |= not changes.can_be_undone

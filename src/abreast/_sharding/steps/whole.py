@@ -74,6 +74,8 @@ def _write_back(tracker: "Tracker", tensor: Sharded, copy: Tensor, is_announced:
         tracker.provenance.before_edit(tensor)
     if copy.shape != tensor.shape:
         escape("an out= argument that has to be resized")
+    if any(size > 1 and not stride for size, stride in zip(tensor.shape, tensor.spec.strides, strict=True)):
+        raise edits_gathered_view()  # Its elements share memory, which those of the copy did not.
     part = tensor.spec.placement.part(copy, tracker.rank)
     tensor.local.copy_(part if part.numel() else part.reshape(tensor.local.shape))
 
