@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import abreast
+from tests.sharding.architectures import build
 from tests.support import IGNORE, Function, Twins, assert_same, lopsided, loss_of, mlp
 
 pytestmark = pytest.mark.filterwarnings("error:A compiled part")
@@ -128,6 +129,8 @@ COMPILED = {
     "cross entropy": lambda self, x, labels: (y := self.net(x), F.cross_entropy(y, labels, torch.arange(1.0, 4))),
     "other losses": lambda self, x, labels: F.mse_loss(y := self.net(x), x[:, :3]) + y.abs().sum() / (labels > 0).sum(),
     "sizes in shapes": with_a_state,
+    "each row's own place": lambda self, x, labels: self.net(x)[torch.arange(len(x)), labels.clamp(min=0)],
+    "a replicated input as long as the batch": lambda self, x, labels: x[:, None, :3] + self.net(torch.ones(7, 4)),
 }
 
 
@@ -157,6 +160,8 @@ NOT_COMPILED = {
     "that number as a value": lambda self, y: y * torch.full((len(y), 1), len(y)),
     "a branch on it": lambda self, y: y.sin() if len(y) > 5 else y.cos(),
     "the rows' numbers": lambda self, y: y * torch.arange(len(y))[:, None],
+    "those as a result": lambda self, y: (y, torch.arange(len(y))),
+    "those as columns": lambda self, y: y.repeat(1, 4)[torch.arange(len(y)), torch.arange(len(y))],
     "a sum over ones": lambda self, y: y * torch.ones(len(y), 1).cumsum(0),
     "every third row": lambda self, y: y[::3],
     "a write to the first row": lambda self, y: (y.__setitem__(slice(0, 1), 0), y)[1],
@@ -170,8 +175,25 @@ NOT_COMPILED = {
 def test_the_results_are_exact_and_there_is_one_warning_with(name, log):
     model = model_of(lambda self, x: NOT_COMPILED[name](self, self.net(x)))
     with pytest.warns(UserWarning, match="without being compiled") as caught:
-        train(after, model, [(lopsided(10, 4),) for _ in range(3)], backend=log.backend())
+        train(after, model, [(lopsided(10, 4),) for _ in range(4)], backend=log.backend())
     assert sum("without being compiled" in str(warning.message) for warning in caught) == 1
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    "name",
+    [
+        "BertForMaskedLM",
+        *(pytest.param(it, marks=pytest.mark.slow) for it in ("LlamaForCausalLM", "ResNetForImageClassification")),
+    ],
+)
+def test_an_architecture_with_its_mask_and_loss(name, log):
+    model, batch = build(name)
+    twins = Twins(model.train(name.startswith("ResNet")))
+    twins.model.compile(backend=log.backend())
+    for arguments in (batch(6), batch(6)):
+        twins.compare(lambda model, arguments=arguments: model(**arguments).loss.backward())
+    assert len(log.counts("ran")) == 2
 
 
 def test_mixing_that_is_switched_on_later_is_noticed(log):

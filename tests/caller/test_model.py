@@ -171,6 +171,12 @@ def test_a_parallelized_part_of_a_parallelized_model():
     assert abreast.status(twins.model[0]).split_calls == 2
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_sees_the_plain_model(strict):
+    twins, x = Twins(mlp()), lopsided(6, 4)
+    assert_same(torch.export.export(twins.model, (x,), strict=strict).module()(x), twins.plain(x))
+
+
 def test_a_compiled_function_may_call_it():
     x = lopsided(6, 4)
 

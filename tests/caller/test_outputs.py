@@ -93,9 +93,9 @@ USES = [reversal, hooks_on_both, retained, by_an_output, by_backward_with_inputs
 
 @pytest.mark.parametrize("use", USES)
 @pytest.mark.parametrize("forward", FORWARDS)
-def test_first_order(forward, use, replicas):
+def test_first_order(forward, use):
     x = lopsided(7, 4)
-    twins_of(forward, replicas).compare(lambda model: use(*model(x)))
+    twins_of(forward, 3).compare(lambda model: use(*model(x)))
 
 
 def path_length_penalty(logits, features, low):

@@ -152,8 +152,7 @@ class Engine:
     def __call__(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any], compiler: Compiler | None) -> Any:
         if self._bypass is not None:
             self._bypass.note_model_call(is_training=torch.is_grad_enabled())
-        is_nested = current_communicator() is not None or getattr(self._thread, "runs_whole", False)
-        if is_nested or torch.compiler.is_exporting():
+        if current_communicator() is not None or getattr(self._thread, "runs_whole", False):
             return self._overrides.plain_method(method)(*args, **kwargs)
         entry = Entry(method, compiler)
         try:

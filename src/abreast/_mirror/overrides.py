@@ -82,7 +82,7 @@ class Overrides:
         # A real bound method, since libraries that wrap `forward` reach for its `__func__` and bind that to copies.
         @never_compile
         def diverted(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_dynamo_compiling() and not leave_graph():
+            if torch.compiler.is_exporting() or (torch.compiler.is_dynamo_compiling() and not leave_graph()):
                 return plain(model, *args, **kwargs)
             if self.handler is None or model is not self.model:
                 return plain(model, *args, **kwargs)

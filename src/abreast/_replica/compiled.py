@@ -39,6 +39,8 @@ from .parity import Comparison, DryRun, Trace
 from .untracked import WholeBatchLayers
 
 _MOST_KINDS = 512
+_MOST_WRITING_CALLS = 3
+_STORES = "it stores Python values or tensors as it runs"
 
 
 class _Proof(NamedTuple):
@@ -63,7 +65,7 @@ class CompiledParts:
         self._watch = watch
         self.settings: tuple[Hashable, Hashable] = frozenset(), ()
         """Stands for all that has changed in the model since it was sent."""
-        self.has_first_proof = False
+        self.has_first_proof = self.has_slots = False
         self._attributes: dict[Any, Any] = {}
         self._parts: list[_Part] = []
         self._methods: dict[Entry, _Part] = {}
@@ -95,19 +97,20 @@ class CompiledParts:
             self._methods[entry] = self._part(entry.compiler, method)
         return self._methods[entry]
 
-    def has_written(self) -> bool:
-        """Tell whether the pass has changed anything in the model but the contents of buffers."""
+    def writes(self) -> list[tuple[int, Any, Any]]:
+        """Return what the slots hold and what the pass has written so far, except for the contents of buffers."""
         changes = self._watch.changes()
-        return bool(changes.edited or changes.others or changes.edits.generators)
+        written = [(id(it.holder), it.key, it.after) for it in (*changes.edited, *changes.others)]
+        return written + [(index, None, state) for index, state in changes.edits.generators.items()]
 
     def note_settings(self, attributes: Mapping[Any, Any], trainable: tuple[bool, ...]) -> None:
         self._attributes.update(attributes)
         self.settings = frozenset(self._attributes.items()) if attributes else self.settings[0], trainable
 
     @contextmanager
-    def during_pass(self) -> Iterator[None]:
+    def during_pass(self, has_slots: bool) -> Iterator[None]:
         """If a pass fails, the replicas may have got to different points in it. So all forget what they have proven."""
-        self.has_first_proof = False
+        self.has_first_proof, self.has_slots = False, has_slots
         try:
             yield
         except _Proven:
@@ -131,6 +134,9 @@ class _Part:
         self._compiled = compiler(function)
         self.proofs: dict[Hashable, _Proof | None] = {}
         """By the kind of call. Those with `None` must stay tracked."""
+        self._writers: set[Hashable] = set()
+        """The kinds of call that store something. A model may do that only at first, as when it fills a cache."""
+        self._writing_calls = 0
         self._has_run: set[Hashable] = set()
         self._has_proof = self._has_warned = False
         self._objection: str | None = None
@@ -150,7 +156,12 @@ class _Part:
 
         leaves, structure = flatten((args, kwargs))
         with tracker.paused():
-            kind = structure, tracker.shares, self._parts.settings, _ambient(tracker.device), *map(_kind_of, leaves)
+            writes = self._parts.writes() if self._parts.has_slots else []
+            state = self._parts.settings, *((*place, _kind_of(value, type)) for *place, value in writes)
+            kind = structure, tracker.shares, state, _ambient(tracker.device), *map(_kind_of, leaves)
+        if kind in self._writers:
+            self._note_write()
+            return self._function(*args, **kwargs)
         if kind not in self.proofs:
             return self._prove(tracker, kind, leaves, structure)
         if (proof := self.proofs[kind]) is None:
@@ -173,7 +184,8 @@ class _Part:
             output = self._compiled(*args, **kwargs)
         results, result_structure = flatten(output)
         if layers.diversions != proof.diversions:
-            self._give_up(tracker, "the compiler does not see the steps that combine rows")
+            self._objection = "the compiler does not see the steps that combine rows"
+            _restart(tracker, self._objection)
         if graphs_compiled() != graphs and kind in self._has_run:  # Something that the code depends on has changed.
             self._has_run.clear()
             tracker.refuse(Restart("a compiled part keeps being compiled anew", "Run with TORCH_LOGS=recompiles."))
@@ -194,23 +206,30 @@ class _Part:
     def _prove(self, tracker: Tracker, kind: Hashable, leaves: list[Any], structure: Any) -> Any:
         """Run the call tracked, and remember whether a run on a plain share would have given the same."""
         with tracker.paused(), preserved(tracker.device), as_if_compiling():
+            writes = self._parts.writes()
             steps, expected = self._dry_run(leaves, structure)
-        if self._parts.has_written():  # It may have stored tensors without data, and would store a share's values.
-            self._give_up(tracker, "the model stores Python values or tensors as it runs")
+            has_written = not _are_same(writes, self._parts.writes())
+        if has_written:  # Tensors without data, or a share's values. Starting again undoes that.
+            self._writers.add(kind)
+            _restart(tracker, _STORES)
 
         tensors, (args, kwargs) = [it for it in leaves if isinstance(it, Tensor)], unflatten(leaves, structure)
         comparison, random = Comparison(tracker, tensors, steps), States.capture()
         before, operations = versions(list(map(local_of, tensors))), tracker.ledger.divided
         had_backward_code, tracker.has_backward_code = tracker.has_backward_code, False
-        with as_if_compiling(), comparison:
+        with as_if_compiling(), tracker.without_new_cuts(), comparison:
             output = self._function(*args, **kwargs)
+        with tracker.paused():
+            if not _are_same(writes, self._parts.writes()):
+                comparison.object_to(_STORES)
         if tracker.has_backward_code:
             comparison.object_to("a custom autograd function or a hook may combine rows in the backward pass")
         if versions(list(map(local_of, tensors))) != before or flatten((args, kwargs))[1] != structure:
             comparison.object_to("an argument is edited in place")
         if repr(States.capture()[2:]) != repr(random[2:]):
             comparison.object_to("it draws from NumPy or random")
-        if len(comparison.steps) != len(steps) or _outline(comparison, output) != expected:
+        outline = _outline(comparison, output)
+        if len(comparison.steps) != len(steps) or outline != expected or comparison.row_numbers & {*outline[1]}:
             comparison.object_to("its result depends on the values or the size of the batch")
         tracker.has_backward_code |= had_backward_code
 
@@ -240,10 +259,10 @@ class _Part:
                 outline = _outline(trace, output)
         return trace.steps, outline
 
-    def _give_up(self, tracker: Tracker, objection: str) -> NoReturn:
-        self._objection = objection
-        tracker.communicator.exchange("uncompiled", b"")  # No replica may be stopped before it has got here too.
-        tracker.refuse(Restart(objection, "Call the model again."))
+    def _note_write(self) -> None:
+        self._writing_calls += 1
+        if self._writing_calls == _MOST_WRITING_CALLS:
+            self._objection = _STORES
 
     def _warn(self, tracker: Tracker, objection: str) -> None:
         if not (self._has_warned or tracker.rank):
@@ -255,19 +274,31 @@ class _Part:
             )
 
 
+def _restart(tracker: Tracker, cause: str) -> NoReturn:
+    tracker.communicator.exchange("uncompiled", b"")  # No replica may be stopped before it has got here too.
+    tracker.refuse(Restart(cause, "Call the model again."))
+
+
+def _are_same(before: list[tuple[int, Any, Any]], after: list[tuple[int, Any, Any]]) -> bool:
+    def outline(writes: list[tuple[int, Any, Any]]) -> list[Any]:
+        return [(holder, key, [it if is_atom(it) else id(it) for it in flatten(new)[0]]) for holder, key, new in writes]
+
+    return outline(before) == outline(after)
+
+
 def _outline(trace: Trace, output: Any) -> tuple[Any, list[Any]]:
     leaves, structure = flatten(output)
     return structure, [trace.origin_of(leaf) if isinstance(leaf, Tensor) else _kind_of(leaf) for leaf in leaves]
 
 
-def _kind_of(leaf: Any) -> Hashable:
+def _kind_of(leaf: Any, otherwise: Callable[[Any], Hashable] = id) -> Hashable:
     if type(leaf) is Sharded:
         return leaf.spec, leaf.local.requires_grad
     if isinstance(leaf, Tensor):
         return leaf.shape, leaf.stride(), leaf.dtype, leaf.requires_grad
     if isinstance(leaf, np.ndarray):
         return leaf.shape, leaf.dtype.str, hash(leaf.tobytes())
-    return (type(leaf).__name__, repr(leaf)) if is_atom(leaf) else id(leaf)
+    return (type(leaf).__name__, repr(leaf)) if is_atom(leaf) else otherwise(leaf)
 
 
 def _ambient(device: torch.device) -> Hashable:

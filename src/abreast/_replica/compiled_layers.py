@@ -14,19 +14,14 @@ from .._compilers import never_compile
 from .._private_torch import without_function_modes
 from .._sharding.collectives import current_communicator
 
-_LOSSES_OVER_TARGETS = (F.cross_entropy, F.nll_loss)
-_LOSSES_OVER_TERMS = (
-    F.mse_loss,
-    F.l1_loss,
-    F.smooth_l1_loss,
-    F.huber_loss,
-    F.binary_cross_entropy,
-    F.binary_cross_entropy_with_logits,
-)
-_TOTALS = (Tensor.mean, torch.mean, Tensor.sum, torch.sum)
+# By name, since the compiler does not always find that a function is itself.
+_LOSSES_OVER_TARGETS = ("cross_entropy", "nll_loss")
+_LOSSES_OF_DISTANCE = ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss")
+_LOSSES = (*_LOSSES_OVER_TARGETS, *_LOSSES_OF_DISTANCE, "binary_cross_entropy", "binary_cross_entropy_with_logits")
+_TOTALS = ("mean", "sum")
 _PARAMETERS = {
-    function.__name__: {name: it.default for name, it in inspect.signature(function).parameters.items()}
-    for function in (F.batch_norm, *_LOSSES_OVER_TARGETS, *_LOSSES_OVER_TERMS)
+    function: {name: it.default for name, it in inspect.signature(getattr(F, function)).parameters.items()}
+    for function in ("batch_norm", *_LOSSES)
 }
 
 
@@ -56,21 +51,24 @@ def _by_name(func: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
 
 def is_diverted(func: Any, args: Any, kwargs: dict[str, Any], is_tracked: bool = True) -> bool:
     """Tell whether `CompiledLayers` takes a call to be over the whole batch."""
-    if func is F.batch_norm:
-        return bool(_by_name(func, args, kwargs)["training"])
-    if func in _LOSSES_OVER_TARGETS or func in _LOSSES_OVER_TERMS:
-        named = _by_name(func, args, kwargs)
-        is_modern = named.get("size_average") is None and named.get("reduce") is None
-        if not is_tracked:  # The caller then joins the shares' means and sums.
-            return is_modern and _has_classes(func, named) and named["reduction"] == "mean"
-        is_weighted = func in _LOSSES_OVER_TERMS[:4] and named.get("weight") is not None
-        return is_modern and not is_weighted and named["reduction"] in ("mean", "sum")
-    is_total = is_tracked and func in _TOTALS and len(args) == 1 and not kwargs
-    return is_total and args[0].ndim > 0 and not args[0].is_complex()
+    name = getattr(func, "__name__", "")
+    if name not in _PARAMETERS:
+        is_total = is_tracked and name in _TOTALS and len(args) == 1 and not kwargs
+        return is_total and args[0].ndim > 0 and not args[0].is_complex()
+    if func.__module__ != "torch.nn.functional":  # Builtins have these names too.
+        return False
+    named = _by_name(func, args, kwargs)
+    if name == "batch_norm":
+        return bool(named["training"])
+    is_modern = named.get("size_average") is None and named.get("reduce") is None
+    if not is_tracked:  # The caller then joins the shares' means and sums.
+        return is_modern and _has_classes(func, named) and named["reduction"] == "mean"
+    is_weighted = name in _LOSSES_OF_DISTANCE and named.get("weight") is not None
+    return is_modern and not is_weighted and named["reduction"] in _TOTALS
 
 
 def _has_classes(func: Any, named: dict[str, Any]) -> bool:
-    return func in _LOSSES_OVER_TARGETS and not named["target"].is_floating_point()
+    return func.__name__ in _LOSSES_OVER_TARGETS and not named["target"].is_floating_point()
 
 
 class CompiledLayers(TorchFunctionMode):
@@ -89,10 +87,10 @@ class CompiledLayers(TorchFunctionMode):
         if not is_diverted(func, args, kwargs, self._is_tracked):
             return func(*args, **kwargs)
         self.diversions += 1
-        if func in _TOTALS:
-            return self._total(args[0], None, func is Tensor.mean or func is torch.mean)
+        if func.__name__ in _TOTALS:
+            return self._total(args[0], None, func.__name__ == "mean")
         named = _by_name(func, args, kwargs)
-        if func is F.batch_norm:
+        if func.__name__ == "batch_norm":
             return self._batch_norm(named.pop("input"), **named)
         terms, counts = func(**{**named, "reduction": "none"}), None
         if _has_classes(func, named):

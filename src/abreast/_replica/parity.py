@@ -113,6 +113,8 @@ class Comparison(Trace):
         self.objection: str | None = None
         self.has_dropout = False
         self.diversions = 0
+        self.row_numbers: set[object] = set()
+        """The origins of `torch.arange(len(x))` and its views. Either run may use them to pick each row of its own."""
         self._tracker = tracker
         self._expected = expected
 
@@ -139,6 +141,11 @@ class Comparison(Trace):
             self.object_to(f"{name} depends on the values or the size of the batch")
             return result
         expected = self._expected[len(self.steps)]
+        if step[:2] == expected[:2] and self._gives_row_numbers(name, step, expected, args):
+            self.row_numbers.add((len(self.steps), 0))
+            return result
+        if not self.row_numbers.isdisjoint(step.operands) and not self._picks_each_row(name, step, args):
+            self.object_to(f"{name} uses the numbers of the rows")
         if name in _UNIFORM and step.func == expected.func and type(result) is Tensor and len(expected.shapes) == 1:
             result = self._divided_like(result, expected.shapes[0], tensors[0] if name == "repeat" else None)
         is_same_call = step[:2] == expected[:2] and _agree(name, step.numbers, expected.numbers)
@@ -148,6 +155,22 @@ class Comparison(Trace):
         elif _picks_rows(name, tensors, results, args):
             self.object_to(f"{name} picks some of the rows")
         return result
+
+    def _gives_row_numbers(self, name: str, step: _Step, expected: _Step, args: Any) -> bool:
+        if name == "arange":
+            sizes = self._tracker.rows.size, self._tracker.rows.count(self._tracker.rank)
+            return len(args) == 1 and type(args[0]) is int and (args[0], *expected.shapes[0]) == sizes
+        if len(step.operands) != 1 or step.operands[0] not in self.row_numbers or step.numbers != expected.numbers:
+            return False
+        entries = args[1] if name == "__getitem__" and isinstance(args[1], tuple) else [0]
+        return name == "unsqueeze" or all(entry is None or entry == slice(None) for entry in entries)
+
+    def _picks_each_row(self, name: str, step: _Step, args: Any) -> bool:
+        if name != "__getitem__" or type(args[0]) is not Sharded or not self.row_numbers.isdisjoint(step.operands[2:]):
+            return False
+        first = args[1][0] if isinstance(args[1], tuple) else args[1]
+        is_by_rows = args[0].spec.placement == Placement(0, self._tracker.rows)
+        return is_by_rows and isinstance(first, Tensor) and self.origin_of(first) in self.row_numbers
 
     def _divided_like(self, whole: Tensor, shape: torch.Size, repeated: Tensor | None) -> Tensor:
         """Shard a tensor such as `torch.zeros(len(x), width)` on the axis that is shorter in the run on a share."""

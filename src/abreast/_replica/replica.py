@@ -100,7 +100,10 @@ class Replica:
         return reply._replace(drew=() if random is None else used_since_restart(random, self._device)), tape
 
     def _run_tracked(self, request: Forward, communicator: Communicator, tracking: Tracking) -> tuple[Forwarded, Tape]:
-        with self._compiled.during_pass(), tracked.forward_pass(communicator, tracking, self._known) as tracker:
+        with (
+            self._compiled.during_pass(bool(request.slots)),
+            tracked.forward_pass(communicator, tracking, self._known) as tracker,
+        ):
             reply, tape, summary = self._run_forward(request, communicator, tracker)
             survivors = tracked.agree(tracker, summary.digest, is_remote=tracking.imported is not None)
             self._compiled.restart_if_new()

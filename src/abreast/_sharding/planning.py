@@ -86,7 +86,7 @@ def _divided(tracker: "Tracker", traits: Traits, labels: Labels, operands: list[
         return None if choice is None or choice[2][0] is None else partial(_after_sharding_target, choice[2][0], whole)
     if (choice := _cheapest(tracker, labels, operands, operands[:1] if traits.edits else operands)) is not None:
         return OnShares(traits, labels, *choice, tracker)
-    if labels.cuts is None or (cut := _new_cut(tracker, labels, labels.cuts)) is None:
+    if labels.cuts is None or not tracker.cuts_anew or (cut := _new_cut(tracker, labels, labels.cuts)) is None:
         return None
     if (choice := _choice(*cut, labels, operands)) is None:
         return None

@@ -59,6 +59,7 @@ class Tracker(TorchFunctionMode):
         communicator.on_exchange = self.ledger.exchange
         self.other_batch_sizes: Sequence[int] = ()
         """The sizes of other axes on which the caller would be willing to divide the arguments instead."""
+        self.cuts_anew = True
         self.is_recomputing = False
         self.has_failed_on_share = False
         self.has_backward_code = False
@@ -87,6 +88,16 @@ class Tracker(TorchFunctionMode):
         """Let code run as it would without abreast, at full speed and on torch's fast paths."""
         with tracking_by(None), without_top_function_mode() if function_modes()[-1:] == [self] else nullcontext():
             yield
+
+    @contextmanager
+    def without_new_cuts(self) -> Iterator[None]:
+        """Let a layer's replicated input stay replicated, as it does in code that is given plain shares."""
+        before, self.cuts_anew = self.cuts_anew, False
+        context, self._context = self._context, hash((self._context, 0))
+        try:
+            yield
+        finally:
+            self.cuts_anew, self._context = before, context
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         """Run a call by its plan's shortcut if it has one. That is the hot path, so it calls few other functions."""
