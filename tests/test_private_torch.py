@@ -138,6 +138,11 @@ def test_is_compiled_wrapper():
     assert not private.is_compiled_wrapper(module)
 
 
+def test_a_module_is_called_through_its_call_implementation():
+    vars(module := nn.Identity())[private.CALL_IMPLEMENTATION] = str
+    assert module(1) == "1"
+
+
 def test_padding_is_seen_by_a_function_mode():
     seen = []
 

@@ -9,6 +9,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import cache
 from types import FrameType, FunctionType
 from typing import Any, TypeAlias, TypeVar
 
@@ -117,6 +118,22 @@ vars(_must_stay_in_graph)["_dynamo_marked_constant"] = True  # The compiler call
 def stance(name: str) -> Any:
     """Return the context in which compiled functions run as `torch.compiler.set_stance(name)` has them."""
     return torch.compiler.set_stance(name) if is_compiler_imported() else nullcontext()
+
+
+@cache
+def show_cross_entropy_to_modes() -> None:
+    """The compiler puts a `CrossEntropyLoss` that is made in traced code straight into the graph, past any mode."""
+    variables: Any = torch._dynamo.variables
+    names = list(inspect.signature(torch.nn.CrossEntropyLoss).parameters)
+
+    def construct(_: Any, translator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        function = variables.TorchInGraphFunctionVariable(torch.nn.functional.cross_entropy)
+        options = dict(zip(names, args, strict=False)) | kwargs
+        return variables.LambdaVariable(
+            lambda *given, **named: function.call_function(translator, given, named | options)
+        )
+
+    variables.UserDefinedClassVariable._call_cross_entropy_loss = construct
 
 
 def graphs_compiled() -> int:

@@ -127,6 +127,7 @@ def with_a_state(self, x, labels):
 
 COMPILED = {
     "cross entropy": lambda self, x, labels: (y := self.net(x), F.cross_entropy(y, labels, torch.arange(1.0, 4))),
+    "a loss that it makes": lambda self, x, labels: nn.CrossEntropyLoss(label_smoothing=0.1)(self.net(x), labels),
     "other losses": lambda self, x, labels: F.mse_loss(y := self.net(x), x[:, :3]) + y.abs().sum() / (labels > 0).sum(),
     "sizes in shapes": with_a_state,
     "each row's own place": lambda self, x, labels: self.net(x)[torch.arange(len(x)), labels.clamp(min=0)],

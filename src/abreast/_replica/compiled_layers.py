@@ -10,11 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .._compilers import never_compile
+from .._compilers import never_compile, show_cross_entropy_to_modes
 from .._private_torch import without_function_modes
 from .._sharding.collectives import current_communicator
 
-# By name, since the compiler does not always find that a function is itself.
 _LOSSES_OVER_TARGETS = ("cross_entropy", "nll_loss")
 _LOSSES_OF_DISTANCE = ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss")
 _LOSSES = (*_LOSSES_OVER_TARGETS, *_LOSSES_OF_DISTANCE, "binary_cross_entropy", "binary_cross_entropy_with_logits")
@@ -77,6 +76,7 @@ class CompiledLayers(TorchFunctionMode):
     def __init__(self, is_tracked: bool) -> None:
         super().__init__()
         _define_operator()
+        show_cross_entropy_to_modes()
         self._is_tracked = is_tracked
         self._count = 0
         self.diversions = 0
