@@ -35,11 +35,15 @@ import ray, torch, abreast
 warnings.simplefilter("error", abreast.NotSplitWarning)
 torch.set_default_dtype(torch.float64)
 
+def cut(_):
+    if ray.util.get_node_ip_address() == "10.9.0.3":
+        subprocess.run("ip link set eth0 down".split(), check=True)
+
 class Net(torch.nn.Sequential):
     def forward(self, x, cuts=False):
         hidden = self[0](x)
-        if cuts and len(x) > 5 and ray.util.get_node_ip_address() == "10.9.0.3":
-            hidden.register_hook(lambda _: subprocess.run("ip link set eth0 down".split(), check=True) and None)
+        if cuts:
+            hidden.register_hook(cut)
         return self[1](hidden)
 
 def step():
