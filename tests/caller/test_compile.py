@@ -253,12 +253,12 @@ def test_the_default_backend():
     train(after, net, [(lopsided(7, 4),) for _ in range(2)])
 
 
-def test_a_compiled_step_around_the_model(log):
+def test_a_compiled_step_around_the_model(log, site):
     def way(model, **options):
         return abreast.parallelize(model, 2), torch.compile(lambda x: model(x + 1 - 1) * 1, **options)
 
     train(way, net, [(lopsided(7, 4),) for _ in range(2)], backend=log.backend())
-    assert log.counts("ran") == [2, 6]
+    assert log.counts("ran") == ([2, 2, 4] if site == "ray" else [2, 6])  # The caller runs the step's two graphs.
 
 
 def test_a_step_that_must_be_one_graph_runs_whole(log):

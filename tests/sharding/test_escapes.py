@@ -191,11 +191,20 @@ def centre(x):
     return x - x.mean(0)
 
 
+@pytest.mark.only_on("ray")
+def test_on_a_cluster_a_scripted_function_gets_gathered_rows():
+    """Every replica there has it as a scripted module's method, which a function mode sees."""
+    scripted = torch.jit.script(centre)
+    assert_split(of(lambda self, y: scripted(y)))
+
+
+@pytest.mark.only_on("shared", "gloo")
 def test_a_scripted_function_runs_whole():
     scripted = torch.jit.script(centre)
     Twins(of(lambda self, y: scripted(y))).step_whole("TorchScript", lopsided(7, 4))
 
 
+@pytest.mark.only_on("shared", "gloo")
 def test_an_escape_is_noticed_though_forward_catches_the_error():
     def forward(self, y):
         try:
