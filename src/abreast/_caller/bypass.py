@@ -27,8 +27,9 @@ class Bypass:
     def __init__(self, model: nn.Module) -> None:
         self._model = weakref.ref(model)  # A graph may hold the children, and must not hold the model.
         self._name = type(model).__name__
-        self._children = {name: it for name, it in _callable_children(model).items() if _size_of(it)}
-        self._sizes = {name: _size_of(child) for name, child in self._children.items()}
+        children = _callable_children(model)
+        self._sizes = {name: size for name, child in children.items() if (size := _size_of(child))}
+        self._children = {name: children[name] for name in self._sizes}
         self._work = 0
         """The weights that bypassing calls have used, less a half of all for each call of the model."""
         self._calls = Counter[tuple[str | None, str]]()

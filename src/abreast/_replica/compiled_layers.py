@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from .._compilers import never_compile, show_cross_entropy_to_modes
 from .._private_torch import without_function_modes
 from .._sharding.collectives import current_communicator
+from .._sharding.rules.losses import target_weights
 
 _LOSSES_OVER_TARGETS = ("cross_entropy", "nll_loss")
 _LOSSES_OF_DISTANCE = ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss")
@@ -94,9 +95,7 @@ class CompiledLayers(TorchFunctionMode):
             return self._batch_norm(named.pop("input"), **named)
         terms, counts = func(**{**named, "reduction": "none"}), None
         if _has_classes(func, named):
-            targets = named["target"].long()
-            counts = targets != named["ignore_index"]
-            counts = counts if named["weight"] is None else named["weight"][targets * counts] * counts
+            counts = target_weights(named["target"], named["weight"], named["ignore_index"])
         return self._total(terms, counts, named["reduction"] == "mean")
 
     def _all_reduce(self, tensor: Tensor) -> Tensor:

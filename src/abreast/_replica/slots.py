@@ -209,11 +209,8 @@ class Slots:
 
     def refuse_edited(self, given: Mapping[str, Any], before: Mapping[str, tuple[list[Any], Structure]]) -> None:
         """Raise if one of the `given` containers no longer has the leaves and structure of `before`."""
-        for name, (old_leaves, old_structure) in before.items():
-            leaves, structure = flatten(given[name])
-            if self.after[name] is given[name] and (
-                structure != old_structure or not all(map(is_, leaves, old_leaves))
-            ):
+        for name, old in before.items():
+            if self.after[name] is given[name] and _has_changed(given[name], *old):
                 error = SlotIsEdited(f"forward() edits {name}, which an earlier call has stored", USE_A_SUBMODULE)
                 error.name = name
                 raise error
@@ -221,14 +218,18 @@ class Slots:
     def rewritten(self, before: Mapping[str, tuple[list[Any], Structure]]) -> list[tuple[Slot, Any]]:
         """Return the slots whose values no longer have the leaves and structure of `before`, each with what is new."""
         rewritten = []
-        for name, (old_leaves, old_structure) in before.items():
+        for name, old in before.items():
             (entries, key), value = self._places[name], self.after[name]
-            leaves, structure = flatten(value)
             if key is None and len(value) > len(entries):
                 rewritten.append((self._slots[name], value[len(entries) :]))
-            elif key is not None and (structure != old_structure or not all(map(is_, leaves, old_leaves))):
+            elif key is not None and _has_changed(value, *old):
                 rewritten.append((self._slots[name], value))
         return rewritten
+
+
+def _has_changed(value: Any, old_leaves: list[Any], old_structure: Structure) -> bool:
+    leaves, structure = flatten(value)
+    return structure != old_structure or not all(map(is_, leaves, old_leaves))
 
 
 def refuse_unreadable(leaves: Collection[Any]) -> None:

@@ -99,12 +99,16 @@ def _mean_over_targets(
     return mean_over_targets(tracker.communicator, terms.local, own_targets, weight, options[1])
 
 
-def mean_over_targets(communicator: Any, terms: Tensor, targets: Tensor, weight: Tensor | None, ignored: int) -> Tensor:
-    """Return the whole batch's mean loss from a share's terms. Only the exchange makes the host wait for a GPU."""
+def target_weights(targets: Tensor, weight: Tensor | None, ignored: int) -> Tensor:
+    """Return what each target adds to the divisor of a mean loss."""
     targets = targets.long()  # As a byte, the usual -100 would equal class 156.
     counts = targets != ignored
-    if weight is not None:
-        counts = weight[targets * counts] * counts
+    return counts if weight is None else weight[targets * counts] * counts
+
+
+def mean_over_targets(communicator: Any, terms: Tensor, targets: Tensor, weight: Tensor | None, ignored: int) -> Tensor:
+    """Return the whole batch's mean loss from a share's terms. Only the exchange makes the host wait for a GPU."""
+    counts = target_weights(targets, weight, ignored)
     own = torch.stack([terms.sum(dtype=torch.float64), counts.sum(dtype=torch.float64)])
     total, divisor = communicator.all_reduce("loss", own).unbind()
     mean: Tensor = (total / divisor.detach()).to(terms.dtype)
