@@ -2,10 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-# The suites that are also run over the collective link and on Ray.
-CORE := tests/test_zoo.py tests/sharding/test_rows.py tests/links/test_collective.py
-PORTABLE := $(CORE) tests/caller tests/replica tests/test_properties.py tests/test_settings.py tests/test_libraries.py \
-	tests/sharding/test_escapes.py tests/faults/test_errors.py tests/faults/test_table.py
+# The suites that are also run over the distributed transport, on this machine and on Ray.
+CORE := tests/test_zoo.py tests/sharding/test_rows.py tests/transport/test_distributed.py
+PORTABLE := $(CORE) tests/autograd tests/batch tests/engine tests/model tests/replica tests/torch_layer/test_settings.py \
+	tests/integrations/test_libraries.py tests/sharding/test_escapes.py tests/faults/test_errors.py tests/faults/test_table.py
 CHOSEN := -m "not slow"
 ELSEWHERE := $(CORE)
 
@@ -27,13 +27,13 @@ lint: $(READY)
 	$(BIN)/mypy
 
 on-simulated: $(READY)
-	$(BIN)/pytest --simulated $(CHOSEN) tests/dropin tests/test_gpus.py
+	$(BIN)/pytest --simulated $(CHOSEN) tests/data_parallel tests/test_gpus.py
 
 on-gloo: $(READY)
 	$(BIN)/pytest --site gloo $(CHOSEN) $(ELSEWHERE)
 
 on-ray: $(READY)
-	$(BIN)/pytest --site ray $(CHOSEN) $(ELSEWHERE) tests/cluster
+	$(BIN)/pytest --site ray $(CHOSEN) $(ELSEWHERE) tests/workers/test_ray.py tests/workers/test_namespaces.py
 
 # For example: make bench OPTIONS="--cores 8 --parts training"
 bench: $(READY)

@@ -23,18 +23,18 @@ KINDS = ["abreast", "collective", "collective-in-turn", "ray", "drop-in", "data-
 def parallelize(model: nn.Module, options: argparse.Namespace, stack: ExitStack) -> Callable[[], None]:
     """Returns a check that no call has run whole."""
     import abreast
-    from abreast._links.buckets import Buckets
-    from abreast._workers.sites import LocalSite
+    from abreast._transport.distributed.gradients import Buckets
+    from abreast._workers.local_launcher import LocalLauncher
 
     warnings.simplefilter("error", abreast.NotSplitWarning)
     devices = options.gpus or options.threads
     if options.kind == "ray":
         devices = abreast.RayCluster(devices, address=stack.enter_context(loopback_ray(-(-devices // 2))).address)
     elif options.kind.startswith("collective") and not options.gpus:
-        site = LocalSite((torch.device("cpu"),) * options.threads, shares_memory=False)
-        stack.enter_context(mock.patch("abreast._caller.api.site_for", return_value=site))
+        site = LocalLauncher((torch.device("cpu"),) * options.threads, shares_memory=False)
+        stack.enter_context(mock.patch("abreast._api.launcher_for", return_value=site))
     if options.kind == "collective-in-turn":
-        stack.enter_context(mock.patch("abreast._caller.ensemble.Buckets", partial(Buckets, overlaps=False)))
+        stack.enter_context(mock.patch("abreast._replica_group.group.Buckets", partial(Buckets, overlaps=False)))
     stack.callback(abreast.release, abreast.parallelize(model, devices))
 
     def check() -> None:
@@ -60,7 +60,7 @@ def prepare(options: argparse.Namespace, stack: ExitStack) -> tuple[Callable[[],
         pass
 
     if options.allocator:
-        from abreast._machine.allocator import keep_freed_memory
+        from abreast._system.allocator import keep_freed_memory
 
         if not keep_freed_memory():
             sys.exit("The allocator cannot be tuned here. It needs glibc, and no MALLOC_* variable set.")

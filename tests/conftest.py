@@ -8,8 +8,8 @@ import torch
 from hypothesis import settings
 
 from benchmarks.loopback_ray import loopback_ray
-from tests import sites, support
-from tests.dropin import simulator
+from tests import launchers, support
+from tests.data_parallel import simulator
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")
@@ -17,7 +17,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--simulated", action="store_true", help="run only the tests for simulated devices")
-    parser.addoption("--site", choices=sites.NAMES, default="shared", help="the link or place that replicas get")
+    parser.addoption("--site", choices=launchers.NAMES, default="shared", help="the link or place that replicas get")
 
 
 def pytest_configure(config):
@@ -35,7 +35,7 @@ def pytest_collection_modifyitems(config, items):
             return False
         if not config.option.simulated:
             return not item.get_closest_marker("simulated")
-        takes_devices = "devices" in item.fixturenames and item.path.parent.name == "dropin"
+        takes_devices = "devices" in item.fixturenames and item.path.parent.name == "data_parallel"
         return item.get_closest_marker("simulated") or (takes_devices and not item.get_closest_marker("not_simulated"))
 
     items[:] = filter(belongs, items)
@@ -71,24 +71,24 @@ def cluster(site):
 
 
 @pytest.fixture(scope="session")
-def spare_crews(cluster):
-    crews = support.SpareCrews()
-    yield crews
-    crews.close()
+def spare_pools(cluster):
+    pools = support.SparePools()
+    yield pools
+    pools.close()
 
 
 @pytest.fixture(autouse=True)
-def workers(request, site, spare_crews, monkeypatch):
+def workers(request, site, spare_pools, monkeypatch):
     """Lends the test workers that have imported torch already, and checks that it leaves no others behind."""
-    monkeypatch.setattr("abreast._caller.api.site_for", sites.site_for(site))
+    monkeypatch.setattr("abreast._api.launcher_for", launchers.launcher_for(site))
     if not request.node.get_closest_marker("own_workers"):
-        monkeypatch.setattr("abreast._caller.upkeep.Crew", spare_crews.lend)
+        monkeypatch.setattr("abreast._replica_group.manager.WorkerPool", spare_pools.lend)
     yield
-    spare_crews.take_back()
+    spare_pools.take_back()
 
     def strays():
         children = [] if site == "ray" else psutil.Process().children()
-        return [child for child in children if child.pid not in spare_crews.pids()]
+        return [child for child in children if child.pid not in spare_pools.pids()]
 
     if strays():
         gc.collect()

@@ -17,21 +17,21 @@ from torch import nn
 
 import abreast
 from abreast._batch.tree import flatten, map_tensors, unflatten
-from abreast._workers.crew import Crew
+from abreast._workers.pool import WorkerPool
 
 IGNORE = -100
 ROOT = Path(__file__).parents[1]
 
 
-class SpareCrews:
-    """Real crews of real workers, passed from test to test, since starting a worker takes seconds."""
+class SparePools:
+    """Real pools of real workers, passed from test to test, since starting a worker takes seconds."""
 
     def __init__(self):
         self._idle, self._lent = [], []
 
     def lend(self, site, timeout):
         fitting = [pair for pair in self._idle if pair[0] == (site, timeout) and pair[1].is_whole()]
-        pair = fitting[0] if fitting else ((site, timeout), Crew(site, timeout))
+        pair = fitting[0] if fitting else ((site, timeout), WorkerPool(site, timeout))
         self._idle = [other for other in self._idle if other is not pair]
         self._lent.append(pair)
         return pair[1]
@@ -41,11 +41,11 @@ class SpareCrews:
         self._lent = []
 
     def pids(self):
-        return {pid for _, crew in self._idle for pid in crew.pids}
+        return {pid for _, pool in self._idle for pid in pool.pids}
 
     def close(self):
-        for _, crew in self._idle:
-            crew.close()
+        for _, pool in self._idle:
+            pool.close()
 
 
 class Function(nn.Module):

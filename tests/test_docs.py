@@ -13,7 +13,7 @@ PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_page_runs_without_a_call_running_whole(page, monkeypatch, tmp_path):
-    monkeypatch.setattr("abreast._devices.usable_cores", lambda: 2)
+    monkeypatch.setattr("abreast._torch.devices.usable_cores", lambda: 2)
     monkeypatch.chdir(tmp_path)
     torch.set_default_dtype(torch.float32)
     names = {"__name__": "__main__"}

@@ -11,15 +11,14 @@ from hypothesis import strategies as st
 from torch import nn
 
 import abreast
-from abreast import _devices
-from abreast._batch.arguments import Arguments, Batch
-from abreast._batch.tree import map_tensors
-from abreast._mirror.contents import DeviceContents, HostContents, as_bytes, contents_of
-from abreast._private_torch import PACK_PADDED
-from abreast._replica.handling import OwnShare
+from abreast._batch.arguments import ARGS, Arguments, Batch
+from abreast._batch.tree import Key, map_tensors
+from abreast._replica.arguments import OwnArguments
 from abreast._replica.untracked import WholeBatchLayers
-from abreast._settings import Settings
-from abreast._workers.sites import LocalSite, swapped_gpus
+from abreast._torch.private import PACK_PADDED
+from abreast._torch.settings import Settings
+from abreast._torch.storage import DeviceContents, HostContents, as_bytes, contents_of
+from abreast._workers.local_launcher import LocalLauncher, swapped_gpus
 from tests.support import IGNORE, Function, Twins, lopsided, mlp
 from tests.zoo import ZOO
 
@@ -152,11 +151,9 @@ def test_a_mean_loss_reads_no_number_but_in_its_one_exchange(weight):
 def test_what_torch_wants_on_the_host_returns_there_after_the_link_has_put_a_whole_share_on_a_gpu():
     x, lengths = lopsided(3, 4, 2), torch.tensor([1, 3, 2, 2])
     pack = nn.utils.rnn.pack_padded_sequence(x, lengths, enforce_sorted=False)
-    layout = ((((True, 0), (True, 0)), 0),)
-    share = (
-        Batch.under(layout, Arguments(((pack,), {"memory": [pack._replace(data=x[0])]}, {}))).split((2, 2)).shares[1]
-    )
-    own = OwnShare(share._replace(leaves=map_tensors(lambda tensor: tensor.to("sim:0"), share.leaves)))
+    layout = (((ARGS, Key(0)), 0),)
+    share = Batch.under(layout, Arguments((pack,), {"memory": [pack._replace(data=x[0])]}, {})).split((2, 2)).shares[1]
+    own = OwnArguments(share._replace(leaves=map_tensors(lambda tensor: tensor.to("sim:0"), share.leaves)))
     for it in (own.args[0], *own.kwargs["memory"]):
         assert (it.data.device.type, it.batch_sizes.device.type) == ("sim", "cpu")
 
@@ -204,9 +201,9 @@ def test_the_models_gpu_comes_first_and_only_distinct_ones_get_nccl(monkeypatch,
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     if isinstance(expected, str):
         with pytest.raises(ValueError, match=expected):
-            _devices.resolve(devices, torch.device("cuda:2"))
+            devices.resolve(devices, torch.device("cuda:2"))
         return
-    site = LocalSite.of(_devices.resolve(devices, torch.device("cuda:2")))
+    site = LocalLauncher.of(devices.resolve(devices, torch.device("cuda:2")))
     assert [device.index for device in site.devices] == expected
     assert (site.shares_memory, site.faster is not None) == (False, len(set(expected)) == len(expected))
 

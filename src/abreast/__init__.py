@@ -4,20 +4,20 @@ The names listed here are the whole public interface.
 """
 
 from . import comm
-from ._caller.api import parallelize, release, status
-from ._caller.engine import Status
-from ._dropin.applying import parallel_apply
-from ._dropin.gathering import gather
-from ._dropin.replicating import replicate
-from ._dropin.scattering import scatter, scatter_kwargs
-from ._dropin.wrapper import DataParallel, data_parallel
+from ._api import parallelize, release, status
+from ._data_parallel.applying import parallel_apply
+from ._data_parallel.gathering import gather
+from ._data_parallel.replicating import replicate
+from ._data_parallel.scattering import scatter, scatter_kwargs
+from ._data_parallel.wrapper import DataParallel, data_parallel
+from ._engine import Status
 from ._errors import NotSplitWarning, WorkerError
-from ._replica.helpers import all_gather, all_sum
 from ._replica.rowwise import rowwise
+from ._replica.user_collectives import all_gather, all_sum
 from ._reports.check import Check, check
 from ._reports.profile import Profile, profile
 from ._sharing.parcel import Parcel, share
-from ._workers.cluster import RayCluster
+from ._workers.ray_launcher import RayCluster
 
 __version__ = "0.1.0"
 

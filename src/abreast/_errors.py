@@ -21,7 +21,7 @@ class WorkerError(RuntimeError):
     """A worker process died or stopped answering. The next call starts new workers."""
 
 
-class LinkFailure(WorkerError):
+class TransferError(WorkerError):
     """A transfer has failed, and left the collective link out of step."""
 
 

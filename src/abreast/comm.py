@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._batch.seams import Cut
-from ._devices import Device, made_current
-from ._dropin import buckets, checks, transfers
-from ._dropin.gathering import misfit
+from ._batch.placements import Shard
+from ._data_parallel import buckets, checks, transfers
+from ._data_parallel.gathering import misfit
+from ._torch.devices import Device, made_current
 
 __all__ = ["broadcast", "broadcast_coalesced", "gather", "reduce_add", "reduce_add_coalesced", "scatter"]
 
@@ -111,7 +111,7 @@ def scatter(
         targets, sizes = [place.device for place in out], _sizes_of(out, tensor, dim)
 
     results: list[Tensor] = []
-    for index, (piece, device) in enumerate(zip(Cut(dim, sizes).spread(tensor), targets, strict=False)):
+    for index, (piece, device) in enumerate(zip(Shard(dim, sizes).scatter(tensor), targets, strict=False)):
         stream = streams[index] if index < len(streams) else None
         if stream is not None and stream.device != device:
             raise RuntimeError(f"streams[{index}] is on {stream.device}, but needs to be on its piece's, {device}.")

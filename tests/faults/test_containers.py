@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 import abreast
-from abreast._links import segment
-from abreast._machine import memory
+from abreast._system import memory
+from abreast._transport.shared_memory import segment
 from tests.support import Twins, lopsided, mlp, run_script
 
 PRELUDE = """

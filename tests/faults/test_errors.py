@@ -184,7 +184,7 @@ def test_imports_in_a_workers_first_pass_are_start_up(tmp_path, monkeypatch):
 
 @pytest.mark.own_workers
 @pytest.mark.only_on("shared", "gloo")
-def test_a_lost_crews_descriptors_are_closed_without_the_garbage_collector():
+def test_a_lost_pools_descriptors_are_closed_without_the_garbage_collector():
     model, counts = abreast.parallelize(Fragile(lambda: os._exit(1), "backward, before a collective"), 2), []
     gc.collect()
     gc.disable()

@@ -10,8 +10,8 @@ import pytest
 import torch
 from torch import nn
 
-from abreast._interrupts import tidily
-from abreast._workers.crew import Crew
+from abreast._system.interrupts import run_interruptibly
+from abreast._workers.pool import WorkerPool
 from tests.support import Function, Twins, lopsided, run_script
 
 
@@ -26,7 +26,7 @@ def interrupted_after(calls, error):
 
     def profile(frame, event, _):
         nonlocal depth
-        if frame.f_code is Crew.run.__code__:
+        if frame.f_code is WorkerPool.run.__code__:
             depth += {"call": 1, "return": -1}.get(event, 0)
         elif event == "call" and not depth and "abreast/_" in frame.f_code.co_filename and next(count) == calls:
             raise error
@@ -72,7 +72,7 @@ def test_ctrl_c_waits_for_a_context_to_be_left():
         time.sleep(30)
 
     with pytest.raises(KeyboardInterrupt):
-        tidily(action, context := Context())
+        run_interruptibly(action, context := Context())
     assert context.is_left
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 

@@ -23,9 +23,9 @@ from torch import nn
 from torch.utils.checkpoint import CheckpointFunction
 
 import abreast
-from abreast._caller import api
+from abreast import _api
 from abreast._workers import channel, protocol
-from tests import sites
+from tests import launchers
 
 CALLER, ARMED = os.getpid(), Path("armed").absolute()
 TIMEOUT = 1.0
@@ -209,7 +209,7 @@ def main():
     torch.manual_seed(0)
     torch.set_default_dtype(torch.float64)
     site, *cases = sys.argv[1:]
-    api.site_for = sites.site_for(site)
+    _api.launcher_for = launchers.launcher_for(site)
     if site == "ray":
         __import__("ray").init("auto", log_to_driver=False)
     before = holdings()

@@ -16,7 +16,7 @@ from tests.support import Twins, assert_same, lopsided, mlp, state_of
 @pytest.fixture(autouse=True)
 def few_rounds_on_two_cores(monkeypatch):
     monkeypatch.setattr(profile, "_MOST_ROUNDS", 5)
-    monkeypatch.setattr("abreast._devices.usable_cores", lambda: 2)
+    monkeypatch.setattr("abreast._torch.devices.usable_cores", lambda: 2)
 
 
 def test_it_accounts_for_a_whole_step_in_each_replica_and_changes_nothing(tmp_path, capsys):

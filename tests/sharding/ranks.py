@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import torch
 
-from abreast._batch.seams import Blend, Sharding
+from abreast._batch.placements import Partial, Sharding
 from abreast._batch.tree import flatten
 from abreast._errors import Disagreement
 from abreast._replica import tracked
 from abreast._sharding.collectives import Communicator
 from abreast._sharding.placement import dense_strides, partial_weights
 from abreast._sharding.provenance import ModelTensors
-from abreast._sharding.tensor import Sharded, local_of
+from abreast._sharding.tensor import local_of
 from abreast._sharding.tracker import Tracker
 
 NO_MODEL = ModelTensors.of([], [], torch.device("cpu"))
@@ -83,21 +83,19 @@ def run_plain(program, tensors):
 def run_split(program, tensors, placements, shares):
     """Do the same in one thread for each of `shares`, with the tensors sharded as `placements` say."""
     size, table = len(shares), Table(len(shares))
-    seams = [
-        Blend.sum(shares) if at is None else Sharding(at, it.shape, dense_strides(it.shape, it.stride()), size)
+    layouts = [
+        Partial.sum(shares) if at is None else Sharding(at, it.shape, dense_strides(it.shape, it.stride()), size)
         for it, at in zip(tensors, placements, strict=True)
     ]
 
     def rank_runs(rank):
         leaves = [
-            seam.spread(tensor.detach())[rank].clone().requires_grad_(tensor.requires_grad)
-            for tensor, seam in zip(tensors, seams, strict=True)
+            layout.scatter(tensor.detach())[rank].clone().requires_grad_(tensor.requires_grad)
+            for tensor, layout in zip(tensors, layouts, strict=True)
         ]
         given = [
-            Sharded.around(leaf.clone(), seam.shape, seam.placement, seam.strides)
-            if type(seam) is Sharding
-            else leaf.clone()
-            for leaf, seam in zip(leaves, seams, strict=True)
+            layout.wrap(leaf.clone()) if type(layout) is Sharding else leaf.clone()
+            for leaf, layout in zip(leaves, layouts, strict=True)
         ]
         tracker = Tracker(Communicator(Seat(table, rank)), shares, NO_MODEL, own_dropout=False)
         tracker.provenance.record_arguments(given, [])
@@ -110,11 +108,11 @@ def run_split(program, tensors, placements, shares):
 
         own = list(map(local_of, outputs))
         roots = {index: output for index, output in enumerate(own) if is_differentiable(output)}
-        spreads = [summary.shardings.get(index, Blend(partial_weights(size))).spread for index in roots]
+        spreads = [summary.shardings.get(index, Partial(partial_weights(size))).scatter for index in roots]
         seeds = [spread(cotangent(outputs[index], index))[rank] for spread, index in zip(spreads, roots, strict=True)]
         gradients = gradients_of(list(roots.values()), seeds, leaves)
         tracker.communicator.exchange("done", b"")
-        return Outcome(own, gradients, tracker.ledger.report()), summary.shardings
+        return Outcome(own, gradients, tracker.work.report()), summary.shardings
 
     def in_turn(rank):
         try:
@@ -134,11 +132,15 @@ def run_split(program, tensors, placements, shares):
     def joined(index, parts):
         with torch.no_grad():
             return (
-                shardings[index].join(parts).requires_grad_(parts[0].requires_grad) if index in shardings else parts[0]
+                shardings[index].gather(parts).requires_grad_(parts[0].requires_grad)
+                if index in shardings
+                else parts[0]
             )
 
     outputs = [joined(*pair) for pair in enumerate(zip(*(it.outputs for it in outcomes), strict=True))]
-    gradients = [seam.join(parts) for seam, *parts in zip(seams, *(it.gradients for it in outcomes), strict=True)]
+    gradients = [
+        layout.gather(parts) for layout, *parts in zip(layouts, *(it.gradients for it in outcomes), strict=True)
+    ]
     return Outcome(outputs, gradients, outcomes[0].report)
 
 

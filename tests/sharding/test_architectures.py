@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import abreast
-from abreast._caller.engine import Engine
+from abreast._engine import Engine
 from tests.sharding.architectures import ARCHITECTURES, build
 from tests.support import Function, Twins, lopsided, mlp
 

@@ -12,52 +12,66 @@ from .._errors import CannotSplit
 from .._integrations.torch_geometric import count_rows, is_graph
 from . import packed
 from .leaves import describe, is_portable
+from .placements import IndexedShard, Partial, Shard, Sharding, TensorPlacement, spans
 from .records import cannot_cut, refuse_untracked
-from .seams import Blend, Cut, Pick, Seam, Sharding, spans
-from .tree import Branch, Met, Route, Structure, flatten, follow, is_branch, unflatten, walk
+from .tree import Branch, Key, KeyPath, Met, TreeSpec, flatten, follow, is_branch, unflatten, walk
 
 ITEMS: Final = "items"
 Axis: TypeAlias = int | Literal["items"]
 """A `PackedSequence` has its rows on axis 0, and so has a graph or a batch of graphs."""
 
-Layout: TypeAlias = tuple[tuple[Route, Axis], ...]
+RowAxes: TypeAlias = tuple[tuple[KeyPath, Axis], ...]
 """Where among the arguments there are rows. Every replica gets all of the rest."""
 
 PASS_ROWS = "Pass the batch as dense tensors on the model's device, NumPy arrays or lists with one item a row."
 
 
+ARGS, KWARGS, STATE = map(Key, range(3))
+"""These keys lead to the three parts of `Arguments.tree`."""
+
+
 class Arguments(NamedTuple):
-    value: tuple[tuple[Any, ...], dict[str, Any], dict[str, Any]]
-    """`args`, `kwargs`, and by name the values on the model that change with every call."""
+    """The arguments of one call include the state that the model carries from call to call."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    state: dict[str, Any]
+    """The values of the model's slots, by name."""
     parameters: tuple[str, ...] = ()
     """The names of `forward`'s positional parameters."""
 
-    def name_of(self, group: int, key: Any) -> str:
-        if group == 2:
-            return str(key)
-        return f"argument {self.parameters[key] if group == 0 and key < len(self.parameters) else key!r}"
+    @property
+    def tree(self) -> tuple[Any, ...]:
+        """All that is sent to the replicas, as one nested value."""
+        return self.args, self.kwargs, self.state
 
-    def paths(self, structure: Structure) -> list[tuple[str, Branch | None]]:
+    def name_of(self, part: Key, key: Any) -> str:
+        """Return what to call one member of a part of `tree` in a message."""
+        if part == STATE:
+            return str(key)
+        return f"argument {self.parameters[key] if part == ARGS and key < len(self.parameters) else key!r}"
+
+    def paths(self, tree_spec: TreeSpec) -> list[tuple[str, Branch | None]]:
         """What to call each branch and leaf within the arguments."""
-        assert isinstance(structure, Branch)
+        assert isinstance(tree_spec, Branch)
         return [
             node
-            for number, group in enumerate(structure.children)
+            for part, group in zip(tree_spec.child_keys, tree_spec.children, strict=True)
             if isinstance(group, Branch)
             for key, child in zip(group.keys, group.children, strict=True)
-            for node in walk(child, self.name_of(number, key))
+            for node in walk(child, self.name_of(part, key))
         ]
 
     def refuse_unusual_leaves(self, device: torch.device) -> None:
-        leaves, structure = flatten(self.value)
+        leaves, tree_spec = flatten(self.tree)
         for index, leaf in enumerate(leaves):
             if not is_portable(leaf, device):
-                name = [name for name, branch in self.paths(structure) if branch is None][index]
+                name = [name for name, branch in self.paths(tree_spec) if branch is None][index]
                 raise CannotSplit(f"{name} is {describe(leaf)}", PASS_ROWS)
 
     def may_have_one_row(self) -> bool:
         """Whether the first tensor has at most one. Then any larger size may be that of something else, like a mask."""
-        leaves, _ = flatten(self.value[:2], _opens_up_to_packs)
+        leaves, _ = flatten((self.args, self.kwargs), _opens_up_to_packs)
         tensors = (leaf for leaf in leaves if isinstance(leaf, Tensor | np.ndarray | PackedSequence))
         return next((sizes[0] < 2 for sizes in map(sizes_of, tensors) if sizes), False)
 
@@ -81,31 +95,31 @@ def sizes_of(value: Any) -> dict[Axis, int]:
     return {0: rows} if is_graph(value) and (rows := count_rows(value)) is not None else {}
 
 
-class Share(NamedTuple):
+class ReplicaArguments(NamedTuple):
     """One replica's arguments."""
 
-    structure: Structure
+    tree_spec: TreeSpec
     leaves: list[Any]
     inputs: tuple[int | None, ...]
     """For each of the batch's inputs, the leaf that is this share's part of it, if it has any."""
     containers: tuple[int, ...]
-    """For each of the batch's containers, its number among what is met in `structure`."""
+    """For each of the batch's containers, its number among what is met in `tree_spec`."""
     on_host: tuple[int, ...] = ()
     """The leaves that must be on the CPU even if the link has brought them to a GPU."""
     sharded: tuple[tuple[int, Sharding], ...] = ()
     """In a tracked call: the leaves that are local tensors of sharded ones."""
 
 
-class Division(NamedTuple):
+class ScatteredArguments(NamedTuple):
     """The arguments of one call, ready to be sent to the replicas."""
 
     arguments: Arguments
     rows: tuple[int, ...]
     """How many each replica gets."""
-    shares: list[Share]
+    shares: list[ReplicaArguments]
     inputs: list[Tensor]
     """The tensors that require grad."""
-    seams: list[Seam]
+    placements: list[TensorPlacement]
     """For each input."""
     containers: list[Any]
     """The mutable branches, of which every replica has a copy."""
@@ -113,9 +127,9 @@ class Division(NamedTuple):
 
 class Batch(NamedTuple):
     arguments: Arguments
-    layout: Layout
+    row_axes: RowAxes
     rows: int
-    structure: Structure
+    tree_spec: TreeSpec
     leaves: list[Any]
     """A `PackedSequence` is a leaf, and so are a list with one item for each row and a graph that is divided."""
     axes: tuple[Axis | None, ...]
@@ -123,20 +137,20 @@ class Batch(NamedTuple):
     met: Met
 
     @classmethod
-    def under(cls, layout: Layout, arguments: Arguments) -> "Batch | None":
-        """Unless the layout does not fit these arguments."""
+    def under(cls, row_axes: RowAxes, arguments: Arguments) -> "Batch | None":
+        """Unless the row_axes does not fit these arguments."""
         axes: dict[int, Axis] = {}
         counts = set()
-        for route, axis in layout:
-            node = follow(arguments.value, route)
+        for key_path, axis in row_axes:
+            node = follow(arguments.tree, key_path)
             counts.add(sizes_of(node).get(axis))
             axes[id(node)] = axis
         rows = counts.pop()
         if rows is None or counts:
             return None
         met: Met = {}
-        leaves, structure = flatten(arguments.value, lambda it: id(it) not in axes and _opens_up_to_packs(it), met)
-        return cls(arguments, layout, rows, structure, leaves, tuple([axes.get(id(leaf)) for leaf in leaves]), met)
+        leaves, tree_spec = flatten(arguments.tree, lambda it: id(it) not in axes and _opens_up_to_packs(it), met)
+        return cls(arguments, row_axes, rows, tree_spec, leaves, tuple([axes.get(id(leaf)) for leaf in leaves]), met)
 
     @property
     def containers(self) -> list[Any]:
@@ -154,9 +168,9 @@ class Batch(NamedTuple):
 
     def names(self) -> list[str]:
         """What to call each leaf."""
-        return [name for name, branch in self.arguments.paths(self.structure) if branch is None]
+        return [name for name, branch in self.arguments.paths(self.tree_spec) if branch is None]
 
-    def split(self, shares: tuple[int, ...]) -> Division:
+    def split(self, shares: tuple[int, ...]) -> ScatteredArguments:
         """For `verify=False`: give each replica plain views of its rows, without a graph."""
         for container in self.containers if len(shares) > 1 else ():
             refuse_untracked(container)
@@ -168,15 +182,17 @@ class Batch(NamedTuple):
         else:
             indices = tuple([index for index, _ in inputs])
             numbers = tuple([number for number, value in self.met.values() if not isinstance(value, Tensor)])
-            divided = [Share(self.structure, pieces, indices, numbers) for pieces in rows]
-        seams = [pairs[index][1] for index, _ in inputs]
-        return Division(self.arguments, shares, divided, [tensor for _, tensor in inputs], seams, self.containers)
+            divided = [ReplicaArguments(self.tree_spec, pieces, indices, numbers) for pieces in rows]
+        placements = [pairs[index][1] for index, _ in inputs]
+        return ScatteredArguments(
+            self.arguments, shares, divided, [tensor for _, tensor in inputs], placements, self.containers
+        )
 
-    def _opened(self, pieces: list[Any], inputs: list[tuple[int, Tensor]]) -> Share:
-        """The share with its lists and packed sequences as branches, which gives it a structure of its own."""
+    def _opened(self, pieces: list[Any], inputs: list[tuple[int, Tensor]]) -> ReplicaArguments:
+        """The share with its lists and packed sequences as branches, which gives it a tree_spec of its own."""
         built: list[Any] = []
         met: Met = {}
-        leaves, structure = flatten(unflatten(pieces, self.structure, built), met=met)
+        leaves, tree_spec = flatten(unflatten(pieces, self.tree_spec, built), met=met)
         positions = {id(leaf): position for position, leaf in enumerate(leaves)}
         found: list[int | None] = []
         for index, tensor in inputs:
@@ -190,24 +206,24 @@ class Batch(NamedTuple):
         ]
         on_host = tuple([positions[id(pack.batch_sizes)] for pack in packs])
         detached = [x.detach() if isinstance(x, Tensor) else x for x in leaves]
-        return Share(structure, detached, tuple(found), numbers, on_host)
+        return ReplicaArguments(tree_spec, detached, tuple(found), numbers, on_host)
 
 
-def _divide(leaf: Any, axis: Axis | None, shares: tuple[int, ...]) -> tuple[Sequence[Any], Seam]:
-    seam: Seam = Blend.sum(shares)
+def _divide(leaf: Any, axis: Axis | None, shares: tuple[int, ...]) -> tuple[Sequence[Any], TensorPlacement]:
+    placement: TensorPlacement = Partial.sum(shares)
     if isinstance(leaf, Tensor):
-        seam = Cut(axis, shares) if isinstance(axis, int) else seam
-        return seam.spread(leaf.detach()), seam
+        placement = Shard(axis, shares) if isinstance(axis, int) else placement
+        return placement.scatter(leaf.detach()), placement
     if axis is None:
-        return [leaf] * len(shares), seam
+        return [leaf] * len(shares), placement
     if is_graph(leaf):
         if len(shares) > 1:
             raise cannot_cut(leaf)
-        return [leaf], seam
+        return [leaf], placement
     if isinstance(leaf, PackedSequence):
         pieces, indices = zip(*(packed.take(leaf, span) for span in spans(shares)), strict=True)
-        return pieces, Pick(0, indices)
+        return pieces, IndexedShard(0, indices)
     if isinstance(axis, int):
-        return np.split(leaf, np.cumsum(shares[:-1], dtype=int), axis), seam
+        return np.split(leaf, np.cumsum(shares[:-1], dtype=int), axis), placement
     # A tensor in a list reaches only its row's replica. The others' gradients are missing, so the sum is that one's.
-    return [leaf[span.start : span.stop] for span in spans(shares)], seam
+    return [leaf[span.start : span.stop] for span in spans(shares)], placement

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, Final, TypeAlias
 
 from .._integrations.torch_geometric import is_graph
-from .arguments import ITEMS, Arguments, is_plain_list, sizes_of
-from .tree import Route, is_branch, members_of
+from .arguments import ARGS, ITEMS, KWARGS, Arguments, is_plain_list, sizes_of
+from .tree import Key, KeyPath, is_branch, members_of
 
 AUTO: Final = "auto"
 Dims: TypeAlias = int | str | tuple["Dims", ...] | list["Dims"] | dict[Any, "Dims"] | None
@@ -44,66 +44,67 @@ def _check_form(option: str, dims: Dims) -> None:
         raise error(f"{option} holds {dims!r}. Use an axis, None, one of {words}, or a tuple or dict of those.")
 
 
-def stated_axes(in_dims: Dims, arguments: Arguments) -> dict[Route, Any]:
+def stated_axes(in_dims: Dims, arguments: Arguments) -> dict[KeyPath, Any]:
     """What `in_dims` says of each tensor, array and list among the arguments. It may say nothing."""
-    args, kwargs, _ = arguments.value
-    names = arguments.parameters
+    args, kwargs, _, names = arguments
     if isinstance(in_dims, tuple | list) and len(args) > len(in_dims):
         raise ValueError(
             f"in_dims has {len(in_dims)} entries, but the call has {len(args)} positional arguments. Give one for "
             "each, or a dict by name."
         )
-    stated: dict[Route, Any] = {}
-    groups: list[dict[Any, Any]] = [dict(enumerate(args)), kwargs]
-    for group, members in enumerate(groups):
+    stated: dict[KeyPath, Any] = {}
+    groups: dict[Key, dict[Any, Any]] = {ARGS: dict(enumerate(args)), KWARGS: kwargs}
+    for group, members in groups.items():
         for key, value in members.items():
             dims = in_dims
             if isinstance(in_dims, dict):
-                dims = in_dims.get(names[key] if group == 0 and key < len(names) else key, AUTO)
+                dims = in_dims.get(names[key] if group == ARGS and key < len(names) else key, AUTO)
             elif isinstance(in_dims, tuple | list):
-                position = key if group == 0 else names.index(key) if key in names else len(in_dims)
+                position = key if group == ARGS else names.index(key) if key in names else len(in_dims)
                 dims = in_dims[position] if position < len(in_dims) else AUTO
-            route, name = ((True, group), (True, key)), arguments.name_of(group, key)
-            stated.update(_resolve("in_dims", dims, value, route, name, is_own=dims is not in_dims))
+            key_path, name = (group, Key(key)), arguments.name_of(group, key)
+            stated.update(_resolve("in_dims", dims, value, key_path, name, is_own=dims is not in_dims))
     return stated
 
 
-def stated_joins(out_dims: Dims, output: Any, route: Route) -> dict[Route, Any]:
-    """What `out_dims` says of each leaf and list of `output`, which lies at the end of `route`."""
-    return dict(_resolve("out_dims", out_dims, output, route, "output", is_own=True))
+def stated_joins(out_dims: Dims, output: Any, key_path: KeyPath) -> dict[KeyPath, Any]:
+    """What `out_dims` says of each leaf and list of `output`, which lies at the end of `key_path`."""
+    return dict(_resolve("out_dims", out_dims, output, key_path, "output", is_own=True))
 
 
-def _resolve(option: str, dims: Dims, value: Any, route: Route, name: str, is_own: bool) -> Iterator[tuple[Route, Any]]:
+def _resolve(
+    option: str, dims: Dims, value: Any, key_path: KeyPath, name: str, is_own: bool
+) -> Iterator[tuple[KeyPath, Any]]:
     """`is_own` says that `dims` was given for this very value, and not for one that holds it."""
     if dims == AUTO or value is None:
         return
     sizes = sizes_of(value)
     if dims == ITEMS and is_plain_list(value):
-        yield route, ITEMS
+        yield key_path, ITEMS
     elif is_branch(value) and 0 not in sizes and not is_graph(value):  # A graph's members lead back to it.
         if is_plain_list(value):
-            yield route, None
+            yield key_path, None
         if isinstance(value, UserDict):
-            yield from _resolve(option, dims, value.data, (*route, (False, "data")), name, is_own)
+            yield from _resolve(option, dims, value.data, (*key_path, Key("data", is_attribute=True)), name, is_own)
             return
         for step, member, part in _pair_up(option, dims, value, name):
-            yield from _resolve(option, part, member, (*route, step), f"{name}[{step[1]!r}]", part is not dims)
+            yield from _resolve(option, part, member, (*key_path, step), f"{name}[{step.name!r}]", part is not dims)
     elif isinstance(dims, int) and -len(sizes) <= dims < len(sizes):
-        yield route, dims % len(sizes)
+        yield key_path, dims % len(sizes)
     elif dims is None or (dims in ("mean", "sum") and (is_own or not isinstance(value, str | bool))):
-        yield route, dims
+        yield key_path, dims
     elif (is_own and (hasattr(value, "shape") or not isinstance(dims, int))) or (sizes and dims != ITEMS):
         kind = f"has shape {tuple(value.shape)}" if hasattr(value, "shape") else f"is of type {type(value).__name__}"
         raise ValueError(f"{option} gives {dims!r} for {name}, which {kind}. Give an axis that it has, or None.")
 
 
-def _pair_up(option: str, dims: Dims, value: Any, name: str) -> list[tuple[Any, Any, Dims]]:
+def _pair_up(option: str, dims: Dims, value: Any, name: str) -> list[tuple[Key, Any, Dims]]:
     members = members_of(value)
     fields = getattr(value, "_fields", ())
-    labels = {step: fields[step[1]] if fields and step[0] else step[1] for step in members}
+    labels = {step: fields[step.name] if fields and not step.is_attribute else step.name for step in members}
     if isinstance(dims, tuple | list):
         # A `ModelOutput` has its items as attributes too.
-        listed = [label for step, label in labels.items() if step[0] or not isinstance(value, dict)]
+        listed = [label for step, label in labels.items() if not (step.is_attribute and isinstance(value, dict))]
         if len(dims) != len(listed):
             raise ValueError(
                 f"{option} has {len(dims)} entries for {name}, which has {len(listed)}. Give one for each."

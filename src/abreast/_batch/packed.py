@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from .seams import Pick, spans
+from .placements import IndexedShard, spans
 
 
 def rows_in(packed: PackedSequence) -> int:
@@ -29,7 +29,9 @@ def take(packed: PackedSequence, rows: Sequence[int]) -> tuple[PackedSequence, T
     ), index
 
 
-def join(parts: Sequence[PackedSequence], inputs: Sequence[PackedSequence]) -> tuple[PackedSequence, Pick] | None:
+def gather(
+    parts: Sequence[PackedSequence], inputs: Sequence[PackedSequence]
+) -> tuple[PackedSequence, IndexedShard] | None:
     """The parts as one, if they can be. Rows of equal length are in the order of one of `inputs`, or else torch's."""
     lengths = torch.cat(list(map(lengths_of, parts)))
     is_sorted = parts[0].sorted_indices is None
@@ -46,10 +48,10 @@ def join(parts: Sequence[PackedSequence], inputs: Sequence[PackedSequence]) -> t
         own = ranks[span.start : span.stop]
         in_order = own if part.sorted_indices is None else own[part.sorted_indices.cpu()]
         indices.append(_positions(whole.batch_sizes, in_order))
-    seam = Pick(0, tuple(indices))
-    data = seam.join([part.data for part in parts])
+    placement = IndexedShard(0, tuple(indices))
+    data = placement.gather([part.data for part in parts])
     assert data is not None
-    return whole._replace(data=data), seam
+    return whole._replace(data=data), placement
 
 
 def _ranks(packed: PackedSequence) -> Tensor:

@@ -15,38 +15,44 @@ from torch import Tensor
 from .records import is_record, record_attributes, restore_record
 
 
+class Key(NamedTuple):
+    """A key names one member of a branch: an item by its index or key, or else an attribute."""
+
+    name: Any
+    is_attribute: bool = False
+
+
+KeyPath: TypeAlias = tuple[Key, ...]
+"""A key path leads from a nested value to one of its members."""
+
+
 class Branch(NamedTuple):
     cls: Any
     keys: tuple[Any, ...]
     """The indices or keys of its items."""
     attributes: tuple[str, ...]
-    children: tuple["Structure", ...]
+    children: tuple["TreeSpec", ...]
     """The items, then the attributes."""
 
     @property
-    def steps(self) -> list["Step"]:
-        return [*((True, key) for key in self.keys), *((False, name) for name in self.attributes)]
+    def child_keys(self) -> list[Key]:
+        return [*map(Key, self.keys), *(Key(name, is_attribute=True) for name in self.attributes)]
 
 
-Structure: TypeAlias = Branch | int | None
+TreeSpec: TypeAlias = Branch | int | None
 """`None` is a leaf. A number `n` stands for the `n`th tensor or mutable branch met, where that is met again."""
 
 
 Met: TypeAlias = dict[int, tuple[int, Any]]
 """The tensors and mutable branches met so far, by their ids, each with its number."""
 
-Step: TypeAlias = tuple[bool, Any]
-"""Whether a member is an item or else an attribute, and its key or name."""
-
-Route: TypeAlias = tuple[Step, ...]
-
 NOWHERE = object()
 
 
 def flatten(
     value: object, opens: Callable[[Any], bool] | None = None, met: Met | None = None
-) -> tuple[list[Any], Structure]:
-    """The leaves of a value, with each tensor once, and the hashable structure that holds them.
+) -> tuple[list[Any], TreeSpec]:
+    """The leaves of a value, with each tensor once, and the hashable tree_spec that holds them.
 
     `opens` takes the place of `is_branch`. What `met` holds already is only referred to, and the rest is added to it.
     """
@@ -58,7 +64,7 @@ def already_met(branches: Iterable[Any]) -> Met:
     return {id(branch): (number, branch) for number, branch in enumerate(branches)}
 
 
-def _take_apart(value: Any, leaves: list[Any], met: Met, opens: Callable[[Any], bool]) -> Structure:
+def _take_apart(value: Any, leaves: list[Any], met: Met, opens: Callable[[Any], bool]) -> TreeSpec:
     is_tensor = isinstance(value, Tensor)
     if not is_tensor and not opens(value):
         leaves.append(value)
@@ -121,27 +127,27 @@ def _attributes(value: object) -> dict[str, Any]:
     return {**(in_dict or {}), **in_slots}
 
 
-def unflatten(leaves: Iterable[Any], structure: Structure, met: list[Any] | None = None) -> Any:
+def unflatten(leaves: Iterable[Any], tree_spec: TreeSpec, met: list[Any] | None = None) -> Any:
     """The inverse of `flatten`. A tensor may be replaced only by a tensor. `met` is as there, but by number."""
-    return _build(structure, iter(leaves), [] if met is None else met)
+    return _build(tree_spec, iter(leaves), [] if met is None else met)
 
 
 def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
     """A copy of all branches, around changed tensors."""
-    leaves, structure = flatten(value)
-    return unflatten([change(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves], structure)
+    leaves, tree_spec = flatten(value)
+    return unflatten([change(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves], tree_spec)
 
 
-def _build(structure: Structure, leaves: Iterator[Any], met: list[Any]) -> Any:
-    if structure is None:
+def _build(tree_spec: TreeSpec, leaves: Iterator[Any], met: list[Any]) -> Any:
+    if tree_spec is None:
         leaf = next(leaves)
         if isinstance(leaf, Tensor):
             met.append(leaf)
         return leaf
-    if isinstance(structure, int):
-        return met[structure]
+    if isinstance(tree_spec, int):
+        return met[tree_spec]
 
-    cls, keys, attributes, children = structure
+    cls, keys, attributes, children = tree_spec
     value: Any
     if issubclass(cls, tuple):
         items = [_build(child, leaves, met) for child in children[: len(keys)]]
@@ -164,40 +170,40 @@ def _build(structure: Structure, leaves: Iterator[Any], met: list[Any]) -> Any:
     return value
 
 
-def walk(structure: Structure, path: str = "") -> Iterator[tuple[str, Branch | None]]:
+def walk(tree_spec: TreeSpec, path: str = "") -> Iterator[tuple[str, Branch | None]]:
     """Every branch and leaf in the order of `flatten`, each with the Python that reaches it, such as `['a'][0].b`."""
-    if structure is None:
+    if tree_spec is None:
         yield path, None
-    elif isinstance(structure, Branch):
-        yield path, structure
-        fields = getattr(structure.cls, "_fields", None) if issubclass(structure.cls, tuple) else None
-        steps = [f".{name}" for name in fields] if fields else [f"[{key!r}]" for key in structure.keys]
-        steps += [f".{name}" for name in structure.attributes]
-        for step, child in zip(steps, structure.children, strict=True):
+    elif isinstance(tree_spec, Branch):
+        yield path, tree_spec
+        fields = getattr(tree_spec.cls, "_fields", None) if issubclass(tree_spec.cls, tuple) else None
+        steps = [f".{name}" for name in fields] if fields else [f"[{key!r}]" for key in tree_spec.keys]
+        steps += [f".{name}" for name in tree_spec.attributes]
+        for step, child in zip(steps, tree_spec.children, strict=True):
             yield from walk(child, path + step)
 
 
-def leaf_paths(structure: Structure, root: str) -> list[str]:
-    return [path for path, branch in walk(structure, root) if branch is None]
+def leaf_paths(tree_spec: TreeSpec, root: str) -> list[str]:
+    return [path for path, branch in walk(tree_spec, root) if branch is None]
 
 
-def leaf_routes(structure: Structure, route: Route = ()) -> Iterator[Route]:
-    if structure is None:
-        yield route
-    elif isinstance(structure, Branch):
-        for step, child in zip(structure.steps, structure.children, strict=True):
-            yield from leaf_routes(child, (*route, step))
+def leaf_key_paths(tree_spec: TreeSpec, key_path: KeyPath = ()) -> Iterator[KeyPath]:
+    if tree_spec is None:
+        yield key_path
+    elif isinstance(tree_spec, Branch):
+        for key, child in zip(tree_spec.child_keys, tree_spec.children, strict=True):
+            yield from leaf_key_paths(child, (*key_path, key))
 
 
-def members_of(value: object) -> dict[Step, Any]:
+def members_of(value: object) -> dict[Key, Any]:
     members, branch = open_branch(value)
-    return dict(zip(branch.steps, members, strict=True))
+    return dict(zip(branch.child_keys, members, strict=True))
 
 
-def follow(value: Any, route: Route) -> Any:
-    """The member at the end of `route`, or `NOWHERE`."""
-    for is_item, key in route:
-        if not is_item:
+def follow(value: Any, key_path: KeyPath) -> Any:
+    """The member at the end of `key_path`, or `NOWHERE`."""
+    for key, is_attribute in key_path:
+        if is_attribute:
             value = _attributes(value).get(key, NOWHERE) if is_branch(value) else NOWHERE
         elif isinstance(value, dict):
             value = dict.get(value, key, NOWHERE)

@@ -16,11 +16,14 @@ from torch import Tensor, nn
 
 from .._batch.leaves import is_atom
 from .._batch.tree import flatten, unflatten
-from .._compilers import Compiler, as_if_compiling, compiler_of, graphs_compiled, stance, uncompiled, without_data
 from .._errors import Restart
-from .._mirror.pickling import COMPILER
-from .._mirror.watch import Watch
-from .._private_torch import (
+from .._model.pickling import COMPILER
+from .._model.watch import Watch
+from .._sharding.dropout import own_masks
+from .._sharding.tensor import Sharded, Spec, current, local_of
+from .._sharding.tracker import Tracker
+from .._torch.compilers import Compiler, as_if_compiling, compiler_of, graphs_compiled, stance, uncompiled, without_data
+from .._torch.private import (
     CALL_IMPLEMENTATION,
     COMPILED_CALL,
     function_modes,
@@ -29,12 +32,9 @@ from .._private_torch import (
     versions,
     without_top_function_mode,
 )
-from .._sharding.dropout import own_masks
-from .._sharding.tensor import Sharded, Spec, current, local_of
-from .._sharding.tracker import Tracker
-from .._streams import States, preserved
+from .._torch.rng import RngState, preserved
 from .compiled_layers import CompiledLayers
-from .messages import Entry
+from .messages import EntryPoint
 from .parity import Comparison, DryRun, Trace
 from .untracked import WholeBatchLayers
 
@@ -68,7 +68,7 @@ class CompiledParts:
         self.has_first_proof = self.has_slots = False
         self._attributes: dict[Any, Any] = {}
         self._parts: list[_Part] = []
-        self._methods: dict[Entry, _Part] = {}
+        self._methods: dict[EntryPoint, _Part] = {}
         with watch.unnoticed():
             for module in modules:
                 self._take_over(module)
@@ -88,7 +88,7 @@ class CompiledParts:
         self._parts.append(part := _Part(self, compiler, function))
         return part
 
-    def method(self, model: nn.Module, entry: Entry) -> Callable[..., Any]:
+    def method(self, model: nn.Module, entry: EntryPoint) -> Callable[..., Any]:
         """Return the replica's method, compiled if the user has called the model under `torch.compile`."""
         method: Callable[..., Any] = getattr(model, entry.method)
         if entry.compiler is None or isinstance(method, _Part):
@@ -154,20 +154,20 @@ class _Part:
             self._warn(tracker, self._objection)
             return self._function(*args, **kwargs)
 
-        leaves, structure = flatten((args, kwargs))
+        leaves, tree_spec = flatten((args, kwargs))
         with tracker.paused():
             writes = self._parts.writes() if self._parts.has_slots else []
             state = self._parts.settings, *((*place, _kind_of(value, type)) for *place, value in writes)
-            kind = structure, tracker.shares, state, _ambient(tracker.device), *map(_kind_of, leaves)
+            kind = tree_spec, tracker.shares, state, _ambient(tracker.device), *map(_kind_of, leaves)
         if kind in self._writers:
             self._note_write()
             return self._function(*args, **kwargs)
         if kind not in self.proofs:
-            return self._prove(tracker, kind, leaves, structure)
+            return self._prove(tracker, kind, leaves, tree_spec)
         if (proof := self.proofs[kind]) is None:
             return self._function(*args, **kwargs)
         with tracker.paused():
-            return self._on_share(tracker, kind, proof, leaves, structure)
+            return self._on_share(tracker, kind, proof, leaves, tree_spec)
 
     def _untracked(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not isinstance(next(reversed(function_modes()), None), WholeBatchLayers):
@@ -175,14 +175,14 @@ class _Part:
         with without_top_function_mode(), CompiledLayers(is_tracked=False):
             return self._compiled(*args, **kwargs)
 
-    def _on_share(self, tracker: Tracker, kind: Hashable, proof: _Proof, leaves: list[Any], structure: Any) -> Any:
-        args, kwargs = unflatten(list(map(local_of, leaves)), structure)
+    def _on_share(self, tracker: Tracker, kind: Hashable, proof: _Proof, leaves: list[Any], tree_spec: Any) -> Any:
+        args, kwargs = unflatten(list(map(local_of, leaves)), tree_spec)
         fingerprints = [tracker.fingerprint_of(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
         masks = own_masks(tracker.rank, tracker.device) if proof.has_dropout else nullcontext()
         graphs, layers = graphs_compiled(), CompiledLayers(is_tracked=True)
         with stance("default"), masks, layers if proof.diversions else nullcontext():
             output = self._compiled(*args, **kwargs)
-        results, result_structure = flatten(output)
+        results, result_spec = flatten(output)
         if layers.diversions != proof.diversions:
             self._objection = "the compiler does not see the steps that combine rows"
             _restart(tracker, self._objection)
@@ -200,22 +200,22 @@ class _Part:
                     assert result.shape == spec.placement.local_shape(spec.shape, tracker.rank)
                     results[position] = Sharded.around(result, spec.shape, spec.placement, spec.strides)
                 tracker.provenance.record(results[position], hash((*fingerprints, position)))
-        tracker.ledger.divided += proof.operations
-        return unflatten(results, result_structure)
+        tracker.work.divided += proof.operations
+        return unflatten(results, result_spec)
 
-    def _prove(self, tracker: Tracker, kind: Hashable, leaves: list[Any], structure: Any) -> Any:
+    def _prove(self, tracker: Tracker, kind: Hashable, leaves: list[Any], tree_spec: Any) -> Any:
         """Run the call tracked, and remember whether a run on a plain share would have given the same."""
         with tracker.paused(), preserved(tracker.device), as_if_compiling():
             writes = self._parts.writes()
-            steps, expected = self._dry_run(leaves, structure)
+            steps, expected = self._dry_run(leaves, tree_spec)
             has_written = not _are_same(writes, self._parts.writes())
         if has_written:  # Tensors without data, or a share's values. Starting again undoes that.
             self._writers.add(kind)
             _restart(tracker, _STORES)
 
-        tensors, (args, kwargs) = [it for it in leaves if isinstance(it, Tensor)], unflatten(leaves, structure)
-        comparison, random = Comparison(tracker, tensors, steps), States.capture()
-        before, operations = versions(list(map(local_of, tensors))), tracker.ledger.divided
+        tensors, (args, kwargs) = [it for it in leaves if isinstance(it, Tensor)], unflatten(leaves, tree_spec)
+        comparison, random = Comparison(tracker, tensors, steps), RngState.capture()
+        before, operations = versions(list(map(local_of, tensors))), tracker.work.divided
         had_backward_code, tracker.has_backward_code = tracker.has_backward_code, False
         with as_if_compiling(), tracker.without_new_cuts(), comparison:
             output = self._function(*args, **kwargs)
@@ -224,9 +224,9 @@ class _Part:
                 comparison.object_to(_STORES)
         if tracker.has_backward_code:
             comparison.object_to("a custom autograd function or a hook may combine rows in the backward pass")
-        if versions(list(map(local_of, tensors))) != before or flatten((args, kwargs))[1] != structure:
+        if versions(list(map(local_of, tensors))) != before or flatten((args, kwargs))[1] != tree_spec:
             comparison.object_to("an argument is edited in place")
-        if repr(States.capture()[2:]) != repr(random[2:]):
+        if repr(RngState.capture()[2:]) != repr(random[2:]):
             comparison.object_to("it draws from NumPy or random")
         outline = _outline(comparison, output)
         if len(comparison.steps) != len(steps) or outline != expected or comparison.row_numbers & {*outline[1]}:
@@ -234,11 +234,11 @@ class _Part:
         tracker.has_backward_code |= had_backward_code
 
         communicator, proof = tracker.communicator, None
-        if communicator.add_up(communicator.next_tag("compile"), np.array(comparison.objection is not None)):
+        if communicator.all_reduce_array(communicator.next_tag("compile"), np.array(comparison.objection is not None)):
             self._warn(tracker, comparison.objection or "it depends on the size of the batch")
         else:
             specs = [leaf.spec if type(leaf) is Sharded else None for leaf in flatten(output)[0]]
-            proof = _Proof(specs, tracker.ledger.divided - operations, comparison.has_dropout, comparison.diversions)
+            proof = _Proof(specs, tracker.work.divided - operations, comparison.has_dropout, comparison.diversions)
             self._parts.has_first_proof |= not self._has_proof
             self._has_proof = True
         if len(self.proofs) == _MOST_KINDS:
@@ -247,11 +247,11 @@ class _Part:
         self._has_run.discard(kind)
         return output
 
-    def _dry_run(self, leaves: list[Any], structure: Any) -> tuple[list[Any], Any]:
+    def _dry_run(self, leaves: list[Any], tree_spec: Any) -> tuple[list[Any], Any]:
         """Return the calls that a share leads to, as far as they can be made without data, and its result's outline."""
         with without_data() as stand_in:
             own = [stand_in(local_of(it)) if torch.is_tensor(it) else it for it in leaves]
-            args, kwargs = unflatten(own, structure)
+            args, kwargs = unflatten(own, tree_spec)
             trace, outline = DryRun([it for it in own if isinstance(it, Tensor)], stand_in), None
             with suppress(Exception), warnings.catch_warnings(action="ignore"):
                 with trace:
@@ -287,8 +287,8 @@ def _are_same(before: list[tuple[int, Any, Any]], after: list[tuple[int, Any, An
 
 
 def _outline(trace: Trace, output: Any) -> tuple[Any, list[Any]]:
-    leaves, structure = flatten(output)
-    return structure, [trace.origin_of(leaf) if isinstance(leaf, Tensor) else _kind_of(leaf) for leaf in leaves]
+    leaves, tree_spec = flatten(output)
+    return tree_spec, [trace.origin_of(leaf) if isinstance(leaf, Tensor) else _kind_of(leaf) for leaf in leaves]
 
 
 def _kind_of(leaf: Any, otherwise: Callable[[Any], Hashable] = id) -> Hashable:

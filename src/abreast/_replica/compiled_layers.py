@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .._compilers import never_compile, show_cross_entropy_to_modes
-from .._private_torch import without_function_modes
 from .._sharding.collectives import current_communicator
 from .._sharding.rules.losses import target_weights
+from .._torch.compilers import never_compile, show_cross_entropy_to_modes
+from .._torch.private import without_function_modes
 
 _LOSSES_OVER_TARGETS = ("cross_entropy", "nll_loss")
 _LOSSES_OF_DISTANCE = ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss")
@@ -34,7 +34,7 @@ def _define_operator() -> None:
         communicator = current_communicator()
         assert communicator is not None
         with without_function_modes():
-            total = communicator.add_up(f"compiled {number}", tensor.double().numpy(force=True))
+            total = communicator.all_reduce_array(f"compiled {number}", tensor.double().numpy(force=True))
             return torch.tensor(total, dtype=tensor.dtype, device=tensor.device)
 
     all_reduce.register_fake(lambda tensor, number: tensor.new_empty(tensor.shape))

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._private_torch import HOOK_TABLES, without_function_modes
 from .._sharding.tensor import current
+from .._torch.private import HOOK_TABLES, without_function_modes
 from .rowwise import OnPlainShares
 
 _LAYERS = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)

@@ -4,18 +4,18 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .._batch.arguments import Share
-from .._batch.seams import Sharding
-from .._batch.tree import Branch, Structure, leaf_paths
-from .._compilers import Compiler
-from .._links.arenas import Lodging
-from .._links.parameters import Home
-from .._links.sums import Contribution, SumRecipe
-from .._mirror.snapshot import Recipe
-from .._mirror.tensors import TensorSpec
-from .._mirror.watch import Edits
-from .._sharding.work import Report
-from .._streams import Seeds, States
+from .._batch.arguments import ReplicaArguments
+from .._batch.placements import Sharding
+from .._batch.tree import Branch, TreeSpec, leaf_paths
+from .._model.snapshot import PickledModel
+from .._model.tensors import TensorSpec
+from .._model.watch import Edits
+from .._sharding.work import WorkReport
+from .._torch.compilers import Compiler
+from .._torch.rng import RngState, Seeds
+from .._transport.distributed.parameters import Lodging
+from .._transport.interface import Contribution, SumRecipe
+from .._transport.shared_memory.parameters import Home
 from .slots import Slot, Withheld
 
 
@@ -30,7 +30,7 @@ class Copied(NamedTuple):
 class Load(NamedTuple):
     """Build a replica."""
 
-    recipe: Recipe
+    recipe: PickledModel
     specs: list[TensorSpec]
     storages: dict[int, Home | Lodging | Copied]
     own_tensors: list[int]
@@ -57,7 +57,7 @@ class Tracking(NamedTuple):
     """On a cluster: what the caller has in the globals and class attributes that the replicas import for themselves."""
 
 
-class Entry(NamedTuple):
+class EntryPoint(NamedTuple):
     """The way in which the user has called the model."""
 
     method: str
@@ -65,23 +65,23 @@ class Entry(NamedTuple):
 
 
 class Forward(NamedTuple):
-    entry: Entry
+    entry: EntryPoint
     update: Update
     trainable: tuple[bool, ...]
     """For each of the model's weights, whether it requires grad."""
-    share: Share
+    share: ReplicaArguments
     slots: dict[str, Slot]
     """Where `forward` is known to store values, by name."""
     withheld: dict[str, Withheld]
     """The values of those slots that the share has none for."""
     traces_inputs: bool
     tracking: Tracking | None
-    random: States | Seeds | None
+    random: RngState | Seeds | None
     """What the replica's random generators start from, unless they are the caller's own."""
 
 
 class Forwarded(NamedTuple):
-    structure: Structure
+    tree_spec: TreeSpec
     """Of the result: the output, what the slots hold now, and what was set in each mapping among the arguments.
     It refers to the share's containers as met already."""
     leaves: list[Any]
@@ -100,7 +100,7 @@ class Forwarded(NamedTuple):
     """For a leaf, the others that it was computed from."""
     drew: tuple[bool, ...] = ()
     """Which random generators were used, if they were given seeds."""
-    random: States | None = None
+    random: RngState | None = None
     """From replica 0: where its random generators have got to, if they were given states."""
     tracked: "Tracked | None" = None
 
@@ -111,14 +111,14 @@ class Tracked(NamedTuple):
     shardings: dict[int, Sharding]
     """For the leaves that are sharded."""
     survivors: int
-    report: Report
+    report: WorkReport
     has_backward_code: bool
 
 
-def result_names(structure: Structure) -> list[str]:
+def result_names(tree_spec: TreeSpec) -> list[str]:
     """What to call each leaf of a result."""
-    assert isinstance(structure, Branch)
-    output, slots, edits = structure.children
+    assert isinstance(tree_spec, Branch)
+    output, slots, edits = tree_spec.children
     assert isinstance(slots, Branch)
     assert isinstance(edits, Branch)
     named = [("output", output), *zip(slots.keys, slots.children, strict=True)]
@@ -147,7 +147,7 @@ class Backward(NamedTuple):
     """With `create_graph`: the leaves that become earlier roots of the new graph."""
     slot: int
     """Where the weights' gradients are summed."""
-    random: States | None
+    random: RngState | None
     """For a pass that runs code of the user's, which may draw."""
 
 
@@ -159,4 +159,4 @@ class Backwarded(NamedTuple):
     writes: Edits
     stored: list[tuple[Slot, Any]]
     """From replica 0: what hooks and custom functions have stored. For a list, the items that they have added."""
-    random: States | None
+    random: RngState | None

@@ -20,7 +20,7 @@ from .._sharding.functions import traits_of
 from .._sharding.placement import Placement
 from .._sharding.tensor import Sharded, Spec, local_of
 from .._sharding.tracker import Tracker
-from .._streams import States
+from .._torch.rng import RngState
 from .compiled_layers import is_diverted
 
 _RESHAPING = names_in("view reshape unflatten")
@@ -122,19 +122,19 @@ class Comparison(Trace):
         self.objection = self.objection or f"at {users_line()}, {what}"
 
     def run(self, step: _Step, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> Any:
-        ledger, name = self._tracker.ledger, traits_of(step.func).name
-        meetings, gathers, random = ledger.meetings, ledger.gathers, States.capture(self._tracker.device)
+        work, name = self._tracker.work, traits_of(step.func).name
+        meetings, gathers, random = work.meetings, work.gathers, RngState.capture(self._tracker.device)
         result = step.func(*args, **kwargs)
         if self.objection is not None:
             return result
 
-        if random[:2] != States.capture(self._tracker.device)[:2]:
+        if random[:2] != RngState.capture(self._tracker.device)[:2]:
             self.has_dropout = True
             if not any(word in name for word in _WITH_DROPOUT):
                 self.object_to(f"{name} draws random numbers for the whole batch")
         diverted = is_diverted(step.func, args, kwargs)
         self.diversions += diverted
-        if ledger.gathers > gathers or (ledger.meetings > meetings) != diverted:
+        if work.gathers > gathers or (work.meetings > meetings) != diverted:
             self.object_to(f"{name} combines rows" if not diverted else f"{name} is not over the rows of the batch")
 
         if len(self.steps) >= len(self._expected):

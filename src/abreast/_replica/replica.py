@@ -10,32 +10,32 @@ from torch import Tensor, UntypedStorage, nn
 from torch.autograd.graph import increment_version
 
 from .._batch.leaves import describe, is_atom, is_portable
-from .._batch.tree import Structure, already_met, flatten, is_branch
+from .._batch.tree import TreeSpec, already_met, flatten, is_branch
 from .._errors import USE_A_SUBMODULE, CannotSplit, Spoiled
 from .._integrations.transformers import register_outputs
-from .._links.arenas import Lodging
-from .._links.parameters import Home
-from .._links.peers import Peers
-from .._links.port import Port
-from .._links.sums import Contribution, Sums
-from .._mirror.contents import storage_from
-from .._mirror.names import Names
-from .._mirror.watch import Change, Changes, Edits, Watch
-from .._phases import phase
-from .._private_torch import versions
+from .._model.names import Names
+from .._model.watch import Change, Changes, Edits, Watch
 from .._sharding.collectives import Communicator, communicating_through
 from .._sharding.provenance import ModelTensors, edits_parameter, uses_foreign_gradient
 from .._sharding.tensor import local_of
 from .._sharding.tracker import Tracker
-from .._streams import States, restart, used_since_restart
+from .._torch.phases import phase
+from .._torch.private import versions
+from .._torch.rng import RngState, restart, used_since_restart
+from .._torch.storage import storage_from
+from .._transport.distributed.parameters import Lodging
+from .._transport.distributed.transport import Port
+from .._transport.interface import Contribution, Sums
+from .._transport.peers import Peers
+from .._transport.shared_memory.parameters import Home
 from . import tracked
+from .arguments import OwnArguments, own_copies
 from .compiled import CompiledParts
 from .fast_paths import keep_fast_paths
-from .graphs import Tape, dependencies, differentiate, edges_of, marked_outputs, reached, take_gradients
-from .handling import OwnShare, own_copies
 from .messages import Backward, Backwarded, Copied, Forward, Forwarded, Load, Tracked, Tracking, Update, result_names
 from .rowwise import keep_promises
 from .slots import Edited, Slot, Slots, changes_nothing, fits_a_slot, new_slots, refuse_unreadable, slot_of
+from .tape import Tape, dependencies, differentiate, edges_of, marked_outputs, reached, take_gradients
 from .untracked import WholeBatchLayers
 
 
@@ -86,7 +86,7 @@ class Replica:
         if request.slots and self._has_users_globals:  # The caller has written to those among them.
             self._watch.overlook_references()
         communicator, random = Communicator(peers, self.tensors), request.random
-        if isinstance(random, States):
+        if isinstance(random, RngState):
             random.restore(self._device)
         elif random is not None:
             restart(random, self._device)
@@ -95,8 +95,8 @@ class Replica:
         else:
             reply, tape = self._run_tracked(request, communicator, request.tracking)
         reply.dependencies.update(dependencies(tape.roots))
-        if isinstance(random, States):
-            return reply._replace(random=None if peers.rank else States.capture(self._device)), tape
+        if isinstance(random, RngState):
+            return reply._replace(random=None if peers.rank else RngState.capture(self._device)), tape
         return reply._replace(drew=() if random is None else used_since_restart(random, self._device)), tape
 
     def _run_tracked(self, request: Forward, communicator: Communicator, tracking: Tracking) -> tuple[Forwarded, Tape]:
@@ -119,11 +119,11 @@ class Replica:
         )
         if communicator.rank:  # Replica 0's replicated values stand for all.
             return reply._replace(leaves=[it if at in shardings else None for at, it in enumerate(reply.leaves)]), tape
-        report = Tracked(shardings, len(survivors), tracker.ledger.report(), tracker.has_backward_code)
+        report = Tracked(shardings, len(survivors), tracker.work.report(), tracker.has_backward_code)
         return reply._replace(tracked=report), tape._replace(survivors=survivors)
 
     def _run_forward(self, request: Forward, communicator: Communicator, tracker: Tracker | None) -> _Result:
-        share, slots = OwnShare(request.share), Slots(self._objects, request.slots)
+        share, slots = OwnArguments(request.share), Slots(self._objects, request.slots)
         given = {name: slots.unreadable(name, value) for name, value in request.withheld.items()} | share.state
         if tracker is not None:
             tracker.provenance.record_arguments(share.tensors, share.fixed)
@@ -149,8 +149,8 @@ class Replica:
         if writes := [*changes.edited, *filterfalse(changes_nothing, changes.others)]:
             raise new_slots(writes, self._objects, self._name_of, self.tensors if tracker else ())
 
-        leaves, structure = flatten(result, met=already_met(share.containers))
-        _refuse_unusual_results(leaves, structure, self._device)
+        leaves, tree_spec = flatten(result, met=already_met(share.containers))
+        _refuse_unusual_results(leaves, tree_spec, self._device)
         stored = {name: value for name, value in slots.after.items() if not is_atom(value)} if given else None
         summary = tracked.summarize(tracker, leaves) if tracker else tracked.Summary(0, {})
         if tracker is not None:
@@ -159,7 +159,7 @@ class Replica:
         leaves = [None if index in returned else local_of(leaf) for index, leaf in enumerate(leaves)]
         roots = edges_of(leaves)
         reply = Forwarded(
-            structure,
+            tree_spec,
             [leaf.detach() if isinstance(leaf, Tensor) else leaf for leaf in leaves],
             [root is not None for root in roots],
             changes.edits,
@@ -186,7 +186,7 @@ class Replica:
                     are_own = not request.create_graph
                     of_weights = total.contribute(gradients[: len(weights)], request.slot, peers, are_own)
         of_inputs = [None if gradient is None else gradient.detach() for gradient in gradients[len(weights) :]]
-        last = None if request.random is None or peers.rank else States.capture(self._device)
+        last = None if request.random is None or peers.rank else RngState.capture(self._device)
         reply = Backwarded(of_weights, of_inputs, [], writes, [] if peers.rank else stored, last)
         if not request.create_graph:
             return reply, None
@@ -275,11 +275,11 @@ def _storage(source: Home | Lodging | Copied, port: Port | None, device: torch.d
     return source.storage(port)
 
 
-def _refuse_unusual_results(leaves: list[Any], structure: Structure, device: torch.device) -> None:
+def _refuse_unusual_results(leaves: list[Any], tree_spec: TreeSpec, device: torch.device) -> None:
     refuse_unreadable(leaves)
     for index, leaf in enumerate(leaves):
         if not is_portable(leaf, device):
             raise CannotSplit(
-                f"{result_names(structure)[index]} is {describe(leaf)}",
+                f"{result_names(tree_spec)[index]} is {describe(leaf)}",
                 "Return dense tensors, numbers and containers of them, and convert them outside the model.",
             )

@@ -13,17 +13,17 @@ from torch import Tensor, nn
 
 from .._batch.arguments import ITEMS, Arguments
 from .._batch.dims import AUTO, Dims, check_dims, positional_names, stated_axes, stated_joins
-from .._batch.tree import flatten, leaf_routes, unflatten
-from .._compilers import stance
+from .._batch.tree import flatten, leaf_key_paths, unflatten
 from .._errors import CannotSplit, users_line
-from .._private_torch import versions
 from .._sharding.calls import name_hash
 from .._sharding.checkpointing import recomputed_by
 from .._sharding.collectives import Communicator, communicating_through
 from .._sharding.placement import Partition, Placement
 from .._sharding.tensor import Sharded, current
 from .._sharding.tracker import Tracker
-from .._streams import advance, preserved, restart, used_since_restart
+from .._torch.compilers import stance
+from .._torch.private import versions
+from .._torch.rng import advance, preserved, restart, used_since_restart
 
 Target = TypeVar("Target", bound=Callable[..., Any])
 
@@ -87,16 +87,16 @@ class OnPlainShares:
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], may_draw: bool = True) -> Any:
         tracker = self._tracker
-        leaves, structure = flatten((args, kwargs, {}))
-        stated = stated_axes(self._in_dims, Arguments((args, kwargs, {}), self._parameters()))
-        axes = [stated.get(route) for route in leaf_routes(structure)]
+        leaves, tree_spec = flatten((args, kwargs, {}))
+        stated = stated_axes(self._in_dims, Arguments(args, kwargs, {}, self._parameters()))
+        axes = [stated.get(key_path) for key_path in leaf_key_paths(tree_spec)]
         with tracker.paused(), recomputed_by(tracker), stance("default"):
             tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
             fingerprint = hash((name_hash(self._function), *map(tracker.fingerprint_of, tensors)))
-            tracker.communicator.fingerprint, tracker.ledger.function = fingerprint, "rowwise"
+            tracker.communicator.fingerprint, tracker.work.function = fingerprint, "rowwise"
             partition = self._partition(leaves, axes)
             own = [self._own(leaf, axis, partition) for leaf, axis in zip(leaves, axes, strict=True)]
-            own_args, own_kwargs, _ = unflatten(own, structure)
+            own_args, own_kwargs, _ = unflatten(own, tree_spec)
 
             # An edit of anything but a sharded tensor's own part would reach only some of the places that it should.
             pairs = zip(own, leaves, strict=True)
@@ -119,9 +119,9 @@ class OnPlainShares:
             for position, result in enumerate(results):
                 tracker.provenance.record(result, hash((fingerprint, position)))
             if partition is None:
-                tracker.ledger.repeat(self._operations([*tensors, *results]))
+                tracker.work.repeat(self._operations([*tensors, *results]))
             else:
-                tracker.ledger.divided += self._operations([*tensors, *results])
+                tracker.work.divided += self._operations([*tensors, *results])
         return output
 
     def _parameters(self) -> tuple[str, ...]:
@@ -167,14 +167,14 @@ class OnPlainShares:
         else:
             output = call()
 
-        leaves, structure = flatten(output)
+        leaves, tree_spec = flatten(output)
         stated = stated_joins(self._out_dims, output, ())
-        joins = [stated.get(route) for route in leaf_routes(structure)]
+        joins = [stated.get(key_path) for key_path in leaf_key_paths(tree_spec)]
         sizes = [leaf.shape[join] if isinstance(join, int) else 0 for leaf, join in zip(leaves, joins, strict=True)]
-        table = communicator.stack(communicator.next_tag("rowwise"), np.array([*drew, *sizes]))
+        table = communicator.all_gather_array(communicator.next_tag("rowwise"), np.array([*drew, *sizes]))
         advance(map(any, table[:, : len(drew)].T))
         columns = table[:, len(drew) :].T.tolist()
-        return unflatten([self._joined(*it, partition) for it in zip(leaves, joins, columns, strict=True)], structure)
+        return unflatten([self._joined(*it, partition) for it in zip(leaves, joins, columns, strict=True)], tree_spec)
 
     def _joined(self, own: Any, join: int | str | None, sizes: list[int], rows: Partition) -> Any:
         if join is None:

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor, nn
 
 from .._batch.leaves import Mark, is_atom, is_portable
-from .._batch.tree import Structure, flatten, unflatten
+from .._batch.tree import TreeSpec, flatten, unflatten
 from .._errors import USE_A_SUBMODULE, CannotSplit, Restart
-from .._mirror.scopes import scope_of
-from .._mirror.watch import Change
+from .._model.scopes import scope_of
+from .._model.watch import Change
 
 
 class Place(NamedTuple):
@@ -63,7 +63,7 @@ class Slot(NamedTuple):
 class Withheld(NamedTuple):
     """A value without its tensors."""
 
-    structure: Structure
+    tree_spec: TreeSpec
     leaves: list[Any]
     """With `Mark.ABSENT` for each tensor."""
 
@@ -174,7 +174,7 @@ class Slots:
 
     def unreadable(self, name: str, withheld: Withheld) -> Any:
         leaves = [_Unreadable(name, self._read) if leaf is Mark.ABSENT else leaf for leaf in withheld.leaves]
-        return unflatten(leaves, withheld.structure)
+        return unflatten(leaves, withheld.tree_spec)
 
     @contextmanager
     def holding(self, values: Mapping[str, Any]) -> Iterator[None]:
@@ -207,16 +207,16 @@ class Slots:
                 written[name] = edited.get(name, Mark.UNCHANGED)
         return written
 
-    def refuse_edited(self, given: Mapping[str, Any], before: Mapping[str, tuple[list[Any], Structure]]) -> None:
-        """Raise if one of the `given` containers no longer has the leaves and structure of `before`."""
+    def refuse_edited(self, given: Mapping[str, Any], before: Mapping[str, tuple[list[Any], TreeSpec]]) -> None:
+        """Raise if one of the `given` containers no longer has the leaves and tree_spec of `before`."""
         for name, old in before.items():
             if self.after[name] is given[name] and _has_changed(given[name], *old):
                 error = SlotIsEdited(f"forward() edits {name}, which an earlier call has stored", USE_A_SUBMODULE)
                 error.name = name
                 raise error
 
-    def rewritten(self, before: Mapping[str, tuple[list[Any], Structure]]) -> list[tuple[Slot, Any]]:
-        """Return the slots whose values no longer have the leaves and structure of `before`, each with what is new."""
+    def rewritten(self, before: Mapping[str, tuple[list[Any], TreeSpec]]) -> list[tuple[Slot, Any]]:
+        """Return the slots whose values no longer have the leaves and tree_spec of `before`, each with what is new."""
         rewritten = []
         for name, old in before.items():
             (entries, key), value = self._places[name], self.after[name]
@@ -227,9 +227,9 @@ class Slots:
         return rewritten
 
 
-def _has_changed(value: Any, old_leaves: list[Any], old_structure: Structure) -> bool:
-    leaves, structure = flatten(value)
-    return structure != old_structure or not all(map(is_, leaves, old_leaves))
+def _has_changed(value: Any, old_leaves: list[Any], old_spec: TreeSpec) -> bool:
+    leaves, tree_spec = flatten(value)
+    return tree_spec != old_spec or not all(map(is_, leaves, old_leaves))
 
 
 def refuse_unreadable(leaves: Collection[Any]) -> None:

@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._batch.seams import Sharding
+from .._batch.placements import Sharding
 from .._batch.tree import map_tensors
-from .._compilers import stance
 from .._errors import CannotSplit, Disagreement, WorkerError
-from .._mirror.scopes import plain_values
-from .._private_torch import swap_tensors
+from .._model.scopes import plain_values
 from .._sharding.collectives import Communicator
 from .._sharding.placement import dense_strides
 from .._sharding.provenance import ModelTensors
 from .._sharding.tensor import Sharded
 from .._sharding.tracker import Tracker
+from .._torch.compilers import stance
+from .._torch.private import swap_tensors
 from .messages import Tracking
 
 _SUSPECT = "_abreast_suspect"

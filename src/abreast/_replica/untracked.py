@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
-from .._private_torch import CONVERTING_CODE, PACK_PADDED, PAD_PACKED, PAD_SEQUENCE
 from .._sharding import batch_norm
 from .._sharding.collectives import Communicator
 from .._sharding.provenance import edits_parameter
 from .._sharding.rules.losses import mean_over_targets
 from .._sharding.tensor import calling_frame
+from .._torch.private import CONVERTING_CODE, PACK_PADDED, PAD_PACKED, PAD_SEQUENCE
 
 _GRAD: Any = Tensor.grad
 _BATCH_NORM = ("input", "weight", "bias", "running_mean", "running_var", "training", "momentum", "eps", "cudnn_enabled")
@@ -72,7 +72,7 @@ class WholeBatchLayers(TorchFunctionMode):
         return func(x, lengths.cpu(), batch_first)
 
     def _longest(self, length: int) -> int:
-        return int(self._communicator.stack(self._communicator.next_tag("padding"), np.array(length)).max())
+        return int(self._communicator.all_gather_array(self._communicator.next_tag("padding"), np.array(length)).max())
 
     def _pad_packed(self, func: Any, data: Tensor, sizes: Tensor, batch_first: bool, value: float, length: int) -> Any:
         return func(data, sizes, batch_first, value, self._longest(length))

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .._api import device_of
 from .._batch.arguments import ITEMS, Axis
 from .._batch.tree import flatten, leaf_paths, map_tensors
-from .._caller.api import home_of
-from .._caller.engine import Engine, Options
+from .._engine import Engine, Options
 from .._errors import CannotSplit, NotSplitWarning, OneRow
-from .._mirror.copying import private_copy
-from .._sharding.work import Report as WorkReport
-from .._streams import preserved
-from .._workers.sites import LocalSite
+from .._model.copying import private_copy
+from .._sharding.work import WorkReport
+from .._torch.rng import preserved
+from .._workers.local_launcher import LocalLauncher
 from .comparing import is_rounding, relative_errors
 from .tables import Report
 
@@ -89,7 +89,7 @@ def check(model: nn.Module, /, *args: Any, **kwargs: Any) -> Check:
     are. For a parallelized model, it uses its `in_dims` and `out_dims`, and always tracks the call. If the plain model
     raises, so does this.
     """
-    home = home_of(model, "check")
+    home = device_of(model, "check")
     name, parallelized = type(model).__name__, Engine.of(model)
     options = parallelized.options._replace(verify=True) if parallelized else Options()
     received: list[Any] = []
@@ -100,7 +100,7 @@ def check(model: nn.Module, /, *args: Any, **kwargs: Any) -> Check:
     except CannotSplit as obstacle:
         return Check(name, str(obstacle))
 
-    with Engine(split, LocalSite.of([home, home]), options) as engine, warnings.catch_warnings():
+    with Engine(split, LocalLauncher.of([home, home]), options) as engine, warnings.catch_warnings():
         warnings.simplefilter("ignore", NotSplitWarning)
         engine.own_dropout = False  # With the plain model's masks, the results can be compared.
         found = _step(split, args, kwargs, home)
@@ -127,17 +127,17 @@ def _step(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], home:
     own_args, own_kwargs = map_tensors(Tensor.clone, leaves)
     before = {path: buffer.clone() for path, buffer in model.named_buffers() if not nn.parameter.is_lazy(buffer)}
     with preserved(home):
-        outputs, structure = flatten(model(*own_args, **own_kwargs))
+        outputs, tree_spec = flatten(model(*own_args, **own_kwargs))
         roots = [leaf for leaf in outputs if isinstance(leaf, Tensor) and leaf.requires_grad]
         generator = torch.Generator().manual_seed(0)
         torch.autograd.backward(roots, [torch.randn(it.shape, generator=generator).to(it) for it in roots])
 
-    results = dict(zip(leaf_paths(structure, "output"), outputs, strict=True))
+    results = dict(zip(leaf_paths(tree_spec, "output"), outputs, strict=True))
     results |= {
         f"self.{path}": it for path, it in model.named_buffers() if path not in before or not it.equal(before[path])
     }
-    inputs, structure = flatten(leaves)
-    named = [*zip(leaf_paths(structure, "arguments"), inputs, strict=True)]
+    inputs, tree_spec = flatten(leaves)
+    named = [*zip(leaf_paths(tree_spec, "arguments"), inputs, strict=True)]
     named += [(f"self.{path}", parameter) for path, parameter in model.named_parameters()]
     gradients = {
         f"the gradient of {path}": it.grad for path, it in named if isinstance(it, Tensor) and it.grad is not None

@@ -13,16 +13,16 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
+from .._api import device_of
 from .._batch.tree import flatten, map_tensors
-from .._caller.api import home_of
-from .._caller.engine import Engine, Options
-from .._devices import resolve
+from .._engine import Engine, Options
 from .._errors import CannotSplit, NotSplitWarning
-from .._machine.allocator import keep_freed_memory
-from .._mirror.copying import private_copy
-from .._phases import recorded
-from .._streams import preserved
-from .._workers.sites import LocalSite
+from .._model.copying import private_copy
+from .._system.allocator import keep_freed_memory
+from .._torch.devices import resolve
+from .._torch.phases import recorded
+from .._torch.rng import preserved
+from .._workers.local_launcher import LocalLauncher
 from . import plotting
 from .tables import Report
 from .timings import ACCOUNTS, Timing, spans_of
@@ -86,7 +86,7 @@ def profile(model: nn.Module, /, *args: Any, **kwargs: Any) -> Profile:
     Under `torch.no_grad()` it times the call alone. It works on copies, and leaves the model, the arguments and the
     random generators as they are. For a parallelized model, it uses its `in_dims`, `out_dims` and `verify`.
     """
-    home, name, parallelized = home_of(model, "profile"), type(model).__name__, Engine.of(model)
+    home, name, parallelized = device_of(model, "profile"), type(model).__name__, Engine.of(model)
     devices = resolve(None, home)
     devices *= 2 if len(devices) == 1 else 1
     counts = sorted({*(2**power for power in range(1, len(devices).bit_length())), len(devices)})
@@ -106,7 +106,7 @@ def profile(model: nn.Module, /, *args: Any, **kwargs: Any) -> Profile:
             progress.update()
             progress.set_postfix_str(f"{count} replicas")
             twin, options = private_copy(model), parallelized.options if parallelized else Options()
-            with Engine(twin, LocalSite.of(devices[:count]), options) as engine:
+            with Engine(twin, LocalLauncher.of(devices[:count]), options) as engine:
                 step(twin)
                 if (reason := engine.status().last_reason) is not None or len(engine.status().last_shares) < count:
                     break

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from .._phases import Lane
+from .._torch.phases import Timeline
 
 ACCOUNTS = ("compute", "waiting", "transfer", "joining")
 
@@ -35,13 +35,13 @@ class Timing(NamedTuple):
         return {name: sum(stop - start for start, stop, it in spans if it == name) / total for name in ACCOUNTS}
 
 
-def spans_of(lanes: Mapping[int | None, Lane], start: float, stop: float) -> tuple[tuple[Span, ...], ...]:
+def spans_of(lanes: Mapping[int | None, Timeline], start: float, stop: float) -> tuple[tuple[Span, ...], ...]:
     """Outside of abreast's phases, the caller runs the model's own hooks and autograd, and a worker waits."""
     workers = sorted(rank for rank in lanes if rank is not None)
     return _spans(lanes[None], start, stop, "compute"), *(_spans(lanes[it], start, stop, "waiting") for it in workers)
 
 
-def _spans(lane: Lane, start: float, stop: float, otherwise: str) -> tuple[Span, ...]:
+def _spans(lane: Timeline, start: float, stop: float, otherwise: str) -> tuple[Span, ...]:
     moments: Sequence[tuple[float, str | None]] = [(start, None), *lane, (stop, None)]
     return tuple(
         Span(begin - start, end - start, otherwise if name is None else name if name in ACCOUNTS else "joining")

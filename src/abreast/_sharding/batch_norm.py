@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .._errors import CannotSplit
-from .._private_torch import without_function_modes
+from .._torch.private import without_function_modes
 from .collectives import Communicator
 
 _BACKWARD_KERNEL = torch.ops.aten.native_batch_norm_backward.default
@@ -65,7 +65,7 @@ def _statistics(communicator: Communicator, tag: str, x: Tensor) -> tuple[int, T
         if not _fill_quickly(own, x, zeros, ones):
             # It answers in the dtype of the running estimates, so half precision needs a pair to throw away.
             own[1:] = torch.stack(torch.batch_norm_update_stats(x, zeros.clone(), ones.clone(), 0.0)).numpy(force=True)
-    counts, means, variances = communicator.stack(tag, own).swapaxes(0, 1)
+    counts, means, variances = communicator.all_gather_array(tag, own).swapaxes(0, 1)
     values = int(counts[:, 0].sum())
     if values < 2:
         raise CannotSplit("BatchNorm got fewer than two values for each channel", "Use a larger batch.")
@@ -123,7 +123,9 @@ def _gradients(
     if not of_x:
         return None, d_weight, d_bias
 
-    totals = step.communicator.add_up(f"{step.tag} backward", torch.stack((d_weight, d_bias)).numpy(force=True))
+    totals = step.communicator.all_reduce_array(
+        f"{step.tag} backward", torch.stack((d_weight, d_bias)).numpy(force=True)
+    )
     # dx = scale * (dy - mean(dy * normal) * normal - mean(dy)), where normal = (x - mean) * inverse_std
     scale = inverse_std if weight is None else inverse_std * weight
     of_normal, constant = torch.from_numpy(totals / -step.values).to(x.device, non_blocking=True).mul_(scale).unbind()

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from .._errors import CannotSplit, users_line
-from .._private_torch import replacing_saved_tensor_hooks, saved_tensor_hooks
+from .._torch.private import replacing_saved_tensor_hooks, saved_tensor_hooks
 from .tensor import CHECKPOINTING
 
 if TYPE_CHECKING:

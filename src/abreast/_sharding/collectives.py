@@ -10,8 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .._links.peers import Alone, Peers
-from .._private_torch import without_function_modes
+from .._torch.private import without_function_modes
+from .._transport.peers import Alone, Peers
 from .placement import Placement
 from .tensor import Spec
 
@@ -52,14 +52,14 @@ class Communicator:
             self.on_exchange(sum(map(len, parts)))
         return parts
 
-    def stack(self, tag: str, values: NDArray[Any]) -> NDArray[Any]:
+    def all_gather_array(self, tag: str, values: NDArray[Any]) -> NDArray[Any]:
         """Return every replica's values, stacked."""
         joined = b"".join(self.exchange(f"{tag} {values.nbytes}", values.tobytes()))
         return np.ndarray((self.size, *values.shape), values.dtype, joined)
 
-    def add_up(self, tag: str, values: NDArray[Any]) -> NDArray[Any]:
+    def all_reduce_array(self, tag: str, values: NDArray[Any]) -> NDArray[Any]:
         """Return the sum of every replica's values, which is the same to the last bit in each."""
-        total: NDArray[Any] = np.add.reduce(self.stack(tag, values))
+        total: NDArray[Any] = np.add.reduce(self.all_gather_array(tag, values))
         return total
 
     def all_reduce(self, kind: str, tensor: Tensor) -> Tensor:
@@ -69,14 +69,14 @@ class Communicator:
     def all_gather(self, local: Tensor, spec: Spec) -> Tensor:
         """Return the whole tensor of which `local` is this replica's part, differentiable to any order."""
         tag = self.next_tag(f"gather {spec.digest}")
-        parts, requires_grad = self._share(tag, local, spec.dtype)
+        parts, requires_grad = self._exchange_tensor(tag, local, spec.dtype)
         with torch.inference_mode(False), torch.no_grad():  # With a version counter, which shows an edit.
             whole = spec.empty()
             for rank, part in enumerate(parts):
                 spec.placement.put(whole, rank, part.view(spec.placement.local_shape(spec.shape, rank)))
         return _attach(self, tag, local, whole, spec.placement) if requires_grad else whole
 
-    def _share(self, tag: str, tensor: Tensor, dtype: torch.dtype) -> tuple[list[Tensor], bool]:
+    def _exchange_tensor(self, tag: str, tensor: Tensor, dtype: torch.dtype) -> tuple[list[Tensor], bool]:
         """Return each replica's elements in a flat tensor, and whether any replica's require grad.
 
         In a graph of gradients, one replica's may when another's do not. The collective must be in every graph or none.
@@ -95,7 +95,7 @@ class Communicator:
 
 
 def _all_reduce(communicator: Communicator, tag: str, tensor: Tensor) -> Tensor:
-    parts, requires_grad = communicator._share(tag, tensor, tensor.dtype)
+    parts, requires_grad = communicator._exchange_tensor(tag, tensor, tensor.dtype)
     exact = torch.promote_types(tensor.dtype, torch.float64) if _is_inexact(tensor) else torch.int64
     total = parts[0].to(exact)
     for part in parts[1:]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .._private_torch import is_operator, written_arguments
+from .._torch.private import is_operator, written_arguments
 from .calls import Call, names_in, tensors_in
 from .registry import RULES, Rule
 

@@ -41,7 +41,7 @@ def as_totals(tracker: "Tracker", forms: Sequence[Form | None], own: Sequence[An
     """Return the plain model's gradients, given this replica's. One is `None` only if it is so in every replica."""
     communicator, present = tracker.communicator, np.array([gradient is not None for gradient in own])
     if tracker.has_bystanders:
-        present = communicator.add_up(communicator.next_tag("which gradients"), present) > 0
+        present = communicator.all_reduce_array(communicator.next_tag("which gradients"), present) > 0
     totals: list[Tensor | None] = []
     for form, gradient, is_present in zip(forms, own, present, strict=True):
         if form is None or not is_present:

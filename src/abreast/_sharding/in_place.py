@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from .._private_torch import has_one_owner, swap_tensors, tensors_using
+from .._torch.private import has_one_owner, swap_tensors, tensors_using
 from .placement import Placement, dense_strides
 from .tensor import Sharded
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .._private_torch import saved_tensor_hooks
+from .._torch.private import saved_tensor_hooks
 from .calls import Call
 from .functions import Traits
 from .in_place import shard_in_place

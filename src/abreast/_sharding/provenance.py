@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from .._errors import USE_A_SUBMODULE, CannotSplit, users_line
-from .._private_torch import (
+from .._torch.private import (
     active_functorch_transform,
     is_referenced_from_python,
     next_sequence_number,

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from .._errors import CannotSplit, users_line
-from .._private_torch import forbid_data_pointer, make_wrapper, without_function_modes
+from .._torch.private import forbid_data_pointer, make_wrapper, without_function_modes
 from .placement import Placement, dense_strides, in_layout
 
 if TYPE_CHECKING:

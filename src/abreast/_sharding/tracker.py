@@ -15,7 +15,7 @@ from torch import Tensor, is_grad_enabled
 from torch.overrides import TorchFunctionMode
 
 from .._errors import CannotSplit, RowsElsewhere, summarize, users_line
-from .._private_torch import (
+from .._torch.private import (
     divert_custom_functions,
     forbid_data_pointer,
     function_modes,
@@ -33,7 +33,7 @@ from .provenance import ModelTensors, Provenance, content_hash
 from .shortcuts import BUILTINS
 from .steps.on_shares import TORCHS_ERRORS
 from .tensor import Sharded, current, is_called_by_checkpoint, local_of, tracking_by
-from .work import Ledger
+from .work import WorkCounter
 
 _MOST_PLANS = 20_000
 _plans: dict[Any, planning.Plan] = {}
@@ -55,8 +55,8 @@ class Tracker(TorchFunctionMode):
         self.own_dropout = own_dropout
         """Whether each replica draws the masks for its own rows. If not, they are the plain model's, at a cost."""
         self.provenance = Provenance(model)
-        self.ledger = Ledger()
-        communicator.on_exchange = self.ledger.exchange
+        self.work = WorkCounter()
+        communicator.on_exchange = self.work.exchange
         self.other_batch_sizes: Sequence[int] = ()
         """The sizes of other axes on which the caller would be willing to divide the arguments instead."""
         self.cuts_anew = True
@@ -135,11 +135,11 @@ class Tracker(TorchFunctionMode):
             else:
                 local = func(*own, **own_kwargs) if kwargs else func(*own)
         except TORCHS_ERRORS as error:
-            self.ledger.function = traits_of(func).name
+            self.work.function = traits_of(func).name
             self.note_failure(error)
             raise
         if shortcut.wrap is not None:
-            self.ledger.divided += shortcut.operations
+            self.work.divided += shortcut.operations
             if local.dtype is not spec.dtype or local.stride() != shortcut.local_strides or (own and local is own[0]):
                 result = shortcut.wrap(Call(func, args, kwargs or {}, tensors), local)
                 self.provenance.record(result, hash(tuple(parts)))
@@ -164,7 +164,7 @@ class Tracker(TorchFunctionMode):
         provenance = self.provenance
         fingerprint = self._fingerprint(plan, call, traits, edited)
         self.communicator.fingerprint = hash((fingerprint, provenance.effects))
-        self.ledger.function = traits.name
+        self.work.function = traits.name
         try:
             for tensor in edited:
                 provenance.before_edit(tensor)
@@ -237,7 +237,7 @@ class Tracker(TorchFunctionMode):
             fingerprint = self.provenance.admit(tensor, is_read)
         except CannotSplit as obstacle:
             self.refuse(obstacle)
-        self.ledger.admit(tensor)
+        self.work.admit(tensor)
         return fingerprint
 
     def note_effect(self, *fingerprints: int) -> None:
@@ -251,7 +251,7 @@ class Tracker(TorchFunctionMode):
             return tensor
         self.raise_obstacle()
         whole = self.communicator.all_gather(tensor.local, tensor.spec)
-        self.ledger.gather(whole)
+        self.work.gather(whole)
         return whole
 
     def part(self, tensor: Tensor, placement: Placement) -> Tensor:
@@ -302,7 +302,7 @@ class Tracker(TorchFunctionMode):
         if self._obstacle is None and not self.is_recomputing:
             self.has_failed_on_share = True
             self._obstacle = CannotSplit(
-                f"at {users_line()}, {self.ledger.function} fails on a share of the rows",
+                f"at {users_line()}, {self.work.function} fails on a share of the rows",
                 "Avoid raising and catching that error in forward().",
                 summarize(error),
             )

@@ -13,7 +13,7 @@ from .._errors import users_line
 from .calls import Call, names_in, tensors_in
 
 
-class Report(NamedTuple):
+class WorkReport(NamedTuple):
     """How the work of one forward pass was divided."""
 
     divided: int
@@ -45,8 +45,8 @@ class Report(NamedTuple):
         )
 
 
-class Ledger:
-    """Collects the `Report` of a forward pass."""
+class WorkCounter:
+    """Collects the `WorkReport` of a forward pass."""
 
     def __init__(self) -> None:
         self.divided = 0
@@ -84,8 +84,8 @@ class Ledger:
         if self._last_export is not None:
             self._origins.update(dict.fromkeys(_storages([tensor]), self._last_export))
 
-    def report(self) -> Report:
-        return Report(self.divided, dict(self._repeated), dict(self._exchanged), dict(self._gathered))
+    def report(self) -> WorkReport:
+        return WorkReport(self.divided, dict(self._repeated), dict(self._exchanged), dict(self._gathered))
 
 
 def _storages(tensors: Sequence[Tensor]) -> list[UntypedStorage]:

@@ -13,14 +13,14 @@ from torch import Tensor, UntypedStorage, nn
 from .._batch.leaves import describe
 from .._batch.tree import flatten, leaf_paths
 from .._errors import summarize
-from .._links.parameters import Home, settle, share_for_good
-from .._links.segment import Segment
-from .._machine.system import require_support
-from .._mirror.names import Names
-from .._mirror.pickling import Cloner, Loader, Surveyor
-from .._mirror.scopes import is_found_by_name
-from .._mirror.tensors import TensorSpec, first_users
-from .._private_torch import sparse_parts
+from .._model.names import Names
+from .._model.pickling import InProcessPickler, Loader, WorkerPickler
+from .._model.scopes import is_found_by_name
+from .._model.tensors import TensorSpec, first_users
+from .._system.support import require_support
+from .._torch.private import sparse_parts
+from .._transport.shared_memory.parameters import Home, settle, share_for_good
+from .._transport.shared_memory.segment import Segment
 from .transit import Traveller
 
 Contents = TypeVar("Contents")
@@ -33,11 +33,11 @@ def share(obj: Contents) -> "Parcel[Contents]":
     a pipe or a pool. A `.grad` that exists now is shared too. One that is `None` stays each process's own.
     """
     require_support("share")
-    leaves, structure = flatten(obj)
+    leaves, tree_spec = flatten(obj)
     for index, leaf in enumerate(leaves):
         if isinstance(leaf, Tensor) and not leaf.is_leaf:
             raise RuntimeError(
-                f"{leaf_paths(structure, 'obj')[index]} is a non-leaf tensor that requires grad, and a graph cannot "
+                f"{leaf_paths(tree_spec, 'obj')[index]} is a non-leaf tensor that requires grad, and a graph cannot "
                 "reach another process. Share its detach()."
             )
     return Parcel(obj)
@@ -62,10 +62,10 @@ class Parcel(Generic[Contents]):
         for tensor in packer.tensors:
             _require_shareable(tensor, packer.objects)
         # For this process and those forked from it, where loading a class that was sent by value would rewrite it.
-        cloner = Cloner(None, packer.indices, restores_omissions=False)
-        cloner.dump(obj)
-        cloner.dump(extras)
-        self._at_home: tuple[bytes, Sequence[Any]] | None = cloner.file.getvalue(), cloner.kept
+        in_process = InProcessPickler(None, packer.indices, restores_omissions=False)
+        in_process.dump(obj)
+        in_process.dump(extras)
+        self._at_home: tuple[bytes, Sequence[Any]] | None = in_process.file.getvalue(), in_process.kept
 
         parts = [sparse_parts(tensor.detach()) if tensor.is_sparse else (tensor,) for tensor in packer.tensors]
         dense = [part for group in parts for part in group]
@@ -78,7 +78,7 @@ class Parcel(Generic[Contents]):
         self._manifest = Traveller.of(_segment_with(pickle.dumps((packer.file.getvalue(), forms, places))))
 
     def open(self) -> Contents:
-        """A new object of the original's structure, around the shared memory. It may be called any number of times."""
+        """A new object of the original's tree_spec, around the shared memory. It may be called any number of times."""
         pickled, forms, places = pickle.loads(self._manifest.segment.memory(1))
         storages = {index: self._storage(*place) for index, place in places.items()}
         with torch.inference_mode(False):
@@ -108,7 +108,7 @@ class Parcel(Generic[Contents]):
         return vars(self) | {"_at_home": None}
 
 
-class _Packer(Surveyor):
+class _Packer(WorkerPickler):
     """Names a script's classes as multiprocessing does, so that `isinstance` holds in a process that it starts."""
 
     def __init__(self) -> None:

@@ -18,7 +18,7 @@ from multiprocessing import reduction
 from multiprocessing.context import get_spawning_popen
 from typing import Any
 
-from .._links.segment import Segment
+from .._transport.shared_memory.segment import Segment
 from . import keeper
 
 _MOST_INHERITED = 64

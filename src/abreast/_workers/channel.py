@@ -9,7 +9,7 @@ from array import array
 from collections import deque
 from collections.abc import Sequence
 
-from .._waiting import TICK, Patience
+from .._system.waiting import TICK, WaitCheck
 
 _HEADER = struct.Struct("<Q")
 _MOST_DESCRIPTORS = 200  # The kernel takes 253 in one message.
@@ -28,10 +28,10 @@ class Channel:
         self.descriptors: deque[int] = deque()
         """Those received, in order. Each arrives no later than the frame that it was sent with."""
 
-    def send(self, frame: bytes, descriptors: Sequence[int] = (), patience: Patience = None) -> None:
+    def send(self, frame: bytes, descriptors: Sequence[int] = (), wait_check: WaitCheck = None) -> None:
         """Raises `ConnectionError` if the other end is closed."""
         while len(descriptors) > _MOST_DESCRIPTORS:
-            self.send(b"", descriptors[:_MOST_DESCRIPTORS], patience)
+            self.send(b"", descriptors[:_MOST_DESCRIPTORS], wait_check)
             descriptors = descriptors[_MOST_DESCRIPTORS:]
         unsent = memoryview(_HEADER.pack(len(frame)) + frame)
         while unsent:
@@ -41,11 +41,11 @@ class Channel:
                 else:
                     sent = self._socket.send(unsent)
             except BlockingIOError:
-                _wait(self._writable, patience)
+                _wait(self._writable, wait_check)
             else:
                 unsent, descriptors = unsent[sent:], ()
 
-    def receive(self, patience: Patience = None, spin: float = 0.0) -> bytes:
+    def receive(self, wait_check: WaitCheck = None, spin: float = 0.0) -> bytes:
         """Polls for `spin` seconds before it sleeps. Raises `ConnectionError` if the other end is closed."""
         unread = self._unread
         while True:
@@ -56,7 +56,7 @@ class Channel:
                     return frame
                 continue
             if not (self._readable.poll(0) or self._turns_readable_within(spin)):
-                _wait(self._readable, patience)
+                _wait(self._readable, wait_check)
             data, ancillary, _, _ = self._socket.recvmsg(_CHUNK, _DESCRIPTOR_SPACE)
             if not data:
                 raise ConnectionResetError
@@ -79,9 +79,9 @@ class Channel:
         self._socket.close()
 
 
-def _wait(events: "select.poll", patience: Patience) -> None:
-    if patience is None:
+def _wait(events: "select.poll", wait_check: WaitCheck) -> None:
+    if wait_check is None:
         events.poll()
         return
     while not events.poll(TICK * 1000):
-        patience()
+        wait_check()

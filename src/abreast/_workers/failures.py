@@ -8,7 +8,7 @@ from tblib import Traceback
 
 from .._errors import CannotSplit
 from .protocol import FAILED, Failed
-from .wire import Classes
+from .serialization import Classes
 
 
 def pack(error: BaseException, classes: Classes) -> bytes:

@@ -7,8 +7,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from .._links.port import Port
-from .._links.segment import Segment, tensor_in
+from .._transport.distributed.transport import Port
+from .._transport.shared_memory.segment import Segment, tensor_in
 
 View = Callable[[int, torch.dtype, tuple[int, ...], tuple[int, ...]], Tensor]
 """Gives the tensor at an offset of a packet, with a dtype, shape and strides."""

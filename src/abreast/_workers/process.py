@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from .._links.segment import Segment
+from .._transport.shared_memory.segment import Segment
 from .channel import Channel
 from .posts import Mailboxes
 

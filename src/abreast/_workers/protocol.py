@@ -12,9 +12,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from .._links.port import Port
 from .._replica.messages import Backward, Forward, Load
-from .._settings import Settings
+from .._torch.settings import Settings
+from .._transport.distributed.transport import Port
 
 DONE, FAILED, OFFER, ANSWER, CANCEL, REMARK, ERRAND = b"D", b"F", b"O", b"A", b"C", b"R", b"E"
 """The first byte of each kind of frame. A job starts like a reply."""
@@ -106,5 +106,5 @@ class Failed(NamedTuple):
     traceback: dict[str, Any] | None
 
 
-class Halted(BaseException):
+class Cancelled(BaseException):
     """Unwinds a replica whose call has failed elsewhere. It is no `Exception`, so that `forward` cannot swallow it."""

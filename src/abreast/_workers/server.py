@@ -9,22 +9,22 @@ from typing import Any
 
 import torch
 
-from .._devices import made_current
-from .._errors import LinkFailure, not_rebuilt, summarize
-from .._links.port import LOOPBACK, Port
-from .._links.segment import Segment
-from .._machine.allocator import keep_freed_memory
-from .._phases import phase, recorded
-from .._replica.graphs import Tape
+from .._errors import TransferError, not_rebuilt, summarize
 from .._replica.messages import Forward, Load
 from .._replica.replica import Replica
-from .._settings import Settings
+from .._replica.tape import Tape
+from .._system.allocator import keep_freed_memory
+from .._torch.devices import made_current
+from .._torch.phases import phase, recorded
+from .._torch.settings import Settings
+from .._transport.distributed.transport import LOOPBACK, Port
+from .._transport.shared_memory.segment import Segment
 from . import failures
 from .channel import Channel
+from .log_forwarding import GOING_ON, HELD_UP, Reporter, Timed
 from .posts import Mailboxes, Transfers
-from .protocol import ANSWER, CANCEL, ERRAND, Errand, Halted, Job, is_setup, offer_header, parts_of
-from .remarks import GOING_ON, HELD_UP, Reporter, Timed
-from .wire import Classes, Letter, Wire
+from .protocol import ANSWER, CANCEL, ERRAND, Cancelled, Errand, Job, is_setup, offer_header, parts_of
+from .serialization import Classes, Letter, Wire
 
 _SPIN_SECONDS = 0.005
 """For an answer only. Between jobs a worker sleeps at once, since the user's loss and optimizer want its core."""
@@ -79,7 +79,7 @@ class _Server:
         try:
             load = self._wire.accept(frame)
         except Exception as error:
-            raise LinkFailure(summarize(error)) from None
+            raise TransferError(summarize(error)) from None
         if self._port is not None:
             self._wait_for(self._port)
         try:
@@ -149,7 +149,7 @@ class _Server:
         with phase("waiting"):
             answer = self._wire.channel.receive(spin=_SPIN_SECONDS)
         if answer == CANCEL:
-            raise Halted
+            raise Cancelled
         parts = parts_of(answer)
         parts.insert(self.rank, payload)
         return parts

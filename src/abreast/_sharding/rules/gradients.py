@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..._errors import CannotSplit, users_line
-from ..._private_torch import CONVERTING_CODE
+from ..._torch.private import CONVERTING_CODE
 from ..gradients import Form, as_local, as_totals, in_backward
 from ..provenance import edits_parameter, transforms_inside
 from ..registry import handler

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._private_torch import saved_tensor_hooks
+from ..._torch.private import saved_tensor_hooks
 from ..in_place import shard_in_place
 from ..placement import Partition, Placement
 from ..registry import Label, Labels, Operand, handler, labels, view
@@ -296,7 +296,7 @@ def index_add(
     if (share := _share_of(tracker, target, {dim: index})) is None:
         return NotImplemented
     getattr(target.local, f"{name}_")(dim, share.own_index[dim], tracker.part(source, share.placement), **options)
-    tracker.ledger.divided += source.numel()
+    tracker.work.divided += source.numel()
     return target
 
 
@@ -318,7 +318,7 @@ def _add_up(
     own = torch.zeros_like(target).index_add(
         dim, tracker.part(index, Placement(0, source.spec.placement.partition)), source.local, **options
     )
-    tracker.ledger.divided += source.numel()
+    tracker.work.divided += source.numel()
     return target.add_(tracker.communicator.all_reduce("index_add", own))
 
 

@@ -113,7 +113,7 @@ def batch_norm(
         local = whole_batch.batch_norm(tracker.communicator, input.local, *vectors, momentum, eps)
     else:
         local = func(input.local, *vectors, training, momentum, eps, cudnn_enabled)
-    tracker.ledger.divided += input.numel()
+    tracker.work.divided += input.numel()
     like = () if input.is_contiguous() or not _has_channels_last(input) else input.stride()
     return Sharded.around(local, input.shape, input.spec.placement, like)
 
@@ -154,7 +154,7 @@ def embedding_bag(
         take = partial(_stretch_of, tracker, slice(start, end))
     options = options | {"per_sample_weights": None if weights is None else take(weights)}
     local = func(take(input), tracker.whole(weight), offsets=offsets, **options)
-    tracker.ledger.divided += input.numel() * weight.shape[1]
+    tracker.work.divided += input.numel() * weight.shape[1]
     return Sharded.around(local, (bags, weight.shape[1]), placement)
 
 

@@ -142,7 +142,7 @@ def ctc_loss(
         own_targets = tracker.part(targets, rows)
     own_lengths = tracker.part(steps, rows), tracker.part(lengths, rows)
     local = func(log_probs.local, own_targets, *own_lengths, blank, _NONE, zero_infinity)
-    tracker.ledger.divided += log_probs.numel()
+    tracker.work.divided += log_probs.numel()
     terms = Sharded.around(local, lengths.shape, rows)
     if reduction == _MEAN:
         return (terms / lengths.to(terms.device, terms.dtype).clamp(min=1)).mean()

@@ -149,5 +149,5 @@ def grouped_mm(
     own_rows = partition.indices(tracker.rank).to(input.device)
     own_offsets = torch.searchsorted(own_rows, tracker.whole(offs).long()).to(offs.dtype)
     local = func(input.local, tracker.whole(mat2), offs=own_offsets, out_dtype=out_dtype)
-    tracker.ledger.divided += 2 * input.numel() * mat2.shape[2]
+    tracker.work.divided += 2 * input.numel() * mat2.shape[2]
     return Sharded.around(local, (len(input), mat2.shape[2]), Placement(0, partition))

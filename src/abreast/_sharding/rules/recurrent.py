@@ -79,7 +79,7 @@ def _on_packed(
     own_hidden = own_states if isinstance(hidden, list | tuple) else own_states[0]
     with own_masks(tracker.rank, data.device) if draws else nullcontext():
         output, *last = func(share.data, share.batch_sizes, own_hidden, [*map(tracker.whole, weights)], *options)
-    tracker.ledger.divided += 2 * len(data) * sum(weight.numel() for weight in weights if weight.ndim == 2)
+    tracker.work.divided += 2 * len(data) * sum(weight.numel() for weight in weights if weight.ndim == 2)
     wrapped = [Sharded.around(local, state.shape, rows) for local, state in zip(last, states, strict=True)]
     return Sharded.around(output, (len(data), output.shape[1]), share.placement), *wrapped
 

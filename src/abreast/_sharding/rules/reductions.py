@@ -34,7 +34,7 @@ def _reduction(input: Operand, dim: Any, keepdim: bool, across: Across | None = 
         result = across(tracker, input, axes)
         if result is NotImplemented:
             return result
-        tracker.ledger.divided += input.numel()
+        tracker.work.divided += input.numel()
         return result if keepdim else result.squeeze(axes).clone()
 
     return reduce

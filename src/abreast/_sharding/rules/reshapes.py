@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._private_torch import swap_tensors
+from ..._torch.private import swap_tensors
 from ..calls import Call, map_result, tensors_in
 from ..placement import Partition, Placement
 from ..registry import handler, view

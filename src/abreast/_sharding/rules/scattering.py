@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..._private_torch import saved_tensor_hooks
+from ..._torch.private import saved_tensor_hooks
 from ..in_place import shard_in_place
 from ..placement import Partition, Placement
 from ..registry import Operand, labels
@@ -75,7 +75,7 @@ def _scatter_slices(
     places = np.cumsum(owners == tracker.rank)[rows[wanted == tracker.rank]] - 1
     tracker.has_bystanders |= len(np.unique(wanted)) < len(tracker.shares)
     local = func(tracker.part(input, placement), dim, _as_index(places, dim, own), own, *args, **options)
-    tracker.ledger.divided += max(src.numel(), input.numel())
+    tracker.work.divided += max(src.numel(), input.numel())
     return input if is_in_place else Sharded.around(local, input.shape, placement, input.stride())
 
 
@@ -129,5 +129,5 @@ def _add_up(tracker: "Tracker", target: Tensor, dim: int, rows: NDArray[Any], sr
     own = rows[src.spec.placement.partition.owners() == tracker.rank]
     sums = src.local.new_zeros(target.shape).scatter_add(dim, _as_index(own, dim, src.local), src.local)
     total = tracker.communicator.all_reduce("scatter_add", sums)
-    tracker.ledger.divided += src.numel()
+    tracker.work.divided += src.numel()
     return target.add_(total)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._private_torch import is_view
+from ..._torch.private import is_view
 from ..calls import Call, map_result, tensors_in
 from ..dropout import own_masks, uses_dropout
 from ..functions import Traits
@@ -81,7 +81,7 @@ class OnOneReplica:
         with own_masks(tracker.rank, parts[0].device) if self._draws else nullcontext():
             is_owner = tracker.rank == self._owner
             locals_ = self._compute(tracker, call, parts, forecast) if is_owner else self._stand_by(parts, forecast)
-        tracker.ledger.divided += forecast.operations
+        tracker.work.divided += forecast.operations
         results = iter(
             call.tensors[it.source] if it.is_source and it.source is not None else Sharded.of(local, it.spec)
             for local, it in zip(locals_, forecast.results, strict=True)

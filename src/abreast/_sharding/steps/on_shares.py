@@ -85,7 +85,7 @@ class OnShares:
         if self._operations is None:
             self._operations = operations(self._traits.name, call, result)
             self.shortcut = self._shortcut_for(call, parts, local, self._operations)
-        tracker.ledger.divided += self._operations
+        tracker.work.divided += self._operations
         return result
 
     def _shortcut_for(self, call: Call, parts: list[Tensor], local: Any, operations: int) -> Shortcut | None:

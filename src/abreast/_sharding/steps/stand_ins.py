@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._private_torch import without_saved_tensor_hooks
+from ..._torch.private import without_saved_tensor_hooks
 from ..calls import Call
 from ..placement import dense_strides
 from ..tensor import local_of

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ..._private_torch import versions
+from ..._torch.private import versions
 from ..calls import Call, names_in, tensors_in
 from ..functions import Traits, edited_by
 from ..provenance import content_hash, edits_gathered_view
@@ -40,7 +40,7 @@ class Whole:
         result = call.func(*call.args, **call.kwargs)
         if self._operations is None:
             self._operations = operations(self._traits.name, call, result)
-        tracker.ledger.repeat(self._operations, call.tensors, result)
+        tracker.work.repeat(self._operations, call.tensors, result)
         return result
 
     def _on_copies(self, tracker: "Tracker", call: Call, sharded: dict[int, Sharded]) -> Any:

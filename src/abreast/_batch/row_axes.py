@@ -1,0 +1,158 @@
+"""Guessing where the arguments have their rows. Only their sizes count, never their names.
+
+In a tracked call, a wrong guess costs time and never correctness.
+"""
+
+import math
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from .._errors import CannotSplit
+from .._integrations.torch_geometric import is_graph, is_graph_batch
+from .arguments import ITEMS, PASS_ROWS, STATE, Arguments, Axis, Batch, sizes_of
+from .dims import Dims, stated_axes
+from .tree import KeyPath, is_branch, members_of
+
+_SHORT = 4
+"""A list this short is more often a group of batches, like `(h, c)`, than a batch."""
+
+_MOST_LESSONS = 64
+
+
+class _Node(NamedTuple):
+    """A tensor, an array, a graph or a list among the arguments."""
+
+    key_path: KeyPath
+    sizes: dict[Axis, int]
+    is_tensor: bool
+    common_size: int | None
+    """For a list, the first size of its members if they all have the same."""
+    lateness: int
+    """How unlikely its first size is to be the number of rows."""
+
+
+class Guess(NamedTuple):
+    batch: Batch
+    kind: Hashable
+    """Tells these arguments from others that are nested in another way."""
+    alternatives: dict[int, tuple[KeyPath, int]]
+    """The other axes on which the rows could be, by their sizes, unless that has been settled."""
+
+
+class RowAxisGuesser:
+    """Finds the rows of each call, and remembers what the model's layers have shown about that."""
+
+    def __init__(self, in_dims: Dims, is_tracked: bool) -> None:
+        self._in_dims = in_dims
+        self._is_tracked = is_tracked
+        self._lessons: dict[Hashable, tuple[KeyPath, int]] = {}
+
+    def guess(self, arguments: Arguments) -> Guess:
+        stated, met = stated_axes(self._in_dims, arguments), set[int]()
+        nodes = [
+            node
+            for group, members in members_of(arguments.tree).items()
+            if not (self._is_tracked and group == STATE)
+            for step, member in members_of(members).items()
+            for node in _nodes_in(member, (group, step), met)
+        ]
+        kind = tuple([(node.key_path, len(node.sizes)) for node in nodes if len(node.key_path) == 2])
+        rows, preferred = _stated_rows(nodes, stated, arguments), None
+        is_settled = rows is not None or kind in self._lessons
+        if rows is None and kind in self._lessons:
+            key_path, preferred = self._lessons[kind]
+            rows = next((node.sizes.get(preferred) for node in nodes if node.key_path == key_path), None)
+        if rows is None:
+            rows = _likeliest_rows(
+                [node for node in nodes if node.key_path not in stated and node.key_path[0] != STATE]
+            )
+
+        divided = list(self._divided(nodes, stated, rows, preferred))
+        batch = Batch.under(tuple([(node.key_path, axis) for node, axis in divided]), arguments)
+        assert batch is not None
+        return Guess(batch, kind, {} if is_settled else _alternatives(divided))
+
+    def learn(self, guess: Guess, size: int) -> None:
+        """From now on, divide such arguments on the alternative axis that has `size` indices in this call."""
+        if len(self._lessons) == _MOST_LESSONS:
+            self._lessons.clear()
+        self._lessons[guess.kind] = guess.alternatives[size]
+
+    def _divided(
+        self, nodes: list[_Node], stated: Mapping[KeyPath, Any], rows: int, preferred: int | None
+    ) -> Iterator[tuple[_Node, Axis]]:
+        closed: KeyPath | None = None
+        for node in nodes:  # Each comes right before its members.
+            if closed is not None and node.key_path[: len(closed)] == closed:
+                continue
+            fitting = [axis for axis, size in node.sizes.items() if size == rows]
+            if self._is_tracked and node.common_size == rows:  # Its members can be divided themselves.
+                fitting = []
+            axis = stated.get(node.key_path, preferred if preferred in fitting else next(iter(fitting), None))
+            closed = node.key_path if axis == ITEMS else None
+            if axis is not None:
+                yield node, axis
+
+
+def _stated_rows(nodes: list[_Node], stated: Mapping[KeyPath, Any], arguments: Arguments) -> int | None:
+    given = [node for node in nodes if stated.get(node.key_path) is not None]
+    counts = [node.sizes[stated[node.key_path]] for node in given]
+    for node, count in zip(given, counts, strict=True):
+        if count != counts[0]:
+            first, odd = (arguments.name_of(n.key_path[0], n.key_path[1].name) for n in (given[0], node))
+            raise ValueError(
+                f"By in_dims, {first} has {counts[0]} rows, but {odd} has {count}. Give the axis on which each "
+                "has the batch, or None for what every replica needs whole."
+            )
+    return counts[0] if counts else None
+
+
+def _likeliest_rows(nodes: list[_Node]) -> int:
+    sizes = [(node.lateness + place, size, node) for node in nodes for place, size in enumerate(node.sizes.values())]
+    leading = [(size, node) for lateness, size, node in sizes if not lateness]
+    # After an argument with one row, a square one is more likely to be a mask than to be the batch.
+    if (
+        leading
+        and all(size < 2 or [*node.sizes.values()] == [size, size] for size, node in leading)
+        and leading[0][0] < 2
+    ):
+        return leading[0][0]
+    for _, size, _ in sorted(sizes, key=lambda it: it[0]):
+        if size > 1:
+            return size
+    raise CannotSplit("no argument has a batch axis", PASS_ROWS)
+
+
+def _alternatives(divided: list[tuple[_Node, Axis]]) -> dict[int, tuple[KeyPath, int]]:
+    """Return the other leading axes of the largest tensor that is divided. Its last axis is taken for features."""
+    tensors = [(node, axis) for node, axis in divided if node.is_tensor]
+    if not tensors:
+        return {}
+    node, taken = max(tensors, key=lambda pair: math.prod(pair[0].sizes.values()))
+    axes = [axis for axis in range(max(len(node.sizes) - 1, 2)) if axis != taken and axis in node.sizes]
+    return {node.sizes[axis]: (node.key_path, axis) for axis in reversed(axes)}
+
+
+def _nodes_in(value: Any, key_path: KeyPath, met: set[int], lateness: int = 0) -> Iterator[_Node]:
+    if id(value) in met:
+        return
+    sizes = sizes_of(value)
+    members = members_of(value) if is_branch(value) and 0 not in sizes else {}
+    if sizes or members:
+        met.add(id(value))
+    firsts = {next(iter(own.values())) for member in members.values() if (own := sizes_of(member))}
+    common_size = firsts.pop() if ITEMS in sizes and len(firsts) == 1 and not _are_samples(value) else None
+    is_group = common_size is not None and len(members) <= _SHORT
+    if sizes and sizes != {ITEMS: 0}:
+        yield _Node(key_path, sizes, isinstance(value, Tensor), common_size, lateness + is_group)
+    for step, member in members.items():
+        yield from _nodes_in(member, (*key_path, step), met, lateness + 2 * (ITEMS in sizes and not is_group))
+
+
+def _are_samples(items: Any) -> bool:
+    """Tell graphs and images, whose nodes or channels would pass for the rows of several batches."""
+    if all(is_graph(item) and not is_graph_batch(item) for item in items):
+        return True
+    return type(items) is list and all(len(sizes := sizes_of(item)) == 3 and sizes[0] in (1, 3) for item in items)

@@ -1,0 +1,133 @@
+"""`parallel_apply`: calling each replica on its device, under the caller's settings."""
+
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._batch.tree import flatten, is_container
+from .._torch.devices import Device, as_device, has_streams, made_current, shortest_name
+from .._torch.private import REPLICA_FLAG, active_transform, is_compiled, without_saved_tensor_hooks
+from .checks import checked_device, refuse, require_callable, require_keywords, require_sized
+from .lanes import Lanes
+from .repeats import Call, warn_of_repeated_rows
+from .turns import Turns, watching_for_unrestored_draws
+
+
+def parallel_apply(
+    modules: Sequence[Callable[..., Any]],
+    inputs: Sequence[Any],
+    kwargs_tup: Sequence[dict[str, Any]] | None = None,
+    devices: Sequence[Device | None] | None = None,
+) -> list[Any]:
+    """Call each module on its input, which is a tuple or list of arguments, or else the one argument.
+
+    Each runs with its device as the current one, by default that of its first tensor. Modules on different devices
+    run at the same time, unless they share a random generator.
+    """
+    return apply_to_shares(modules, inputs, kwargs_tup, devices, dim=0)
+
+
+def apply_to_shares(
+    modules: Sequence[Callable[..., Any]],
+    inputs: Sequence[Any],
+    kwargs_tup: Sequence[dict[str, Any]] | None,
+    devices: Sequence[Device | None] | None,
+    dim: int,
+) -> list[Any]:
+    """Do what `parallel_apply` does, for arguments that have their rows on `dim`."""
+    require_sized("modules", modules, "a list of modules, such as replicate() returns")
+    for name, values in {"inputs": inputs, "kwargs_tup": kwargs_tup, "devices": devices}.items():
+        if values is not None or name == "inputs":
+            require_sized(name, values, "a list with one entry for each module")
+        if values is not None and len(values) != len(modules):
+            raise AssertionError(f"There are {len(modules)} modules, but {len(values)} {name}. Pass one for each.")
+    if isinstance(kwargs_tup, Mapping) and 0 not in kwargs_tup:
+        refuse("kwargs_tup", kwargs_tup, "a list with one dict of keyword arguments for each module")
+    calls: list[Callable[[], Any]] = []
+    places: list[torch.device] = []
+    shares: list[Call] = []
+    for rank, module in enumerate(modules):
+        require_callable(f"modules[{rank}]", module)
+        args = inputs[rank] if isinstance(inputs[rank], tuple | list) else (inputs[rank],)
+        kwargs = {} if kwargs_tup is None else kwargs_tup[rank]
+        require_keywords(f"kwargs_tup[{rank}]", kwargs)
+        shares.append(Call(args, kwargs))
+        named = None if devices is None else devices[rank]
+        places.append(_device_of(module, args, kwargs) if named is None else checked_device(f"devices[{rank}]", named))
+        stream = torch.accelerator.current_stream(places[rank]) if has_streams(places[rank]) else None
+        calls.append(partial(_call, rank, places[rank], stream, module, args, kwargs))
+    outputs = _run_all(calls, places, modules)
+    if all(getattr(module, REPLICA_FLAG, False) for module in modules):  # An group is meant to share its input.
+        warn_of_repeated_rows(shares, outputs, dim)
+    return outputs
+
+
+def _run_all(calls: list[Callable[[], Any]], places: list[torch.device], modules: Sequence[object]) -> list[Any]:
+    if len(set(places)) > 1:
+        # The backward pass has a thread for each device. With an enclosing checkpoint's hooks in every replica, they
+        # would all start to recompute it at once.
+        calls[1:] = map(without_saved_tensor_hooks(), calls[1:])
+    with watching_for_unrestored_draws(places):
+        if len(calls) < 2 or _needs_this_thread(modules[0], places):
+            return [call() for call in calls]
+        turns = Turns(modules[0], places)
+        lanes = Lanes(calls, turns.lanes, {"cpu", *(place.type for place in places)})
+        outputs = lanes.run()
+        turns.review(lanes.were_broken_up)
+        return outputs
+
+
+def _device_of(module: object, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.device:
+    tensors: Iterable[Tensor] = [leaf for leaf in flatten((args, kwargs), is_container)[0] if isinstance(leaf, Tensor)]
+    if isinstance(module, nn.Module):
+        tensors = [*tensors, *module.parameters()]
+    devices = [tensor.device for tensor in tensors]
+    # A GPU module may well take some arguments, such as lengths, from the host.
+    return min(devices, key=lambda device: device.type == "cpu") if devices else as_device(None)
+
+
+def _needs_this_thread(module: object, devices: Sequence[torch.device]) -> bool:
+    """Modes, transforms and saved-tensor hooks belong to a thread, and the compiler can serve only one at a time."""
+    if active_transform(count_hooks=len(set(devices)) == 1):
+        return True
+    return "torch._dynamo" in sys.modules and isinstance(module, nn.Module) and any(map(is_compiled, module.modules()))
+
+
+def _call(
+    rank: int,
+    device: torch.device,
+    stream: torch.Stream | None,
+    module: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+) -> Any:
+    try:
+        with made_current(device, stream):
+            return module(*args, **kwargs)
+    except Exception as error:
+        _say_where(error, f"in replica {rank} on device {shortest_name(device)}")
+        raise error.with_traceback(None) from error.__cause__
+
+
+def _say_where(error: Exception, where: str) -> None:
+    """Give an error the message that torch would. It stays the same object, with its type and attributes."""
+    message = f"Caught {type(error).__name__} {where}.\nOriginal {''.join(traceback.format_exception(error))}"
+    args, error.args = error.args, (_Verbatim(message) if isinstance(error, KeyError) else message,)
+    try:
+        is_shown = message in str(error)
+    except Exception:
+        is_shown = False
+    if not is_shown:  # Its class builds the message from something else.
+        error.args = args
+        error.add_note(message)
+
+
+class _Verbatim(str):
+    """`KeyError` shows the `repr` of its message, which would put a traceback on one line."""
+
+    __repr__ = str.__str__

@@ -1,0 +1,51 @@
+"""Giving lazy modules their shapes before a model's first call, so that this call can be split too."""
+
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._batch.tree import map_tensors
+from .._integrations.torch_geometric import is_lazy_layer
+from .._torch.private import is_waiting_for_shapes, materialize
+from .copying import private_copy
+
+
+class _AllDone(Exception):
+    pass
+
+
+def is_lazy(module: nn.Module) -> bool:
+    """Tell whether a module has yet to learn its parameters' shapes from an input."""
+    return is_waiting_for_shapes(module) or is_lazy_layer(module)
+
+
+def _initialize(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if is_lazy_layer(module):
+        module.initialize_parameters(module, args)
+    else:
+        materialize(module, args, kwargs)
+
+
+def give_shapes(model: nn.Module, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """A copy runs the batch, and each lazy module is initialized from its copy's input, with the same random numbers.
+
+    Whatever goes wrong here will go wrong again in the call itself, which then runs whole and reports it.
+    """
+    with suppress(Exception), torch.inference_mode(False), torch.no_grad():
+        twin = private_copy(model)
+        pairs = zip(twin.modules(), model.modules(), strict=True)
+        waiting = {copied: module for copied, module in pairs if is_lazy(module)}
+
+        def initialize(copied: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            if copied in waiting:
+                with torch.random.fork_rng([], enabled=len(waiting) > 1):
+                    _initialize(waiting.pop(copied), args, kwargs)
+                if not waiting:
+                    raise _AllDone
+
+        for copied in waiting:
+            copied.register_forward_pre_hook(initialize, prepend=True, with_kwargs=True)
+        args, kwargs = map_tensors(torch.clone, (args, kwargs))
+        getattr(twin, method)(*args, **kwargs)

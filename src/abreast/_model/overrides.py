@@ -1,0 +1,109 @@
+"""The hidden attributes that divert a model's calls, while its class and its copies stay plain."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from functools import partial, update_wrapper
+from types import FunctionType, MethodType
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+
+from .._batch.leaves import Mark
+from .._errors import CannotSplit
+from .._integrations.transformers import trainer_advice
+from .._torch.compilers import Compiler, leave_graph, never_compile, outside_of_compiler
+from .._torch.private import DATA_PARALLEL_COPY, HOOK_TABLES
+from .hidden import hidden_value, hide, remove_hidden
+
+Handler = Callable[[str, tuple[Any, ...], dict[str, Any], Compiler | None], Any]
+"""Is given a method's name, its arguments, and the compiler under which it was called."""
+
+_PLAIN = "_abreast_plain"
+
+
+def plain_function(function: FunctionType) -> Callable[..., Any] | None:
+    """If this is the function of a diverted method, which a library may have kept, the one that it stands for."""
+    owner, plain = vars(function).get(_PLAIN, (None, None))
+    return plain if owner == id(function) else None  # `functools.wraps` copies the entry to its wrapper.
+
+
+def _without_model(method: Callable[..., Any], model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return method(*args, **kwargs)
+
+
+class Overrides:
+    """Sends the calls of some of a model's methods to `handler`, until `remove`."""
+
+    def __init__(self, model: nn.Module, methods: Sequence[str], handler: Handler) -> None:
+        self.model = model
+        self.handler: Handler | None = handler
+        self._covered = {name: vars(model).get(name, Mark.ABSENT) for name in methods}
+        self._plain = {name: _unbound(getattr(model, name), model) for name in methods}
+        for name in methods:
+            hide(model, name, self._diverting(name))
+        hide(model, DATA_PARALLEL_COPY, self._refuse_data_parallel)
+
+    @staticmethod
+    def of(model: object) -> "Overrides | None":
+        overrides = getattr(hidden_value(model, DATA_PARALLEL_COPY), "__self__", None)
+        return overrides if isinstance(overrides, Overrides) and overrides.model is model else None
+
+    def plain_method(self, name: str) -> Callable[..., Any]:
+        """Return what the model's method would be without us."""
+        return MethodType(self._plain[name], self.model)
+
+    def remove(self) -> None:
+        for name in [*self._plain, DATA_PARALLEL_COPY] if self.handler is not None else ():
+            remove_hidden(self.model, name)
+        self.handler = None
+
+    def refuse_wrappers(self, method: str) -> None:
+        """Raise `CannotSplit` if `method` could reach something that stays in the caller, and that replicas lack."""
+        attributes: Any = vars(self.model)
+        wrapped = [name for name in self._plain if name != method and not attributes.is_hidden(name)]
+        if wrapped or any(attributes[table] for table in HOOK_TABLES):
+            what = f"its {wrapped[0]}() has been wrapped" if wrapped else "it has a hook of its own"
+            raise CannotSplit(
+                f"{what}, which {method}() would miss in the replicas",
+                "Put hooks on an inner layer, and wrap methods before parallelize().",
+            )
+
+    def unwrapped_twin(self) -> nn.Module:
+        """Return a shallow copy without what others have wrapped around our methods."""
+        twin = object.__new__(type(self.model))
+        attributes = vars(self.model).copy() | self._covered
+        vars(twin).update({name: value for name, value in attributes.items() if value is not Mark.ABSENT})
+        return twin
+
+    def _diverting(self, name: str) -> MethodType:
+        plain = self._plain[name]
+
+        # A real bound method, since libraries that wrap `forward` reach for its `__func__` and bind that to copies.
+        @never_compile
+        def diverted(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_exporting() or (torch.compiler.is_dynamo_compiling() and not leave_graph()):
+                return plain(model, *args, **kwargs)
+            if self.handler is None or model is not self.model:
+                return plain(model, *args, **kwargs)
+            return outside_of_compiler(self.handler, name, args, kwargs)
+
+        if isinstance(plain, partial):
+            signature = inspect.signature(getattr(self.model, name))
+            receiver = inspect.Parameter("_model", inspect.Parameter.POSITIONAL_ONLY)
+            vars(diverted)["__signature__"] = signature.replace(parameters=[receiver, *signature.parameters.values()])
+        else:
+            update_wrapper(diverted, plain, updated=())
+        vars(diverted)[_PLAIN] = id(diverted), plain
+        return MethodType(diverted, self.model)
+
+    def _refuse_data_parallel(self) -> NoReturn:
+        raise RuntimeError(
+            f"{type(self.model).__name__} is parallelized by abreast, so DataParallel cannot copy it. "
+            "Remove the DataParallel wrapper, or call abreast.release(model) first." + trainer_advice()
+        )
+
+
+def _unbound(method: Callable[..., Any], model: nn.Module) -> Callable[..., Any]:
+    is_bound = isinstance(method, MethodType) and method.__self__ is model
+    return method.__func__ if is_bound else partial(_without_model, method)  # type: ignore[attr-defined]

@@ -1,0 +1,103 @@
+"""A model as it is at one moment, from which replicas are built."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from .._batch.leaves import describe, is_ordinary
+from .._errors import CannotSplit, not_rebuilt, summarize
+from .names import Names
+from .pickling import InProcessPickler, Loader, WorkerPickler
+from .tensors import TensorSpec, first_users, is_weight
+
+
+class PickledModel(NamedTuple):
+    """A pickled model that lacks only its tensors."""
+
+    pickled: bytes
+    kept: Sequence[Any] = ()
+    """The objects of this process that the pickle refers to. A recipe for another process has none."""
+
+    def build(self, tensors: Sequence[Tensor]) -> tuple[nn.Module, list[Any]]:
+        """The model, and its counterpart of each of the snapshot's `objects`."""
+        loader = Loader(self.pickled, tensors, self.kept)
+        try:
+            model, tensor_attributes, objects = loader.load(), loader.load(), loader.load()
+        except Exception as error:
+            raise not_rebuilt("the model", error) from None
+        for tensor, attributes in zip(tensors, tensor_attributes, strict=False):
+            vars(tensor).update(attributes)
+        # In a worker, a class is rewritten in place whenever it arrives again, as it does with an argument of its
+        # type. So only replica 0, which has the real class, can tell whether `forward` writes to one.
+        return model, [obj if self.kept or not isinstance(obj, type) else None for obj in objects]
+
+
+class Snapshot:
+    """Everything that `model` reaches: its attributes, and for code that is sent by value, the globals it names.
+
+    `objects` and `tensors` are the model's own, and their order is the same in every replica. If the model cannot
+    be sent, `obstacle` says why, and the lists hold what was reached: enough to notice the user removing it.
+    """
+
+    def __init__(self, model: nn.Module, keeps_hooks: bool = False) -> None:
+        """A replica's call starts inside the model's own hooks and wrappers, so by default those are left out."""
+        self._root = None if keeps_hooks else model
+        for_workers = WorkerPickler(self._root)
+        self.objects: list[Any] = for_workers.objects
+        self.tensors: list[Tensor] = for_workers.tensors
+        self.obstacle: CannotSplit | None = None
+        self.is_pickled = False
+        try:
+            self._pickle(model, for_workers)
+        except Exception as error:
+            self.obstacle = CannotSplit(
+                f"{self.names.of(self.objects[-1], 'the model')} cannot be sent to another process",
+                "Keep it outside the model, or leave it out in __getstate__.",
+                summarize(error),
+            )
+        else:
+            self.is_pickled, self.obstacle = True, self._unusual_tensor()
+
+    def _pickle(self, model: nn.Module, for_workers: WorkerPickler) -> None:
+        for_workers.dump(model)
+        tensor_attributes = [vars(tensor) for tensor in self.tensors]
+        for_workers.dump(tensor_attributes)
+        objects = tuple(self.objects)
+        for_workers.dump(objects)
+        self.objects = list(objects)
+        self.for_workers = PickledModel(for_workers.file.getvalue())
+
+        in_process = InProcessPickler(self._root, for_workers.indices)
+        in_process.dump(model)
+        in_process.dump(tensor_attributes)
+        in_process.stop_copying()
+        in_process.dump(objects)
+        self.for_this_process = PickledModel(in_process.file.getvalue(), in_process.kept)
+        # A tensor that is reached only through a global is not the model's: replica 0 would use the original.
+        self.own_tensors = sorted(in_process.tensors_met)
+        self.weights = [index for index in self.own_tensors if is_weight(self.tensors[index])]
+
+    def _unusual_tensor(self) -> CannotSplit | None:
+        for tensor in self.tensors:
+            if is_ordinary(tensor) and not (tensor.is_conj() or tensor.is_neg()):
+                continue
+            name = self.names.of(tensor, "a tensor of the model")
+            if nn.parameter.is_lazy(tensor):
+                return CannotSplit(f"{name} is lazy and has no shape yet", "Call the module that owns it once.")
+            kind = "a lazily conjugated view" if is_ordinary(tensor) else describe(tensor)
+            return CannotSplit(f"{name} is {kind}", "Workers can take only plain, dense tensors.")
+        return None
+
+    @cached_property
+    def names(self) -> Names:
+        return Names(self.objects)
+
+    def shared_tensors(self) -> list[int]:
+        """The tensors on a weight's memory. Replicas read that in place, and get a copy of every other tensor."""
+        storages = {tensor.untyped_storage() for tensor in self.tensors if is_weight(tensor)}
+        return [index for index, tensor in enumerate(self.tensors) if tensor.untyped_storage() in storages]
+
+    def specs(self) -> list[TensorSpec]:
+        return list(map(TensorSpec.of, self.tensors, first_users(self.tensors)))

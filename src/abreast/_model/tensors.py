@@ -1,0 +1,42 @@
+"""Describing a model's tensors so that they can be made again on other memory, with their aliasing kept."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+
+
+def is_weight(tensor: Tensor) -> bool:
+    """Whether a tensor is one that an optimizer may train, now or once it is unfrozen."""
+    return isinstance(tensor, nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)
+
+
+def first_users(tensors: Sequence[Tensor]) -> list[int]:
+    """For each tensor, the index of the first one on the same storage. That index names the storage."""
+    first: dict[UntypedStorage, int] = {}
+    return [first.setdefault(tensor.untyped_storage(), index) for index, tensor in enumerate(tensors)]
+
+
+class TensorSpec(NamedTuple):
+    storage: int
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    is_parameter: bool
+    requires_grad: bool
+
+    @classmethod
+    def of(cls, tensor: Tensor, storage: int) -> "TensorSpec":
+        place = storage, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride()
+        return cls(*place, tensor.dtype, isinstance(tensor, nn.Parameter), tensor.requires_grad)
+
+    def data(self, storages: Mapping[int, UntypedStorage]) -> Tensor:
+        storage = storages[self.storage]
+        empty = torch.empty(0, dtype=self.dtype, device=storage.device)
+        return empty.set_(storage, self.offset, self.shape, self.strides)
+
+    def wrap(self, data: Tensor) -> Tensor:
+        """A leaf around `data`, of the original's class."""
+        return nn.Parameter(data, self.requires_grad) if self.is_parameter else data.requires_grad_(self.requires_grad)

@@ -1,0 +1,144 @@
+"""A replica's autograd graph of one pass: how its outputs hang together, and running it backward."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from .._sharding.collectives import Communicator
+from .._sharding.tracker import Tracker
+from .._torch.private import gradient_hooks, run_backward, sequence_number
+from .messages import Backward
+from .slots import Slots
+
+Edges = list[GradientEdge | None]
+
+
+class Tape(NamedTuple):
+    """A replica's graph of one pass, kept for a backward pass through it."""
+
+    roots: Edges
+    inputs: list[Tensor]
+    """The leaves of the graph, besides the weights."""
+    trainable: tuple[bool, ...]
+    communicator: Communicator
+    tracker: Tracker | None
+    slots: Slots
+    stored: dict[str, Any] | None
+    """What the pass left in its slots, if it had any, for a checkpointed layer to find there again."""
+    survivors: list[Tensor]
+    """The tensors that the pass left outside the model, for the caller to put the whole batch's in their place."""
+    earlier_roots: Edges
+    """In a graph of gradients: the outputs of the passes that it was taken from, through which it may run."""
+
+
+def edges_of(values: Sequence[Any]) -> Edges:
+    """Return where each value hangs in the graph. Unlike the value, that holds none of its memory."""
+    with torch.inference_mode(False):
+        return [get_gradient_edge(v) if isinstance(v, Tensor) and v.requires_grad else None for v in values]
+
+
+def marked_outputs(values: Sequence[Any], weights: Sequence[Tensor], start: int = 0) -> tuple[list[int], list[int]]:
+    """Return the outputs whose gradient `forward` has asked to keep in `.grad`, and those that it has hooked."""
+    outputs = [(at, it) for at, it in enumerate(values, start) if isinstance(it, Tensor) and it.requires_grad]
+    own = [(at, it) for at, it in outputs if not it.is_leaf or all(it is not weight for weight in weights)]
+    return [at for at, it in own if it.is_leaf or it.retains_grad], [at for at, it in own if gradient_hooks(it)]
+
+
+def reached(roots: Edges, inputs: Sequence[Tensor]) -> list[bool]:
+    """Tell which inputs the graph leads to."""
+    nodes = _nodes_behind(roots)
+    return [edge is not None and edge.node in nodes for edge in edges_of(inputs)]
+
+
+def _nodes_behind(roots: Edges, earliest: int = 0) -> dict[Any, Any]:
+    """Return each node that the roots lead to, with its own edges. Those made before `earliest` are left out."""
+    unvisited: list[Any] = [root.node for root in roots if root is not None]
+    nodes = {}
+    while unvisited:
+        if (node := unvisited.pop()) is not None and node not in nodes and sequence_number(node) >= earliest:
+            nodes[node] = edges = node.next_functions
+            unvisited += [edge[0] for edge in edges]
+    return nodes
+
+
+def dependencies(roots: Edges) -> dict[int, frozenset[int]]:
+    """Return, for each output, the others that it was computed from with no further output in between."""
+    outputs = {index: (root.node, root.output_nr) for index, root in enumerate(roots) if root is not None}
+    if len(outputs) < 2:
+        return {}
+    first_at = {edge: index for index, edge in reversed(outputs.items())}
+    earliest = min(sequence_number(node) if node.next_functions else 0 for node, _ in first_at)
+    nodes, behind, nothing = _nodes_behind(roots, earliest), dict[Any, frozenset[int]](), frozenset[int]()
+    for node in sorted(nodes, key=sequence_number):  # A node is made after those that it leads to.
+        found = [{first_at[edge]} if edge in first_at else behind.get(edge[0], nothing) for edge in nodes[node]]
+        behind[node] = nothing.union(*found)
+    found_for = {at: behind[it[0]] if first_at[it] == at else frozenset([first_at[it]]) for at, it in outputs.items()}
+    return {index: parents for index, parents in found_for.items() if parents}
+
+
+def differentiate(
+    tape: Tape, request: Backward, seeds: Sequence[Tensor | None], leaves: list[Tensor]
+) -> Sequence[Tensor | None]:
+    """Return the gradients of the outputs that `request` wants, or else those of `leaves` and the earlier roots."""
+    given = [
+        (root, seed, position >= request.first_total)
+        for position, (output, seed) in enumerate(zip(request.outputs, seeds, strict=True))
+        if output is not None and (root := tape.roots[output]) is not None and seed is not None
+    ]
+    run = partial(run_backward, [it[0] for it in given if not it[2]], [it[1] for it in given if not it[2]])
+    caught: list[Tensor | None] = [None] * (len(request.wanted) or len(tape.earlier_roots))
+
+    with ExitStack() as hooks:
+
+        def intercept(edge: GradientEdge | None, change: Callable[[Tensor | None], Tensor | None]) -> None:
+            if edge is not None:
+                hooks.callback(edge.node.register_prehook(partial(_change_one, edge.output_nr, change)).remove)
+
+        for root, total, is_total in given:
+            if is_total:
+                intercept(root, lambda _, total=total: total)  # type: ignore[misc]
+
+        if request.wanted:
+            (wanted,) = [None if output is None else tape.roots[output] for output in request.wanted]
+            if not given or wanted is None:
+                return caught
+            if request.before_hooks:  # Autograd takes the gradient before the hooks if it has to go on from there.
+                beyond = [GradientEdge(node, at) for node, at in wanted.node.next_functions if node is not None]
+                return run(True, [wanted, *beyond], request.create_graph)[:1]
+            # Reentrant checkpointing, for one, refuses any pass but a complete one.
+            if request.create_graph or not (tape.tracker is None or tape.tracker.has_backward_code):
+                return run(True, [wanted], request.create_graph)
+            intercept(wanted, partial(_catch, caught, 0, True))
+            run(True)
+            return caught
+
+        for index in request.stops:
+            intercept(tape.earlier_roots[index], partial(_catch, caught, index, False))
+        if not given or not leaves:
+            return [*[None] * len(leaves), *caught]
+        if request.create_graph:
+            return [*run(True, leaves, True), *caught]
+        run(request.keep_graph)  # Into `.grad`, since reentrant checkpointing delivers gradients in no other way.
+        return [*take_gradients(leaves), *caught]
+
+
+def _change_one(position: int, change: Callable[[Any], Any], gradients: tuple[Any, ...]) -> tuple[Any, ...]:
+    return *gradients[:position], change(gradients[position]), *gradients[position + 1 :]
+
+
+def _catch(caught: list[Tensor | None], index: int, passes_on: bool, gradient: Tensor | None) -> Tensor | None:
+    caught[index] = gradient
+    return gradient if passes_on else None
+
+
+def take_gradients(leaves: Sequence[Tensor]) -> list[Tensor | None]:
+    gradients = [leaf.grad for leaf in leaves]
+    for leaf, gradient in zip(leaves, gradients, strict=True):
+        if gradient is not None:
+            leaf.grad = None
+    return gradients

@@ -1,0 +1,44 @@
+"""Sparing a model that keeps running whole the cost of a failed attempt on every call."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from .._errors import CannotSplit
+
+_FREE_ATTEMPTS = 3
+_LONGEST_PAUSE = 64
+
+
+@dataclass
+class _Streak:
+    obstacle: CannotSplit
+    failures: int = 0
+    pause: int = 0
+    """How many more calls run whole without an attempt."""
+
+
+class Backoff:
+    """The obstacles that each kind of call has met in a row. Attempts become rarer as they keep failing."""
+
+    def __init__(self) -> None:
+        self._streaks: dict[Hashable, _Streak] = {}
+
+    def __contains__(self, kind: Hashable) -> bool:
+        return kind in self._streaks
+
+    def raise_if_pausing(self, kind: Hashable) -> None:
+        if (streak := self._streaks.get(kind)) is not None and streak.pause:
+            streak.pause -= 1
+            raise streak.obstacle.without_traceback()
+
+    def note_failure(self, kind: Hashable, obstacle: CannotSplit) -> None:
+        streak = self._streaks.setdefault(kind, _Streak(obstacle))
+        streak.obstacle, streak.failures = obstacle.without_traceback(), streak.failures + 1
+        if streak.failures >= _FREE_ATTEMPTS:
+            streak.pause = min(1 << min(streak.failures - _FREE_ATTEMPTS, 10), _LONGEST_PAUSE)
+
+    def note_success(self, kind: Hashable) -> None:
+        self._streaks.pop(kind, None)
+
+    def clear(self) -> None:
+        self._streaks.clear()

@@ -1,0 +1,158 @@
+"""Getting out from under `torch.compile`, and taking its options along to the replicas.
+
+Nothing here imports the compiler before the user has. Like `_private_torch.py`, it relies on private names of torch's.
+"""
+
+import inspect
+import sys
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import cache
+from types import FrameType, FunctionType
+from typing import Any, TypeAlias, TypeVar
+
+import cloudpickle
+import torch
+
+from .._errors import NotSplitWarning
+
+Compiler: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
+"""What `torch.compile` has made of its options. Given a function, it returns the compiled one."""
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_frames: Any = torch._C._dynamo.eval_frame
+_WRAPPER = "compile_wrapper"
+_pickled = weakref.WeakKeyDictionary[Any, bytes]()
+_loaded: dict[tuple[bytes, bool, bool | None], Compiler] = {}
+
+
+def is_compiler_imported() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
+def is_compiler(obj: object) -> bool:
+    return type(obj).__name__ == "OptimizeContext" and type(obj).__module__ == "torch._dynamo.eval_frame"
+
+
+def compiler_of(function: object) -> Compiler | None:
+    """If `torch.compile` has returned this function, or this method's, return its compiler."""
+    function = getattr(function, "__func__", function)
+    if not isinstance(function, FunctionType) or function.__code__.co_name != _WRAPPER:
+        return None
+    compiler = inspect.getclosurevars(function).nonlocals.get("self")
+    return compiler if is_compiler(compiler) else None
+
+
+def uncompiled(function: Any) -> Callable[..., Any]:
+    """Return what a compiled function or method was made from."""
+    plain: Callable[..., Any] = function._torchdynamo_orig_callable
+    return plain.__get__(function.__self__) if inspect.ismethod(function) else plain
+
+
+def reduce_compiler(compiler: Any) -> tuple[Any, ...]:
+    """Pickle only the options. torch's own way loses some, and the backend's state is no part of the model."""
+    if compiler not in _pickled:
+        _pickled[compiler] = cloudpickle.dumps(torch._dynamo.eval_frame.innermost_backend(compiler.callback))
+    return _load_compiler, (_pickled[compiler], compiler.fullgraph, compiler._dynamic)
+
+
+def _load_compiler(backend: bytes, fullgraph: bool, dynamic: bool | None) -> Compiler:
+    if (key := (backend, fullgraph, dynamic)) not in _loaded:  # Another backend object would compile all anew.
+        _loaded[key] = torch._dynamo.optimize(cloudpickle.loads(backend), nopython=fullgraph, dynamic=dynamic)
+    return _loaded[key]
+
+
+def never_compile(function: Function, nor_its_callees: bool = False) -> Function:
+    """Have the compiler leave a function alone when it is called from code that is not being traced."""
+    skip, default = _frames._FrameAction.SKIP, _frames._FrameAction.DEFAULT
+    strategy = _frames._FrameExecStrategy(skip, skip if nor_its_callees else default)
+    _frames.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+@never_compile
+def outside_of_compiler(function: Callable[..., Any], *args: Any) -> Any:
+    """Call `function` with the compiler off, and with the compiler that was on, if any, as a last argument."""
+    callback = _frames.set_eval_frame(None)
+    try:
+        return function(*args, _innermost_compiler() if callback else None)
+    finally:
+        _frames.set_eval_frame(callback)
+
+
+def _innermost_compiler() -> Compiler | None:
+    # With `fullgraph=True`, torch raises unless it has counted a compiled frame, but those are the replicas'.
+    if (count := getattr(_frames, "set_fullgraph_compiled_frame_count", None)) and count(-1) >= 0:
+        count(1)
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and not (frame.f_code.co_name == _WRAPPER and is_compiler(frame.f_locals.get("self"))):
+        frame = frame.f_back
+    return frame and frame.f_locals["self"]
+
+
+def leave_graph() -> bool:
+    """While the compiler traces a caller of the model: end the graph here, or tell that it must go on."""
+    if _must_stay_in_graph():
+        return False
+    torch._dynamo.graph_break()
+    return True
+
+
+def _must_stay_in_graph() -> bool:
+    if is_one_graph := bool(torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().one_graph):
+        warnings.warn(
+            "A parallelized model runs whole inside a function that is compiled with fullgraph=True, since a split "
+            "call cannot be part of a graph. Compile the model itself, or leave out fullgraph=True.",
+            NotSplitWarning,
+            stacklevel=1,
+        )
+    return is_one_graph
+
+
+vars(_must_stay_in_graph)["_dynamo_marked_constant"] = True  # The compiler calls it while it traces.
+
+
+def stance(name: str) -> Any:
+    """Return the context in which compiled functions run as `torch.compiler.set_stance(name)` has them."""
+    return torch.compiler.set_stance(name) if is_compiler_imported() else nullcontext()
+
+
+@cache
+def show_cross_entropy_to_modes() -> None:
+    """The compiler puts a `CrossEntropyLoss` that is made in traced code straight into the graph, past any mode."""
+    variables: Any = torch._dynamo.variables
+    names = list(inspect.signature(torch.nn.CrossEntropyLoss).parameters)
+
+    def construct(_: Any, translator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        function = variables.TorchInGraphFunctionVariable(torch.nn.functional.cross_entropy)
+        options = dict(zip(names, args, strict=False)) | kwargs
+        return variables.LambdaVariable(
+            lambda *given, **named: function.call_function(translator, given, named | options)
+        )
+
+    variables.UserDefinedClassVariable._call_cross_entropy_loss = construct
+
+
+def graphs_compiled() -> int:
+    return int(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+
+
+@contextmanager
+def as_if_compiling() -> Iterator[None]:
+    """Have code that asks `torch.compiler.is_compiling()` take the path that it takes under the compiler."""
+    before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
+    try:
+        yield
+    finally:
+        torch.compiler._is_compiling_flag = before
+
+
+@contextmanager
+def without_data() -> Iterator[Callable[[torch.Tensor], torch.Tensor]]:
+    """Have torch functions compute only shapes. Yields a function that returns a stand-in for a real tensor."""
+    fakes = torch._subclasses.fake_tensor
+    with fakes.FakeTensorMode(allow_non_fake_inputs=True) as mode:
+        yield lambda it: it if isinstance(it, fakes.FakeTensor) else mode.from_tensor(it, static_shapes=True)

@@ -1,0 +1,110 @@
+"""The ambient torch settings under which a call runs, captured in one place and applied in another."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch.amp.autocast_mode import is_autocast_available
+from torch.backends import cuda, cudnn, mha, mkldnn
+
+from .private import distributions_validate
+
+
+class _Switch(NamedTuple):
+    get: Callable[[], Any]
+    set: Callable[[Any], object]
+
+
+def _attribute(owner: object, name: str) -> _Switch:
+    return _Switch(partial(getattr, owner, name), partial(setattr, owner, name))
+
+
+_PROCESS_WIDE = (
+    _Switch(torch.get_default_dtype, torch.set_default_dtype),
+    _Switch(
+        lambda: (torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()),
+        lambda flags: torch.use_deterministic_algorithms(flags[0], warn_only=flags[1]),
+    ),
+    _Switch(
+        lambda: (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()),
+        lambda flags: torch.set_anomaly_enabled(*flags),
+    ),
+    # Despite their home, these two are what `sdpa_kernel` sets for the CPU.
+    _Switch(cuda.flash_sdp_enabled, cuda.enable_flash_sdp),
+    _Switch(cuda.math_sdp_enabled, cuda.enable_math_sdp),
+    _Switch(mha.get_fastpath_enabled, mha.set_fastpath_enabled),
+    _attribute(mkldnn, "enabled"),
+    # The first use of torch.compile turns this off.
+    _Switch(distributions_validate, torch.distributions.Distribution.set_default_validate_args),
+    *(_attribute(getattr(mkldnn, kernels), "fp32_precision") for kernels in ("matmul", "conv", "rnn")),
+)
+
+
+def _unless_mixed(get: Callable[[], Any], set: Callable[[Any], object]) -> _Switch:
+    """For one of the older TF32 switches, which torch refuses to read once a newer one contradicts it."""
+
+    def read() -> Any:
+        with suppress(RuntimeError):
+            return get()
+
+    return _Switch(read, lambda value: value is None or set(value))
+
+
+_FOR_GPUS = (
+    _Switch(cuda.mem_efficient_sdp_enabled, cuda.enable_mem_efficient_sdp),
+    _Switch(cuda.cudnn_sdp_enabled, cuda.enable_cudnn_sdp),
+    *(_attribute(cudnn, name) for name in ("enabled", "benchmark", "deterministic")),
+    *(_attribute(cuda.matmul, f"allow_{kind}_reduced_precision_reduction") for kind in ("fp16", "bf16")),
+    _unless_mixed(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+    _unless_mixed(*_attribute(cudnn, "allow_tf32")),
+    *(
+        _attribute(kernels, "fp32_precision")
+        for kernels in (cuda.matmul, *(getattr(cudnn, it) for it in ("conv", "rnn")))
+    ),
+)
+
+
+class ThreadSettings(NamedTuple):
+    """The settings that a new thread does not inherit."""
+
+    grad: bool
+    inference: bool
+    autocast: tuple[tuple[str, torch.dtype], ...]
+    """Each device type for which it is on, with the dtype."""
+
+    @classmethod
+    def capture(cls, device_types: Iterable[str] = ("cpu",)) -> "ThreadSettings":
+        casting = [kind for kind in device_types if is_autocast_available(kind) and torch.is_autocast_enabled(kind)]
+        autocast = tuple([(kind, torch.get_autocast_dtype(kind)) for kind in casting])
+        return cls(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        with torch.inference_mode(self.inference), torch.set_grad_enabled(self.grad), ExitStack() as stack:
+            for kind, dtype in self.autocast:
+                stack.enter_context(torch.autocast(kind, dtype))
+            yield
+
+
+class Settings(NamedTuple):
+    thread: ThreadSettings
+    process_wide: tuple[Any, ...]
+
+    @classmethod
+    def capture(cls, home: str = "cpu", replicas: str = "cpu") -> "Settings":
+        """For replicas on one type of device, of a model that is on another. They autocast as it would."""
+        thread = ThreadSettings.capture(dict.fromkeys(("cpu", home)))
+        if home != replicas:
+            dtypes = dict(thread.autocast)
+            kinds = {"cpu": dtypes.get("cpu"), replicas: dtypes.get(home)}
+            thread = thread._replace(autocast=tuple([(kind, dtype) for kind, dtype in kinds.items() if dtype]))
+        switches = _PROCESS_WIDE if replicas == "cpu" else _PROCESS_WIDE + _FOR_GPUS
+        return cls(thread, tuple([switch.get() for switch in switches]))
+
+    def adopt_process_wide(self) -> None:
+        """Take over, for good, the settings that all threads of a process share."""
+        for switch, value in zip(_PROCESS_WIDE + _FOR_GPUS, self.process_wide, strict=False):
+            if switch.get() != value:
+                switch.set(value)

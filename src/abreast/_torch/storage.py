@@ -1,0 +1,129 @@
+"""Reading, comparing and restoring the bytes of storages, wherever they are. None of this bumps a version counter."""
+
+import ctypes
+from collections.abc import Collection, Mapping, Sequence
+from functools import cache
+from itertools import accumulate, compress
+from operator import not_
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from .private import copy_each
+
+CACHE_LINE = 64
+"""torch aligns its own allocations on the CPU to this many bytes."""
+
+
+def as_bytes(storage: UntypedStorage) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def strides_of_clone(tensor: Tensor) -> tuple[int, ...]:
+    """Return the strides that `tensor.clone()` would have."""
+    is_dense = tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)
+    return (tensor if is_dense else torch.empty_like(tensor, device="meta")).stride()
+
+
+def aligned(size: int, alignment: int = CACHE_LINE) -> int:
+    """Round a number of bytes up to a multiple of `alignment`."""
+    return -(-size // alignment) * alignment
+
+
+def memory_of(storage: UntypedStorage) -> memoryview:
+    """That of a storage on the CPU, valid while the storage keeps it."""
+    return memoryview((ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())).cast("B")
+
+
+def contents_of(storage: UntypedStorage) -> bytes:
+    on_host = storage.cpu()
+    return bytes(memory_of(on_host))
+
+
+def storage_from(contents: bytes, device: torch.device | str = "cpu") -> UntypedStorage:
+    storage = UntypedStorage(len(contents))
+    memory_of(storage)[:] = contents
+    return as_bytes(storage).to(device).untyped_storage()
+
+
+def differences(pairs: Sequence[tuple[Tensor, Tensor]]) -> list[bool]:
+    """Whether the byte tensors of each pair differ. On a GPU, that takes one wait for all of them."""
+    if not pairs or pairs[0][0].is_cpu:
+        return [bool(_memcmp()(first.data_ptr(), second.data_ptr(), len(first))) for first, second in pairs]
+    return torch.stack([(_in_words(first) != _in_words(second)).any() for first, second in pairs]).tolist()
+
+
+def _in_words(tensor: Tensor) -> Tensor:
+    return tensor if len(tensor) % 8 or tensor.data_ptr() % 8 or not len(tensor) else tensor.view(torch.int64)
+
+
+@cache
+def _memcmp() -> Any:
+    memcmp = ctypes.CDLL(None).memcmp
+    memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
+    return memcmp
+
+
+class HostContents:
+    """A saved copy of some storages on the CPU, by index."""
+
+    def __init__(self, storages: Mapping[int, UntypedStorage]) -> None:
+        self._storages = storages
+        self._memory = {index: memory_of(storage) for index, storage in storages.items()}
+        self._saved = {index: bytes(memory) for index, memory in self._memory.items()}
+
+    def changed(self) -> dict[int, bytes]:
+        """Only if no storage has been given other memory."""
+        # `startswith` is a memcmp, with no copy and no trouble with NaN.
+        same = map(bytes.startswith, self._saved.values(), self._memory.values())
+        return {index: bytes(self._memory[index]) for index in compress(self._memory, map(not_, same))}
+
+    def write(self, contents: Mapping[int, bytes]) -> None:
+        """To the storages and to their copy."""
+        for index in contents.keys() & self._storages.keys():
+            memory_of(self._storages[index])[:] = self._saved[index] = contents[index]
+
+    def restore(self, indices: Collection[int]) -> None:
+        for index in self._storages.keys() & indices:
+            self._memory[index][:] = self._saved[index]
+
+
+class DeviceContents:
+    """The same on one GPU, with as few kernels and waits as can be."""
+
+    def __init__(self, storages: Mapping[int, UntypedStorage]) -> None:
+        self._views = {index: as_bytes(storage) for index, storage in storages.items()}
+        sizes = list(map(len, self._views.values()))
+        with torch.inference_mode(False):
+            self._whole = torch.cat([*self._views.values()])
+            self._saved = dict(zip(storages, self._whole.split(sizes), strict=True))
+            self._ends = torch.tensor([*accumulate(sizes)], device=self._whole.device)
+
+    def changed(self) -> dict[int, bytes]:
+        positions = (torch.cat([*self._views.values()]) != self._whole).nonzero().flatten()
+        if not len(positions):
+            return {}
+        indices, owners = list(self._views), torch.searchsorted(self._ends, positions, right=True).unique_consecutive()
+        views = {indices[owner]: self._views[indices[owner]] for owner in owners.tolist()}
+        parts = torch.cat([*views.values()]).cpu().split(list(map(len, views.values())))
+        return {index: part.numpy().tobytes() for index, part in zip(views, parts, strict=True)}
+
+    def write(self, contents: Mapping[int, bytes]) -> None:
+        if own := {index: new for index, new in contents.items() if index in self._views}:
+            joined = as_bytes(storage_from(b"".join(own.values()))).to(self._whole.device, non_blocking=True)
+            copy_each([self._saved[index] for index in own], [*joined.split(list(map(len, own.values())))])
+            self.restore(own)
+
+    def restore(self, indices: Collection[int]) -> None:
+        own = [index for index in indices if index in self._views]
+        copy_each([self._views[index] for index in own], [self._saved[index] for index in own])
+
+
+def saved_contents(storages: Mapping[int, UntypedStorage]) -> list[HostContents | DeviceContents]:
+    """One for each device."""
+    by_device: dict[torch.device, dict[int, UntypedStorage]] = {}
+    for index, storage in storages.items():
+        by_device.setdefault(storage.device, {})[index] = storage
+    return [HostContents(own) if device.type == "cpu" else DeviceContents(own) for device, own in by_device.items()]

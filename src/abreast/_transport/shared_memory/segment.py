@@ -1,0 +1,103 @@
+"""A piece of shared memory that has no name, so nothing is left behind however its users end."""
+
+import ctypes
+import mmap
+import os
+import tempfile
+import weakref
+from contextlib import suppress
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from ..._system.memory import require_memory
+
+_MAP_FIXED = 0x10
+_WORTH_CHECKING = 1 << 20
+_WAY_OUT = "Use fewer replicas, a smaller batch or a smaller model."
+
+
+def address_of(memory: memoryview) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
+
+
+def tensor_in(
+    memory: memoryview, offset: int, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]
+) -> Tensor:
+    """A dense tensor, with a storage and a version counter of its own, that keeps `memory` alive."""
+    count = torch.Size(shape).numel()
+    if not count:
+        return torch.empty(shape, dtype=dtype)
+    return torch.frombuffer(memory, dtype=dtype, count=count, offset=offset).as_strided_(shape, strides)
+
+
+class Segment:
+    """A file in memory, which reaches other processes as a descriptor. It can grow, and never shrinks."""
+
+    _open: ClassVar[weakref.WeakValueDictionary[tuple[int, int], "Segment"]] = weakref.WeakValueDictionary()
+
+    def __init__(self, descriptor: int | None = None) -> None:
+        self.descriptor = _anonymous_file() if descriptor is None else descriptor
+        self._memory = memoryview(b"")
+        weakref.finalize(self, os.close, self.descriptor)
+
+    @classmethod
+    def received(cls, descriptor: int) -> "Segment":
+        """Take over a descriptor. A file that is open already keeps its mapping, whose pages are faulted in."""
+        status = os.fstat(descriptor)
+        segment = cls(descriptor)
+        return cls._open.setdefault((status.st_dev, status.st_ino), segment)
+
+    def grow(self, size: int, freeing: int = 0) -> None:
+        """Make it at least `size` bytes long. Only one process may do so. Filling it frees `freeing` other bytes."""
+        if size <= len(self._memory) or (missing := size - os.fstat(self.descriptor).st_size) <= 0:
+            return
+        if missing - freeing >= _WORTH_CHECKING:
+            require_memory(missing - freeing, "of shared memory", _WAY_OUT)
+        _require_room(self.descriptor, missing)
+        try:
+            os.ftruncate(self.descriptor, size)
+        except OSError as error:
+            raise _over_a_limit(size, error) from None
+
+    def memory(self, size: int) -> memoryview:
+        """At least the first `size` bytes. What earlier calls returned stays valid."""
+        if size > len(self._memory):
+            try:
+                self._memory = memoryview(mmap.mmap(self.descriptor, 0))
+            except OSError as error:
+                raise _over_a_limit(size, error) from None
+        return self._memory
+
+    def copy_on_write(self, memory: memoryview) -> None:
+        """From now on, keep this process's writes to what `memory()` returned from reaching the file."""
+        if memory:
+            place = ctypes.c_void_p(address_of(memory)), ctypes.c_size_t(len(memory))
+            access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED
+            ctypes.CDLL(None).mmap(*place, access, flags, self.descriptor, ctypes.c_long(0))
+
+
+def _require_room(descriptor: int, missing: int) -> None:
+    """A temporary file that outgrows its disk gives a bus error."""
+    disk = os.fstatvfs(descriptor)
+    if disk.f_blocks and missing > (free := disk.f_bavail * disk.f_frsize):
+        raise MemoryError(
+            f"abreast needs {missing / 1e6:,.0f} MB more of shared memory, which on this system is a temporary file, "
+            f"but {tempfile.gettempdir()} has only {free / 1e6:,.0f} MB free. Point TMPDIR at a larger disk."
+        )
+
+
+def _over_a_limit(size: int, error: OSError) -> MemoryError:
+    return MemoryError(
+        f"abreast could not get {size / 1e6:,.0f} MB of shared memory ({error.strerror}). Raise this process's limits "
+        f"on address space, file size and open files (ulimit -v, -f and -n). {_WAY_OUT}"
+    )
+
+
+def _anonymous_file() -> int:
+    # Unlike /dev/shm, which containers often cap at 64 MB, a memory file is limited only by memory.
+    with suppress(AttributeError, OSError):  # macOS has none, and a sandbox may forbid them.
+        return os.memfd_create("abreast")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())

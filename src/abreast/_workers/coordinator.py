@@ -1,0 +1,108 @@
+"""The caller's part in a job: every exchange goes through it, so here a disagreement is seen."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from .._errors import Disagreement, MissingImport
+from .._torch.phases import phase
+from .._transport.peers import Peers
+from . import failures
+from .monitor import Worker, WorkerMonitor, name_of
+from .protocol import FAILED, OFFER, Cancelled, answer_with, offer_header
+from .serialization import Classes
+
+_FITS_IN_SOCKET = 1 << 15
+
+
+class Coordinator:
+    """Also the `Peers` of replica 0, if that runs in the caller."""
+
+    rank = 0
+
+    def __init__(self, monitor: WorkerMonitor, classes: Classes) -> None:
+        self.size = 1
+        self._monitor = monitor
+        self._classes = classes
+        self._workers: Sequence[Worker] = ()
+        self._replies: dict[Worker, bytes] = {}
+        self._failure: list[BaseException] = []
+
+    def run(self, here: Callable[[Peers], Any], workers: Sequence[Worker], is_replica: bool) -> Any:
+        """Run `here`, and serve `workers` until each has replied."""
+        self._workers, self.size = workers, len(workers) + is_replica
+        result = self._run_here(here, is_replica)
+        while True:
+            offers = [frame for frame in map(self._next, workers) if frame is not None]
+            if not offers:
+                return result
+            header = offers[0][: offers[0].index(b"\0") + 1]
+            if is_replica or len(offers) < len(workers) or not all(offer.startswith(header) for offer in offers):
+                raise Disagreement
+            self._answer([offer[len(header) :] for offer in offers])
+
+    def take_replies(self) -> dict[Worker, bytes]:
+        replies, self._replies = self._replies, {}
+        return replies
+
+    def discard_rest(self) -> None:
+        """Of a job that has been cancelled."""
+        while self._monitor.busy:
+            with suppress(Warning):
+                if not (frame := self._monitor.receive(worker := self._monitor.busy[0])).startswith(OFFER):
+                    self._replies[worker] = frame
+
+    def exchange(self, tag: str, payload: bytes) -> list[bytes]:
+        header, parts = offer_header(tag), [payload]
+        # A lone worker needs nothing but our part, so if it arrives last it need not wait for us at all. The part
+        # has to fit in the socket, or each of us could be stuck sending to the other.
+        is_early = len(self._workers) == 1 and len(payload) <= _FITS_IN_SOCKET
+        try:
+            if is_early:
+                self._monitor.send(self._workers[0], answer_with(parts))
+            for worker in self._workers:
+                if (offer := self._next(worker)) is None or not offer.startswith(header):
+                    raise Disagreement
+                parts.append(offer[len(header) :])
+            if not is_early:
+                self._answer(parts)
+        except BaseException as error:
+            self._failure[:] = [error]
+            raise Cancelled from None
+        return parts
+
+    def _run_here(self, here: Callable[[Peers], Any], is_replica: bool) -> Any:
+        try:
+            return here(self)
+        except Cancelled:
+            pass
+        except Exception as error:
+            if is_replica and self._workers:
+                failures.attribute(error, "replica 0")
+            raise
+        raise self._failure.pop()  # In a variable it would form a cycle with its traceback, which holds the pool.
+
+    def _next(self, worker: Worker) -> bytes | None:
+        """Its offer, unless it has replied. Raises its error if it has failed."""
+        with phase("waiting"):
+            frame = self._monitor.receive(worker)
+        if frame.startswith(OFFER):
+            return frame
+        self._replies[worker] = frame
+        if frame.startswith(FAILED):
+            raise self._failure_in(frame, worker)
+        return None
+
+    def _failure_in(self, frame: bytes, worker: Worker) -> BaseException:
+        failure = failures.unpack(frame, self._classes)
+        if isinstance(failure, MissingImport) and worker.node:
+            return ImportError(
+                f"{name_of(worker)} could not load the model or an argument ({failure.detail}). Install that on every "
+                "node, or send your files along: ray.init(runtime_env={'working_dir': '.'})."
+            )
+        failures.attribute(failure, name_of(worker))
+        return failure
+
+    def _answer(self, parts: Sequence[bytes]) -> None:
+        for worker in self._workers:
+            self._monitor.send(worker, answer_with([*parts[: worker.rank], *parts[worker.rank + 1 :]]))

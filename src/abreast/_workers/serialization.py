@@ -1,0 +1,166 @@
+"""Messages between the caller and one worker: a pickle in a frame, and the tensors in a packet beside it."""
+
+import copyreg
+import io
+import pickle
+import struct
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._integrations.torch_geometric import reduce_generated
+from .._model.pickling import ByValuePickler
+from .._model.scopes import is_importable
+from .._torch.phases import phase
+from .._torch.private import copy_each
+from .._torch.storage import aligned, contents_of, storage_from, strides_of_clone
+from .._transport.shared_memory.segment import Segment
+from .channel import Channel
+from .posts import Post, View
+from .protocol import DONE
+
+_DTYPES = sorted({value for value in vars(torch).values() if isinstance(value, torch.dtype)}, key=str)
+_DTYPE_NUMBERS = {dtype: number for number, dtype in enumerate(_DTYPES)}
+_PYTHONS_CONTAINERS = frozenset([tuple, list, dict])
+_HEADER = struct.Struct("<cQ")
+"""The kind of frame, and the size of its packet."""
+
+
+class Classes:
+    """The classes that the caller has sent by value. They come back by name: loading one would rewrite the original."""
+
+    def __init__(self, in_worker: bool = False) -> None:
+        self.in_worker = in_worker
+        self.sent: weakref.WeakValueDictionary[tuple[str, str], type] = weakref.WeakValueDictionary()
+
+    def remember(self, classes: Iterable[type]) -> None:
+        self.sent.update({(cls.__module__, cls.__name__): cls for cls in classes})
+
+    def dump(self, obj: object) -> bytes | None:
+        """A pickle that needs no packet, or `None` if there can be none."""
+        encoder = _Encoder(self, device=None)
+        try:
+            encoder.dump(obj)
+        except Exception:
+            return None
+        return encoder.file.getvalue()
+
+    def load(self, pickled: bytes) -> Any:
+        return _Decoder(pickled, {"_class": partial(_class, self)}).load()
+
+
+class Letter(NamedTuple):
+    frame: bytes
+    descriptors: Sequence[int]
+    dispatch_tensors: Callable[[], None]
+
+
+class Wire(NamedTuple):
+    channel: Channel
+    post: Post
+    classes: Classes
+
+    def encode(self, message: object) -> Letter:
+        encoder = _Encoder(self.classes, self.post.device)
+        encoder.dump(message)
+        view, dispatch = self.post.prepare(encoder.size)
+        with phase("transfer"):
+            copy_each([view(*place) for place in encoder.places], encoder.tensors)
+        return Letter(_HEADER.pack(DONE, encoder.size) + encoder.file.getvalue(), encoder.descriptors, dispatch)
+
+    def accept(self, frame: bytes) -> Callable[[], Any]:
+        """Take in a frame's packet. Returns what gives the message."""
+        helpers = {
+            "_tensor": partial(_tensor, self.post.accept(_HEADER.unpack_from(frame)[1])),
+            "_segment": partial(_segment, self.channel),
+            "_class": partial(_class, self.classes),
+        }
+        return _Decoder(frame[_HEADER.size :], helpers).load
+
+
+class _Encoder(ByValuePickler):
+    """Lists the tensors on `device` for the packet. Any others go in the pickle, and arrive on the CPU."""
+
+    def __init__(self, classes: Classes, device: torch.device | None) -> None:
+        super().__init__()
+        self.descriptors: list[int] = []
+        self.tensors: list[Tensor] = []
+        self.places: list[tuple[int, torch.dtype, tuple[int, ...], tuple[int, ...]]] = []
+        self.size = 0
+        self._classes = classes
+        self._device = device
+
+    def reducer_override(self, obj: Any) -> Any:
+        if (kind := type(obj)) is Tensor:
+            return self._reduce_tensor(obj)
+        # Nearly all that a step sends is ours or Python's, and needs none of cloudpickle's slow questions.
+        if kind is type or kind is FunctionType:
+            if obj in _PYTHONS_CONTAINERS or (obj.__module__ or "").startswith("abreast."):
+                return NotImplemented
+        elif isinstance(obj, tuple) and kind.__module__.startswith("abreast."):
+            return copyreg.__newobj__, (kind, *obj)  # type: ignore[attr-defined]
+        elif kind is Segment:
+            self.descriptors.append(obj.descriptor)
+            return _segment, ()
+        if isinstance(obj, type) and obj.__module__ != "builtins" and not is_importable(obj):
+            if reduced := reduce_generated(obj):
+                return reduced
+            if self._classes.in_worker:
+                return _class, (obj.__module__, obj.__name__)
+            self._classes.remember([obj])
+        return super().reducer_override(obj)
+
+    def _reduce_tensor(self, tensor: Tensor) -> Any:
+        if tensor.layout != torch.strided:
+            return NotImplemented  # torch pickles it as its dense parts.
+        if tensor.device != self._device:
+            own = tensor.detach().resolve_conj().resolve_neg().clone(memory_format=torch.contiguous_format)
+            return _inline_tensor, (contents_of(own.untyped_storage()), _DTYPE_NUMBERS[own.dtype], tuple(own.shape))
+        offset, shape, strides = self.size, tuple(tensor.shape), strides_of_clone(tensor)
+        self.size += aligned(tensor.nbytes)
+        self.tensors.append(tensor)
+        self.places.append((offset, tensor.dtype, shape, strides))
+        return _tensor, (offset, _DTYPE_NUMBERS[tensor.dtype], shape, strides)
+
+
+_found: dict[tuple[str, str], Any] = {}
+"""The names that never change their meaning."""
+
+
+class _Decoder(pickle.Unpickler):
+    def __init__(self, pickled: bytes, helpers: dict[str, Any]) -> None:
+        super().__init__(io.BytesIO(pickled))
+        self._helpers = helpers
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module == __name__ and name in self._helpers:
+            return self._helpers[name]
+        if (found := _found.get((module, name))) is None:
+            found = super().find_class(module, name)
+            if module.startswith("abreast.") or module == "builtins":
+                _found[module, name] = found
+        return found
+
+
+def _inline_tensor(contents: bytes, dtype: int, shape: tuple[int, ...]) -> Tensor:
+    return torch.empty(0, dtype=_DTYPES[dtype]).set_(storage_from(contents)).view(shape)
+
+
+# A pickle calls these without their first argument, which the decoder supplies.
+
+
+def _tensor(view: View, offset: int, dtype: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
+    return view(offset, _DTYPES[dtype], shape, strides)
+
+
+def _segment(channel: Channel) -> Segment:
+    return Segment.received(channel.descriptors.popleft())
+
+
+def _class(classes: Classes, module: str, name: str) -> type:
+    return classes.sent[module, name]

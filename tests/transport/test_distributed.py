@@ -1,0 +1,224 @@
+"""The collective link: what travels, and when. That results are right is tested by all other suites, with --site."""
+
+import os
+import signal
+import threading
+
+import psutil
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import abreast
+from abreast._transport.distributed import groups, transport
+from abreast._workers.local_launcher import LocalLauncher
+from tests.support import Function, Twins, assert_same, lopsided, loss_of, mlp
+
+pytestmark = pytest.mark.only_on("gloo", "ray")
+WIDE = 400
+"""A square weight of this size is a bucket of its own."""
+
+
+@pytest.fixture
+def sent_down(monkeypatch):
+    """The sizes of the stretches of parameters that the caller sends."""
+    sizes = []
+
+    def counted(self, stretches, pass_down=transport.Port.pass_down):
+        sizes.extend(stop - start for _, start, stop in stretches)
+        pass_down(self, stretches)
+
+    monkeypatch.setattr(transport.Port, "pass_down", counted)
+    return sizes
+
+
+def layers(count=3):
+    return nn.Sequential(nn.Linear(4, WIDE), *(nn.Linear(WIDE, WIDE) for _ in range(count)), nn.Linear(WIDE, 2))
+
+
+def test_frozen_parameters_travel_again_only_if_they_have_changed(sent_down):
+    twins = Twins(layers(1))
+    frozen = [model[1].requires_grad_(False).weight for model in twins]
+
+    def bytes_after(edit):
+        sent_down.clear()
+        for model, weight in zip(twins, frozen, strict=True):
+            edit(model, weight.data)
+        twins.step(lopsided(6, 4))
+        return sum(sent_down)
+
+    assert bytes_after(lambda *_: None) > frozen[0].nbytes
+    assert 0 < bytes_after(lambda *_: None) < frozen[0].nbytes / 10
+    assert bytes_after(lambda model, _: model.append(nn.Tanh())) < frozen[0].nbytes / 10
+    assert bytes_after(lambda _, data: data[-1, -1].add_(1e-6)) > frozen[0].nbytes
+    assert bytes_after(lambda _, data: data.copy_(data.flip(0))) > frozen[0].nbytes
+
+
+def test_parameters_go_down_in_buckets_and_not_at_all_between_evaluations(sent_down):
+    twins = Twins(layers(8))
+    with torch.no_grad():
+        for _ in range(3):
+            twins.compare(lambda model: model(torch.ones(6, 4)))
+    assert len(sent_down) == 2
+    assert max(sent_down) == 8 << 20
+
+
+@pytest.mark.only_on("gloo")
+def test_gradients_go_up_while_the_backward_pass_is_running(monkeypatch):
+    def forward(self, x):
+        hidden = self.net[0](x)
+        if len(x) > 5:
+            hidden.register_hook(lambda _: os.environ.update(SEEN=os.environ.get("PASSED_UP", "")))
+        return self.net[1:](hidden)
+
+    def counted(self, tensor, pass_up=transport.Port.pass_up):
+        os.environ["PASSED_UP"] += "+"
+        pass_up(self, tensor)
+
+    monkeypatch.setattr(transport.Port, "pass_up", counted)
+    monkeypatch.setenv("PASSED_UP", "")
+    monkeypatch.setenv("SEEN", "")
+    model = abreast.parallelize(Function(forward, net=layers()), 2)
+    model(lopsided(12, 4)).sum().backward()
+    assert (os.environ["SEEN"], os.environ["PASSED_UP"]) == ("+++", "++++")
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+def test_buckets_with_unused_repeated_sparse_and_mixed_gradients(replicas):
+    def forward(self, x, words):
+        hidden = self.net[0](x) + self.words(words) + nn.functional.embedding(words, self.net[3].weight, sparse=True)
+        for _ in range(2):
+            hidden = checkpoint(self.net[1], hidden, use_reentrant=True)
+        hidden = hidden.index_put((words == 0,), self.net[2](hidden[words == 0])) if (words == 0).any() else hidden
+        return hidden * (self.turn * self.turn).real / WIDE
+
+    turn = nn.Parameter(torch.randn(WIDE, dtype=torch.complex128))
+    twins = Twins(Function(forward, net=layers(), words=nn.Embedding(5, WIDE, sparse=True), turn=turn), replicas)
+    for words in ([0, 1, 2, 3, 4, 1, 0], [1, 1, 2, 3, 4, 4, 0], [1, 2, 3, 4], [3, 0]):
+        twins.step(lopsided(len(words), 4), torch.tensor(words))
+
+
+def test_buckets_to_second_order(replicas):
+    def penalised(model):
+        slopes = torch.autograd.grad(loss_of(model(x)), [*model.parameters()], create_graph=True)
+        sum(slope.square().sum() for slope in slopes).backward()
+
+    x = lopsided(7, 4) / 10
+    Twins(layers(2), replicas).compare(penalised)
+
+
+def test_a_gradient_that_autograd_made_of_other_memory_is_not_summed_in_place():
+    def forward(self, x):
+        return x * 2, self.first.view(-1) + self.second.view(-1)
+
+    first, second = (nn.Parameter(torch.randn(WIDE, WIDE)) for _ in range(2))
+    twins = Twins(Function(forward, first=first, second=second), verify=False, out_dims=(0, "sum"))
+    seed = torch.randn(WIDE * WIDE)
+    before = seed.clone()
+    twins.model(lopsided(6, 4))[1].backward(seed)
+    assert_same([seed, first.grad.view(-1), second.grad.view(-1)], [before, before * 2, before * 2])
+
+
+@pytest.mark.parametrize("culprit", [0, 1, 2])
+def test_running_out_of_memory_between_two_buckets_is_an_ordinary_exception(culprit):
+    def forward(self, x):
+        return self.net[3:](abreast.rowwise(hooked)(self.net[:3](x), x))
+
+    def hooked(hidden, x):
+        if x.isinf().any():
+            hidden.register_hook(lambda _: torch.empty(1 << 60, dtype=torch.uint8))
+        return hidden
+
+    twins = Twins(Function(forward, net=layers()), 3)
+    twins.step(lopsided(6, 4))
+    pids = twins.status.worker_pids
+    twins.model.zero_grad()
+    with pytest.raises(RuntimeError, match=f"allocate.*replica {culprit}"):
+        twins.model(lopsided(6, 4).index_fill(0, torch.tensor(2 * culprit), torch.inf)).sum().backward()
+    assert all(parameter.grad is None for parameter in twins.model.parameters())
+    twins.step(lopsided(6, 4))
+    assert twins.status.worker_pids == pids
+
+
+@pytest.mark.own_workers
+@pytest.mark.slow
+def test_the_timeout_names_the_stuck_replica_and_not_one_that_waits_for_it_in_a_broadcast(monkeypatch):
+    monkeypatch.setattr("abreast._workers.process.WorkerProcess.is_stopped", lambda _: False)
+    twins = Twins(layers(), 4, timeout=3)
+    twins.step(lopsided(8, 4))
+    os.kill(twins.status.worker_pids[-2], signal.SIGSTOP)
+    with pytest.raises(abreast.WorkerError, match=r"^replica 2 .*\) did not answer"):
+        twins.step(lopsided(8, 4))
+
+
+def test_the_default_group_is_the_users_and_nothing_listens_beyond_loopback():
+    twins = Twins(mlp())
+    twins.step(lopsided(6, 4))
+    assert not torch.distributed.is_initialized()
+    for pid in (os.getpid(), *twins.status.worker_pids):
+        listening = {it.laddr.ip for it in psutil.Process(pid).net_connections() if it.status == psutil.CONN_LISTEN}
+        assert {address.removeprefix("::ffff:") for address in listening} == {"127.0.0.1"}
+
+
+class LikeNccl(groups.Group):
+    """gloo behind the calls that NCCL gets, with a check of what NCCL would refuse."""
+
+    def __init__(self, store, rank, size, device):
+        super().__init__(groups.GlooGroup(store, rank, size, transport.LOOPBACK, None)._backend, device)
+
+    def reduce(self, tensor):
+        assert tensor.is_contiguous()
+        assert tensor.dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+        os.environ["REDUCED"] = "yes"
+        super().reduce(tensor)
+
+
+class Garbling(LikeNccl):
+    def receive(self, tensor, rank):
+        super().receive(tensor, rank)
+        tensor[0] += self.rank
+
+
+def refusing(store, rank, size, device):
+    raise RuntimeError("unhandled system error")
+
+
+def hanging(store, rank, size, device):
+    threading.Event().wait(0 if rank else 5)
+    raise RuntimeError
+
+
+def twins_with(monkeypatch, faster):
+    site = LocalLauncher((torch.device("cpu"),) * 2, shares_memory=False, faster=faster)
+    monkeypatch.setattr("abreast._api.launcher_for", lambda *_: site)
+    monkeypatch.setenv("REDUCED", "")
+    return Twins(mlp())
+
+
+@pytest.mark.only_on("gloo")
+@pytest.mark.own_workers
+def test_a_back_end_that_passes_its_test_carries_everything(monkeypatch):
+    twins = twins_with(monkeypatch, LikeNccl)
+    for _ in range(2):
+        os.environ["REDUCED"] = ""
+        twins.step(lopsided(6, 4))
+    assert os.environ["REDUCED"]
+    abreast.release(twins.model)
+
+
+@pytest.mark.only_on("gloo")
+@pytest.mark.own_workers
+@pytest.mark.parametrize(
+    ("faster", "complaint"),
+    [(Garbling, "send to replica 1 gave wrong numbers"), (refusing, "unhandled system error"), (hanging, "took more")],
+)
+def test_one_that_fails_gives_way_to_gloo_with_a_warning(monkeypatch, faster, complaint):
+    monkeypatch.setattr(transport, "_PROBE_SECONDS", 0.5 if faster is hanging else 60)
+    twins = twins_with(monkeypatch, faster)
+    with pytest.warns(RuntimeWarning, match=f"NCCL failed a test transfer.*{complaint}"):
+        twins.step(lopsided(6, 4))
+    os.environ["REDUCED"] = ""
+    twins.step(lopsided(6, 4))
+    assert not os.environ["REDUCED"]
+    abreast.release(twins.model)
