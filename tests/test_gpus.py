@@ -201,9 +201,9 @@ def test_the_models_gpu_comes_first_and_only_distinct_ones_get_nccl(monkeypatch,
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     if isinstance(expected, str):
         with pytest.raises(ValueError, match=expected):
-            devices.resolve(devices, torch.device("cuda:2"))
+            resolve(devices, torch.device("cuda:2"))
         return
-    site = LocalLauncher.of(devices.resolve(devices, torch.device("cuda:2")))
+    site = LocalLauncher.of(resolve(devices, torch.device("cuda:2")))
     assert [device.index for device in site.devices] == expected
     assert (site.shares_memory, site.faster is not None) == (False, len(set(expected)) == len(expected))
 
