@@ -1,4 +1,4 @@
-"""Drop-ins for `torch.nn.parallel.comm`: moving tensors between the devices of one process.
+"""These drop-ins for `torch.nn.parallel.comm` move tensors between the devices of one process.
 
 Wherever torch takes a GPU, any device will do, and one may repeat. Complex tensors stay complex. The two coalesced
 functions record no graph, and the others are differentiable.
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ._batch.placements import Shard
 from ._data_parallel import buckets, checks, transfers
-from ._data_parallel.gathering import misfit
+from ._data_parallel.gathering import first_mismatch
 from ._torch.devices import Device, made_current
 
 __all__ = ["broadcast", "broadcast_coalesced", "gather", "reduce_add", "reduce_add_coalesced", "scatter"]
@@ -22,7 +22,10 @@ __all__ = ["broadcast", "broadcast_coalesced", "gather", "reduce_add", "reduce_a
 def broadcast(
     tensor: Tensor, devices: Iterable[Device] | None = None, *, out: Sequence[Tensor] | None = None
 ) -> tuple[Tensor, ...]:
-    """A copy of `tensor` on each of `devices`, or in each of `out`. On its own device, the first is `tensor` itself."""
+    """Copy `tensor` to each of `devices`, or into each of `out`, and return the copies.
+
+    If `devices` lists the tensor's own device, the first result there is `tensor` itself.
+    """
     checks.require_tensor("tensor", tensor)
     if (devices is None) == (out is None):
         raise RuntimeError("Exactly one of 'devices' and 'out' must be given. Leave one of them as None.")
@@ -43,7 +46,7 @@ def broadcast(
 def broadcast_coalesced(
     tensors: Iterable[Tensor], devices: Iterable[Device], buffer_size: int = buckets.BUCKET_BYTES
 ) -> list[list[Tensor]]:
-    """For each device, a list of the tensors. They must be on the first, whose list holds the tensors themselves.
+    """Return a list of the tensors for each device. They must be on the first, whose list holds the originals.
 
     Small tensors travel together, in buffers of up to `buffer_size` bytes. Each copy has its own version counter.
     """
@@ -58,7 +61,10 @@ def broadcast_coalesced(
 
 
 def reduce_add(inputs: Iterable[Tensor], destination: Device | None = None) -> Tensor:
-    """The sum of tensors of one shape, on `destination`. That holds one of them, and is by default the current GPU."""
+    """Return the sum of tensors of one shape, on `destination`.
+
+    That device must hold one of them. By default it is the current GPU.
+    """
     parts = checks.listed_tensors("inputs", inputs)
     _require_one_shape(parts)
     return transfers.total(parts, _destination_among(parts, destination))
@@ -67,7 +73,7 @@ def reduce_add(inputs: Iterable[Tensor], destination: Device | None = None) -> T
 def reduce_add_coalesced(
     inputs: Iterable[Iterable[Tensor]], destination: Device | None = None, buffer_size: int = buckets.BUCKET_BYTES
 ) -> tuple[Tensor, ...]:
-    """`reduce_add` for many tensors: `inputs` has a list for each device. Each sum has its own version counter."""
+    """Do `reduce_add` for many tensors: `inputs` has a list for each device. Each sum has its own version counter."""
     rows = checks.listed("inputs", inputs, "a list of tensors for each device")
     rows = [checks.listed_tensors(f"inputs[{index}]", row) for index, row in enumerate(rows)]
     _require_buffer_size(buffer_size)
@@ -90,9 +96,9 @@ def scatter(
     *,
     out: Sequence[Tensor] | None = None,
 ) -> tuple[Tensor, ...]:
-    """Pieces of `tensor` along `dim`, on `devices` or in `out`. One that stays on its device is a view.
+    """Return pieces of `tensor` along `dim`, on `devices` or in `out`. One that stays on its device is a view.
 
-    Without `chunk_sizes` it is cut as by `Tensor.chunk`, which may leave the last devices without a piece.
+    Without `chunk_sizes` it is split as by `Tensor.chunk`, which may leave the last devices without a piece.
     With `streams`, each copy runs on its stream, and it is up to you to wait for that.
     """
     checks.require_tensor("tensor", tensor)
@@ -123,14 +129,14 @@ def scatter(
 def gather(
     tensors: Iterable[Tensor], dim: int = 0, destination: Device | None = None, *, out: Tensor | None = None
 ) -> Tensor:
-    """The tensors concatenated along `dim`, in `out` or on `destination`, which is by default the current GPU."""
+    """Concatenate the tensors along `dim`, in `out` or on `destination`, which is by default the current GPU."""
     parts = checks.listed_tensors("tensors", tensors)
     if out is not None and destination is not None:
         raise RuntimeError("'destination' must not be specified together with 'out', which determines it.")
     if not parts:
         raise RuntimeError("Expected at least one tensor to gather from, but the list is empty.")
     _require_axis(dim, parts[0])
-    if (index := misfit(parts, dim)) is not None:
+    if (index := first_mismatch(parts, dim)) is not None:
         raise RuntimeError(
             f"Input tensor at index {index} has invalid shape {_shape(parts[index])}: it may differ from the first, "
             f"{_shape(parts[0])}, only along dim {dim}."
@@ -139,7 +145,7 @@ def gather(
     if out is None:
         return transfers.concatenate(parts, dim, _destination(parts, destination))
     checks.require_tensor("out", out)
-    if misfit([parts[0], out], dim) or out.size(dim) != sum(sizes):
+    if first_mismatch([parts[0], out], dim) or out.size(dim) != sum(sizes):
         raise RuntimeError(f"out has shape {_shape(out)}, but needs the inputs' with {sum(sizes)} along dim {dim}.")
     for index, part in enumerate(parts):  # One view at a time, which autograd can follow.
         _copy_into([out.narrow(dim, sum(sizes[:index]), sizes[index])], [part])
@@ -185,7 +191,7 @@ def _require_one_shape(parts: Sequence[Tensor]) -> None:
 
 
 def _destination(parts: Sequence[Tensor], name: Device | None) -> torch.device:
-    """By default the current device of the tensors' type."""
+    """Return the device that `name` names, by default the current device of the tensors' type."""
     return checks.checked_device("destination", parts[0].device.type if name is None else name)
 
 
@@ -214,7 +220,7 @@ def _sizes_for(rows: int, devices: int, chunk_sizes: Iterable[int] | None) -> tu
 def _sizes_of(out: Sequence[Tensor], tensor: Tensor, dim: int) -> tuple[int, ...]:
     if not out:
         raise RuntimeError("Expected at least one output tensor to scatter to, but 'out' is empty.")
-    if (index := misfit([tensor, *out], dim)) is not None:
+    if (index := first_mismatch([tensor, *out], dim)) is not None:
         raise RuntimeError(
             f"Output tensor at index {index - 1} has incorrect shape {_shape(out[index - 1])}: it may differ from the "
             f"source's, {_shape(tensor)}, only along dim {dim}."

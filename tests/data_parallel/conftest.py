@@ -50,6 +50,6 @@ def by_steps(module, devices, output_device=None, dim=0):
 
 
 @pytest.fixture(params=[by_class, by_function, by_steps])
-def door(request):
-    """Makes a module data-parallel, in each of the three ways."""
+def wrap(request):
+    """Return a function that makes a module data-parallel, in each of the three ways."""
     return request.param

@@ -1,4 +1,4 @@
-"""Four devices, `sim:0` to `sim:3`, that compute on the CPU but are as strict as GPUs about where a tensor is.
+"""This module simulates devices `sim:0` to `sim:3`, which compute on the CPU but are as strict as GPUs about devices.
 
 Each has streams and a random generator of its own. Once installed they are the process's accelerator for good, so the
 tests that use them run in a process of their own.
@@ -19,10 +19,12 @@ aten = torch.ops.aten
 
 
 class Transfer(NamedTuple):
+    """This record logs one copy between two devices."""
+
     source: str
     target: str
     stream: int | None
-    """The current one of a simulated target."""
+    """The id of the target's current stream, if the target is simulated."""
     non_blocking: bool
 
 
@@ -33,6 +35,8 @@ _kept = []
 
 
 class SimTensor(torch.Tensor):
+    """This tensor claims to be on a simulated device, and keeps its data in a CPU tensor."""
+
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     @staticmethod
@@ -152,6 +156,8 @@ def _device_module():
 
 
 class _Hooks(torch._C._acc.PrivateUse1Hooks):
+    """These hooks tell torch that the simulated backend is available."""
+
     def is_available(self):
         return True
 
@@ -171,7 +177,7 @@ def _build_guard():
 
 
 def install():
-    """Before the process's first backward pass, which counts the devices."""
+    """Register the devices with torch. Do so before the process's first backward pass, which counts the devices."""
     torch.utils.rename_privateuse1_backend("sim")
     torch._register_device_module("sim", _device_module())
     library, everything, hooks = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL"), _Hooks()

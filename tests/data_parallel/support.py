@@ -1,3 +1,5 @@
+"""These helpers compare the drop-in with the plain module."""
+
 import copy
 
 import torch
@@ -7,18 +9,18 @@ from tests.support import assert_same, copy_of_arguments, loss_of, state_of
 
 
 def on_cpu(value):
-    leaves, structure = flatten(value)
-    return unflatten([leaf.cpu() if torch.is_tensor(leaf) else leaf for leaf in leaves], structure)
+    leaves, tree_spec = flatten(value)
+    return unflatten([leaf.cpu() if torch.is_tensor(leaf) else leaf for leaf in leaves], tree_spec)
 
 
-def assert_like_plain(door, module, devices, *args, shares=None, plain=None, **kwargs):
-    """Two steps beside the plain module on the CPU, each of which is run by `shares` replicas, by default all."""
+def assert_like_plain(wrap, module, devices, *args, shares=None, plain=None, **kwargs):
+    """Compare two steps with the plain module's on the CPU. `shares` replicas, by default all, must run each."""
     plain = copy.deepcopy(module) if plain is None else plain
     ran = []
     if any(tensor.device != devices[0] for tensor in module.state_dict(keep_vars=True).values()):
         module.to(devices[0])
     hook = module.register_forward_pre_hook(lambda replica, _: ran.append(replica is not module))
-    parallel = door(module, devices)
+    parallel = wrap(module, devices)
     for _ in range(2):
         found, expected = (_step(*pair, args, kwargs) for pair in ((parallel, module), (plain, plain)))
         assert_same(found, expected)
@@ -41,7 +43,7 @@ def _step(call, module, args, kwargs):
 
 
 def by_shares(module, devices, *args):
-    """torch's conventions by hand: each share through the plain module, where only the first one's writes last."""
+    """Follow torch's conventions by hand: run the plain module on each share, and keep only the first one's writes."""
     shares = zip(*(arg.chunk(len(devices)) for arg in args), strict=True)
     before = {name: buffer.clone() for name, buffer in module.named_buffers()}
     outputs = []

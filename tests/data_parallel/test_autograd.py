@@ -1,4 +1,4 @@
-"""Gradients through the drop-in."""
+"""Gradients flow through the drop-in as they do through the plain module."""
 
 import copy
 import warnings
@@ -16,12 +16,12 @@ from tests.support import Function, assert_same, lopsided, loss_of, mlp, state_o
 GRADIENTS_OFF = pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 
 
-def test_outputs_and_gradients_are_the_plain_models(door, devices):
-    assert_like_plain(door, mlp(), devices, lopsided(7, 4).requires_grad_())
+def test_outputs_and_gradients_are_the_plain_models(wrap, devices):
+    assert_like_plain(wrap, mlp(), devices, lopsided(7, 4).requires_grad_())
 
 
 @GRADIENTS_OFF
-def test_with_gradients_off_replication_involves_no_autograd_function(door, devices, mode, monkeypatch):
+def test_with_gradients_off_replication_involves_no_autograd_function(wrap, devices, mode, monkeypatch):
     monkeypatch.setattr(broadcasting._Broadcast, "apply", None)
     seen = []
 
@@ -30,7 +30,7 @@ def test_with_gradients_off_replication_involves_no_autograd_function(door, devi
         return self.net(x)
 
     with mode():
-        output = door(Function(forward, net=mlp()).to(devices[0]), devices)(lopsided(6, 4))
+        output = wrap(Function(forward, net=mlp()).to(devices[0]), devices)(lopsided(6, 4))
     assert seen == [(False, None, False, False)] * 4 * len(devices)
     assert output.is_inference() == (mode is torch.inference_mode)
 
@@ -42,22 +42,22 @@ def test_detached_replicas_send_no_gradient_to_the_original(devices):
 
 @pytest.mark.not_simulated
 @GRADIENTS_OFF
-def test_a_replica_can_flatten_its_rnn(door, devices, mode):
+def test_a_replica_can_flatten_its_rnn(wrap, devices, mode):
     def forward(self, x):
         self.rnn.flatten_parameters()
         return self.rnn(x)[0]
 
     module, x = Function(forward, rnn=nn.LSTM(4, 5, 2, batch_first=True, bidirectional=True)), lopsided(6, 3, 4)
     plain = copy.deepcopy(module)
-    parallel = door(module.to(devices[0]), devices)
+    parallel = wrap(module.to(devices[0]), devices)
     with mode():
         assert_same(on_cpu(parallel(x)), plain(x))
-    assert_like_plain(door, module, devices, x, plain=plain)
+    assert_like_plain(wrap, module, devices, x, plain=plain)
 
 
 @pytest.mark.not_simulated
 @GRADIENTS_OFF
-def test_a_replica_can_set_a_weight(door, devices, mode):
+def test_a_replica_can_set_a_weight(wrap, devices, mode):
     def forward(self, x):
         self.layer.weight.set_(self.layer.weight * 2)
         return self.layer(x)
@@ -66,7 +66,7 @@ def test_a_replica_can_set_a_weight(door, devices, mode):
     expected = module.layer(x).detach() * 2
     module.to(devices[0])
     with mode():
-        assert_same(on_cpu(door(module, devices)(x)), expected)
+        assert_same(on_cpu(wrap(module, devices)(x)), expected)
     module.layer(x.to(devices[0])).sum().backward()
     assert module.layer.weight.grad is not None
 
@@ -83,10 +83,10 @@ def test_scatter_and_gather_record_a_graph_only_for_what_requires_grad(devices):
         assert abreast.gather(shares, "cpu")["learned"].grad_fn is None
 
 
-def test_mixed_and_integer_inputs(door, devices):
+def test_mixed_and_integer_inputs(wrap, devices):
     module = Function(lambda self, x, scale, counts: (self.net(x * scale), scale + counts, counts * 2), net=mlp())
     inputs = lopsided(6, 4).requires_grad_(), lopsided(6, 1), torch.arange(6)[:, None]
-    assert_like_plain(door, module, devices, *inputs)
+    assert_like_plain(wrap, module, devices, *inputs)
 
 
 def test_gather_of_parts_of_which_only_one_requires_grad(devices):
@@ -111,24 +111,24 @@ def test_scatter_and_gather_pass_gradcheck(devices, check, dtype, dim):
 
 @pytest.mark.parametrize("check", [gradcheck, gradgradcheck])
 @pytest.mark.filterwarnings("ignore:Was asked to gather")
-def test_a_whole_call_passes_gradcheck(door, devices, check):
+def test_a_whole_call_passes_gradcheck(wrap, devices, check):
     def call(x, weight, scale):
         module = Function(lambda self, x, scale: ((y := (x @ self.weight * scale).sin()), y.sum()))
         module.register_buffer("weight", weight.to(devices[0]))
-        return on_cpu(door(module, devices)(x, scale))
+        return on_cpu(wrap(module, devices)(x, scale))
 
     assert check(call, [torch.randn(shape, requires_grad=True) for shape in ((3, 2), (2, 2), ())])
 
 
 @pytest.mark.parametrize("normalize", [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm])
 @pytest.mark.parametrize("forwards", [1, 2])
-def test_spectral_norm_with_batch_norm_trains(door, devices, normalize, forwards):
+def test_spectral_norm_with_batch_norm_trains(wrap, devices, normalize, forwards):
     def build():
         torch.manual_seed(0)
         return nn.Sequential(normalize(nn.Linear(4, 5)), nn.BatchNorm1d(5), nn.Tanh(), normalize(nn.Linear(5, 1)))
 
     module, plain = build().to(devices[0]), build()
-    calls = door(module, devices), lambda x: by_shares(plain, devices, x)
+    calls = wrap(module, devices), lambda x: by_shares(plain, devices, x)
     optimizers = [torch.optim.SGD(model.parameters(), 0.1) for model in (module, plain)]
     for _ in range(3):
         batches = [lopsided(12, 4) for _ in range(forwards)]
@@ -140,7 +140,7 @@ def test_spectral_norm_with_batch_norm_trains(door, devices, normalize, forwards
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_autocast_holds_in_every_replica_with_its_dtype(door, devices, dtype):
+def test_autocast_holds_in_every_replica_with_its_dtype(wrap, devices, dtype):
     kind, seen = devices[0].type, []
 
     def forward(self, x):
@@ -150,7 +150,7 @@ def test_autocast_holds_in_every_replica_with_its_dtype(door, devices, dtype):
     module, x = Function(forward, layer=nn.Linear(4, 3)).float().to(devices[0]), lopsided(6, 4).float()
     with torch.autocast(kind, dtype):
         expected = copy.deepcopy(module)(x.to(devices[0]))
-        output = door(module, devices)(x)
+        output = wrap(module, devices)(x)
     assert seen == [(True, dtype)] * (1 + len(devices))
     assert_same(on_cpu(output), on_cpu(expected))
     assert output.dtype == dtype or kind == "sim"  # For which torch has no casting rules.
@@ -158,7 +158,7 @@ def test_autocast_holds_in_every_replica_with_its_dtype(door, devices, dtype):
     assert {parameter.grad.dtype for parameter in module.parameters()} == {torch.float32}
 
     seen.clear()
-    door(module, devices)(x)
+    wrap(module, devices)(x)
     assert [is_on for is_on, _ in seen] == [False] * len(devices)
 
 
@@ -172,29 +172,29 @@ def test_a_replicas_parameters_are_not_leaves_and_gradients_flow_to_the_original
     assert module.weight.grad.device == devices[0]
 
 
-def test_zero_grad_on_a_replica_warns_that_it_has_no_effect(door, devices):
+def test_zero_grad_on_a_replica_warns_that_it_has_no_effect(wrap, devices):
     module = Function(lambda self, x: self.zero_grad() or self.net(x), net=mlp()).to(devices[0])
     module.net(lopsided(6, 4).to(devices[0])).sum().backward()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        door(module, devices)(lopsided(6, 4))
+        wrap(module, devices)(lopsided(6, 4))
     assert ["zero_grad() from a module" in str(warning.message) for warning in caught] == [True] * len(devices)
     assert "has no effect" in str(caught[0].message)
     assert all(parameter.grad is not None for parameter in module.parameters())
 
 
 @pytest.mark.parametrize("frozen", [False, True])
-def test_editing_a_parameter_between_forward_and_backward_raises(door, devices, frozen):
+def test_editing_a_parameter_between_forward_and_backward_raises(wrap, devices, frozen):
     module = mlp().to(devices[0])
     module[2].weight.requires_grad_(not frozen)
-    output = door(module, devices)(lopsided(6, 4))
+    output = wrap(module, devices)(lopsided(6, 4))
     with torch.no_grad():
         module[2].weight.mul_(2)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         output.sum().backward()
 
 
-def test_an_unused_parameter_keeps_no_gradient_and_its_hook_is_not_called(door, devices):
+def test_an_unused_parameter_keeps_no_gradient_and_its_hook_is_not_called(wrap, devices):
     def forward(self, x):
         return self.used(x) + (self.rare(x) if x[0, 0] else 0)
 
@@ -202,7 +202,7 @@ def test_an_unused_parameter_keeps_no_gradient_and_its_hook_is_not_called(door, 
     seen = {}
     for name, parameter in module.named_parameters():
         parameter.register_hook(lambda gradient, name=name: seen.setdefault(name, []).append(gradient.tolist()))
-    door(module, devices)(torch.tensor([[0.0]] * (len(devices) - 1) + [[3.0]])).sum().backward()
+    wrap(module, devices)(torch.tensor([[0.0]] * (len(devices) - 1) + [[3.0]])).sum().backward()
     assert module.unused.weight.grad is None
     assert seen == {
         "used.weight": [[[3], [3]]],
@@ -212,95 +212,95 @@ def test_an_unused_parameter_keeps_no_gradient_and_its_hook_is_not_called(door, 
     }
 
 
-def test_a_loss_on_one_output_leaves_the_others_head_without_a_gradient(door, devices):
+def test_a_loss_on_one_output_leaves_the_others_head_without_a_gradient(wrap, devices):
     module = Function(lambda self, x: (self.a(x), self.b(x)), a=mlp(), b=mlp()).to(devices[0])
-    door(module, devices)(lopsided(6, 4))[0].sum().backward()
+    wrap(module, devices)(lopsided(6, 4))[0].sum().backward()
     assert [parameter.grad is None for parameter in module.parameters()] == [False] * 4 + [True] * 4
 
 
-def test_frozen_parameters(door, devices):
+def test_frozen_parameters(wrap, devices):
     module = mlp()
     module[0].requires_grad_(False)
-    assert_like_plain(door, module, devices, lopsided(6, 4))
-    assert_like_plain(door, mlp().requires_grad_(False), devices, lopsided(6, 4))
+    assert_like_plain(wrap, module, devices, lopsided(6, 4))
+    assert_like_plain(wrap, mlp().requires_grad_(False), devices, lopsided(6, 4))
 
 
 @pytest.mark.not_simulated
-def test_sparse_gradients_stay_sparse(door, devices):
+def test_sparse_gradients_stay_sparse(wrap, devices):
     module = nn.Sequential(nn.Embedding(9, 4, sparse=True), mlp())
-    assert_like_plain(door, module, devices, torch.tensor([1, 2, 2, 7, 1, 0]))
+    assert_like_plain(wrap, module, devices, torch.tensor([1, 2, 2, 7, 1, 0]))
     assert module[0].weight.grad.is_sparse
 
 
 @pytest.mark.not_simulated
-def test_a_gradient_that_is_sparse_in_one_replica_and_dense_in_another(door, devices):
+def test_a_gradient_that_is_sparse_in_one_replica_and_dense_in_another(wrap, devices):
     def forward(self, words):
         return torch.stack([self.table.weight[word] if word else self.table(word) for word in words])
 
     module = Function(forward, table=nn.Embedding(5, 2, sparse=True))
-    assert_like_plain(door, module, devices, torch.tensor([0, 0, 0, 1, 2, 3]))
+    assert_like_plain(wrap, module, devices, torch.tensor([0, 0, 0, 1, 2, 3]))
 
 
 @pytest.mark.not_simulated
-def test_a_sparse_buffer(door, devices):
+def test_a_sparse_buffer(wrap, devices):
     module = Function(lambda self, x: (self.links @ self.net(x).T).T, net=mlp())
     module.register_buffer("links", torch.eye(3).to_sparse())
-    assert_like_plain(door, module, devices, lopsided(6, 4))
+    assert_like_plain(wrap, module, devices, lopsided(6, 4))
 
 
-def test_complex_parameters_inputs_and_buffers(door, devices):
+def test_complex_parameters_inputs_and_buffers(wrap, devices):
     module = Function(lambda self, x: self.layer(x * self.phase), layer=nn.Linear(4, 3, dtype=torch.complex128))
     module.register_buffer("phase", torch.randn(4, dtype=torch.complex128))
     x = torch.randn(6, 4, dtype=torch.complex128, requires_grad=True)
-    assert_like_plain(door, module, devices, x)
+    assert_like_plain(wrap, module, devices, x)
 
 
-def test_a_buffer_that_requires_grad(door, devices):
+def test_a_buffer_that_requires_grad(wrap, devices):
     scale, x = torch.ones(4, device=devices[0], requires_grad=True), lopsided(6, 4)
     module = Function(lambda self, x: x * self.scale)
     module.register_buffer("scale", scale)
-    door(module, devices)(x).sum().backward()
+    wrap(module, devices)(x).sum().backward()
     assert_same(scale.grad.cpu(), x.sum(0))
 
 
 @pytest.mark.not_simulated
-def test_channels_last_is_kept_in_weights_outputs_and_gradients(door, devices):
+def test_channels_last_is_kept_in_weights_outputs_and_gradients(wrap, devices):
     def forward(self, x):
         assert all(t.is_contiguous(memory_format=torch.channels_last) for t in (x, self.conv.weight))
         return self.conv(x)
 
     module = Function(forward, conv=nn.Conv2d(3, 4, 2)).to(memory_format=torch.channels_last)
     x = lopsided(6, 3, 5, 5).contiguous(memory_format=torch.channels_last)
-    assert_like_plain(door, module, devices, x)
-    for tensor in (door(module, devices)(x), module.conv.weight.grad):
+    assert_like_plain(wrap, module, devices, x)
+    for tensor in (wrap(module, devices)(x), module.conv.weight.grad):
         assert tensor.is_contiguous(memory_format=torch.channels_last)
 
 
-def test_a_gradient_penalty_on_inputs_and_on_weights(door, devices):
+def test_a_gradient_penalty_on_inputs_and_on_weights(wrap, devices):
     plain, x = mlp(), lopsided(6, 4).requires_grad_()
     module = copy.deepcopy(plain).to(devices[0])
-    for call, model in ((door(module, devices), module), (plain, plain)):
+    for call, model in ((wrap(module, devices), module), (plain, plain)):
         slopes = torch.autograd.grad(loss_of(call(x).cpu()), [x, model[0].weight], create_graph=True)
         loss_of(on_cpu(slopes)).backward()
     assert_same(on_cpu(state_of(module)[:3]), state_of(plain)[:3])
 
 
-def test_a_replica_may_edit_its_input_in_place(door, devices):
+def test_a_replica_may_edit_its_input_in_place(wrap, devices):
     module = Function(lambda self, x: self.net(x.clone().relu_() if x.is_leaf else x.relu_()), net=mlp())
-    assert_like_plain(door, module, devices, lopsided(6, 4).requires_grad_())
+    assert_like_plain(wrap, module, devices, lopsided(6, 4).requires_grad_())
 
 
-def test_an_edit_of_a_weight_in_forward_counts_once(door, devices):
+def test_an_edit_of_a_weight_in_forward_counts_once(wrap, devices):
     def forward(self, x):
         with torch.no_grad():
             self.layer.weight.add_(0.25)
         return self.layer(x)
 
-    assert_like_plain(door, Function(forward, layer=nn.Linear(4, 3)), devices, lopsided(6, 4).requires_grad_())
+    assert_like_plain(wrap, Function(forward, layer=nn.Linear(4, 3)), devices, lopsided(6, 4).requires_grad_())
 
 
 @pytest.mark.parametrize("default", [torch.float32, torch.float64])
-def test_either_default_dtype(door, devices, default):
+def test_either_default_dtype(wrap, devices, default):
     torch.set_default_dtype(default)
     module = Function(lambda self, x: self.net(x) + torch.ones(3, device=x.device), net=mlp())
-    assert_like_plain(door, module, devices, lopsided(6, 4))
+    assert_like_plain(wrap, module, devices, lopsided(6, 4))

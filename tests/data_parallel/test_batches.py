@@ -1,4 +1,4 @@
-"""The shapes that arguments and outputs come in."""
+"""The drop-in scatters arguments and gathers outputs of many shapes."""
 
 import collections
 import dataclasses
@@ -23,12 +23,14 @@ TWO = ["cpu"] * 2
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Sample:
+    """A batch may come as a frozen dataclass with `__slots__`, like this one."""
+
     x: object
     tag: str = "train"
 
 
 def returning(*outputs):
-    """A module that returns `outputs[rank]`, given `torch.arange(replicas)`."""
+    """Return a module that returns `outputs[rank]`, given `torch.arange(replicas)`."""
     return Function(lambda self, rank: outputs[int(rank)])
 
 
@@ -60,39 +62,39 @@ def test_gather_undoes_scatter(data, rows, replicas, dim):
     assert repr(found) == repr(value)
 
 
-def test_fewer_rows_than_devices_with_keyword_arguments(door, devices):
+def test_fewer_rows_than_devices_with_keyword_arguments(wrap, devices):
     module = Function(lambda self, x, *, scale, shift=0: self.net(x) * scale + shift, net=mlp())
     rows = len(devices) - 1
-    assert_like_plain(door, module, devices, lopsided(rows, 4), scale=2, shares=rows)
-    assert_like_plain(door, module.cpu(), devices, x=lopsided(1, 4), scale=2, shift=lopsided(1, 3), shares=1)
+    assert_like_plain(wrap, module, devices, lopsided(rows, 4), scale=2, shares=rows)
+    assert_like_plain(wrap, module.cpu(), devices, x=lopsided(1, 4), scale=2, shift=lopsided(1, 3), shares=1)
 
 
-def test_no_arguments(door, devices):
-    assert_like_plain(door, Function(lambda self: self.net.weight * 2, net=nn.Linear(2, 2)), devices, shares=1)
+def test_no_arguments(wrap, devices):
+    assert_like_plain(wrap, Function(lambda self: self.net.weight * 2, net=nn.Linear(2, 2)), devices, shares=1)
     assert abreast.scatter_kwargs((), None, devices) == ((), ())
 
 
-def test_without_tensors_every_device_runs(door, devices):
+def test_without_tensors_every_device_runs(wrap, devices):
     module = Function(lambda self, rows: self.net.weight[:rows], net=nn.Linear(2, 2)).to(devices[0])
-    assert door(module, devices)(1).shape == (len(devices), 2)
+    assert wrap(module, devices)(1).shape == (len(devices), 2)
 
 
-def test_empty_containers(door, devices):
+def test_empty_containers(wrap, devices):
     module = Function(lambda self, x, extras, more: (self.net(x["data"]), x["unused"], extras, more), net=mlp())
-    assert_like_plain(door, module, devices, {"data": lopsided(6, 4), "unused": []}, (), more={})
+    assert_like_plain(wrap, module, devices, {"data": lopsided(6, 4), "unused": []}, (), more={})
 
 
-def test_a_tensor_without_axes_or_with_one_row_reaches_every_replica(door, devices):
+def test_a_tensor_without_axes_or_with_one_row_reaches_every_replica(wrap, devices):
     module = Function(lambda self, scale, x, shift: self.net(x * scale + shift), net=mlp())
     scale, shift = torch.tensor(0.5, requires_grad=True), torch.randn(1, 4, requires_grad=True)
-    assert_like_plain(door, module, devices, scale, lopsided(6, 4), shift)
+    assert_like_plain(wrap, module, devices, scale, lopsided(6, 4), shift)
 
 
-def test_dataclasses_and_named_tuples_keep_their_types(door, devices):
+def test_dataclasses_and_named_tuples_keep_their_types(wrap, devices):
     def forward(self, sample):
         return Pair(Sample(self.net(sample.x.left), sample.tag), collections.OrderedDict(max=sample.x.right.max(1)))
 
-    assert_like_plain(door, Function(forward, net=mlp()), devices, Sample(Pair(lopsided(6, 4), lopsided(6, 2)), "test"))
+    assert_like_plain(wrap, Function(forward, net=mlp()), devices, Sample(Pair(lopsided(6, 4), lopsided(6, 2)), "test"))
 
 
 def test_other_objects_reach_every_replica_as_they_are():
@@ -103,7 +105,7 @@ def test_other_objects_reach_every_replica_as_they_are():
 
 @pytest.mark.not_simulated
 @pytest.mark.parametrize("family", ["gpt2", "t5"])
-def test_batch_encoding_and_model_output(door, devices, family):
+def test_batch_encoding_and_model_output(wrap, devices, family):
     words = torch.randint(20, (6, 5))
     batch = transformers.BatchEncoding({"input_ids": words, "attention_mask": (words != 3).long()})
     if family == "gpt2":
@@ -118,7 +120,7 @@ def test_batch_encoding_and_model_output(door, devices, family):
         return self.model(**batch, output_hidden_states=True)
 
     module = Function(forward, model=model).eval().to(devices[0])
-    parallel = door(module, devices)
+    parallel = wrap(module, devices)
     found, again, expected = parallel(batch), parallel(batch), module(batch.to(devices[0]))
     assert type(found) is type(expected)
     assert found.logits is found["logits"]
@@ -129,44 +131,44 @@ def test_batch_encoding_and_model_output(door, devices, family):
             assert_same(listed(output[key]), listed(value))
 
 
-def test_none_and_numbers_as_outputs(door, devices):
+def test_none_and_numbers_as_outputs(wrap, devices):
     module = Function(lambda self, x: (self.net(x), None, 3, 0.5, True, "done"), net=mlp())
-    assert_like_plain(door, module, devices, lopsided(6, 4))
-    assert door(Function(lambda self, x: None), devices)(lopsided(6, 4)) is None
+    assert_like_plain(wrap, module, devices, lopsided(6, 4))
+    assert wrap(Function(lambda self, x: None), devices)(lopsided(6, 4)) is None
 
 
-def test_numbers_that_differ_become_a_vector(door):
+def test_numbers_that_differ_become_a_vector(wrap):
     torch.set_default_dtype(torch.float32)
-    counts, means = door(returning((1, 0), (2, 0.1)), TWO)(torch.arange(2))
+    counts, means = wrap(returning((1, 0), (2, 0.1)), TWO)(torch.arange(2))
     assert (counts.tolist(), means.tolist()) == ([1, 2], [0, 0.1])
 
 
-def test_scalars_are_gathered_into_a_vector(door, devices):
+def test_scalars_are_gathered_into_a_vector(wrap, devices):
     x = lopsided(6, 4).requires_grad_()
     with pytest.warns(UserWarning, match="gather along dimension 0.*scalars for output") as caught:
-        sums = door(Function(lambda self, x: x.sum()), devices)(x)
+        sums = wrap(Function(lambda self, x: x.sum()), devices)(x)
     assert not caught[0].filename.startswith(abreast.__path__[0])
     assert_same(sums.cpu(), x.view(len(devices), -1).sum(1))
     sums.sum().backward()
     assert x.grad.eq(1).all()
 
 
-def test_outputs_of_different_dtypes_are_not_rounded(door):
-    assert door(returning(torch.tensor([0]), torch.tensor([0.5])), TWO)(torch.arange(2)).tolist() == [0, 0.5]
+def test_outputs_of_different_dtypes_are_not_rounded(wrap):
+    assert wrap(returning(torch.tensor([0]), torch.tensor([0.5])), TWO)(torch.arange(2)).tolist() == [0, 0.5]
 
 
-def test_keys_may_come_in_any_order(door):
+def test_keys_may_come_in_any_order(wrap):
     a, b = torch.zeros(1), torch.ones(1)
-    output = door(returning({"a": a, "b": b}, {"b": b, "a": a}), TWO)(torch.arange(2))
+    output = wrap(returning({"a": a, "b": b}, {"b": b, "a": a}), TWO)(torch.arange(2))
     assert {key: value.tolist() for key, value in output.items()} == {"a": [0, 0], "b": [1, 1]}
 
 
 @pytest.mark.parametrize("dim", [1, -2])
-def test_a_batch_on_another_axis(door, devices, dim):
+def test_a_batch_on_another_axis(wrap, devices, dim):
     module, x = mlp(), torch.randn(5, 6, 4)
     expected, lengths = module(x), []
     module.register_forward_pre_hook(lambda _, args: lengths.append(args[0].shape[:2]))
-    assert_same(on_cpu(door(module.to(devices[0]), devices, dim=dim)(x)), expected)
+    assert_same(on_cpu(wrap(module.to(devices[0]), devices, dim=dim)(x)), expected)
     assert lengths == [(5, 6 // len(devices))] * len(devices)
 
 
@@ -187,9 +189,9 @@ ONE = torch.ones(1, 2)
         (pack_sequence([ONE]), pack_sequence([ONE]), TypeError, "PackedSequence.*Pad it"),
     ],
 )
-def test_mismatched_outputs_name_the_culprit(door, first, second, error, message):
+def test_mismatched_outputs_name_the_culprit(wrap, first, second, error, message):
     with pytest.raises(error, match=message):
-        door(returning(first, second), TWO)(torch.arange(2))
+        wrap(returning(first, second), TWO)(torch.arange(2))
 
 
 @pytest.mark.parametrize(
@@ -201,6 +203,6 @@ def test_mismatched_outputs_name_the_culprit(door, first, second, error, message
         (pack_sequence([ONE] * 6), 0, TypeError, r"kwargs\['mask'\] is a PackedSequence"),
     ],
 )
-def test_arguments_that_cannot_be_dealt_out_name_the_culprit(door, mask, dim, error, message):
+def test_arguments_that_cannot_be_dealt_out_name_the_culprit(wrap, mask, dim, error, message):
     with pytest.raises(error, match=message):
-        door(mlp(), ["cpu"] * 3, dim=dim)(torch.ones(6, 6), mask=mask)
+        wrap(mlp(), ["cpu"] * 3, dim=dim)(torch.ones(6, 6), mask=mask)

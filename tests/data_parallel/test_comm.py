@@ -1,3 +1,5 @@
+"""The functions in `abreast.comm` move tensors between any devices."""
+
 import pytest
 import torch
 
@@ -11,7 +13,7 @@ BUFFER_SIZES = pytest.mark.parametrize("buffer_size", [0, 600, 2**20])
 
 
 def assortment(device):
-    """Runs of one dtype, with others between them."""
+    """Return runs of tensors of one dtype, with others between them."""
     tensors = [
         *torch.randn(3, 5),
         torch.arange(6),

@@ -1,4 +1,4 @@
-"""Distributions as outputs."""
+"""Distributions among the outputs are gathered into one over the whole batch."""
 
 import copy
 
@@ -15,6 +15,8 @@ pytestmark = pytest.mark.not_simulated
 
 
 class Squashed(d.TransformedDistribution):
+    """This class stands for a user's own subclass of a distribution."""
+
     def __init__(self, mean, bounds):
         self.centre, self.bounds, self.notes = mean, bounds, {"first": mean[:, 0]}
         squash = [d.TanhTransform(cache_size=1), d.AffineTransform(0, bounds)]
@@ -83,24 +85,24 @@ def test_a_distribution_is_the_plain_models(devices, kind, rows):
 
 
 @pytest.mark.parametrize("dim", [1, -2])
-def test_rows_on_another_axis(door, dim):
+def test_rows_on_another_axis(wrap, dim):
     x = lopsided(5, 6, 4)
-    found = door(Function(lambda self, x: d.Independent(d.Normal(x, 1), 1)), TWO, dim=dim)(x)
+    found = wrap(Function(lambda self, x: d.Independent(d.Normal(x, 1), 1)), TWO, dim=dim)(x)
     assert found.batch_shape == (5, 6)
     assert_same(found.mean, x)
 
 
-def test_a_sample_that_is_returned_too_is_still_the_one_that_the_transform_remembers(door):
+def test_a_sample_that_is_returned_too_is_still_the_one_that_the_transform_remembers(wrap):
     def forward(self, x):
         policy = d.TransformedDistribution(d.Normal(x, 1), d.TanhTransform(cache_size=1))
         action = policy.rsample()
         return policy, action, policy.log_prob(action)
 
-    policy, action, score = door(Function(forward), TWO)(torch.full((4, 2), 50.0))  # There tanh has no inverse.
+    policy, action, score = wrap(Function(forward), TWO)(torch.full((4, 2), 50.0))  # There tanh has no inverse.
     assert_same(policy.log_prob(action), score)
 
 
-def test_a_librarys_own_kind_of_distribution(door):
+def test_a_librarys_own_kind_of_distribution(wrap):
     class Posterior:
         def __init__(self, mean):
             self.mean, self.deterministic = mean, True
@@ -109,7 +111,7 @@ def test_a_librarys_own_kind_of_distribution(door):
             return self.mean
 
     x = lopsided(5, 4)
-    assert_same(door(Function(lambda self, x: Posterior(x)), TWO)(x).sample(), x)
+    assert_same(wrap(Function(lambda self, x: Posterior(x)), TWO)(x).sample(), x)
 
 
 @pytest.mark.parametrize(
@@ -120,6 +122,6 @@ def test_a_librarys_own_kind_of_distribution(door):
         (lambda x: d.Multinomial(len(x), logits=x), TypeError, "output.total_count is of type int and differs"),
     ],
 )
-def test_a_distribution_that_cannot_be_joined_names_the_culprit(door, build, error, message):
+def test_a_distribution_that_cannot_be_joined_names_the_culprit(wrap, build, error, message):
     with pytest.raises(error, match=message):
-        door(Function(lambda self, x: build(x)), TWO)(lopsided(5, 4))
+        wrap(Function(lambda self, x: build(x)), TWO)(lopsided(5, 4))

@@ -1,4 +1,4 @@
-"""Where a replica keeps its weights, for the libraries that know torch's replicas."""
+"""A replica keeps its weights where libraries that know torch's replicas look for them."""
 
 import copy
 import importlib
@@ -40,7 +40,7 @@ def test_the_layout_is_that_of_torchs_replica(monkeypatch):
 
 
 class Adjoint(torch.autograd.Function):
-    """Like an ODE solver's adjoint, it gives gradients only to the weights that it is handed."""
+    """This function gives gradients only to the weights that it is handed, like an ODE solver's adjoint."""
 
     @staticmethod
     def forward(ctx, field, x, *weights):
@@ -62,7 +62,7 @@ FINDERS = {
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("finder", FINDERS)
 @pytest.mark.parametrize("scripted", [False, pytest.param(True, marks=pytest.mark.not_simulated)])
-def test_weights_train_under_an_adjoint(door, devices, finder, scripted):
+def test_weights_train_under_an_adjoint(wrap, devices, finder, scripted):
     def forward(self, x):
         if not getattr(self.field, "_is_replica", False):
             return self.field(x)
@@ -72,7 +72,7 @@ def test_weights_train_under_an_adjoint(door, devices, finder, scripted):
     module = copy.deepcopy(plain)
     if scripted:
         module.field = torch.jit.script(module.field)
-    assert_like_plain(door, module, devices, lopsided(6, 4).detach(), plain=plain)
+    assert_like_plain(wrap, module, devices, lopsided(6, 4).detach(), plain=plain)
 
 
 def by_functional_call(layer, x):
@@ -125,20 +125,20 @@ def by_a_replica_of_the_replica(layer, x):
         by_a_replica_of_the_replica,
     ],
 )
-def test_a_weight_that_forward_swaps_is_the_one_that_is_used(door, devices, swap):
+def test_a_weight_that_forward_swaps_is_the_one_that_is_used(wrap, devices, swap):
     module = Function(lambda self, x: swap(self.layer, x), layer=nn.Linear(4, 3))
-    assert_like_plain(door, module, devices, lopsided(6, 4))
+    assert_like_plain(wrap, module, devices, lopsided(6, 4))
 
 
 @pytest.mark.not_simulated
-def test_a_compiled_forward_may_list_and_swap_its_weights(door, devices):
+def test_a_compiled_forward_may_list_and_swap_its_weights(wrap, devices):
     def forward(self, x):
         return by_functional_call(self.layer, x) * sum(weight.sum() for weight in self.parameters())
 
     torch.compiler.reset()
     plain, x = Function(forward, layer=nn.Linear(4, 3)), lopsided(6, 4)
     module = torch.compile(copy.deepcopy(plain).to(devices[0]), backend="eager", fullgraph=True)
-    assert_same(door(module, devices)(x).cpu(), plain(x))
+    assert_same(wrap(module, devices)(x).cpu(), plain(x))
 
 
 def test_a_weight_that_is_replaced_or_removed_is_so_everywhere():

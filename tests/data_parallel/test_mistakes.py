@@ -1,4 +1,4 @@
-"""Batches that cannot be cut, and arguments of the wrong kind."""
+"""A batch that cannot be split gives a warning, and an argument of the wrong kind gives an error that names it."""
 
 import types
 import warnings
@@ -18,6 +18,8 @@ LAYER = nn.Linear(4, 3)
 
 
 class Slotted:
+    """This batch has no `__dict__` to look into."""
+
     __slots__ = ("x",)
 
     def __init__(self, x):
@@ -50,8 +52,8 @@ BATCHES = {
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("labels", [None, torch.ones(6)], ids=["alone", "beside a tensor"])
 @pytest.mark.parametrize("kind", BATCHES)
-def test_a_batch_that_comes_back_twice_gives_a_warning(door, kind, labels):
-    parallel = door(Function(lambda self, labels, batch: X.clone()), TWO)
+def test_a_batch_that_comes_back_twice_gives_a_warning(wrap, kind, labels):
+    parallel = wrap(Function(lambda self, labels, batch: X.clone()), TWO)
     with pytest.warns(UserWarning, match=rf"kwargs\['batch'\]\['a'\] is of type {kind}.*come back 2 times") as caught:
         parallel(labels, batch={"a": BATCHES[kind]()})
     assert not caught[-1].filename.startswith(abreast.__path__[0])
@@ -63,13 +65,13 @@ def test_the_warning_follows_dim():
         wrapper(X, Slotted(X))
 
 
-def test_what_every_replica_needs_whole_gives_no_warning(door):
+def test_what_every_replica_needs_whole_gives_no_warning(wrap):
     table = types.SimpleNamespace(rows=X, names=list("abcdef"))
     table.itself = table
     (cycle := [1]).append(cycle)
     with warnings.catch_warnings(action="error"):
-        door(Function(lambda self, index, *_: table.rows[index]), TWO)(torch.arange(6), table, np.ones(3), cycle)
-        door(Function(lambda self, shape, _: torch.ones(shape)), TWO)((3, 4), types.SimpleNamespace(scale=2))
+        wrap(Function(lambda self, index, *_: table.rows[index]), TWO)(torch.arange(6), table, np.ones(3), cycle)
+        wrap(Function(lambda self, shape, _: torch.ones(shape)), TWO)((3, 4), types.SimpleNamespace(scale=2))
         abreast.parallel_apply([lambda batch: batch.rows] * 2, [table] * 2)
 
 

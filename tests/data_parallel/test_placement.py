@@ -1,4 +1,4 @@
-"""Which device everything is on."""
+"""Every tensor of a call is on the right device, and gets there on the right stream."""
 
 import pytest
 import torch
@@ -18,36 +18,36 @@ def test_the_simulated_devices_refuse_to_mix():
             torch.ones(2, device="sim:0") + torch.ones(2, device=other)
 
 
-def test_each_replica_has_its_share_its_state_and_its_current_device(door, devices):
+def test_each_replica_has_its_share_its_state_and_its_current_device(wrap, devices):
     seen = {}
 
     def forward(self, x):
         current = torch.empty(1, device=x.device.type)
         seen[int(x[0])] = {tensor.device for tensor in (x, current, *self.parameters(), *self.buffers())}
 
-    door(Function(forward, norm=nn.BatchNorm1d(2)).to(devices[0]), devices)(torch.arange(len(devices)))
+    wrap(Function(forward, norm=nn.BatchNorm1d(2)).to(devices[0]), devices)(torch.arange(len(devices)))
     assert seen == {rank: {device} for rank, device in enumerate(devices)}
 
 
 @pytest.mark.parametrize("source", ["host", "first", "last"])
 @pytest.mark.parametrize("target", [None, "host", "last"])
-def test_outputs_arrive_on_output_device_and_gradients_on_their_sources(door, devices, source, target):
+def test_outputs_arrive_on_output_device_and_gradients_on_their_sources(wrap, devices, source, target):
     places = {None: None, "host": torch.device("cpu"), "first": devices[0], "last": devices[-1]}
     module, x = mlp().to(devices[0]), lopsided(6, 4).to(places[source]).requires_grad_()
-    output = door(module, devices, output_device=places[target])(x)
+    output = wrap(module, devices, output_device=places[target])(x)
     assert output.device == (places[target] or devices[0])
     output.sum().backward()
     assert x.grad.device == x.device
     assert {parameter.grad.device for parameter in module.parameters()} == {devices[0]}
 
 
-def test_a_reversed_device_order(door, devices):
-    assert_like_plain(door, mlp(), devices[::-1], lopsided(6, 4).requires_grad_())
+def test_a_reversed_device_order(wrap, devices):
+    assert_like_plain(wrap, mlp(), devices[::-1], lopsided(6, 4).requires_grad_())
 
 
-def test_devices_by_index_and_minus_one_for_the_host(door, devices):
+def test_devices_by_index_and_minus_one_for_the_host(wrap, devices):
     names = ["cpu:0" if device.index is None else device.index for device in devices]
-    assert door(mlp().to(devices[0]), names, output_device=-1)(lopsided(6, 4)).is_cpu
+    assert wrap(mlp().to(devices[0]), names, output_device=-1)(lopsided(6, 4)).is_cpu
     wrapper = abreast.DataParallel(mlp(), devices)
     assert wrapper.device_ids == [device if device.index is None else device.index for device in devices]
     assert (wrapper.output_device, wrapper.src_device_obj) == (wrapper.device_ids[0], devices[0])
@@ -61,21 +61,21 @@ def test_by_default_every_gpu_is_used():
 
 
 @pytest.mark.parametrize("count", [1, None])
-def test_a_module_on_the_wrong_device_names_the_culprit(door, devices, count):
-    parallel = door(module := mlp().to(devices[0]), devices[:count])
+def test_a_module_on_the_wrong_device_names_the_culprit(wrap, devices, count):
+    parallel = wrap(module := mlp().to(devices[0]), devices[:count])
     module[2].register_buffer("scale", torch.ones(1, device="meta" if devices[0].type == "cpu" else "cpu"))
     message = f"module must have its parameters and buffers on device {devices[0]} .* 2.scale is on (meta|cpu)"
     with pytest.raises(RuntimeError, match=message):
         parallel(lopsided(6, 4))
 
 
-def test_replicas_run_on_the_callers_streams(door, devices):
+def test_replicas_run_on_the_callers_streams(wrap, devices):
     def current(device):
         return None if device.type == "cpu" else torch.accelerator.current_stream(device).stream_id
 
     seen = []
     with torch.device("cpu") if devices[-1].type == "cpu" else torch.Stream(devices[-1]):
-        door(Function(lambda self, x: seen.append(current(x.device))), devices)(torch.ones(6))
+        wrap(Function(lambda self, x: seen.append(current(x.device))), devices)(torch.ones(6))
         assert seen == list(map(current, devices))
 
 
@@ -93,9 +93,9 @@ def test_copies_from_the_host_run_on_a_side_stream_that_is_waited_for():
 
 
 @pytest.mark.simulated
-def test_copies_to_the_host_are_waited_for(door):
+def test_copies_to_the_host_are_waited_for(wrap):
     simulator.transfers.clear()
-    door(mlp().to("sim:0"), [0, 1], output_device="cpu")(lopsided(6, 4).requires_grad_()).sum().backward()
+    wrap(mlp().to("sim:0"), [0, 1], output_device="cpu")(lopsided(6, 4).requires_grad_()).sum().backward()
     assert [transfer.non_blocking for transfer in simulator.transfers if transfer.target == "cpu"][:2] == [False] * 2
 
 
@@ -111,7 +111,7 @@ def test_many_parameters_travel_as_one_in_each_direction():
 
 
 class StrictNccl:
-    """Does what `torch.cuda.nccl` does, and refuses what that refuses."""
+    """This stand-in does what `torch.cuda.nccl` does, and refuses what that refuses."""
 
     def __init__(self):
         self.calls = []
@@ -138,12 +138,12 @@ class StrictNccl:
 
 @pytest.mark.simulated
 @pytest.mark.parametrize(("indices", "used"), [([2, 0, 1], {"broadcast", "reduce"}), ([0, 1, 1], set())])
-def test_nccl_gets_only_what_it_can_take(door, monkeypatch, indices, used):
+def test_nccl_gets_only_what_it_can_take(wrap, monkeypatch, indices, used):
     monkeypatch.setattr(transfers, "nccl", nccl := StrictNccl())
     monkeypatch.setattr(transfers, "_has_nccl", lambda device: device.type == "sim")
     devices = [torch.device("sim", index) for index in indices]
     module = Function(lambda self, x: self.net(x) * self.phase, net=mlp(), phase=nn.Parameter(torch.randn(3) * 1j))
-    assert_like_plain(door, module, devices, lopsided(6, 4))
+    assert_like_plain(wrap, module, devices, lopsided(6, 4))
     assert set(nccl.calls) == used
 
     x = torch.ones(2, device=devices[0], requires_grad=True)

@@ -1,4 +1,4 @@
-"""What a replica looks like from the inside."""
+"""From the inside, a replica looks like the module itself."""
 
 import copy
 import functools
@@ -18,7 +18,7 @@ from tests.data_parallel.support import assert_like_plain, by_shares, on_cpu
 from tests.support import Function, assert_same, lopsided, mlp, state_of
 
 
-def test_a_replica_lists_its_own_parameters_and_state(door, devices):
+def test_a_replica_lists_its_own_parameters_and_state(wrap, devices):
     seen = []
 
     def forward(self, x):
@@ -28,7 +28,7 @@ def test_a_replica_lists_its_own_parameters_and_state(door, devices):
     module = Function(forward, net=mlp())
     module.register_buffer("count", torch.ones(()))
     module.register_buffer("scratch", torch.ones(()), persistent=False)
-    assert_like_plain(door, module, devices, lopsided(6, 4))
+    assert_like_plain(wrap, module, devices, lopsided(6, 4))
     for device, parameters, state, weight in seen:
         assert list(parameters) == [name for name, _ in module.named_parameters()]
         assert list(state) == list(module.state_dict())
@@ -37,7 +37,7 @@ def test_a_replica_lists_its_own_parameters_and_state(door, devices):
 
 
 class Referring(nn.Module):
-    """Reaches its layer by `route(self)`, and checks that this leads to its own."""
+    """This module reaches its layer by `route(self)`, and checks that this leads to its own."""
 
     def __init__(self, route):
         super().__init__()
@@ -85,10 +85,10 @@ ROUTES = {
 
 
 @pytest.mark.parametrize("route", ROUTES)
-def test_references_to_the_models_parts_point_at_the_replica(door, devices, route):
+def test_references_to_the_models_parts_point_at_the_replica(wrap, devices, route):
     module, plain = Referring(ROUTES[route]), Referring(ROUTES[route])
     plain.load_state_dict(module.state_dict())
-    assert_like_plain(door, module, devices, lopsided(6, 4), plain=plain)
+    assert_like_plain(wrap, module, devices, lopsided(6, 4), plain=plain)
 
 
 def with_own_forward(module):
@@ -100,15 +100,17 @@ def with_own_forward(module):
     return module
 
 
-def test_an_instances_own_forward_points_at_the_replica(door, devices):
+def test_an_instances_own_forward_points_at_the_replica(wrap, devices):
     module = mlp()
     plain = with_own_forward(copy.deepcopy(module))
-    assert_like_plain(door, with_own_forward(module), devices, lopsided(6, 4), plain=plain)
+    assert_like_plain(wrap, with_own_forward(module), devices, lopsided(6, 4), plain=plain)
     for replica in abreast.replicate(module, devices):
         assert replica.forward.__self__ is replica
 
 
 class Tapping(nn.Module):
+    """This module stores its layers' outputs on itself, by hooks that refer to `self`."""
+
     def __init__(self):
         super().__init__()
         self.net = mlp()
@@ -122,13 +124,13 @@ class Tapping(nn.Module):
         return self.net(x), self.first, self.second
 
 
-def test_the_models_own_hooks_write_to_the_replica(door, devices):
+def test_the_models_own_hooks_write_to_the_replica(wrap, devices):
     module, plain = Tapping(), Tapping()
     plain.load_state_dict(module.state_dict())
-    assert_like_plain(door, module, devices, lopsided(6, 4), plain=plain)
+    assert_like_plain(wrap, module, devices, lopsided(6, 4), plain=plain)
 
 
-def test_other_objects_are_shared_with_the_original(door, devices):
+def test_other_objects_are_shared_with_the_original(wrap, devices):
     def forward(self, x):
         self.log.append(len(x))
         self.trainer.calls.append(self.trainer.model is not self)
@@ -137,23 +139,23 @@ def test_other_objects_are_shared_with_the_original(door, devices):
 
     module = Function(forward, log=[], trainer=types.SimpleNamespace(calls=[]))
     module.trainer.model = module
-    door(module, devices)(lopsided(6, 4))
+    wrap(module, devices)(lopsided(6, 4))
     assert module.log == [6 // len(devices)] * len(devices)
     assert module.trainer.calls == [True] * len(devices)
     assert not module._forward_hooks
 
 
-def test_parameter_list_and_dict(door, devices):
+def test_parameter_list_and_dict(wrap, devices):
     def forward(self, x):
         for weight in self.weights:
             x = x @ weight
         return x + self.named["shift"] * len(self.weights)
 
     weights, named = nn.ParameterList([*torch.randn(2, 4, 4)]), nn.ParameterDict({"shift": torch.randn(4)})
-    assert_like_plain(door, Function(forward, weights=weights, named=named), devices, lopsided(6, 4))
+    assert_like_plain(wrap, Function(forward, weights=weights, named=named), devices, lopsided(6, 4))
 
 
-def test_tied_weights_and_a_layer_used_twice(door, devices):
+def test_tied_weights_and_a_layer_used_twice(wrap, devices):
     first, second = nn.Linear(4, 4), nn.Linear(4, 4)
     module = nn.Sequential(first, nn.Tanh(), second, first)
     plain = copy.deepcopy(module)
@@ -163,7 +165,7 @@ def test_tied_weights_and_a_layer_used_twice(door, devices):
     for replica in abreast.replicate(module, devices):
         assert replica[2].weight is replica[0].weight
         assert replica[3] is replica[0]
-    assert_like_plain(door, module, devices, lopsided(6, 4), plain=plain)
+    assert_like_plain(wrap, module, devices, lopsided(6, 4), plain=plain)
 
 
 @pytest.mark.not_simulated
@@ -178,23 +180,25 @@ def test_tied_weights_and_a_layer_used_twice(door, devices):
         lambda layer: prune.l1_unstructured(layer, "weight", 0.5),
     ],
 )
-def test_parametrizations(door, devices, reparametrize):
+def test_parametrizations(wrap, devices, reparametrize):
     def build():
         torch.manual_seed(0)
         return reparametrize(nn.Linear(4, 4))
 
-    assert_like_plain(door, build(), devices, lopsided(6, 4), plain=build())
+    assert_like_plain(wrap, build(), devices, lopsided(6, 4), plain=build())
 
 
-def test_batch_norm_sees_each_share_and_keeps_the_first_ones_estimates(door, devices):
+def test_batch_norm_sees_each_share_and_keeps_the_first_ones_estimates(wrap, devices):
     plain, x = nn.BatchNorm1d(4), lopsided(12, 4)
     module = copy.deepcopy(plain).to(devices[0])
-    assert_same(door(module, devices)(x).cpu(), by_shares(plain, devices, x))
+    assert_same(wrap(module, devices)(x).cpu(), by_shares(plain, devices, x))
     assert_same(on_cpu(state_of(module)[:3]), state_of(plain)[:3])
     assert module.num_batches_tracked == 1
 
 
 class Recurrent(nn.Module):
+    """This module has an LSTM, which lists its weights a second time, and a buffer."""
+
     def __init__(self):
         super().__init__()
         self.rnn = nn.LSTM(4, 3, batch_first=True)
@@ -216,10 +220,10 @@ class Recurrent(nn.Module):
     ],
     ids=["scripted", "traced", "scripted part", "graph module"],
 )
-def test_scripted_and_traced_modules(door, devices, convert):
+def test_scripted_and_traced_modules(wrap, devices, convert):
     plain, x = nn.Sequential(Recurrent(), nn.Linear(3, 2)), lopsided(6, 3, 4)
     module = convert(copy.deepcopy(plain).to(devices[0]))
-    for call in (door(module, devices), plain):
+    for call in (wrap(module, devices), plain):
         call(x).sin().sum().backward()
     assert_same(on_cpu(state_of(module)[:3]), state_of(plain)[:3])
 
@@ -232,7 +236,7 @@ def test_scripted_and_traced_modules(door, devices, convert):
 
 @pytest.mark.not_simulated
 @pytest.mark.parametrize("how", ["whole", "part", "in place", "method"])
-def test_compiled_modules_run_compiled_on_the_replicas_weights(door, devices, how):
+def test_compiled_modules_run_compiled_on_the_replicas_weights(wrap, devices, how):
     graphs, runs = [], []
 
     def backend(graph, _):
@@ -251,7 +255,7 @@ def test_compiled_modules_run_compiled_on_the_replicas_weights(door, devices, ho
     else:
         module.forward = torch.compile(module.forward, backend=backend)
 
-    for call in [door(module, devices), plain] * 4:
+    for call in [wrap(module, devices), plain] * 4:
         call(x).sin().sum().backward()
     assert_same([p.grad.cpu() for p in module.parameters()], [p.grad for p in plain.parameters()])
     assert len(runs) == 4 * len(devices)
@@ -265,13 +269,13 @@ def test_compiled_modules_run_compiled_on_the_replicas_weights(door, devices, ho
 
 @pytest.mark.not_simulated
 def test_the_wrapper_itself_can_be_compiled(devices):
-    def door(module, devices):
+    def wrap(module, devices):
         return torch.compile(abreast.DataParallel(module, devices), backend="eager")
 
-    assert_like_plain(door, mlp(), devices, lopsided(6, 4))
+    assert_like_plain(wrap, mlp(), devices, lopsided(6, 4))
 
 
-def test_a_modules_own_way_of_being_replicated_is_used(door, devices):
+def test_a_modules_own_way_of_being_replicated_is_used(wrap, devices):
     class Counting(nn.Linear):
         def _replicate_for_data_parallel(self):
             replica = super()._replicate_for_data_parallel()
@@ -281,14 +285,14 @@ def test_a_modules_own_way_of_being_replicated_is_used(door, devices):
         def forward(self, x):
             return super().forward(x), self.out_features
 
-    assert door(Counting(4, 3).to(devices[0]), devices)(lopsided(6, 4))[1] == 7
+    assert wrap(Counting(4, 3).to(devices[0]), devices)(lopsided(6, 4))[1] == 7
 
 
-def test_a_lazy_or_parallelized_module_is_refused(door):
+def test_a_lazy_or_parallelized_module_is_refused(wrap):
     with pytest.raises(RuntimeError, match="uninitialized parameters"):
-        door(nn.LazyLinear(3), ["cpu"] * 2)(lopsided(6, 4))
+        wrap(nn.LazyLinear(3), ["cpu"] * 2)(lopsided(6, 4))
     with pytest.raises(RuntimeError, match="Remove the DataParallel wrapper"):
-        door(nn.Sequential(abreast.parallelize(mlp(), 1)), ["cpu"] * 2)(lopsided(6, 4))
+        wrap(nn.Sequential(abreast.parallelize(mlp(), 1)), ["cpu"] * 2)(lopsided(6, 4))
 
 
 @pytest.mark.parametrize("detach", [False, True])
@@ -309,10 +313,10 @@ def no_collector():
 
 @pytest.mark.not_simulated
 @pytest.mark.usefixtures("no_collector")
-def test_a_call_leaves_no_reference_cycles(door, devices):
+def test_a_call_leaves_no_reference_cycles(wrap, devices):
     def call():
         module = nn.Sequential(mlp(), nn.BatchNorm1d(3), nn.GRU(3, 3)).to(devices[0])
-        door(module, devices)(lopsided(6, 4))[0].sum().backward()
+        wrap(module, devices)(lopsided(6, 4))[0].sum().backward()
 
     call()  # For what torch imports on first use.
     gc.collect()

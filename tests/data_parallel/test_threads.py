@@ -1,4 +1,4 @@
-"""Where and when the replicas run, their randomness, and their exceptions."""
+"""These tests cover where and when the replicas run, their randomness, and their exceptions."""
 
 import contextlib
 import contextvars
@@ -20,7 +20,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import abreast
-from abreast._data_parallel import lanes, threads, turns
+from abreast._data_parallel import run_queues, scheduling, threads
 from tests.data_parallel.support import assert_like_plain
 from tests.support import Function, assert_same, lopsided, mlp, run_script
 
@@ -29,13 +29,13 @@ TWO = ["cpu"] * 2
 
 @pytest.fixture
 def side_by_side(monkeypatch):
-    """Gives each replica a thread of its own, as on distinct GPUs."""
-    monkeypatch.setattr(turns._Habits, "__init__", lambda self, **_: vars(self).update(waits_for_others=True))
+    """Give each replica a thread of its own, as on distinct GPUs."""
+    monkeypatch.setattr(scheduling._Behaviour, "__init__", lambda self, **_: vars(self).update(waits_for_others=True))
 
 
-def test_each_device_keeps_its_thread(door, devices):
+def test_each_device_keeps_its_thread(wrap, devices):
     seen = set()
-    parallel = door(Function(lambda self, x: seen.add((x.device, threading.current_thread()))), devices)
+    parallel = wrap(Function(lambda self, x: seen.add((x.device, threading.current_thread()))), devices)
     parallel(torch.ones(6))
     seen.clear()
     for _ in range(10):
@@ -47,7 +47,7 @@ def test_each_device_keeps_its_thread(door, devices):
 @pytest.mark.parametrize(
     "setting", [contextlib.nullcontext, torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu", torch.half)]
 )
-def test_the_callers_settings_hold_in_other_threads(door, setting):
+def test_the_callers_settings_hold_in_other_threads(wrap, setting):
     def forward(self, x):
         seen.add(threading.current_thread())
         product = x @ x.T
@@ -55,7 +55,7 @@ def test_the_callers_settings_hold_in_other_threads(door, setting):
 
     seen, module, x = set(), Function(forward), torch.ones(2, 2, dtype=torch.float32, requires_grad=True)
     with setting():
-        assert door(module, TWO)(x) == module(x)
+        assert wrap(module, TWO)(x) == module(x)
     assert len(seen) == 2
 
 
@@ -72,9 +72,9 @@ def test_parallel_apply_takes_arguments_in_each_form(devices):
 
 
 @pytest.mark.usefixtures("side_by_side")
-def test_context_variables_and_the_thread_count_reach_the_replicas(door):
+def test_context_variables_and_the_thread_count_reach_the_replicas(wrap):
     variable, before = contextvars.ContextVar("variable"), torch.get_num_threads()
-    parallel = door(Function(lambda self, x: (variable.get(), torch.get_num_threads())), TWO)
+    parallel = wrap(Function(lambda self, x: (variable.get(), torch.get_num_threads())), TWO)
     try:
         for count in (1, 2):
             variable.set(count)
@@ -84,26 +84,26 @@ def test_context_variables_and_the_thread_count_reach_the_replicas(door):
         torch.set_num_threads(before)
 
 
-def test_a_mode_sees_every_replica(door):
+def test_a_mode_sees_every_replica(wrap):
     def operations(call):
         with FlopCounterMode(display=False) as counter:
             call(lopsided(6, 4))
         return counter.get_total_flops()
 
-    assert operations(door(mlp(), TWO)) == operations(mlp()) > 0
+    assert operations(wrap(mlp(), TWO)) == operations(mlp()) > 0
 
 
 @pytest.mark.usefixtures("side_by_side")
-def test_nested_wrappers_and_several_callers(door):
+def test_nested_wrappers_and_several_callers(wrap):
     module, batches = nn.Sequential(mlp()), [lopsided(8, 4) for _ in range(40)]
     expected = list(map(module, batches))
     module[0] = abreast.DataParallel(module[0], TWO)
     with ThreadPoolExecutor(4) as callers:
-        assert_same(list(callers.map(door(module, TWO), batches)), expected)
+        assert_same(list(callers.map(wrap(module, TWO), batches)), expected)
 
 
 def dawdling_dropout(x):
-    """Sleeps before each draw, so that replicas which ran at the same time would interleave."""
+    """Apply dropout, sleeping before each draw so that replicas which ran at the same time would interleave."""
     for _ in range(3):
         time.sleep(random.SystemRandom().uniform(0, 0.002))
         x = F.dropout(x, 0.25)
@@ -121,10 +121,10 @@ def seed_all():
     [lambda: 0, lambda: torch.rand(()).item(), np.random.rand, random.random],
     ids=["on the device", "and torch's on the host", "and NumPy's", "and Python's"],
 )
-def test_replicas_that_draw_are_repeatable(door, devices, draw):
+def test_replicas_that_draw_are_repeatable(wrap, devices, draw):
     def run():
         seed_all()
-        parallel = door(Function(lambda self, x: dawdling_dropout(x) + draw()), devices)
+        parallel = wrap(Function(lambda self, x: dawdling_dropout(x) + draw()), devices)
         return torch.stack([parallel(torch.ones(len(devices), 40)).cpu() for _ in range(4)])
 
     first = run()
@@ -134,7 +134,10 @@ def test_replicas_that_draw_are_repeatable(door, devices, draw):
 
 
 def wrong_gradients(call, steps=4):
-    """Of a model that multiplies its input by a mask. On ones, its output is its gradient."""
+    """Count the steps with a wrong gradient, for a model that multiplies its input by a mask.
+
+    On ones, such a model's output is its gradient.
+    """
     wrong = 0
     for _ in range(steps):
         x = torch.ones(6, 40, requires_grad=True)
@@ -149,19 +152,19 @@ def checkpointed_dropout(reentrant):
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
-def test_dropout_under_checkpointing_gets_the_right_gradient(door, devices, reentrant):
-    assert wrong_gradients(door(checkpointed_dropout(reentrant), devices)) == 0
+def test_dropout_under_checkpointing_gets_the_right_gradient(wrap, devices, reentrant):
+    assert wrong_gradients(wrap(checkpointed_dropout(reentrant), devices)) == 0
 
 
 @pytest.mark.usefixtures("side_by_side")
-def test_without_turns_that_gradient_would_be_wrong():
+def test_run_at_the_same_time_that_gradient_would_be_wrong():
     with pytest.warns(RuntimeWarning, match="drew from one random generator at the same time"):
         assert wrong_gradients(abreast.DataParallel(checkpointed_dropout(False), TWO)) > 0
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
-def test_a_checkpoint_around_the_wrapper_is_right_or_warns(door, devices, reentrant):
-    parallel = door(Function(lambda self, x: dawdling_dropout(x)), devices)
+def test_a_checkpoint_around_the_wrapper_is_right_or_warns(wrap, devices, reentrant):
+    parallel = wrap(Function(lambda self, x: dawdling_dropout(x)), devices)
 
     def call(x):
         return checkpoint(lambda x: parallel(x).relu(), x.to(devices[0]), use_reentrant=reentrant)
@@ -174,16 +177,16 @@ def test_a_checkpoint_around_the_wrapper_is_right_or_warns(door, devices, reentr
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
-def test_checkpointed_layers_get_their_gradients(door, devices, reentrant):
+def test_checkpointed_layers_get_their_gradients(wrap, devices, reentrant):
     module = Function(lambda self, x: checkpoint(self.net, x, use_reentrant=reentrant), net=mlp())
-    assert_like_plain(door, module, devices, lopsided(6, 4).requires_grad_())
+    assert_like_plain(wrap, module, devices, lopsided(6, 4).requires_grad_())
 
 
-def test_replicas_that_wait_for_each_other_are_let_through(door, devices, monkeypatch):
+def test_replicas_that_wait_for_each_other_are_let_through(wrap, devices, monkeypatch):
     barrier = threading.Barrier(len(devices), timeout=20)
-    parallel = door(Function(lambda self, x: x + 0 * barrier.wait()), devices)
+    parallel = wrap(Function(lambda self, x: x + 0 * barrier.wait()), devices)
     assert parallel(torch.ones(6)).sum() == 6
-    monkeypatch.setattr(lanes, "_STALLED_TICKS", -1)  # From now on they must start together.
+    monkeypatch.setattr(run_queues, "_STALLED_TICKS", -1)  # From now on they must start together.
     assert parallel(torch.ones(6)).sum() == 6
 
 
@@ -193,7 +196,7 @@ def test_a_replica_that_waits_for_a_future_keeps_its_turn():
     def forward(self, rank):
         if not rank:
             with ThreadPoolExecutor(1) as pool:
-                pool.submit(time.sleep, 2 * threads.TICK * lanes._STALLED_TICKS).result()
+                pool.submit(time.sleep, 2 * threads.TICK * run_queues._STALLED_TICKS).result()
         order.append(int(rank))
 
     abreast.DataParallel(Function(forward), TWO)(torch.arange(2))
@@ -201,8 +204,8 @@ def test_a_replica_that_waits_for_a_future_keeps_its_turn():
 
 
 @pytest.mark.simulated
-def test_distinct_devices_run_at_the_same_time_until_they_draw_on_the_host(door, monkeypatch):
-    monkeypatch.setattr(lanes, "_STALLED_TICKS", -1)
+def test_distinct_devices_run_at_the_same_time_until_they_draw_on_the_host(wrap, monkeypatch):
+    monkeypatch.setattr(run_queues, "_STALLED_TICKS", -1)
     barrier, order = threading.Barrier(2, timeout=20), []
 
     def forward(self, rank, meet=False, draw=False):
@@ -210,7 +213,7 @@ def test_distinct_devices_run_at_the_same_time_until_they_draw_on_the_host(door,
         order.append(int(rank))
         return F.dropout(rank * 1.0) + (random.random() if draw else 0)
 
-    parallel, ranks = door(Function(forward), [0, 1]), torch.arange(2)
+    parallel, ranks = wrap(Function(forward), [0, 1]), torch.arange(2)
     parallel(ranks)
     assert order == [0, 1]
     parallel(ranks, meet=True)
@@ -223,12 +226,16 @@ def test_distinct_devices_run_at_the_same_time_until_they_draw_on_the_host(door,
 
 
 class Elaborate(Exception):
+    """This exception cannot be built from a message alone."""
+
     def __init__(self, code, place):
         super().__init__(code, place)
         self.code = code
 
 
 class OwnText(Exception):
+    """This exception builds its message from its arguments."""
+
     def __str__(self):
         return f"{self.args[1]} went wrong"
 
@@ -252,10 +259,10 @@ def raising(rank, make):
         lambda: OSError(2, "wonder"),
     ],
 )
-def test_an_exception_keeps_its_type_and_has_torchs_form(door, devices, rank, make):
+def test_an_exception_keeps_its_type_and_has_torchs_form(wrap, devices, rank, make):
     cls, device = type(make()), devices[rank]
     where = f"in replica {rank} on device {'cpu' if device.type == 'cpu' else device.index}"
-    parallel = door(raising(rank, make), devices)
+    parallel = wrap(raising(rank, make), devices)
     with pytest.raises(cls, match=rf"Caught {cls.__name__} {where}.\nOriginal Traceback[\s\S]+wonder") as caught:
         parallel(torch.arange(len(devices)))
     assert caught.type is cls
@@ -265,7 +272,7 @@ def test_an_exception_keeps_its_type_and_has_torchs_form(door, devices, rank, ma
 
 @pytest.mark.usefixtures("side_by_side")
 @pytest.mark.parametrize("rank", [0, 1])
-def test_a_failed_call_frees_its_memory_without_the_collector(door, devices, rank):
+def test_a_failed_call_frees_its_memory_without_the_collector(wrap, devices, rank):
     held = []
 
     def forward(self, x):
@@ -277,7 +284,7 @@ def test_a_failed_call_frees_its_memory_without_the_collector(door, devices, ran
     gc.disable()
     try:
         with contextlib.suppress(MemoryError):
-            door(Function(forward, net=mlp()).to(devices[0]), devices)(torch.arange(len(devices)))
+            wrap(Function(forward, net=mlp()).to(devices[0]), devices)(torch.arange(len(devices)))
         assert [reference() for reference in held] == [None] * 2 * len(devices)
     finally:
         gc.enable()

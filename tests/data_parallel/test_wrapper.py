@@ -1,4 +1,4 @@
-"""The `DataParallel` class as a module among others, and its likeness to torch's."""
+"""`DataParallel` behaves as a module among others, and as torch's class does."""
 
 import copy
 import inspect

@@ -1,4 +1,4 @@
-"""`share` within one process, with the parcel pickled as a queue would."""
+"""These tests use `share` within one process, with the parcel pickled as a queue would pickle it."""
 
 import copy
 import gc
@@ -63,7 +63,7 @@ def test_an_existing_grad_is_shared_and_a_missing_one_is_not(opened):
 
 
 class Tagged(nn.Parameter):
-    pass
+    """This class stands for a user's own subclass, whose type must survive sharing."""
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")

@@ -1,4 +1,4 @@
-"""`share` between real processes, from real scripts."""
+"""These tests use `share` between real processes, from real scripts."""
 
 import subprocess
 import sys

@@ -1,1 +1,1 @@
-"""The drop-in for `torch.nn.DataParallel`, and the functions that it is made of."""
+"""This package holds the drop-in for `torch.nn.DataParallel`, and the functions that it is made of."""

@@ -1,4 +1,4 @@
-"""`parallel_apply`: calling each replica on its device, under the caller's settings."""
+"""`parallel_apply` calls each replica on its device, under the caller's settings."""
 
 import sys
 import traceback
@@ -13,9 +13,9 @@ from .._batch.tree import flatten, is_container
 from .._torch.devices import Device, as_device, has_streams, made_current, shortest_name
 from .._torch.private import REPLICA_FLAG, active_transform, is_compiled, without_saved_tensor_hooks
 from .checks import checked_device, refuse, require_callable, require_keywords, require_sized
-from .lanes import Lanes
-from .repeats import Call, warn_of_repeated_rows
-from .turns import Turns, watching_for_unrestored_draws
+from .repeated_rows import ShareArguments, warn_of_repeated_rows
+from .run_queues import RunQueues
+from .scheduling import Schedule, watching_for_unrestored_draws
 
 
 def parallel_apply(
@@ -49,36 +49,36 @@ def apply_to_shares(
     if isinstance(kwargs_tup, Mapping) and 0 not in kwargs_tup:
         refuse("kwargs_tup", kwargs_tup, "a list with one dict of keyword arguments for each module")
     calls: list[Callable[[], Any]] = []
-    places: list[torch.device] = []
-    shares: list[Call] = []
+    targets: list[torch.device] = []
+    shares: list[ShareArguments] = []
     for rank, module in enumerate(modules):
         require_callable(f"modules[{rank}]", module)
         args = inputs[rank] if isinstance(inputs[rank], tuple | list) else (inputs[rank],)
         kwargs = {} if kwargs_tup is None else kwargs_tup[rank]
         require_keywords(f"kwargs_tup[{rank}]", kwargs)
-        shares.append(Call(args, kwargs))
+        shares.append(ShareArguments(args, kwargs))
         named = None if devices is None else devices[rank]
-        places.append(_device_of(module, args, kwargs) if named is None else checked_device(f"devices[{rank}]", named))
-        stream = torch.accelerator.current_stream(places[rank]) if has_streams(places[rank]) else None
-        calls.append(partial(_call, rank, places[rank], stream, module, args, kwargs))
-    outputs = _run_all(calls, places, modules)
-    if all(getattr(module, REPLICA_FLAG, False) for module in modules):  # An group is meant to share its input.
+        targets.append(_device_of(module, args, kwargs) if named is None else checked_device(f"devices[{rank}]", named))
+        stream = torch.accelerator.current_stream(targets[rank]) if has_streams(targets[rank]) else None
+        calls.append(partial(_call, rank, targets[rank], stream, module, args, kwargs))
+    outputs = _run_all(calls, targets, modules)
+    if all(getattr(module, REPLICA_FLAG, False) for module in modules):  # Unrelated modules may well get one input.
         warn_of_repeated_rows(shares, outputs, dim)
     return outputs
 
 
-def _run_all(calls: list[Callable[[], Any]], places: list[torch.device], modules: Sequence[object]) -> list[Any]:
-    if len(set(places)) > 1:
+def _run_all(calls: list[Callable[[], Any]], targets: list[torch.device], modules: Sequence[object]) -> list[Any]:
+    if len(set(targets)) > 1:
         # The backward pass has a thread for each device. With an enclosing checkpoint's hooks in every replica, they
         # would all start to recompute it at once.
         calls[1:] = map(without_saved_tensor_hooks(), calls[1:])
-    with watching_for_unrestored_draws(places):
-        if len(calls) < 2 or _needs_this_thread(modules[0], places):
+    with watching_for_unrestored_draws(targets):
+        if len(calls) < 2 or _needs_this_thread(modules[0], targets):
             return [call() for call in calls]
-        turns = Turns(modules[0], places)
-        lanes = Lanes(calls, turns.lanes, {"cpu", *(place.type for place in places)})
-        outputs = lanes.run()
-        turns.review(lanes.were_broken_up)
+        schedule = Schedule(modules[0], targets)
+        queues = RunQueues(calls, schedule.queues, {"cpu", *(target.type for target in targets)})
+        outputs = queues.run()
+        schedule.review(queues.were_broken_up)
         return outputs
 
 
@@ -92,7 +92,10 @@ def _device_of(module: object, args: Sequence[Any], kwargs: dict[str, Any]) -> t
 
 
 def _needs_this_thread(module: object, devices: Sequence[torch.device]) -> bool:
-    """Modes, transforms and saved-tensor hooks belong to a thread, and the compiler can serve only one at a time."""
+    """Tell whether all replicas must run in the calling thread.
+
+    Modes, transforms and saved-tensor hooks belong to a thread, and the compiler can serve only one at a time.
+    """
     if active_transform(count_hooks=len(set(devices)) == 1):
         return True
     return "torch._dynamo" in sys.modules and isinstance(module, nn.Module) and any(map(is_compiled, module.modules()))
@@ -128,6 +131,6 @@ def _say_where(error: Exception, where: str) -> None:
 
 
 class _Verbatim(str):
-    """`KeyError` shows the `repr` of its message, which would put a traceback on one line."""
+    """This string is its own `repr`, which `KeyError` shows. An ordinary one would put a traceback on one line."""
 
     __repr__ = str.__str__

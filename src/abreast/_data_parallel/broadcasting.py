@@ -1,4 +1,4 @@
-"""Copying tensors to several devices, so that the copies' gradients add up in the originals'."""
+"""This module copies tensors to several devices, so that the copies' gradients add up in the originals'."""
 
 from collections.abc import Sequence
 from itertools import chain
@@ -12,9 +12,9 @@ from . import buckets, transfers
 
 
 def broadcast(tensors: Sequence[Tensor], devices: Sequence[torch.device], tracked: bool) -> list[list[Tensor]]:
-    """Aliases of `tensors`, which are on one device, and then a list of copies for each of `devices`.
+    """Return a list of aliases of `tensors`, which are on one device, and then a list of copies for each of `devices`.
 
-    If `tracked`, one autograd node sums the gradients, always in the same order. Otherwise none requires grad.
+    If `tracked`, one autograd node sums the gradients, always in the same order. Otherwise no result requires grad.
     """
     learned = [tensor for tensor in tensors if tracked and tensor.requires_grad]
     fixed = [tensor for tensor in tensors if not (tracked and tensor.requires_grad)]
@@ -33,6 +33,8 @@ def _aliases_and_copies(tensors: Sequence[Tensor], devices: Sequence[torch.devic
 
 
 class _Broadcast(torch.autograd.Function):
+    """This autograd node hands out aliases and copies, and sums their gradients on the originals' device."""
+
     @staticmethod
     def forward(ctx: Any, devices: Sequence[torch.device], *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)

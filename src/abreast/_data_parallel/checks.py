@@ -1,4 +1,4 @@
-"""Checking the arguments of the drop-in's public functions. Each error names the argument, and what to pass."""
+"""These functions check the arguments of the drop-in's public API. Each error names the argument, and what to pass."""
 
 import operator
 from collections.abc import Iterable, Mapping, Sized
@@ -107,4 +107,5 @@ def device_names(name: str, values: Any) -> list[Any]:
 
 
 def checked_devices(name: str, values: Any) -> list[torch.device]:
+    """Return the devices that `values` name, all of which this machine must have."""
     return [checked_device(f"{name}[{index}]", value) for index, value in enumerate(listed(name, values, _DEVICES))]

@@ -1,6 +1,6 @@
-"""Joining the replicas' `torch.distributions` objects into one over the whole batch.
+"""This module gathers the replicas' `torch.distributions` objects into one over the whole batch.
 
-They are joined attribute by attribute, without calling a constructor, so a user's subclass works too. What needs care
+They are gathered attribute by attribute, without calling a constructor, so a user's subclass works too. What needs care
 is that a distribution may hold a tensor that it only broadcasts over its rows, such as one covariance for them all.
 """
 
@@ -21,23 +21,26 @@ from .transfers import move
 _WAY_OUT = "Return its tensors, and build the distribution from the gathered ones."
 
 
-class _Frame(NamedTuple):
-    """Says where the rows are in the tensors that one distribution or transform holds."""
+class _RowAxis(NamedTuple):
+    """This record says where the rows are in the tensors that one distribution or transform holds."""
 
     shapes: Sequence[torch.Size]
-    """For each replica, a distribution's batch shape, or the shape of what a transform is applied to."""
+    """Each replica's batch shape of a distribution, or its shape of what a transform is applied to."""
     axis: int | None
-    """It is `None` in a distribution that has no rows, such as a prior."""
+    """The axis of the rows, or `None` in a distribution that has none, such as a prior."""
 
 
-class DistributionJoiner:
-    """Joins one distribution and everything in it. `concatenate` joins tensors along an axis, onto `device`."""
+class DistributionGatherer:
+    """This class gathers one distribution, and everything in it, onto `device`.
+
+    It leaves each tensor to `concatenate`, which takes the replicas' parts, an axis and the tensor's key path.
+    """
 
     def __init__(self, concatenate: Callable[[Sequence[Tensor], int, str], Tensor], device: torch.device) -> None:
         self._concatenate = concatenate
         self._device = device
 
-    def join(self, parts: Sequence[Distribution], dim: int, path: str) -> Any:
+    def gather(self, parts: Sequence[Distribution], dim: int, path: str) -> Any:
         """Return the distribution whose samples are those of `parts`, concatenated along `dim`."""
         rank = len(parts[0].batch_shape)
         axis = dim if dim >= 0 else dim + rank + len(parts[0].event_shape)
@@ -55,11 +58,11 @@ class DistributionJoiner:
         if axis is not None:
             whole[axis] = sum(shape[axis] for shape in shapes)
         states = [vars(part) | {BATCH_SHAPE: torch.Size(whole)} for part in parts]
-        return self._rebuild(parts, states, _Frame(shapes, axis), path)
+        return self._rebuild(parts, states, _RowAxis(shapes, axis), path)
 
-    def _rebuild(self, parts: Sequence[Any], states: Sequence[Mapping[str, Any]], frame: _Frame, path: str) -> Any:
+    def _rebuild(self, parts: Sequence[Any], states: Sequence[Mapping[str, Any]], rows: _RowAxis, path: str) -> Any:
         cls = type(parts[0])
-        joined = object.__new__(cls)
+        whole = object.__new__(cls)
         for name in dict.fromkeys(name for state in states for name in state):
             values = [state[name] for state in states if name in state]
             is_everywhere = len(values) == len(parts)
@@ -67,56 +70,56 @@ class DistributionJoiner:
                 continue  # It is computed again when it is asked for.
             if not is_everywhere:
                 raise ValueError(f"Only some replicas have set {path}.{name}. Have them all set it, or none.")
-            vars(joined)[name] = self._member(values, parts, name, frame, f"{path}.{name}")
-        return joined
+            vars(whole)[name] = self._member(values, parts, name, rows, f"{path}.{name}")
+        return whole
 
-    def _member(self, values: Sequence[Any], holders: Sequence[Any], name: str, frame: _Frame, path: str) -> Any:
+    def _member(self, values: Sequence[Any], holders: Sequence[Any], name: str, rows: _RowAxis, path: str) -> Any:
         first = values[0]
         if _are_tensors(values):
-            return self._tensor(values, holders[0], name, frame, path)
+            return self._tensor(values, holders[0], name, rows, path)
         if all(type(value) is type(first) for value in values):
             if all(value is first or (is_atom(first) and value == first) for value in values):
                 return first
             if getattr(first, REPLICA_FLAG, False):  # A part of the model, such as a flow's layer.
                 return first
             if isinstance(first, Distribution):
-                return self._inner_distribution(values, frame, path)
+                return self._inner_distribution(values, rows, path)
             if isinstance(first, Transform | Constraint):
                 if isinstance(holders[0], Distribution):
-                    frame = _Frame([holder.batch_shape + holder.event_shape for holder in holders], frame.axis)
+                    rows = _RowAxis([holder.batch_shape + holder.event_shape for holder in holders], rows.axis)
                 states = list(map(transform_state if isinstance(first, Transform) else vars, values))
-                return self._rebuild(values, states, frame, path)
-            if name == TRANSFORM_CACHE and not _is_one_sample_each(values, frame):
+                return self._rebuild(values, states, rows, path)
+            if name == TRANSFORM_CACHE and not _is_one_sample_each(values, rows):
                 return None, None
             if isinstance(first, tuple | list) and all(len(value) == len(first) for value in values):
                 columns = enumerate(zip(*values, strict=True))
-                items = [self._member(column, holders, "", frame, f"{path}[{index}]") for index, column in columns]
+                items = [self._member(column, holders, "", rows, f"{path}[{index}]") for index, column in columns]
                 return getattr(type(first), "_make", type(first))(items)
             if type(first) is dict and all(value.keys() == first.keys() for value in values):
                 by_key = {key: [value[key] for value in values] for key in first}
-                return {key: self._member(by_key[key], holders, "", frame, f"{path}[{key!r}]") for key in first}
+                return {key: self._member(by_key[key], holders, "", rows, f"{path}[{key!r}]") for key in first}
         raise TypeError(f"{path} is of type {type(first).__name__} and differs between the replicas. {_WAY_OUT}")
 
-    def _inner_distribution(self, parts: Sequence[Distribution], frame: _Frame, path: str) -> Any:
-        if frame.axis is not None and not _have_rows([part.batch_shape for part in parts], frame):
+    def _inner_distribution(self, parts: Sequence[Distribution], rows: _RowAxis, path: str) -> Any:
+        if rows.axis is not None and not _have_rows([part.batch_shape for part in parts], rows):
             # The weights of a mixture, for example, may be the same for all rows.
-            pairs = zip(parts, frame.shapes, strict=True)
+            pairs = zip(parts, rows.shapes, strict=True)
             parts = [part.expand((*shape, *part.batch_shape[len(shape) :])) for part, shape in pairs]
-        return self._distribution(parts, frame.axis, path)
+        return self._distribution(parts, rows.axis, path)
 
-    def _tensor(self, parts: Sequence[Tensor], holder: object, name: str, frame: _Frame, path: str) -> Tensor:
-        axis, first = frame.axis, parts[0]
+    def _tensor(self, parts: Sequence[Tensor], holder: object, name: str, rows: _RowAxis, path: str) -> Tensor:
+        axis, first = rows.axis, parts[0]
         event_dims = _event_dims(holder, name)
-        if axis is not None and event_dims is not None and (spread := _spread(parts, event_dims, frame)):
-            return self._concatenate(spread, axis, path)
+        if axis is not None and event_dims is not None and (expanded := _expand_to_rows(parts, event_dims, rows)):
+            return self._concatenate(expanded, axis, path)
         shapes = [part.shape for part in parts]
-        if axis is not None and _have_rows(shapes, frame):
+        if axis is not None and _have_rows(shapes, rows):
             return self._concatenate(parts, axis, path)
         if all(part.shape == first.shape and part.to(first.device).equal(first) for part in parts[1:]):
             return move(first, self._device)
-        if axis is not None and not isinstance(holder, Distribution) and (spread := _spread(parts, 0, frame)):
-            return self._concatenate(spread, axis, path)
-        if axis is not None and _have_rows(shapes, _Frame([shape[: axis + 1] for shape in frame.shapes], axis)):
+        if axis is not None and not isinstance(holder, Distribution) and (expanded := _expand_to_rows(parts, 0, rows)):
+            return self._concatenate(expanded, axis, path)
+        if axis is not None and _have_rows(shapes, _RowAxis([shape[: axis + 1] for shape in rows.shapes], axis)):
             return self._concatenate(parts, axis, path)
         raise RuntimeError(f"{path} differs between the replicas, but has no rows to be joined along. {_WAY_OUT}")
 
@@ -125,14 +128,14 @@ def _are_tensors(values: Sequence[Any]) -> bool:
     return all(isinstance(value, Tensor) for value in values)
 
 
-def _have_rows(shapes: Sequence[torch.Size], frame: _Frame) -> bool:
-    axis, pairs = frame.axis, zip(shapes, frame.shapes, strict=True)
+def _have_rows(shapes: Sequence[torch.Size], rows: _RowAxis) -> bool:
+    axis, pairs = rows.axis, zip(shapes, rows.shapes, strict=True)
     return axis is not None and all(len(shape) >= len(full) and shape[axis] == full[axis] for shape, full in pairs)
 
 
-def _is_one_sample_each(caches: Sequence[tuple[Any, Any]], frame: _Frame) -> bool:
-    """Return whether each replica's transform remembers a single sample, which the replica may have returned too."""
-    pairs = zip(caches, frame.shapes, strict=True)
+def _is_one_sample_each(caches: Sequence[tuple[Any, Any]], rows: _RowAxis) -> bool:
+    """Tell whether each replica's transform remembers a single sample, which the replica may have returned too."""
+    pairs = zip(caches, rows.shapes, strict=True)
     return all(isinstance(item, Tensor) and item.shape == shape for cache, shape in pairs for item in cache)
 
 
@@ -145,14 +148,14 @@ def _event_dims(holder: object, name: str) -> int | None:
     return HIDDEN_EVENT_DIMS.get(name)
 
 
-def _spread(parts: Sequence[Tensor], event_dims: int, frame: _Frame) -> list[Tensor] | None:
+def _expand_to_rows(parts: Sequence[Tensor], event_dims: int, rows: _RowAxis) -> list[Tensor] | None:
     """Return each tensor broadcast over its replica's rows, or `None` if one of them does not broadcast."""
-    assert frame.axis is not None
-    spread = []
-    for part, shape in zip(parts, frame.shapes, strict=True):
+    assert rows.axis is not None
+    expanded = []
+    for part, shape in zip(parts, rows.shapes, strict=True):
         sizes = [1] * (len(shape) + event_dims - part.ndim) + list(part.shape)
-        if sizes[frame.axis] not in (1, shape[frame.axis]):
+        if sizes[rows.axis] not in (1, shape[rows.axis]):
             return None
-        sizes[frame.axis] = shape[frame.axis]
-        spread.append(part if tuple(sizes) == part.shape else part.expand(sizes))
-    return spread
+        sizes[rows.axis] = shape[rows.axis]
+        expanded.append(part if tuple(sizes) == part.shape else part.expand(sizes))
+    return expanded

@@ -1,4 +1,4 @@
-"""Putting a replica's weights where libraries expect those of torch's replicas.
+"""This module puts a replica's weights where libraries expect those of torch's replicas.
 
 torch empties a replica's table of parameters. It keeps the weights as plain attributes, and lists them in a table of
 former parameters. Code that sees the replica flag, such as torchdiffeq's adjoint, looks only there. Our replicas keep
@@ -17,7 +17,7 @@ from .._torch.private import FORMER_PARAMETERS, PARAMETER_TABLE, REPLICA_FLAG
 
 
 def lay_out_like_torch(replica: nn.Module) -> None:
-    """Add torch's two places to one module of a finished replica."""
+    """Make the weights of one module of a finished replica plain attributes and former parameters too."""
     state = vars(replica)
     parameters = dict(state[PARAMETER_TABLE].items())
     weights = OrderedDict((name, tensor) for name, tensor in parameters.items() if tensor is not None)
@@ -26,15 +26,15 @@ def lay_out_like_torch(replica: nn.Module) -> None:
         # Its table is in C++, where no assignment can be followed. Under other names the weights hide nothing.
         state.update({f"_replica_{name}": tensor for name, tensor in weights.items()})
         return
-    state[PARAMETER_TABLE] = _Parameters(parameters, replica)
-    attributes = _Attributes(state)
+    state[PARAMETER_TABLE] = _ReplicaParameters(parameters, replica)
+    attributes = _ReplicaAttributes(state)
     for name, tensor in weights.items():
         attributes.setdefault(name, tensor)
     object.__setattr__(replica, "__dict__", attributes)
 
 
-class _Parameters(dict[str, Tensor | None]):
-    """A replica's table of parameters, which repeats each change in the other two places.
+class _ReplicaParameters(dict[str, Tensor | None]):
+    """This is a replica's table of parameters, which repeats each change in the other two places.
 
     Python finds a plain attribute first. One that was left behind would silently undo `functional_call`, and whatever
     else swaps a weight by writing to this table.
@@ -87,8 +87,8 @@ class _Parameters(dict[str, Tensor | None]):
                 place[name] = tensor
 
 
-class _Attributes(dict[str, Any]):
-    """A replica's `__dict__`. A copy of it is that of an ordinary module, which has its weights in one place.
+class _ReplicaAttributes(dict[str, Any]):
+    """This is a replica's `__dict__`. A copy of it is that of an ordinary module, with its weights in one place.
 
     So a clone that is then given other parameters, as in meta-learning, computes with those.
     """
@@ -96,11 +96,11 @@ class _Attributes(dict[str, Any]):
     __slots__ = ()
 
     def __iter__(self) -> Iterator[str]:
-        """Overriding this makes `dict.update` ask for `keys`, where it would otherwise copy every entry."""
+        """Iterate as usual. The override makes `dict.update` ask for `keys`, instead of copying every entry."""
         return super().__iter__()
 
     def keys(self) -> KeysView[str]:  # type: ignore[override]
-        """Return those that a copy gets. Libraries look for the weights in `items` or `values`, which have them all."""
+        """Return the keys that a copy gets. Libraries find the weights by `items` or `values`, which omit nothing."""
         return self.copy().keys()
 
     def copy(self) -> dict[str, Any]:

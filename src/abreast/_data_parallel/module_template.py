@@ -1,4 +1,4 @@
-"""Shallow copies of a model around other tensors, cheap enough to make on every call."""
+"""This module makes shallow copies of a model around other tensors, cheaply enough to do so on every call."""
 
 import weakref
 from collections.abc import Sequence
@@ -13,14 +13,17 @@ from .references import PLAIN_TYPES, References
 
 _EMPTY_REPLICA = nn.Module()
 _TABLES = frozenset(name for name, value in vars(_EMPTY_REPLICA).items() if isinstance(value, dict | set))
-"""A copy has its own of each, so that a hook which `forward` registers on it does not pile up on the model."""
+"""A copy gets its own of each of these tables, so that hooks which `forward` registers do not pile up on the model."""
 vars(_EMPTY_REPLICA)[REPLICA_FLAG] = True
 
 _USUAL_COPY = getattr(nn.Module, DATA_PARALLEL_COPY)
 
 
 class ModuleTemplate:
-    """A model's modules, its parameters and buffers with each once, and what else in it refers to those."""
+    """A template lists a model's parts, each once, and the other attributes in the model that refer to them.
+
+    The parts are its modules, parameters and buffers.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self._modules = list(model.modules())
@@ -36,27 +39,32 @@ class ModuleTemplate:
         ]
         self._part_ids = list(map(id, (*self._modules, *self.tensors)))
         hooks = [hook for _, name, table in attributes if name in HOOK_TABLES for hook in table.values()]
-        self._references = References([value for *_, value in attributes], self._part_ids, filter(_is_onlooker, hooks))
+        self._references = References(
+            [value for *_, value in attributes], self._part_ids, filter(_is_outside_hook, hooks)
+        )
         self._referring = [entry for entry in attributes if self._references.lead_to_a_part(entry[2])]
 
-    def hollow_copy(self) -> list[nn.Module]:
-        """A copy of each module, for `fill`. This is where a module that cannot be copied says so."""
+    def shallow_copies(self) -> list[nn.Module]:
+        """Return a shallow copy of each module, for `fill`. A module that cannot be copied raises its error here."""
         return list(map(_shallow_copy, self._modules))
 
     def fill(self, modules: list[nn.Module], tensors: Sequence[Tensor]) -> "SelfReferences":
-        """Join up a hollow copy around stand-ins for `self.tensors`. Its first module is then the whole model."""
+        """Connect shallow copies to each other, and to `tensors` in place of `self.tensors`.
+
+        `modules[0]` is then a copy of the whole model.
+        """
         copies: dict[int, Any] = dict(zip(self._part_ids, (*modules, *tensors), strict=True))
-        ties = SelfReferences(self._modules[0], self._references, self._referring, modules, copies)
+        self_references = SelfReferences(self._modules[0], self._references, self._referring, modules, copies)
         for index, table, name, member in self._members:
             if member is not None:
                 getattr(modules[index], table)[name] = copies[id(member)]
         for index, name, value in self._referring:
             _assign(modules[index], name, self._references.redirect(value, copies))
-        return ties
+        return self_references
 
 
 class SelfReferences:
-    """The attributes by which a copy refers to its own parts. It does not keep the copy alive."""
+    """This class records the attributes by which a copy refers to its own parts, without keeping the copy alive."""
 
     def __init__(
         self,
@@ -80,7 +88,7 @@ class SelfReferences:
         The garbage collector would get to it dozens of steps later, with a set of parameters from each.
         """
         self._assign_all(None)
-        self._assign_all(dict(self._copies))  # Whatever has survived that is in use, and gets its ties back.
+        self._assign_all(dict(self._copies))  # Whatever has survived that is in use, and gets its references back.
 
     def _assign_all(self, copies: dict[int, Any] | None) -> None:
         for reference, name, value in self._attributes:
@@ -89,7 +97,7 @@ class SelfReferences:
 
 
 def _attributes(module: nn.Module) -> list[tuple[str, Any]]:
-    """Those that might refer to a part of the model."""
+    """Return the attributes of `module` that might refer to a part of the model, each with its name."""
     if isinstance(module, torch.jit.ScriptModule):
         return [(RNN_WEIGHTS, getattr(module, RNN_WEIGHTS))] if hasattr(module, RNN_WEIGHTS) else []
     return [
@@ -99,8 +107,8 @@ def _attributes(module: nn.Module) -> list[tuple[str, Any]]:
     ]
 
 
-def _is_onlooker(hook: object) -> bool:
-    """A hook that was not written in one of the model's methods. If it names the model, it means the user's own."""
+def _is_outside_hook(hook: object) -> bool:
+    """Tell whether a hook was written outside the model's methods. If it names the model, it means the original."""
     return isinstance(hook, FunctionType) and "self" not in hook.__code__.co_freevars
 
 

@@ -1,4 +1,4 @@
-"""Making the lists, bound methods and closures that refer to a model's parts refer to a copy's instead.
+"""This module redirects the lists, bound methods and closures that refer to a model's parts to those of a copy.
 
 Only what leads to a part is rebuilt. All else stays shared with the model, so a list that `forward` appends results
 to is still the user's list. Objects of other classes are not looked into: through a trainer, say, they would lead to
@@ -26,7 +26,10 @@ _LONG = 256
 
 
 class References:
-    """Which of `values`, and of the things that they hold, lead to one of the `parts`, given by their ids."""
+    """This class knows which of `values`, and of the things that they hold, lead to one of the `parts`.
+
+    The parts are a model's modules and tensors, given by their ids. Nothing in `left_alone` is looked into.
+    """
 
     def __init__(self, values: Iterable[Any], parts: Collection[int], left_alone: Iterable[Any]) -> None:
         holders: defaultdict[int, list[int]] = defaultdict(list)
@@ -48,10 +51,11 @@ class References:
             reached += found
 
     def lead_to_a_part(self, value: object) -> bool:
+        """Tell whether `value` is a part or holds one, however indirectly."""
         return id(value) in self._leading
 
     def redirect(self, value: Any, copies: dict[int, Any]) -> Any:
-        """`value`, with each part replaced by its entry in `copies`. What is rebuilt on the way is entered too."""
+        """Return `value` with each part replaced by its entry in `copies`. Add what is rebuilt to `copies` too."""
         if id(value) not in self._leading or id(value) in copies:
             return copies.get(id(value), value)
         again = partial(self.redirect, copies=copies)

@@ -1,4 +1,4 @@
-"""`replicate`: a copy of a module on each device, whose gradients flow to the original."""
+"""`replicate` makes a copy of a module on each device, whose gradients flow to the original."""
 
 import weakref
 from collections.abc import Iterable, Sequence
@@ -17,11 +17,11 @@ from .module_template import ModuleTemplate, SelfReferences
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_ties: weakref.WeakKeyDictionary[nn.Module, SelfReferences] = weakref.WeakKeyDictionary()
+_self_references: weakref.WeakKeyDictionary[nn.Module, SelfReferences] = weakref.WeakKeyDictionary()
 
 
 def replicate(network: Model, devices: Iterable[Device], detach: bool = False) -> list[Model]:
-    """A copy of `network` on each device. It must be on the first, and the first copy uses its very memory.
+    """Return a copy of `network` on each device. It must be on the first, and the first copy uses its very memory.
 
     The copies' parameters are not leaves: their gradients add up in the original's. With `detach`, or with gradients
     off, they are plain tensors without a graph.
@@ -31,19 +31,20 @@ def replicate(network: Model, devices: Iterable[Device], detach: bool = False) -
     if not targets:
         return []
     template = ModuleTemplate(network)
-    hollow = [template.hollow_copy() for _ in targets]
+    replicas = [template.shallow_copies() for _ in targets]
     if any(tensor.device != targets[0] for tensor in template.tensors):
         require_on(targets[0], network)
     # Every other replica gets copies, even on the same device, so that an edit in `forward` counts once.
     rows = broadcast(template.tensors, targets[1:], torch.is_grad_enabled() and not detach)
-    for modules, tensors in zip(hollow, rows, strict=True):
-        _ties[modules[0]] = template.fill(modules, tensors)
+    for modules, tensors in zip(replicas, rows, strict=True):
+        _self_references[modules[0]] = template.fill(modules, tensors)
         for module in modules:
             lay_out_like_torch(module)
-    return [cast(Model, modules[0]) for modules in hollow]
+    return [cast(Model, modules[0]) for modules in replicas]
 
 
 def require_on(device: torch.device, module: nn.Module) -> None:
+    """Raise an error that names the first parameter or buffer of `module` that is not on `device`, if any."""
     for name, tensor in chain(module.named_parameters(), module.named_buffers()):
         if tensor.device != device:
             raise RuntimeError(
@@ -53,23 +54,23 @@ def require_on(device: torch.device, module: nn.Module) -> None:
 
 
 def original_of(replica: nn.Module) -> nn.Module:
-    """The module that `replicate` made this one from, or else itself."""
-    return _ties[replica].model if replica in _ties else replica
+    """Return the module that `replicate` made `replica` from, or `replica` itself if it was not made so."""
+    return _self_references[replica].model if replica in _self_references else replica
 
 
 class Lease:
-    """When it is dropped, the replicas are freed without waiting for the garbage collector, unless they are in use."""
+    """A lease frees unused replicas as soon as it is dropped, without waiting for the garbage collector."""
 
     def __init__(self, replicas: Sequence[nn.Module]) -> None:
-        self._ties = [ties for replica in replicas if (ties := _ties.get(replica))]
+        self._self_references = [references for replica in replicas if (references := _self_references.get(replica))]
 
     def extend_to_graph_of(self, output: object) -> None:
-        """Activation checkpointing calls the replicas again in the backward pass."""
-        if self._ties:
+        """Keep the lease alive as long as the graph of `output`, since checkpointing calls the replicas in backward."""
+        if self._self_references:
             for leaf in tensors_in(output):
                 if leaf.grad_fn is not None:
                     cast(dict[Any, Any], leaf.grad_fn.metadata)[self] = None
 
     def __del__(self) -> None:
-        for ties in self._ties:
-            ties.free_if_unused()
+        for references in self._self_references:
+            references.free_if_unused()

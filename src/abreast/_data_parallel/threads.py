@@ -1,4 +1,4 @@
-"""Long-lived threads: one for each replica that needs one, and a watchdog.
+"""This module keeps long-lived threads: one for each replica that needs one, and a watchdog.
 
 A replica keeps its thread from call to call, and with it cuDNN's tuned plans and the libraries' handles, which are
 per thread.
@@ -23,6 +23,8 @@ _Job = tuple[Callable[[], int], SimpleQueue[int]]
 
 
 class _Threads:
+    """This class holds the process's idle replica threads, by rank, and the checks that the watchdog makes."""
+
     def __init__(self) -> None:
         self.idle: defaultdict[int, list[SimpleQueue[_Job]]] = defaultdict(list)
         self.checks: set[Callable[[], None]] = set()
@@ -35,13 +37,16 @@ _threads = _Threads()
 
 @cache
 def _guard_forks() -> None:
-    """A forked child has none of the threads."""
+    """Have a forked child forget the threads, since it has none of them."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=lambda: _Threads.__init__(_threads))
 
 
 def start(rank: int, work: Callable[[], int], outbox: SimpleQueue[int]) -> None:
-    """Do `work` on the thread of replica `rank`. If that is busy, as in a nested call, another one is started."""
+    """Do `work` on the thread of replica `rank`, and put its result in `outbox`.
+
+    If that thread is busy, as in a nested call, another one is started.
+    """
     try:
         inbox = _threads.idle[rank].pop()
     except IndexError:
@@ -62,7 +67,7 @@ def _serve(rank: int, inbox: SimpleQueue[_Job]) -> None:
 
 @contextmanager
 def every_tick(check: Callable[[], None]) -> Iterator[None]:
-    """Have the watchdog call `check` for as long as this lasts."""
+    """Have the watchdog call `check` on every tick, for as long as this context lasts."""
     _guard_forks()
     if _threads.lacks_watchdog.acquire(blocking=False):
         threading.Thread(target=_watch, name="abreast DataParallel watchdog", daemon=True).start()
@@ -83,7 +88,7 @@ def _watch() -> None:
 
 
 def is_waiting(thread: int) -> bool:
-    """Whether a thread waits on a condition, as barriers, events and queues do. A future's does not count."""
+    """Tell whether a thread waits on a condition, as barriers, events and queues do. A future's does not count."""
     frame = sys._current_frames().get(thread)
     if frame is None or frame.f_code is not threading.Condition.wait.__code__:
         return False

@@ -1,4 +1,4 @@
-"""Copying, adding up, dealing out and joining single tensors across devices. All of it is differentiable."""
+"""These functions copy, sum and concatenate single tensors across devices. All of them are differentiable."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -19,20 +19,22 @@ _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def is_tracked(tensors: Sequence[Tensor]) -> bool:
+    """Tell whether autograd would record an operation on these tensors."""
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
 def may_lag(device: torch.device) -> bool:
-    """Whether a copy to `device` may return before it is done. A stream keeps the order, but the host would not."""
+    """Tell whether a copy to `device` may be non-blocking. A stream keeps the order, but the host would not."""
     return device.type != "cpu"
 
 
 def move(tensor: Tensor, device: torch.device, copy: bool = False) -> Tensor:
+    """Return `tensor` on `device`, without blocking where that is safe."""
     return tensor.to(device, non_blocking=may_lag(device), copy=copy)
 
 
 def copies(tensor: Tensor, devices: Sequence[torch.device]) -> list[Tensor]:
-    """A new tensor on each device."""
+    """Return a new copy of `tensor` on each device."""
     if not _nccl_serves([tensor], [tensor.device, *devices]):
         return [move(tensor, device, copy=True) for device in devices]
     results = [torch.empty_like(tensor, device=device) for device in devices]
@@ -41,7 +43,7 @@ def copies(tensor: Tensor, devices: Sequence[torch.device]) -> list[Tensor]:
 
 
 def total(parts: Sequence[Tensor], device: torch.device) -> Tensor:
-    """The sum on `device`. Only that of a single part may be the part itself."""
+    """Return the sum of `parts` on `device`. It is a new tensor, except that a single part may be returned itself."""
     devices = [part.device for part in parts]
     if device not in devices or not _nccl_serves(parts, devices):
         return add_up(parts, device)
@@ -52,7 +54,7 @@ def total(parts: Sequence[Tensor], device: torch.device) -> Tensor:
 
 
 def add_up(parts: Sequence[Tensor], device: torch.device) -> Tensor:
-    """`total` without NCCL, which would set up a communicator for every new list of devices."""
+    """Do what `total` does without NCCL, which would set up a communicator for every new list of devices."""
     # torch adds sparse to dense, but not dense to sparse.
     terms = (move(part, device) for part in sorted(parts, key=lambda part: part.layout != torch.strided))
     return sum(terms, next(terms))
@@ -63,7 +65,7 @@ def _has_nccl(device: torch.device) -> bool:
 
 
 def _nccl_serves(tensors: Sequence[Tensor], devices: Sequence[torch.device]) -> bool:
-    """NCCL takes raw memory of one dtype, once for each GPU, and records no graph."""
+    """Tell whether NCCL applies: it takes raw memory of one dtype, once for each GPU, and records no graph."""
     dtype = tensors[0].dtype
     return (
         all(map(_has_nccl, devices))
@@ -75,7 +77,7 @@ def _nccl_serves(tensors: Sequence[Tensor], devices: Sequence[torch.device]) -> 
 
 
 def chunk_sizes_for(rows: int, devices: int) -> tuple[int, ...]:
-    """As `Tensor.chunk` cuts: all but the last are alike, even if that leaves a device without."""
+    """Return the sizes that `Tensor.chunk` gives: all but the last are alike, even if a device then gets no rows."""
     if not rows:
         return (0,) * devices
     size = -(-rows // devices)
@@ -83,7 +85,7 @@ def chunk_sizes_for(rows: int, devices: int) -> tuple[int, ...]:
 
 
 def deliver(tensor: Tensor, device: torch.device, copy: bool) -> Tensor:
-    """Like `move`. But a copy from the host runs on a side stream, and so need not wait for the device's backlog."""
+    """Do what `move` does, but copy from the host on a side stream, so as not to wait for the device's backlog."""
     if not (tensor.is_cpu and tensor.layout == torch.strided and has_streams(device)):
         return move(tensor, device, copy)
     side = _side_stream(device)
@@ -102,40 +104,42 @@ def _side_stream(device: torch.device) -> torch.Stream:
 
 
 def concatenate(parts: Sequence[Tensor], dim: int, device: torch.device) -> Tensor:
-    """`torch.cat`, for parts on any devices. It needs no room on `device` for anything but the result."""
+    """Do what `torch.cat` does, for parts on any devices. It needs no room on `device` for anything but the result."""
     if any(part.layout != torch.strided for part in parts):
         return torch.cat([move(part, device) for part in parts], dim)
-    cut = Shard(dim, tuple([part.shape[dim] for part in parts]))
+    shard = Shard(dim, tuple([part.shape[dim] for part in parts]))
     if not is_tracked(parts):
-        return _filled(cut, device, parts)
-    whole: Tensor = _Concatenate.apply(cut, device, *parts)  # type: ignore[no-untyped-call]
+        return _filled(shard, device, parts)
+    whole: Tensor = _Concatenate.apply(shard, device, *parts)  # type: ignore[no-untyped-call]
     return whole
 
 
-def _filled(cut: Shard, device: torch.device, parts: Sequence[Tensor]) -> Tensor:
+def _filled(shard: Shard, device: torch.device, parts: Sequence[Tensor]) -> Tensor:
     shape, dtype = list(parts[0].shape), parts[0].dtype
-    shape[cut.axis] = sum(cut.sizes)
+    shape[shard.axis] = sum(shard.sizes)
     for part in parts:
         dtype = torch.promote_types(dtype, part.dtype)
     layout = _CHANNELS_LAST.get(len(shape), torch.contiguous_format)
     if all(part.is_contiguous() for part in parts) or not all(p.is_contiguous(memory_format=layout) for p in parts):
         layout = torch.contiguous_format
     whole = torch.empty(shape, dtype=dtype, device=device, memory_format=layout)
-    for place, part in zip(cut.scatter(whole), parts, strict=True):
+    for place, part in zip(shard.scatter(whole), parts, strict=True):
         place.copy_(part, non_blocking=may_lag(device))
     return whole
 
 
 class _Concatenate(torch.autograd.Function):
+    """This autograd node concatenates parts from several devices, and scatters the gradient back to them."""
+
     @staticmethod
-    def forward(ctx: Any, cut: Shard, device: torch.device, *parts: Tensor) -> Tensor:
+    def forward(ctx: Any, shard: Shard, device: torch.device, *parts: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.cut, ctx.devices = cut, [part.device for part in parts]
-        return _filled(cut, device, parts)
+        ctx.shard, ctx.devices = shard, [part.device for part in parts]
+        return _filled(shard, device, parts)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
         if gradient is None:
             return (None,) * len(ctx.needs_input_grad)
-        pieces = zip(ctx.cut.scatter(gradient), ctx.devices, ctx.needs_input_grad[2:], strict=True)
+        pieces = zip(ctx.shard.scatter(gradient), ctx.devices, ctx.needs_input_grad[2:], strict=True)
         return None, None, *[move(piece, device) if needed else None for piece, device, needed in pieces]

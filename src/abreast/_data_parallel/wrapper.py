@@ -1,4 +1,4 @@
-"""`DataParallel` and `data_parallel`: scatter, replicate, apply and gather."""
+"""`DataParallel` and `data_parallel` run a call in four steps: scatter, replicate, apply and gather."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -23,17 +23,17 @@ _PREFIX = "module."
 
 
 class DataParallel(nn.DataParallel[Model]):
-    """A drop-in for `torch.nn.DataParallel`, on any devices.
+    """This wrapper is a drop-in for `torch.nn.DataParallel` that works on any devices.
 
-    Each call cuts the tensors among its arguments along `dim`, runs a copy of `module` on each device's share, and
-    joins the outputs. As in torch, BatchNorm sees one share at a time, and only the first copy's edits of parameters
+    Each call splits the tensors among its arguments along `dim`, runs a copy of `module` on each device's share, and
+    gathers the outputs. As in torch, BatchNorm sees one share at a time, and only the first copy's edits of parameters
     and buffers last. For the plain model's results, and for speed on CPU cores, use `abreast.parallelize`.
 
     Args:
         module: It must be on the first device by the time of a call.
         device_ids: GPU indices, or any devices, such as `["cpu", "cpu"]`. One may repeat. By default every GPU.
             On a machine without GPUs, the default and GPU indices both mean that `module` is simply called.
-        output_device: Where the outputs are joined. By default the first device.
+        output_device: Where the outputs are gathered. By default the first device.
         dim: The batch axis of the arguments and outputs.
     """
 
@@ -93,7 +93,7 @@ class DataParallel(nn.DataParallel[Model]):
         return getattr(self.module, name)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
-        """Takes a `state_dict` of the wrapper, or of the bare module."""
+        """Load a `state_dict` of the wrapper, or of the bare module."""
         # The keys are renamed below, which a larger model calls too. But only here are the layers' versions in reach.
         if hasattr(state_dict, "_metadata") and self._lacks_prefix(state_dict):
             versions = {(_PREFIX + path).rstrip("."): entry for path, entry in state_dict._metadata.items()}
@@ -126,7 +126,7 @@ def data_parallel(
     dim: int = 0,
     module_kwargs: dict[str, Any] | None = None,
 ) -> Any:
-    """One call of `DataParallel`. `inputs` is a tuple of arguments, the one argument, or `None` for none."""
+    """Call `module` as `DataParallel` would. `inputs` is a tuple of arguments, the one argument, or `None` for none."""
     checks.require_module("module", module)
     checks.require_integer("dim", dim)
     if module_kwargs is not None:
@@ -174,7 +174,7 @@ def _run(
 
 
 def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Keeps `torch.compile` from tracing the copies and threads. As a decorator, it would import the compiler."""
+    """Keep `torch.compile` from tracing the copies and threads. A decorator would import the compiler for everyone."""
     return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
 
 

@@ -1,1 +1,1 @@
-"""Sharing tensors between the user's own processes."""
+"""This package lets the user share tensors between their own processes."""

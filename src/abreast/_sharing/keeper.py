@@ -1,4 +1,4 @@
-"""A small process that holds descriptors between their sender and their receiver, which may come after it has gone.
+"""The keeper is a small process that holds file descriptors until their receiver comes, even if the sender has gone.
 
 It is run by its path, and so starts without importing torch. Each connection makes one request: a ticket with a
 descriptor deposits it, and a ticket alone claims it. The keeper ends as soon as it has nothing left to hold.
@@ -17,7 +17,7 @@ PATIENCE = 30.0
 """Seconds that either end of a connection waits for the other."""
 
 _LINGER = 0.25
-"""Seconds between looks at whether to go on. They also spare a stream of parcels a new keeper for each."""
+"""Idle seconds between checks of whether to exit. They also let one keeper serve a run of parcels."""
 
 
 def main() -> None:
@@ -68,7 +68,7 @@ def _alive(pids: set[int]) -> set[int]:
 
 
 def request(address: str, ticket: bytes, pids: Sequence[int] = (), deposit: int | None = None) -> list[int]:
-    """Deposit a descriptor for as long as one of `pids` lives, or claim one. Raises `OSError` if that fails."""
+    """Deposit a descriptor for as long as one of `pids` lives, or claim one. Raise `OSError` if that fails."""
     with socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(PATIENCE)
         connection.connect(address)

@@ -1,4 +1,4 @@
-"""`share`, and the parcel that it returns."""
+"""`share` moves tensors to shared memory, and returns a `Parcel` that carries them to other processes."""
 
 import pickle
 import sys
@@ -21,7 +21,7 @@ from .._system.support import require_support
 from .._torch.private import sparse_parts
 from .._transport.shared_memory.parameters import Home, settle, share_for_good
 from .._transport.shared_memory.segment import Segment
-from .transit import Traveller
+from .transit import PicklableSegment
 
 Contents = TypeVar("Contents")
 
@@ -44,46 +44,47 @@ def share(obj: Contents) -> "Parcel[Contents]":
 
 
 class Parcel(Generic[Contents]):
-    """What `share` returns. Its tensors are shared, and everything else in it is as it was then."""
+    """A parcel carries what was given to `share`. Its tensors are shared, and all else is a copy as of that call."""
 
     __module__ = "abreast"
 
     def __init__(self, obj: Contents) -> None:
-        packer = _Packer()
+        pickler = _ParcelPickler()
         try:
-            packer.dump(obj)
-            extras = _extras_of(packer.tensors)
-            packer.dump(extras)
+            pickler.dump(obj)
+            extras = _extras_of(pickler.tensors)
+            pickler.dump(extras)
         except Exception as error:
-            culprit = Names(packer.objects).of(packer.objects[-1], "obj") if packer.objects else "obj"
+            culprit = Names(pickler.objects).of(pickler.objects[-1], "obj") if pickler.objects else "obj"
             raise TypeError(
                 f"{culprit} cannot be sent to another process ({summarize(error)}). Leave it out of what you share."
             ) from None
-        for tensor in packer.tensors:
-            _require_shareable(tensor, packer.objects)
+        for tensor in pickler.tensors:
+            _require_shareable(tensor, pickler.objects)
         # For this process and those forked from it, where loading a class that was sent by value would rewrite it.
-        in_process = InProcessPickler(None, packer.indices, restores_omissions=False)
+        in_process = InProcessPickler(None, pickler.indices, restores_omissions=False)
         in_process.dump(obj)
         in_process.dump(extras)
-        self._at_home: tuple[bytes, Sequence[Any]] | None = in_process.file.getvalue(), in_process.kept
+        self._in_process: tuple[bytes, Sequence[Any]] | None = in_process.file.getvalue(), in_process.kept
 
-        parts = [sparse_parts(tensor.detach()) if tensor.is_sparse else (tensor,) for tensor in packer.tensors]
+        parts = [sparse_parts(tensor.detach()) if tensor.is_sparse else (tensor,) for tensor in pickler.tensors]
         dense = [part for group in parts for part in group]
         specs = map(TensorSpec.of, dense, first_users(dense))
-        forms = [
-            _Form.of(tensor, [next(specs) for _ in group]) for tensor, group in zip(packer.tensors, parts, strict=True)
+        recipes = [
+            _TensorRecipe.of(tensor, [next(specs) for _ in group])
+            for tensor, group in zip(pickler.tensors, parts, strict=True)
         ]
         self._memories, places = _share_storages(dense)
         # In shared memory too, so that a parcel fits in any pipe, and its sender can exit before it is read.
-        self._manifest = Traveller.of(_segment_with(pickle.dumps((packer.file.getvalue(), forms, places))))
+        self._manifest = PicklableSegment.of(_segment_with(pickle.dumps((pickler.file.getvalue(), recipes, places))))
 
     def open(self) -> Contents:
-        """A new object of the original's tree_spec, around the shared memory. It may be called any number of times."""
-        pickled, forms, places = pickle.loads(self._manifest.segment.memory(1))
+        """Return a new object like the original, around the shared memory. Call it as often as you like."""
+        pickled, recipes, places = pickle.loads(self._manifest.segment.memory(1))
         storages = {index: self._storage(*place) for index, place in places.items()}
         with torch.inference_mode(False):
-            tensors = [form.build(storages) for form in forms]
-        pickled, kept = self._at_home or (pickled, ())
+            tensors = [recipe.build(storages) for recipe in recipes]
+        pickled, kept = self._in_process or (pickled, ())
         loader = Loader(pickled, tensors, kept)
         try:
             obj: Contents = loader.load()
@@ -105,11 +106,11 @@ class Parcel(Generic[Contents]):
         return settle(Home(memory.segment, offset, size))
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_at_home": None}
+        return vars(self) | {"_in_process": None}
 
 
-class _Packer(WorkerPickler):
-    """Names a script's classes as multiprocessing does, so that `isinstance` holds in a process that it starts."""
+class _ParcelPickler(WorkerPickler):
+    """This pickler names a script's classes as multiprocessing does, so that `isinstance` holds in a child process."""
 
     def __init__(self) -> None:
         super().__init__(None, restores_omissions=False)
@@ -144,16 +145,16 @@ def _require_shareable(tensor: Tensor, objects: list[Any]) -> None:
     raise TypeError(f"{name} is {kind}, so it cannot be shared. {way_out}")
 
 
-class _Form(NamedTuple):
-    """How to make a tensor again on the shared memory."""
+class _TensorRecipe(NamedTuple):
+    """A recipe says how to rebuild one tensor on the shared memory."""
 
     parts: list[TensorSpec]
-    """The tensor itself, or a sparse one's indices and values."""
+    """The spec of the tensor itself, or those of a sparse one's indices and values."""
     sparse: tuple[torch.Size, bool] | None
     requires_grad: bool
 
     @classmethod
-    def of(cls, tensor: Tensor, parts: list[TensorSpec]) -> "_Form":
+    def of(cls, tensor: Tensor, parts: list[TensorSpec]) -> "_TensorRecipe":
         sparse = (tensor.shape, tensor.is_coalesced()) if tensor.is_sparse else None
         # A non-leaf on a module is left over from its last call, as with the old `weight_norm`.
         return cls(parts, sparse, tensor.requires_grad and tensor.is_leaf)
@@ -167,7 +168,10 @@ class _Form(NamedTuple):
 
 
 class _SharedByTorch:
-    """CUDA memory, or what `share_memory_()` has shared. Moving that would cut off the processes that use it."""
+    """This wrapper leaves it to torch to send CUDA memory, or memory that `share_memory_()` has shared.
+
+    Moving such memory would cut off the processes that use it.
+    """
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
@@ -179,16 +183,21 @@ class _SharedByTorch:
         self.tensor = ForkingPickler.loads(pickled)
 
 
-def _share_storages(tensors: list[Tensor]) -> tuple[list[Traveller | _SharedByTorch], dict[int, tuple[int, int, int]]]:
-    """Some memories, and for the first user of each storage, which of them holds it, where, and how long it is."""
+def _share_storages(
+    tensors: list[Tensor],
+) -> tuple[list[PicklableSegment | _SharedByTorch], dict[int, tuple[int, int, int]]]:
+    """Move the tensors' storages to shared memory, and return those memories and each storage's place in them.
+
+    A place is the index of a memory, an offset and a size. Its key is the index of the first tensor on that storage.
+    """
     firsts = set(first_users(tensors))
     ours = {index: tensor for index, tensor in enumerate(tensors) if not tensor.untyped_storage().is_shared()}
     homes = dict(zip(ours, share_for_good(list(ours.values())), strict=True))
-    numbers: dict[Traveller | _SharedByTorch, int] = {}
+    numbers: dict[PicklableSegment | _SharedByTorch, int] = {}
     places = {}
     for index in firsts:
         home = homes.get(index)
-        memory = _SharedByTorch(tensors[index]) if home is None else Traveller.of(home.segment)
+        memory = _SharedByTorch(tensors[index]) if home is None else PicklableSegment.of(home.segment)
         places[index] = numbers.setdefault(memory, len(numbers)), *((0, 0) if home is None else home[1:])
     return list(numbers), places
 

@@ -1,4 +1,4 @@
-"""Getting a segment of shared memory into another process by way of a pickle.
+"""This module gets a segment of shared memory into another process by way of a pickle.
 
 The memory has no name, so that nothing is left behind, and what travels is its descriptor. multiprocessing hands one
 to a process that it is starting. Through a queue it would need the sender to stay alive, so there a keeper holds it.
@@ -30,17 +30,20 @@ _SEND_AGAIN = (
 _MAKE_ROOM = "Close some files, or raise the limit on open files (ulimit -n), and send the parcel again."
 
 
-class Traveller:
-    """A segment that can be pickled. If it does not arrive, unpickling still succeeds, so that no queue is broken."""
+class PicklableSegment:
+    """This wrapper lets a segment be pickled. If it does not arrive, unpickling still succeeds, so no queue breaks.
+
+    The error is raised when `segment` is read instead.
+    """
 
     def __init__(self, segment: Segment | None, failure: str = "") -> None:
         self._segment = segment
         self._failure = failure
 
     @staticmethod
-    def of(segment: Segment) -> "Traveller":
-        """One for each segment, since multiprocessing refuses to pass the same descriptor twice."""
-        return _travellers.setdefault(id(segment), Traveller(segment))
+    def of(segment: Segment) -> "PicklableSegment":
+        """Return the one wrapper of `segment`, since multiprocessing refuses to pass the same descriptor twice."""
+        return _by_segment.setdefault(id(segment), PicklableSegment(segment))
 
     @property
     def segment(self) -> Segment:
@@ -50,35 +53,35 @@ class Traveller:
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._segment is None:
-            return Traveller, (None, self._failure)
+            return PicklableSegment, (None, self._failure)
         if (starter := get_spawning_popen()) is not None and _inherited.get(starter, 0) < _MOST_INHERITED:
             _inherited[starter] = _inherited.get(starter, 0) + 1
             return _inherit, (reduction.DupFd(self._segment.descriptor),)
         return _claim, _deposit(self._segment.descriptor)
 
 
-_travellers: weakref.WeakValueDictionary[int, Traveller] = weakref.WeakValueDictionary()
+_by_segment: weakref.WeakValueDictionary[int, PicklableSegment] = weakref.WeakValueDictionary()
 _inherited: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 """How many descriptors each process that is being started has been handed so far."""
 _keeper_address: str | None = None
 
 
-def _inherit(handle: Any) -> Traveller:
+def _inherit(handle: Any) -> PicklableSegment:
     return _arrived(handle.detach())
 
 
-def _claim(address: str, ticket: bytes) -> Traveller:
+def _claim(address: str, ticket: bytes) -> PicklableSegment:
     try:
         (descriptor,) = keeper.request(address, ticket)
     except OSError as error:
         way_out = _MAKE_ROOM if error.errno == errno.EMFILE else _SEND_AGAIN
-        return Traveller(None, f"The parcel's shared memory did not reach this process ({error}). {way_out}")
+        return PicklableSegment(None, f"The parcel's shared memory did not reach this process ({error}). {way_out}")
     return _arrived(descriptor)
 
 
-def _arrived(descriptor: int) -> Traveller:
+def _arrived(descriptor: int) -> PicklableSegment:
     os.set_inheritable(descriptor, False)
-    return Traveller.of(Segment.received(descriptor))
+    return PicklableSegment.of(Segment.received(descriptor))
 
 
 def _deposit(descriptor: int) -> tuple[str, bytes]:

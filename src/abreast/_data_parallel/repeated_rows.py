@@ -1,7 +1,7 @@
-"""Noticing that every replica was given a whole batch, which then comes back once from each.
+"""This module warns when every replica was given a whole batch, which then comes back once from each.
 
-Only tensors are cut. Whether another object is a batch or a table that every replica needs cannot be told from the
-object, so this looks at the rest of the call: at whether anything else was cut, and at the rows of the outputs.
+Only tensors are split. Whether another object is a batch or a table that every replica needs cannot be told from the
+object, so this looks at the rest of the call: at whether anything else was split, and at the rows of the outputs.
 """
 
 import warnings
@@ -25,23 +25,23 @@ _SEARCHED = 256
 _NEVER_A_BATCH = (nn.Module, FunctionType, MethodType, ModuleType)
 
 
-class Call(NamedTuple):
-    """The arguments of one replica."""
+class ShareArguments(NamedTuple):
+    """These are the arguments of one replica's call. The field names start the key paths in messages."""
 
     args: Any
     kwargs: Any
 
 
-def warn_of_repeated_rows(calls: Sequence[Call], outputs: Sequence[Any], dim: int) -> None:
+def warn_of_repeated_rows(calls: Sequence[ShareArguments], outputs: Sequence[Any], dim: int) -> None:
     """Warn if the replicas seem to have computed their outputs from the same rows."""
     if len(calls) < 2:
         return
-    uncut = [
+    unsplit = [
         found
-        for name, first, last in zip(Call._fields, calls[0], calls[-1], strict=True)
-        for found in _uncut_members(first, last, name, set())
+        for name, first, last in zip(ShareArguments._fields, calls[0], calls[-1], strict=True)
+        for found in _unsplit_members(first, last, name, set())
     ]
-    if not uncut:
+    if not unsplit:
         return
     shares = [_rows_of(flatten(call, is_container)[0], dim) for call in calls]
     returned = [_rows_of(tensors_in(output), dim) for output in outputs]
@@ -49,7 +49,7 @@ def warn_of_repeated_rows(calls: Sequence[Call], outputs: Sequence[Any], dim: in
     unexplained = set.intersection(*returned) - set.intersection(*shares) - {0, 1}
     if shares[0] and not unexplained:
         return
-    for path, value in uncut:
+    for path, value in unsplit:
         sizes = _sizes_in(value, dim)
         if isinstance(value, tuple | list) and shares[0]:  # Short lists are common, so it must be the batch's length.
             sizes &= {sum(max(share, default=0) for share in shares)}
@@ -63,8 +63,8 @@ def warn_of_repeated_rows(calls: Sequence[Call], outputs: Sequence[Any], dim: in
             return
 
 
-def _uncut_members(first: Any, last: Any, path: str, met: set[int]) -> Iterator[tuple[str, Any]]:
-    """Yield the objects and lists that two replicas' containers have in common, each with its path."""
+def _unsplit_members(first: Any, last: Any, path: str, met: set[int]) -> Iterator[tuple[str, Any]]:
+    """Yield the objects and lists that two replicas' containers have in common, each with its key path."""
     if id(first) in met or type(first) is not type(last) or not is_container(first):
         return
     met.add(id(first))
@@ -75,7 +75,7 @@ def _uncut_members(first: Any, last: Any, path: str, met: set[int]) -> Iterator[
         if one is other or _is_the_same_list(one, other):
             yield place, one
         else:
-            yield from _uncut_members(one, other, place, met)
+            yield from _unsplit_members(one, other, place, met)
 
 
 def _is_the_same_list(one: Any, other: Any) -> bool:
