@@ -1,1 +1,1 @@
-"""Flattening, splitting and joining nested values. Pure functions."""
+"""This package flattens nested arguments and outputs, finds their rows, and scatters and gathers them."""

@@ -1,4 +1,4 @@
-"""The arguments of one call, and how they divide into shares."""
+"""This module describes the arguments of one call, and how they are scattered into shares."""
 
 from collections.abc import Sequence
 from typing import Any, Final, Literal, NamedTuple, TypeAlias
@@ -21,7 +21,7 @@ Axis: TypeAlias = int | Literal["items"]
 """A `PackedSequence` has its rows on axis 0, and so has a graph or a batch of graphs."""
 
 RowAxes: TypeAlias = tuple[tuple[KeyPath, Axis], ...]
-"""Where among the arguments there are rows. Every replica gets all of the rest."""
+"""Row axes give the key path and axis of each argument that has rows. Every replica gets the others whole."""
 
 PASS_ROWS = "Pass the batch as dense tensors on the model's device, NumPy arrays or lists with one item a row."
 
@@ -42,7 +42,7 @@ class Arguments(NamedTuple):
 
     @property
     def tree(self) -> tuple[Any, ...]:
-        """All that is sent to the replicas, as one nested value."""
+        """Return all that is sent to the replicas, as one nested value."""
         return self.args, self.kwargs, self.state
 
     def name_of(self, part: Key, key: Any) -> str:
@@ -52,7 +52,7 @@ class Arguments(NamedTuple):
         return f"argument {self.parameters[key] if part == ARGS and key < len(self.parameters) else key!r}"
 
     def paths(self, tree_spec: TreeSpec) -> list[tuple[str, Branch | None]]:
-        """What to call each branch and leaf within the arguments."""
+        """Return each branch and leaf within the arguments, with what to call it in a message."""
         assert isinstance(tree_spec, Branch)
         return [
             node
@@ -63,6 +63,7 @@ class Arguments(NamedTuple):
         ]
 
     def refuse_unusual_leaves(self, device: torch.device) -> None:
+        """Raise `CannotSplit` if a leaf cannot be sent to the replicas of a model on `device`."""
         leaves, tree_spec = flatten(self.tree)
         for index, leaf in enumerate(leaves):
             if not is_portable(leaf, device):
@@ -70,7 +71,7 @@ class Arguments(NamedTuple):
                 raise CannotSplit(f"{name} is {describe(leaf)}", PASS_ROWS)
 
     def may_have_one_row(self) -> bool:
-        """Whether the first tensor has at most one. Then any larger size may be that of something else, like a mask."""
+        """Tell whether the first tensor has at most one row. Then a larger size may be that of a mask or the like."""
         leaves, _ = flatten((self.args, self.kwargs), _opens_up_to_packs)
         tensors = (leaf for leaf in leaves if isinstance(leaf, Tensor | np.ndarray | PackedSequence))
         return next((sizes[0] < 2 for sizes in map(sizes_of, tensors) if sizes), False)
@@ -85,7 +86,7 @@ def _opens_up_to_packs(value: object) -> bool:
 
 
 def sizes_of(value: Any) -> dict[Axis, int]:
-    """Each axis on which a value could have rows, with their number."""
+    """Return each axis on which a value could have rows, with its size."""
     if isinstance(value, Tensor | np.ndarray):
         return {} if getattr(value, "is_nested", False) else dict(enumerate(value.shape))
     if isinstance(value, PackedSequence):
@@ -96,49 +97,51 @@ def sizes_of(value: Any) -> dict[Axis, int]:
 
 
 class ReplicaArguments(NamedTuple):
-    """One replica's arguments."""
+    """These are the arguments that one replica gets, in flattened form."""
 
     tree_spec: TreeSpec
     leaves: list[Any]
     inputs: tuple[int | None, ...]
-    """For each of the batch's inputs, the leaf that is this share's part of it, if it has any."""
+    """For each of the batch's inputs, the index of the leaf that is this share's part of it, if it has any."""
     containers: tuple[int, ...]
-    """For each of the batch's containers, its number among what is met in `tree_spec`."""
+    """For each of the batch's containers, the number by which `tree_spec` refers to it."""
     on_host: tuple[int, ...] = ()
-    """The leaves that must be on the CPU even if the link has brought them to a GPU."""
+    """The leaves that must be on the CPU even if the transport has brought them to a GPU."""
     sharded: tuple[tuple[int, Sharding], ...] = ()
     """In a tracked call: the leaves that are local tensors of sharded ones."""
 
 
 class ScatteredArguments(NamedTuple):
-    """The arguments of one call, ready to be sent to the replicas."""
+    """The arguments of one call have been scattered into shares, and are ready to be sent to the replicas."""
 
     arguments: Arguments
     rows: tuple[int, ...]
-    """How many each replica gets."""
+    """The number of rows that each replica gets."""
     shares: list[ReplicaArguments]
     inputs: list[Tensor]
     """The tensors that require grad."""
     placements: list[TensorPlacement]
-    """For each input."""
+    """The placement of each of `inputs`."""
     containers: list[Any]
     """The mutable branches, of which every replica has a copy."""
 
 
 class Batch(NamedTuple):
+    """A batch is the flattened arguments of one call, together with the axis on which each leaf has its rows."""
+
     arguments: Arguments
     row_axes: RowAxes
     rows: int
     tree_spec: TreeSpec
     leaves: list[Any]
-    """A `PackedSequence` is a leaf, and so are a list with one item for each row and a graph that is divided."""
+    """A `PackedSequence` is a leaf, and so are a list with one item for each row and a graph that is sharded."""
     axes: tuple[Axis | None, ...]
-    """For each leaf."""
+    """The row axis of each leaf, or `None` for one that is replicated."""
     met: Met
 
     @classmethod
     def under(cls, row_axes: RowAxes, arguments: Arguments) -> "Batch | None":
-        """Unless the row_axes does not fit these arguments."""
+        """Return the batch that has its rows on `row_axes`, or `None` if those do not fit these arguments."""
         axes: dict[int, Axis] = {}
         counts = set()
         for key_path, axis in row_axes:
@@ -154,11 +157,11 @@ class Batch(NamedTuple):
 
     @property
     def containers(self) -> list[Any]:
-        """The mutable branches, of which every replica has a copy."""
+        """Return the mutable branches, of which every replica has a copy."""
         return [value for _, value in self.met.values() if not isinstance(value, Tensor)]
 
     def inputs(self) -> list[tuple[int, Tensor]]:
-        """The tensors that require grad, each with the index of the leaf that is it, or holds it."""
+        """Return the tensors that require grad, each with the index of the leaf that is it, or holds it."""
         return [
             (index, tensor)
             for index, leaf in enumerate(self.leaves)
@@ -167,29 +170,29 @@ class Batch(NamedTuple):
         ]
 
     def names(self) -> list[str]:
-        """What to call each leaf."""
+        """Return what to call each leaf in a message."""
         return [name for name, branch in self.arguments.paths(self.tree_spec) if branch is None]
 
     def split(self, shares: tuple[int, ...]) -> ScatteredArguments:
-        """For `verify=False`: give each replica plain views of its rows, without a graph."""
+        """Give each replica plain views of its rows, without a graph. This is how `verify=False` scatters."""
         for container in self.containers if len(shares) > 1 else ():
             refuse_untracked(container)
-        pairs = [_divide(leaf, axis, shares) for leaf, axis in zip(self.leaves, self.axes, strict=True)]
+        pairs = [_scatter_leaf(leaf, axis, shares) for leaf, axis in zip(self.leaves, self.axes, strict=True)]
         inputs = self.inputs()
         rows = [[pieces[rank] for pieces, _ in pairs] for rank in range(len(shares))]
         if any(map(is_branch, self.leaves)):
-            divided = [self._opened(pieces, inputs) for pieces in rows]
+            scattered = [self._opened(pieces, inputs) for pieces in rows]
         else:
             indices = tuple([index for index, _ in inputs])
             numbers = tuple([number for number, value in self.met.values() if not isinstance(value, Tensor)])
-            divided = [ReplicaArguments(self.tree_spec, pieces, indices, numbers) for pieces in rows]
+            scattered = [ReplicaArguments(self.tree_spec, pieces, indices, numbers) for pieces in rows]
         placements = [pairs[index][1] for index, _ in inputs]
         return ScatteredArguments(
-            self.arguments, shares, divided, [tensor for _, tensor in inputs], placements, self.containers
+            self.arguments, shares, scattered, [tensor for _, tensor in inputs], placements, self.containers
         )
 
     def _opened(self, pieces: list[Any], inputs: list[tuple[int, Tensor]]) -> ReplicaArguments:
-        """The share with its lists and packed sequences as branches, which gives it a tree_spec of its own."""
+        """Flatten one share with its lists and packed sequences as branches, which gives it a tree spec of its own."""
         built: list[Any] = []
         met: Met = {}
         leaves, tree_spec = flatten(unflatten(pieces, self.tree_spec, built), met=met)
@@ -209,7 +212,7 @@ class Batch(NamedTuple):
         return ReplicaArguments(tree_spec, detached, tuple(found), numbers, on_host)
 
 
-def _divide(leaf: Any, axis: Axis | None, shares: tuple[int, ...]) -> tuple[Sequence[Any], TensorPlacement]:
+def _scatter_leaf(leaf: Any, axis: Axis | None, shares: tuple[int, ...]) -> tuple[Sequence[Any], TensorPlacement]:
     placement: TensorPlacement = Partial.sum(shares)
     if isinstance(leaf, Tensor):
         placement = Shard(axis, shares) if isinstance(axis, int) else placement

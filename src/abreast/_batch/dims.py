@@ -1,4 +1,4 @@
-"""Reading `in_dims` and `out_dims`, with which a user states where the rows are."""
+"""This module reads `in_dims` and `out_dims`, with which a user states where the rows are."""
 
 import inspect
 from collections import UserDict
@@ -21,7 +21,7 @@ def positional_names(forward: Callable[..., Any]) -> tuple[str, ...]:
 
 
 def check_dims(forward: Callable[..., Any], in_dims: Dims, out_dims: Dims) -> None:
-    """What can be checked before there is a call."""
+    """Raise for the mistakes in `in_dims` and `out_dims` that can be found before the first call."""
     _check_form("in_dims", in_dims)
     _check_form("out_dims", out_dims)
     parameters = inspect.signature(forward).parameters
@@ -45,7 +45,7 @@ def _check_form(option: str, dims: Dims) -> None:
 
 
 def stated_axes(in_dims: Dims, arguments: Arguments) -> dict[KeyPath, Any]:
-    """What `in_dims` says of each tensor, array and list among the arguments. It may say nothing."""
+    """Return what `in_dims` states for the tensors, arrays and lists among the arguments, if anything, by key path."""
     args, kwargs, _, names = arguments
     if isinstance(in_dims, tuple | list) and len(args) > len(in_dims):
         raise ValueError(
@@ -68,14 +68,17 @@ def stated_axes(in_dims: Dims, arguments: Arguments) -> dict[KeyPath, Any]:
 
 
 def stated_joins(out_dims: Dims, output: Any, key_path: KeyPath) -> dict[KeyPath, Any]:
-    """What `out_dims` says of each leaf and list of `output`, which lies at the end of `key_path`."""
+    """Return how `out_dims` says to gather each leaf and list of `output`, which lies at the end of `key_path`."""
     return dict(_resolve("out_dims", out_dims, output, key_path, "output", is_own=True))
 
 
 def _resolve(
     option: str, dims: Dims, value: Any, key_path: KeyPath, name: str, is_own: bool
 ) -> Iterator[tuple[KeyPath, Any]]:
-    """`is_own` says that `dims` was given for this very value, and not for one that holds it."""
+    """Yield the key path of each part of `value` for which `dims` states something, with what it states.
+
+    `is_own` says that `dims` was given for this very value, and not for one that holds it.
+    """
     if dims == AUTO or value is None:
         return
     sizes = sizes_of(value)

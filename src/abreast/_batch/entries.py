@@ -1,4 +1,4 @@
-"""What `forward` may set or remove in its arguments: the keys of a dict, and the attributes of a record."""
+"""Entries are what `forward` may set or remove in its arguments: a dict's keys, and a record's attributes."""
 
 from typing import Any
 

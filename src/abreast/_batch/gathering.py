@@ -1,4 +1,4 @@
-"""With `verify=False`: the ways in which the replicas' values for one output can make up the whole batch's."""
+"""With `verify=False`, this module gathers the replicas' values for one output into the whole batch's value."""
 
 from collections.abc import Sequence
 from itertools import chain
@@ -16,23 +16,23 @@ from .tree import flatten, unflatten
 
 
 class Misfit(Exception):
-    """The replicas' values are not what the join expects."""
+    """The replicas' values cannot be gathered in the way that was asked for."""
 
 
 class Parts(NamedTuple):
-    """The replicas' values for one output, and what else a join may need."""
+    """This holds the replicas' values for one output, and whatever else gathering them may need."""
 
     values: Sequence[Any]
     shares: Sequence[int]
     before: Any = None
-    """For something that `forward` writes, what was there."""
+    """If `forward` writes this value, the one that was there before."""
     packed_inputs: Sequence[PackedSequence] = ()
     drew: bool = False
-    """Whether the replicas drew random numbers."""
+    """True if the replicas drew random numbers."""
 
 
 class GatheredTensor(NamedTuple):
-    """A tensor of the whole batch's, and the replicas' tensors that it was made of."""
+    """This pairs a tensor of the whole batch with the replicas' tensors from which it was gathered."""
 
     whole: Tensor
     placement: TensorPlacement
@@ -43,39 +43,42 @@ Kind = Literal["concatenate", "items", "packed", "same", "mean", "sum", "increme
 
 
 class Gather(NamedTuple):
-    """One way to combine the replicas' values. "increment" adds what each has added to the value from before."""
+    """A `Gather` is one way to combine the replicas' values.
+
+    The kind "increment" adds up what each replica has added to the value from before the call.
+    """
 
     kind: Kind
     axis: int = 0
 
     def __call__(self, parts: Parts) -> tuple[Any, list[GatheredTensor]]:
-        """The whole batch's value, in memory of its own."""
+        """Return the whole batch's value, in memory of its own, and the tensors in it that were gathered."""
         values = parts.values
         first = values[0]
         if all(map(_is_number, values)):
-            return self._join_numbers(parts), []
+            return self._gather_numbers(parts), []
         if any(type(value) is not type(first) for value in values):
             raise Misfit
         if isinstance(first, Tensor):
-            gathered = self._join_tensors(parts)
+            gathered = self._gather_tensors(parts)
             return gathered.whole, [gathered]
         if self.kind == "items" and is_plain_list(first):
-            return _join_items(parts)
+            return _gather_items(parts)
         if self.kind == "packed" and isinstance(first, PackedSequence):
-            return _join_packed(parts)
+            return _gather_packed(parts)
         if isinstance(first, np.ndarray):
-            return self._join_arrays(parts), []
+            return self._gather_arrays(parts), []
         if self.kind == "same" and not isinstance(first, tuple | list) and all(value == first for value in values):
             return first, []
         raise Misfit
 
-    def _join_tensors(self, parts: Parts) -> GatheredTensor:
+    def _gather_tensors(self, parts: Parts) -> GatheredTensor:
         values, shares = parts.values, parts.shares
-        is_cut = self.kind == "concatenate"
+        is_sharded = self.kind == "concatenate"
         shapes = [list(value.shape) for value in values]
-        if self.kind in ("items", "packed") or (is_cut and any(len(shape) <= self.axis for shape in shapes)):
+        if self.kind in ("items", "packed") or (is_sharded and any(len(shape) <= self.axis for shape in shapes)):
             raise Misfit
-        sizes = [shape.pop(self.axis) for shape in shapes] if is_cut else []
+        sizes = [shape.pop(self.axis) for shape in shapes] if is_sharded else []
         if any(value.dtype != values[0].dtype for value in values) or shapes.count(shapes[0]) < len(shapes):
             raise Misfit
 
@@ -100,7 +103,7 @@ class Gather(NamedTuple):
         assert whole is not None
         return GatheredTensor(whole, placement, values)
 
-    def _join_numbers(self, parts: Parts) -> Any:
+    def _gather_numbers(self, parts: Parts) -> Any:
         values, shares, first = parts.values, parts.shares, parts.values[0]
         if self.kind == "same" and all(value == first or (value != value and first != first) for value in values):
             return first
@@ -112,12 +115,12 @@ class Gather(NamedTuple):
             return sum((value - parts.before for value in values[1:]), first)
         raise Misfit
 
-    def _join_arrays(self, parts: Parts) -> Any:
+    def _gather_arrays(self, parts: Parts) -> Any:
         arrays = parts.values
         if arrays[0].dtype.kind in "biufc":
             before = torch.tensor(parts.before) if isinstance(parts.before, np.ndarray) else parts.before
             tensors = [torch.from_numpy(array.copy()) for array in arrays]
-            return self._join_tensors(parts._replace(values=tensors, before=before)).whole.numpy()
+            return self._gather_tensors(parts._replace(values=tensors, before=before)).whole.numpy()
         if self.kind == "same" and all(np.array_equal(array, arrays[0]) for array in arrays):
             return arrays[0].copy()
         if self.kind == "concatenate" and len({array.shape[1:] for array in arrays}) == 1 and not self.axis:
@@ -125,7 +128,7 @@ class Gather(NamedTuple):
         raise Misfit
 
 
-def _join_items(parts: Parts) -> tuple[Any, list[GatheredTensor]]:
+def _gather_items(parts: Parts) -> tuple[Any, list[GatheredTensor]]:
     placement, lists, gathered_tensors = Partial.sum(parts.shares), [], []
     for rank, items in enumerate(parts.values):
         leaves, tree_spec = flatten(items)
@@ -141,17 +144,17 @@ def _join_items(parts: Parts) -> tuple[Any, list[GatheredTensor]]:
     return type(lists[0])(chain.from_iterable(lists)), gathered_tensors
 
 
-def _join_packed(parts: Parts) -> tuple[Any, list[GatheredTensor]]:
+def _gather_packed(parts: Parts) -> tuple[Any, list[GatheredTensor]]:
     data = [value.data for value in parts.values]
     if len({(tensor.dtype, tensor.shape[1:]) for tensor in data}) > 1:
         raise Misfit
-    if (joined := packed.gather(parts.values, parts.packed_inputs)) is None:
+    if (gathered := packed.gather(parts.values, parts.packed_inputs)) is None:
         raise Misfit
-    return joined[0], [GatheredTensor(joined[0].data, joined[1], data)]
+    return gathered[0], [GatheredTensor(gathered[0].data, gathered[1], data)]
 
 
 def presume(parts: Parts, axis: int) -> Gather:
-    """Return the likeliest join. `axis` is the first argument's."""
+    """Return the likeliest way to gather these parts. `axis` is the row axis of the first argument."""
     values, first = parts.values, parts.values[0]
     if isinstance(first, tuple | list):
         return Gather("packed" if isinstance(first, PackedSequence) else "items")
@@ -187,7 +190,7 @@ def _is_summable(value: Any) -> bool:
 
 
 def _is_comparable(before: Any, value: Any) -> bool:
-    """Whether `value` could be `before` plus something."""
+    """Tell whether `value` could be `before` plus something."""
     if not (_is_summable(before) and _is_summable(value)):
         return False
     return _is_number(before) or (type(before) is type(value) and before.shape == value.shape)

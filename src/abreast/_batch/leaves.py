@@ -1,4 +1,4 @@
-"""The kinds of value that mean the same in every replica."""
+"""This module tells which leaves can be sent to a replica, and mean the same there."""
 
 import sys
 from datetime import date, timedelta
@@ -21,14 +21,14 @@ _ATOMS = (
 
 
 class Mark(Enum):
-    """Stands where a value would, in what a call writes."""
+    """A mark takes the place of a value in the record of what a call writes."""
 
     ABSENT = "absent"
     UNCHANGED = "unchanged"
 
 
 def is_atom(value: object) -> bool:
-    """Whether a value is immutable and hashable, and holds nothing that is not."""
+    """Tell whether a value is immutable and hashable, and holds nothing that is not."""
     return isinstance(value, _ATOMS) or (isinstance(value, FunctionType | BuiltinFunctionType) and _is_global(value))
 
 
@@ -43,7 +43,7 @@ def _is_global(function: FunctionType | BuiltinFunctionType) -> bool:
 
 
 def is_ordinary(tensor: Tensor) -> bool:
-    """Whether a tensor is no more than a strided view of a CPU's or GPU's memory."""
+    """Tell whether a tensor is no more than a strided view of a CPU's or GPU's memory."""
     return (
         type(tensor) in (Tensor, nn.Parameter)
         and (tensor.is_cpu or tensor.is_cuda)
@@ -53,7 +53,7 @@ def is_ordinary(tensor: Tensor) -> bool:
 
 
 def is_portable(leaf: object, device: torch.device | None = None) -> bool:
-    """Given the model's `device`, a tensor must also be there or on the CPU."""
+    """Tell whether a leaf can be sent to a replica. With the model's `device`, a tensor must be there or on the CPU."""
     if isinstance(leaf := local_of(leaf), Tensor):
         return is_ordinary(leaf) and (leaf.is_cpu or device is None or leaf.device == device)
     if type(leaf) is np.ndarray:
@@ -62,7 +62,7 @@ def is_portable(leaf: object, device: torch.device | None = None) -> bool:
 
 
 def describe(leaf: object) -> str:
-    """What keeps a leaf from being portable."""
+    """Return a phrase that says what keeps a leaf from being portable, such as "quantized"."""
     if not isinstance(leaf := local_of(leaf), Tensor) or type(leaf) not in (Tensor, nn.Parameter):
         return f"of type {type(leaf).__name__}"
     if is_ordinary(leaf) or not (leaf.is_cpu or leaf.is_cuda):

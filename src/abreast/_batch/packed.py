@@ -1,4 +1,4 @@
-"""Taking rows out of a `PackedSequence` and putting them together again. Its data holds them step by step."""
+"""This module scatters and gathers the rows of a `PackedSequence`, whose data is ordered by time step."""
 
 from collections.abc import Sequence
 
@@ -14,15 +14,15 @@ def rows_in(packed: PackedSequence) -> int:
 
 
 def lengths_of(packed: PackedSequence) -> Tensor:
-    """In the order of the batch."""
-    return (_ranks(packed)[:, None] < packed.batch_sizes).sum(1)
+    """Return the length of each row, in the order of the batch."""
+    return (_sorted_positions(packed)[:, None] < packed.batch_sizes).sum(1)
 
 
 def take(packed: PackedSequence, rows: Sequence[int]) -> tuple[PackedSequence, Tensor]:
-    """Some rows, in rising order, and where in `packed.data` their data is from."""
-    ranks, order = _ranks(packed)[list(rows)].sort(stable=True)
-    index = _positions(packed.batch_sizes, ranks)
-    sizes = (ranks < packed.batch_sizes[:, None]).sum(1)
+    """Return some rows, given in rising order, as a packed sequence, and the indices of their data in `packed.data`."""
+    positions, order = _sorted_positions(packed)[list(rows)].sort(stable=True)
+    index = _data_indices(packed.batch_sizes, positions)
+    sizes = (positions < packed.batch_sizes[:, None]).sum(1)
     data = packed.data.detach()[index].requires_grad_(packed.data.requires_grad)
     return PackedSequence(
         data, sizes[sizes > 0], None if packed.sorted_indices is None else order.to(data.device)
@@ -32,7 +32,10 @@ def take(packed: PackedSequence, rows: Sequence[int]) -> tuple[PackedSequence, T
 def gather(
     parts: Sequence[PackedSequence], inputs: Sequence[PackedSequence]
 ) -> tuple[PackedSequence, IndexedShard] | None:
-    """The parts as one, if they can be. Rows of equal length are in the order of one of `inputs`, or else torch's."""
+    """Return the parts as one packed sequence, with the placement of its data, or `None` if they do not make one.
+
+    Rows of equal length are ordered as in one of `inputs` that has the same lengths, or else as torch would pack them.
+    """
     lengths = torch.cat(list(map(lengths_of, parts)))
     is_sorted = parts[0].sorted_indices is None
     if is_sorted and (lengths[1:] > lengths[:-1]).any():
@@ -42,23 +45,23 @@ def gather(
         sizes = (torch.arange(int(lengths.max()))[:, None] < lengths).sum(1)
         order = lengths.sort(descending=True).indices.to(parts[0].data.device)
         whole = PackedSequence(torch.empty(0), sizes, None if is_sorted else order)
-    ranks = _ranks(whole)
+    positions = _sorted_positions(whole)
     indices = []
     for part, span in zip(parts, spans(list(map(rows_in, parts))), strict=True):
-        own = ranks[span.start : span.stop]
+        own = positions[span.start : span.stop]
         in_order = own if part.sorted_indices is None else own[part.sorted_indices.cpu()]
-        indices.append(_positions(whole.batch_sizes, in_order))
+        indices.append(_data_indices(whole.batch_sizes, in_order))
     placement = IndexedShard(0, tuple(indices))
     data = placement.gather([part.data for part in parts])
     assert data is not None
     return whole._replace(data=data), placement
 
 
-def _ranks(packed: PackedSequence) -> Tensor:
-    """Each row's place among those of a step."""
+def _sorted_positions(packed: PackedSequence) -> Tensor:
+    """Return each row's position among the rows of a time step."""
     return torch.arange(rows_in(packed)) if packed.unsorted_indices is None else packed.unsorted_indices.cpu()
 
 
-def _positions(batch_sizes: Tensor, ranks: Tensor) -> Tensor:
+def _data_indices(batch_sizes: Tensor, positions: Tensor) -> Tensor:
     starts = batch_sizes.cumsum(0) - batch_sizes
-    return (starts[:, None] + ranks)[ranks < batch_sizes[:, None]]
+    return (starts[:, None] + positions)[positions < batch_sizes[:, None]]

@@ -27,7 +27,7 @@ class Shard(NamedTuple):
         return whole.split_with_sizes(self.sizes, self.axis)
 
     def gather(self, parts: Sequence[Tensor | None]) -> Tensor | None:
-        """A missing part counts as zeros."""
+        """Concatenate the parts. A missing part counts as zeros."""
         present = [part.to_dense() if part.is_sparse else part for part in parts if part is not None]
         if len(present) == len(parts):
             return torch.cat(present, self.axis)
@@ -60,7 +60,7 @@ class Partial(NamedTuple):
         return [whole if weight == 1 else whole * weight for weight in self.weights]
 
     def gather(self, parts: Sequence[Tensor | None]) -> Tensor | None:
-        """A missing part counts as zeros."""
+        """Return the weighted sum of the parts. A missing part counts as zeros."""
         terms = [part * weight for part, weight in zip(parts, self.weights, strict=True) if part is not None]
         terms.sort(key=lambda term: term.is_sparse)  # torch adds sparse to dense, but not dense to sparse.
         return sum(terms[1:], terms[0]) if terms else None
@@ -76,7 +76,7 @@ class IndexedShard(NamedTuple):
         return [whole.to_dense().index_select(self.axis, index.to(whole.device)) for index in self.indices]
 
     def gather(self, parts: Sequence[Tensor | None]) -> Tensor | None:
-        """A missing part counts as zeros."""
+        """Copy each part to its indices in a new tensor. A missing part counts as zeros."""
         whole = None
         for part, index in zip(parts, self.indices, strict=True):
             if part is not None:
@@ -105,7 +105,7 @@ class Sharding(NamedTuple):
         return [self.placement.part(dense, rank) for rank in range(self.replicas)]
 
     def gather(self, parts: Sequence[Tensor | None]) -> Tensor | None:
-        """A missing part counts as zeros."""
+        """Assemble the whole tensor from the local ones. A missing part counts as zeros."""
         present = {rank: part for rank, part in enumerate(parts) if part is not None}
         if self.placement.axis is None:
             present = {rank: part for rank, part in present.items() if rank == self.placement.owner}
@@ -121,7 +121,7 @@ class Sharding(NamedTuple):
 
 
 def spans(shares: Sequence[int]) -> list[range]:
-    """The rows of each share."""
+    """Return the range of rows that each share covers."""
     return list(starmap(range, pairwise(accumulate(shares, initial=0))))
 
 

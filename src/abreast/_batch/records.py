@@ -1,6 +1,7 @@
-"""Other libraries' batches, which are taken apart like plain objects, though they hold more than their data.
+"""A record is another library's batch object: a `TensorDict`, or a torch_geometric graph or one of its stores.
 
-They may be callable, and keep caches and weak references. `forward` may set their attributes as it sets a dict's keys.
+Records are flattened like plain objects, though they hold more than their data: they may be callable, and keep caches
+and weak references. `forward` may set their attributes as it sets a dict's keys.
 """
 
 from typing import Any
@@ -24,7 +25,7 @@ def record_attributes(value: Any) -> dict[str, Any] | None:
 
 
 def restore_record(value: object, changed: dict[str, Any]) -> None:
-    """Make a record usable after the `changed` attributes have been written to its dict. Any other value is let be."""
+    """Make a record usable after the `changed` attributes were written to its dict. Leave other values alone."""
     if is_store(value):
         restore_store(value, changed)
     elif is_tensordict(value):
@@ -32,12 +33,13 @@ def restore_record(value: object, changed: dict[str, Any]) -> None:
 
 
 def refuse_untracked(value: Any) -> None:
-    """Raise `CannotSplit` for a record that says how its rows lie, which cutting or joining its tensors would spoil."""
+    """Raise `CannotSplit` for a record that describes its own rows, which slicing or concatenating would spoil."""
     if is_graph_batch(value) or (is_tensordict(value) and value.batch_size):
         raise cannot_cut(value)
 
 
 def cannot_cut(value: object) -> CannotSplit:
+    """Return the error for a record that cannot be scattered or gathered with `verify=False`."""
     return CannotSplit(
         f"with verify=False, a {type(value).__name__} can be neither cut nor joined", "Leave out verify=False."
     )

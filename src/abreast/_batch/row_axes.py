@@ -1,4 +1,4 @@
-"""Guessing where the arguments have their rows. Only their sizes count, never their names.
+"""This module guesses on which axis each argument has the batch's rows. Only sizes count, never names.
 
 In a tracked call, a wrong guess costs time and never correctness.
 """
@@ -18,38 +18,41 @@ from .tree import KeyPath, is_branch, members_of
 _SHORT = 4
 """A list this short is more often a group of batches, like `(h, c)`, than a batch."""
 
-_MOST_LESSONS = 64
+_MOST_LEARNED = 64
 
 
 class _Node(NamedTuple):
-    """A tensor, an array, a graph or a list among the arguments."""
+    """A node is a tensor, an array, a graph or a list among the arguments, and so a candidate for having rows."""
 
     key_path: KeyPath
     sizes: dict[Axis, int]
     is_tensor: bool
     common_size: int | None
-    """For a list, the first size of its members if they all have the same."""
-    lateness: int
-    """How unlikely its first size is to be the number of rows."""
+    """For a list, this is the first size of its members, if they all have the same."""
+    penalty: int
+    """The higher this is, the less likely the node's first size is to be the number of rows."""
 
 
 class Guess(NamedTuple):
+    """A guess holds the batch as it is to be sharded, and what is needed to correct the choice of axis later."""
+
     batch: Batch
     kind: Hashable
-    """Tells these arguments from others that are nested in another way."""
+    """This key tells these arguments from others that are nested in another way."""
     alternatives: dict[int, tuple[KeyPath, int]]
-    """The other axes on which the rows could be, by their sizes, unless that has been settled."""
+    """The other axes on which the rows could be, by size. It is empty once the axis is stated or learned."""
 
 
 class RowAxisGuesser:
-    """Finds the rows of each call, and remembers what the model's layers have shown about that."""
+    """The guesser finds the rows of each call, and remembers the axes that the model's layers have shown it to use."""
 
     def __init__(self, in_dims: Dims, is_tracked: bool) -> None:
         self._in_dims = in_dims
         self._is_tracked = is_tracked
-        self._lessons: dict[Hashable, tuple[KeyPath, int]] = {}
+        self._learned: dict[Hashable, tuple[KeyPath, int]] = {}
 
     def guess(self, arguments: Arguments) -> Guess:
+        """Choose the row axes: by `in_dims`, else by what `learn` was told, else by the arguments' sizes."""
         stated, met = stated_axes(self._in_dims, arguments), set[int]()
         nodes = [
             node
@@ -60,27 +63,27 @@ class RowAxisGuesser:
         ]
         kind = tuple([(node.key_path, len(node.sizes)) for node in nodes if len(node.key_path) == 2])
         rows, preferred = _stated_rows(nodes, stated, arguments), None
-        is_settled = rows is not None or kind in self._lessons
-        if rows is None and kind in self._lessons:
-            key_path, preferred = self._lessons[kind]
+        is_settled = rows is not None or kind in self._learned
+        if rows is None and kind in self._learned:
+            key_path, preferred = self._learned[kind]
             rows = next((node.sizes.get(preferred) for node in nodes if node.key_path == key_path), None)
         if rows is None:
             rows = _likeliest_rows(
                 [node for node in nodes if node.key_path not in stated and node.key_path[0] != STATE]
             )
 
-        divided = list(self._divided(nodes, stated, rows, preferred))
-        batch = Batch.under(tuple([(node.key_path, axis) for node, axis in divided]), arguments)
+        sharded = list(self._sharded(nodes, stated, rows, preferred))
+        batch = Batch.under(tuple([(node.key_path, axis) for node, axis in sharded]), arguments)
         assert batch is not None
-        return Guess(batch, kind, {} if is_settled else _alternatives(divided))
+        return Guess(batch, kind, {} if is_settled else _alternatives(sharded))
 
     def learn(self, guess: Guess, size: int) -> None:
-        """From now on, divide such arguments on the alternative axis that has `size` indices in this call."""
-        if len(self._lessons) == _MOST_LESSONS:
-            self._lessons.clear()
-        self._lessons[guess.kind] = guess.alternatives[size]
+        """From now on, shard such arguments on the alternative axis that has `size` indices in this call."""
+        if len(self._learned) == _MOST_LEARNED:
+            self._learned.clear()
+        self._learned[guess.kind] = guess.alternatives[size]
 
-    def _divided(
+    def _sharded(
         self, nodes: list[_Node], stated: Mapping[KeyPath, Any], rows: int, preferred: int | None
     ) -> Iterator[tuple[_Node, Axis]]:
         closed: KeyPath | None = None
@@ -88,7 +91,7 @@ class RowAxisGuesser:
             if closed is not None and node.key_path[: len(closed)] == closed:
                 continue
             fitting = [axis for axis, size in node.sizes.items() if size == rows]
-            if self._is_tracked and node.common_size == rows:  # Its members can be divided themselves.
+            if self._is_tracked and node.common_size == rows:  # Its members can be sharded themselves.
                 fitting = []
             axis = stated.get(node.key_path, preferred if preferred in fitting else next(iter(fitting), None))
             closed = node.key_path if axis == ITEMS else None
@@ -110,8 +113,10 @@ def _stated_rows(nodes: list[_Node], stated: Mapping[KeyPath, Any], arguments: A
 
 
 def _likeliest_rows(nodes: list[_Node]) -> int:
-    sizes = [(node.lateness + place, size, node) for node in nodes for place, size in enumerate(node.sizes.values())]
-    leading = [(size, node) for lateness, size, node in sizes if not lateness]
+    sizes = [
+        (node.penalty + position, size, node) for node in nodes for position, size in enumerate(node.sizes.values())
+    ]
+    leading = [(size, node) for penalty, size, node in sizes if not penalty]
     # After an argument with one row, a square one is more likely to be a mask than to be the batch.
     if (
         leading
@@ -125,9 +130,9 @@ def _likeliest_rows(nodes: list[_Node]) -> int:
     raise CannotSplit("no argument has a batch axis", PASS_ROWS)
 
 
-def _alternatives(divided: list[tuple[_Node, Axis]]) -> dict[int, tuple[KeyPath, int]]:
-    """Return the other leading axes of the largest tensor that is divided. Its last axis is taken for features."""
-    tensors = [(node, axis) for node, axis in divided if node.is_tensor]
+def _alternatives(sharded: list[tuple[_Node, Axis]]) -> dict[int, tuple[KeyPath, int]]:
+    """Return the other leading axes of the largest tensor that is sharded. Its last axis is taken for features."""
+    tensors = [(node, axis) for node, axis in sharded if node.is_tensor]
     if not tensors:
         return {}
     node, taken = max(tensors, key=lambda pair: math.prod(pair[0].sizes.values()))
@@ -135,7 +140,7 @@ def _alternatives(divided: list[tuple[_Node, Axis]]) -> dict[int, tuple[KeyPath,
     return {node.sizes[axis]: (node.key_path, axis) for axis in reversed(axes)}
 
 
-def _nodes_in(value: Any, key_path: KeyPath, met: set[int], lateness: int = 0) -> Iterator[_Node]:
+def _nodes_in(value: Any, key_path: KeyPath, met: set[int], penalty: int = 0) -> Iterator[_Node]:
     if id(value) in met:
         return
     sizes = sizes_of(value)
@@ -146,13 +151,13 @@ def _nodes_in(value: Any, key_path: KeyPath, met: set[int], lateness: int = 0) -
     common_size = firsts.pop() if ITEMS in sizes and len(firsts) == 1 and not _are_samples(value) else None
     is_group = common_size is not None and len(members) <= _SHORT
     if sizes and sizes != {ITEMS: 0}:
-        yield _Node(key_path, sizes, isinstance(value, Tensor), common_size, lateness + is_group)
+        yield _Node(key_path, sizes, isinstance(value, Tensor), common_size, penalty + is_group)
     for step, member in members.items():
-        yield from _nodes_in(member, (*key_path, step), met, lateness + 2 * (ITEMS in sizes and not is_group))
+        yield from _nodes_in(member, (*key_path, step), met, penalty + 2 * (ITEMS in sizes and not is_group))
 
 
 def _are_samples(items: Any) -> bool:
-    """Tell graphs and images, whose nodes or channels would pass for the rows of several batches."""
+    """Tell whether these are graphs or images, whose nodes or channels would pass for the rows of several batches."""
     if all(is_graph(item) and not is_graph_batch(item) for item in items):
         return True
     return type(items) is list and all(len(sizes := sizes_of(item)) == 3 and sizes[0] in (1, 3) for item in items)

@@ -1,4 +1,4 @@
-"""Dividing the arguments of a tracked call."""
+"""This module scatters the arguments of a tracked call, in which the replicas get sharded tensors."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -17,7 +17,7 @@ def shard(batch: Batch, rows: tuple[int, ...]) -> ScatteredArguments:
     """Give every replica all of the arguments, but of a tensor with rows only its own part.
 
     A tensor within a list of one item for each row goes to that row's replica. Arrays, strings and packed sequences go
-    to all, since Python code reads them. The features of a batch of graphs are divided between the graphs.
+    to all, since Python code reads them. The features of a batch of graphs are sharded between the graphs.
     """
     placements, met = _placements(batch, Partition.of_shares(rows)), Met()
     leaves, tree_spec = flatten(batch.arguments.tree, met=met)

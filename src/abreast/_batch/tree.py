@@ -1,4 +1,4 @@
-"""Taking nested values apart into leaves, and putting them together again with their types kept.
+"""This module flattens nested values into leaves and a tree spec, and rebuilds them with their types kept.
 
 Tuples, lists, dicts, their subclasses and plain Python objects (dataclasses, a transformers cache) are branches.
 They are rebuilt from their items and attributes without running their constructors, which may validate or convert.
@@ -27,6 +27,8 @@ KeyPath: TypeAlias = tuple[Key, ...]
 
 
 class Branch(NamedTuple):
+    """A branch is an inner node of a tree spec: it records the type and the members of one container or object."""
+
     cls: Any
     keys: tuple[Any, ...]
     """The indices or keys of its items."""
@@ -52,7 +54,7 @@ NOWHERE = object()
 def flatten(
     value: object, opens: Callable[[Any], bool] | None = None, met: Met | None = None
 ) -> tuple[list[Any], TreeSpec]:
-    """The leaves of a value, with each tensor once, and the hashable tree_spec that holds them.
+    """Return the leaves of a value, with each tensor once, and the hashable tree spec that holds them.
 
     `opens` takes the place of `is_branch`. What `met` holds already is only referred to, and the rest is added to it.
     """
@@ -61,6 +63,7 @@ def flatten(
 
 
 def already_met(branches: Iterable[Any]) -> Met:
+    """Return a `met` for `flatten`, with which it refers to these branches by number and does not open them."""
     return {id(branch): (number, branch) for number, branch in enumerate(branches)}
 
 
@@ -82,7 +85,7 @@ def _take_apart(value: Any, leaves: list[Any], met: Met, opens: Callable[[Any], 
 
 
 def open_branch(value: object) -> tuple[list[Any], Branch]:
-    """Like `flatten`, but only one level deep."""
+    """Flatten a value by one level only."""
     keys, attributes, members = _members(value)
     return members, Branch(type(value), keys, attributes, (None,) * len(members))
 
@@ -101,11 +104,12 @@ def _members(value: Any) -> tuple[tuple[Any, ...], tuple[str, ...], list[Any]]:
 
 
 def is_container(value: object) -> bool:
-    """Whether a value is a branch that exists only to hold its members, unlike just any object."""
+    """Tell whether a value is a branch that exists only to hold its members, unlike just any object."""
     return isinstance(value, tuple | list | dict | UserDict | UserList) or is_dataclass(type(value))
 
 
 def is_branch(value: object) -> bool:
+    """Tell whether `flatten` opens a value by default, rather than taking it for a leaf."""
     if isinstance(value, tuple | list | dict | SimpleNamespace):
         return True
     cls = type(value)
@@ -128,12 +132,15 @@ def _attributes(value: object) -> dict[str, Any]:
 
 
 def unflatten(leaves: Iterable[Any], tree_spec: TreeSpec, met: list[Any] | None = None) -> Any:
-    """The inverse of `flatten`. A tensor may be replaced only by a tensor. `met` is as there, but by number."""
+    """Rebuild the value that `flatten` took apart.
+
+    A tensor may be replaced only by a tensor. `met` is as in `flatten`, but indexed by number.
+    """
     return _build(tree_spec, iter(leaves), [] if met is None else met)
 
 
 def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
-    """A copy of all branches, around changed tensors."""
+    """Return a copy of a nested value in which `change` has been applied to each tensor."""
     leaves, tree_spec = flatten(value)
     return unflatten([change(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves], tree_spec)
 
@@ -171,7 +178,7 @@ def _build(tree_spec: TreeSpec, leaves: Iterator[Any], met: list[Any]) -> Any:
 
 
 def walk(tree_spec: TreeSpec, path: str = "") -> Iterator[tuple[str, Branch | None]]:
-    """Every branch and leaf in the order of `flatten`, each with the Python that reaches it, such as `['a'][0].b`."""
+    """Yield each branch and leaf in `flatten`'s order, with the expression that reaches it, such as `['a'][0].b`."""
     if tree_spec is None:
         yield path, None
     elif isinstance(tree_spec, Branch):
@@ -184,6 +191,7 @@ def walk(tree_spec: TreeSpec, path: str = "") -> Iterator[tuple[str, Branch | No
 
 
 def leaf_paths(tree_spec: TreeSpec, root: str) -> list[str]:
+    """Return for each leaf the expression that reaches it from `root`."""
     return [path for path, branch in walk(tree_spec, root) if branch is None]
 
 
@@ -196,12 +204,13 @@ def leaf_key_paths(tree_spec: TreeSpec, key_path: KeyPath = ()) -> Iterator[KeyP
 
 
 def members_of(value: object) -> dict[Key, Any]:
+    """Return the items and attributes of a branch, by key."""
     members, branch = open_branch(value)
     return dict(zip(branch.child_keys, members, strict=True))
 
 
 def follow(value: Any, key_path: KeyPath) -> Any:
-    """The member at the end of `key_path`, or `NOWHERE`."""
+    """Return the member at the end of `key_path`, or `NOWHERE` if there is none."""
     for key, is_attribute in key_path:
         if is_attribute:
             value = _attributes(value).get(key, NOWHERE) if is_branch(value) else NOWHERE

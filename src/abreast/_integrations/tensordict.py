@@ -1,4 +1,4 @@
-"""tensordict's `TensorDict`, its lazy stacks and its tensor classes."""
+"""This module lets tensordict's `TensorDict`, lazy stacks and tensor classes be flattened and rebuilt."""
 
 import sys
 from typing import Any

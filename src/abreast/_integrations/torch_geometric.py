@@ -1,4 +1,4 @@
-"""torch_geometric's graphs, and the code that it generates for its layers."""
+"""This module handles torch_geometric's graphs, and the code that the library generates for its layers."""
 
 import re
 import sys
@@ -12,11 +12,11 @@ from typing import Any
 from torch import Tensor, nn
 
 _GENERATED = re.compile(r".+_(propagate|edge_updater|[0-9a-f]{6})")
-"""The names of the modules that it writes to temporary files."""
+"""This matches the names of the modules that the library writes to temporary files."""
 
 
 def _class(module: str, name: str) -> Any:
-    """Return one of the library's classes, or if that has not been imported, what no value is an instance of."""
+    """Return one of the library's classes, or if it has not been imported, `()`, which no value is an instance of."""
     return getattr(sys.modules.get(f"torch_geometric.{module}"), name, ())
 
 
@@ -58,7 +58,7 @@ def _count_nodes(store: Any) -> int:
 
 
 def features_of(graph: Any) -> Iterator[tuple[Tensor, list[int] | None]]:
-    """Yield the tensors that are worth dividing on their first axis, in a batch with each graph's length on it.
+    """Yield each tensor that is worth sharding on its first axis, and for a batch, each graph's length on that axis.
 
     The edges and the `batch` vector are left out. Each replica needs them whole, to tell whose rows they point to.
     """
@@ -81,7 +81,7 @@ def features_of(graph: Any) -> Iterator[tuple[Tensor, list[int] | None]]:
 
 
 def reduce_generated(obj: Any) -> tuple[Any, ...] | None:
-    """Say how to pickle a class or function that the library has made at run time, which no worker could import."""
+    """Return how to pickle a class or function that the library made at run time, which no worker could import."""
     if isinstance(obj, type) and obj.__bases__[:1] == (_class("data.batch", "Batch"),) and obj.__module__ == "abc":
         return _batch_class, (obj.__bases__[-1],)
     if not isinstance(obj, type | FunctionType) or not _GENERATED.fullmatch(obj.__module__ or ""):

@@ -1,4 +1,4 @@
-"""How transformers collects hidden states and attentions, and what its tokenizers return."""
+"""This module adapts to how transformers collects hidden states and attentions, and to what its tokenizers return."""
 
 import sys
 from collections.abc import Iterable
@@ -8,7 +8,7 @@ _HOOKS_INSTALLED = "_output_capturing_hooks_installed"
 
 
 def is_encoding(value: object) -> bool:
-    """One row's record in a `BatchEncoding`."""
+    """Tell whether a value is a `tokenizers.Encoding`, of which a `BatchEncoding` has one for each row."""
     return (type(value).__module__, type(value).__name__) == ("tokenizers", "Encoding")
 
 
@@ -39,7 +39,7 @@ def install_hooks(writes: Iterable[tuple[Any, Any]]) -> bool:
 
 
 def trainer_advice() -> str:
-    """For the error of a model inside `DataParallel`, where `Trainer` puts it if there are several GPUs."""
+    """Return advice for the error of a model inside `DataParallel`, where `Trainer` puts it on several GPUs."""
     if "transformers.trainer" not in sys.modules:
         return ""
     return (

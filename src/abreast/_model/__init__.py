@@ -1,1 +1,1 @@
-"""Copying a model around other tensors, and noticing when it changes."""
+"""This package copies a model around other tensors, notices when it changes, and diverts its calls."""

@@ -1,12 +1,11 @@
-"""Noticing that a parallelized model's work is done by calls that are not split."""
+"""This module warns when a parallelized model's work is done by calls that bypass it, and so are not split."""
 
 import sys
+import traceback
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Iterator
 from functools import partial
-from types import FrameType
 from typing import Any
 
 import torch
@@ -22,7 +21,7 @@ _TELLING_CALLS = 3
 
 
 class Bypass:
-    """Watches a model's children, and warns once if they keep being called without the model."""
+    """This watches a model's children, and warns once if they keep being called without the model."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = weakref.ref(model)  # A graph may hold the children, and must not hold the model.
@@ -31,7 +30,7 @@ class Bypass:
         self._sizes = {name: size for name, child in children.items() if (size := _size_of(child))}
         self._children = {name: children[name] for name in self._sizes}
         self._work = 0
-        """The weights that bypassing calls have used, less a half of all for each call of the model."""
+        """The number of weights that bypassing calls have used. Each call of the model takes off half of its own."""
         self._calls = Counter[tuple[str | None, str]]()
         self._methods: dict[str, str | None] = {}
         self._trained: set[str] = set()
@@ -55,6 +54,7 @@ class Bypass:
             self._hooks.pop().remove()
 
     def note_model_call(self, is_training: bool) -> None:
+        """Count a call of the model itself, which weighs against the calls that bypassed it."""
         if is_training:  # From now on, a gradient is no sign of a bypass.
             self._remove_hooks()
         if self._work:
@@ -111,22 +111,15 @@ class Bypass:
         warnings.warn(message, NotSplitWarning, stacklevel=users_stack_level())
 
 
-def _frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
 def _is_inside_a_model_call() -> bool:
     """Tell whether a parallelized model is being run whole, for which there is another warning."""
-    return any(frame.f_code.co_name == "diverted" for frame in _frames())
+    return any(frame.f_code.co_name == "diverted" for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
 def _calling_method(model: nn.Module) -> str | None:
     """Return the innermost public method of the model that is running, or else the innermost private one."""
     running = []
-    for frame in _frames():
+    for frame, _ in traceback.walk_stack(sys._getframe()):
         code = frame.f_code
         is_method = code.co_argcount and callable(getattr(type(model), code.co_name, None))
         if is_method and not hasattr(nn.Module, code.co_name) and frame.f_locals.get(code.co_varnames[0]) is model:
@@ -142,7 +135,10 @@ def _size_of(module: nn.Module) -> int:
 
 
 def _callable_children(model: nn.Module) -> dict[str, nn.Module]:
-    """By the expression that leads to each. A `ModuleList` has no `forward`, so its items stand in for it."""
+    """Return a model's children, by the expression that leads to each.
+
+    A `ModuleList` has no `forward`, so its items stand in for it.
+    """
     found = {}
     for name, child in model.named_children():
         if type(child).forward is not nn.Module.forward:

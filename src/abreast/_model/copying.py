@@ -1,4 +1,4 @@
-"""A deep copy of a model, for trying something out."""
+"""This module makes a deep copy of a model, on which a call can be tried without touching the original."""
 
 import copy
 from typing import Any
@@ -11,18 +11,18 @@ from .snapshot import Snapshot
 
 
 def private_copy(model: nn.Module) -> nn.Module:
-    """Unlike `copy.deepcopy`, it takes lazy buffers and non-leaf tensors, and leads closures to the copy.
+    """Return a deep copy of a model, or raise `CannotSplit` if it cannot be pickled.
 
-    Raises `CannotSplit` if the model cannot be pickled.
+    Unlike `copy.deepcopy`, this takes lazy buffers and non-leaf tensors, and makes closures refer to the copy.
     """
     snapshot = Snapshot(model, keeps_hooks=True)
     if not snapshot.is_pickled:
         assert snapshot.obstacle is not None
         raise snapshot.obstacle
-    recipe, memo = snapshot.for_this_process, dict[int, Any]()
+    pickled_model, memo = snapshot.for_this_process, dict[int, Any]()
     with torch.inference_mode(False):
         tensors = [_copy_of(tensor, memo) for tensor in snapshot.tensors]
-    duplicate: nn.Module = Loader(recipe.pickled, tensors, recipe.kept).load()
+    duplicate: nn.Module = Loader(pickled_model.pickled, tensors, pickled_model.kept).load()
     return duplicate
 
 

@@ -1,4 +1,4 @@
-"""Attributes of a module that Python finds when it looks them up, but that no copy of the module gets."""
+"""A hidden attribute is one that Python finds on a module when it looks it up, but that no copy of the module gets."""
 
 from collections.abc import ItemsView, Iterator, KeysView, ValuesView
 from typing import Any
@@ -9,7 +9,7 @@ from .._batch.leaves import Mark
 
 
 class Attributes(dict[str, Any]):
-    """A module's `__dict__`, which leaves out the hidden entries when it is copied, pickled or iterated over.
+    """This replaces a module's `__dict__`, and leaves out hidden entries when it is copied, pickled or iterated over.
 
     Libraries clone a module by copying its `__dict__`, and a method of ours in the clone would be the original's.
     """

@@ -1,4 +1,4 @@
-"""Giving lazy modules their shapes before a model's first call, so that this call can be split too."""
+"""This module gives lazy modules their shapes before a model's first call, so that this call can be split too."""
 
 from contextlib import suppress
 from typing import Any
@@ -13,7 +13,7 @@ from .copying import private_copy
 
 
 class _AllDone(Exception):
-    pass
+    """The last lazy module has been initialized, so the rest of the copy's forward pass can be skipped."""
 
 
 def is_lazy(module: nn.Module) -> bool:
@@ -29,9 +29,10 @@ def _initialize(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> N
 
 
 def give_shapes(model: nn.Module, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """A copy runs the batch, and each lazy module is initialized from its copy's input, with the same random numbers.
+    """Initialize the model's lazy modules by running the batch through a copy of it.
 
-    Whatever goes wrong here will go wrong again in the call itself, which then runs whole and reports it.
+    Each is initialized from its copy's input, with the same random numbers. Whatever goes wrong here will go wrong
+    again in the call itself, which then runs whole and reports it.
     """
     with suppress(Exception), torch.inference_mode(False), torch.no_grad():
         twin = private_copy(model)

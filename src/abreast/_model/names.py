@@ -1,4 +1,4 @@
-"""What a user would call each thing that a model reaches."""
+"""This module names each thing that a model reaches as a user would, for use in messages."""
 
 from collections.abc import Collection, Iterable, Mapping
 from itertools import pairwise
@@ -10,7 +10,10 @@ from .scopes import scopes_of
 
 
 class Names:
-    """Paths such as `self.encoder.cache[0]` for a snapshot's objects, in which each comes after one that holds it."""
+    """This maps a snapshot's objects to paths such as `self.encoder.cache[0]`.
+
+    In `objects`, each must come after one that holds it.
+    """
 
     def __init__(self, objects: list[Any]) -> None:
         self._paths = {id(objects[0]): "self"}
@@ -33,16 +36,17 @@ class Names:
                 self._learn_members(obj)
 
     def of(self, obj: object, otherwise: str) -> str:
+        """Return the path of an object, or `otherwise` if it has none."""
         return self._paths.get(id(obj), otherwise)
 
     def of_change(self, holder: object, key: object) -> str:
-        """The name of what a `Change` concerns."""
+        """Return the name of what a `Change` concerns."""
         if isinstance(holder, FunctionType):
             return f"the variable {key}"
         return self.of(holder, f"a {type(holder).__name__}") if key is None else self._of_entry(holder, key)
 
     def _of_entry(self, container: object, key: object) -> str:
-        """The path of an attribute or item of `container`."""
+        """Return the path of an attribute or item of `container`."""
         path = self.of(container, f"a {type(container).__name__}")
         is_item = isinstance(container, Mapping | list | tuple) and id(container) not in self._member_tables
         return f"{path}[{key!r}]" if is_item else f"{path}.{key}"

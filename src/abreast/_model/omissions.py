@@ -1,4 +1,4 @@
-"""The attributes that a class leaves out of its pickles or resets on loading, though `forward` may read them.
+"""This module restores attributes that a class omits from its pickles or resets on loading, as `forward` may read them.
 
 A plain copy would compute with a default instead, as a `LightningModule` without its trainer does with epoch 0. Every
 replica would do the same, so no comparison between them would show it.
@@ -19,7 +19,7 @@ _TORCHS_OWN = frozenset([COMPILED_CALL, *HOOK_TABLES, *MEMBER_TABLES])
 
 
 class Omitted:
-    """Stands for a value that cannot be sent. Any use of it has the call done whole."""
+    """This stands in for a value that cannot be sent. Any use of it makes the call run whole."""
 
     def __init__(self, name: str) -> None:
         self.__name = name
@@ -39,7 +39,7 @@ class Omitted:
 
 
 def may_omit(obj: object) -> bool:
-    """Whether this is a module, or an object of the user's own, that has its own way of being pickled."""
+    """Tell whether this is a module, or an object of the user's own, that has its own way of being pickled."""
     cls = type(obj)
     if isinstance(obj, nn.Module):
         return _customizes(cls, (*_STATE_METHODS, "__reduce__", "__reduce_ex__"))
@@ -54,7 +54,7 @@ def _customizes(cls: type, methods: tuple[str, ...]) -> bool:
 
 
 def with_omissions(obj: object, reduced: Any) -> Any:
-    """`reduced`, so that the copy ends up with `obj`'s tensors and numbers, and a stand-in for what else it lacks."""
+    """Extend `reduced` so that the copy gets `obj`'s tensors and numbers, and a stand-in for what else it lacks."""
     if isinstance(reduced, str) or any(it is not None for it in reduced[3:]):
         return reduced
     state = reduced[2] if len(reduced) > 2 else None
@@ -71,7 +71,10 @@ def _is_data(value: object) -> bool:
 
 
 def _set_state(obj: Any, state_and_attributes: tuple[Any, dict[str, Any]]) -> None:
-    """What the state has, or `__setstate__` makes anew, such as a lock, needs no stand-in."""
+    """Set the state, then put back the omitted attributes.
+
+    What the state has, or `__setstate__` makes anew, such as a lock, needs no stand-in.
+    """
     state, attributes = state_and_attributes
     if state is not None:
         getattr(obj, "__setstate__", vars(obj).update)(state)

@@ -1,4 +1,4 @@
-"""The hidden attributes that divert a model's calls, while its class and its copies stay plain."""
+"""Overrides are the hidden attributes that divert a model's calls, while its class and its copies stay plain."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -17,13 +17,13 @@ from .._torch.private import DATA_PARALLEL_COPY, HOOK_TABLES
 from .hidden import hidden_value, hide, remove_hidden
 
 Handler = Callable[[str, tuple[Any, ...], dict[str, Any], Compiler | None], Any]
-"""Is given a method's name, its arguments, and the compiler under which it was called."""
+"""A handler is given a method's name, its arguments, and the compiler under which it was called."""
 
 _PLAIN = "_abreast_plain"
 
 
 def plain_function(function: FunctionType) -> Callable[..., Any] | None:
-    """If this is the function of a diverted method, which a library may have kept, the one that it stands for."""
+    """Return the original behind the function of a diverted method, which a library may have kept, or else `None`."""
     owner, plain = vars(function).get(_PLAIN, (None, None))
     return plain if owner == id(function) else None  # `functools.wraps` copies the entry to its wrapper.
 
@@ -33,7 +33,7 @@ def _without_model(method: Callable[..., Any], model: nn.Module, /, *args: Any, 
 
 
 class Overrides:
-    """Sends the calls of some of a model's methods to `handler`, until `remove`."""
+    """This sends the calls of some of a model's methods to `handler`, until `remove` is called."""
 
     def __init__(self, model: nn.Module, methods: Sequence[str], handler: Handler) -> None:
         self.model = model
@@ -46,6 +46,7 @@ class Overrides:
 
     @staticmethod
     def of(model: object) -> "Overrides | None":
+        """Return the overrides of a parallelized model, or `None` for anything else."""
         overrides = getattr(hidden_value(model, DATA_PARALLEL_COPY), "__self__", None)
         return overrides if isinstance(overrides, Overrides) and overrides.model is model else None
 

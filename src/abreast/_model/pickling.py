@@ -1,4 +1,4 @@
-"""Pickling a model without its tensors, for another process or for a copy in this one."""
+"""This module pickles a model without its tensors, for another process or for a copy in this one."""
 
 import copyreg
 import importlib
@@ -34,7 +34,7 @@ COMPILER = "_abreast_compiler"
 
 
 class ByValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Pickles into its own `file`, and sends by value the code that another process could not import."""
+    """This pickler writes to its own `file`, and sends by value the code that another process could not import."""
 
     def __init__(self) -> None:
         self.file = io.BytesIO()
@@ -68,7 +68,7 @@ def _load_script(saved: bytes) -> Any:
 
 
 class _ModelPickler(ByValuePickler):
-    """Pickles modules as their plain selves. `root`, if there is one, is the parallelized one, and loses its hooks."""
+    """This pickles modules as their plain selves. `root`, if given, is the parallelized one, and loses its hooks."""
 
     def __init__(self, root: nn.Module | None, restores_omissions: bool) -> None:
         super().__init__()
@@ -111,7 +111,7 @@ class _ModelPickler(ByValuePickler):
 
 
 class WorkerPickler(_ModelPickler):
-    """Pickles for another process, and lists the tensors and other objects that the model reaches on the way."""
+    """This pickles for another process, and lists the tensors and other objects that it reaches on the way."""
 
     def __init__(self, root: nn.Module | None, restores_omissions: bool = True) -> None:
         super().__init__(root, restores_omissions)
@@ -155,7 +155,7 @@ def _can_change(obj: object) -> bool:
 
 
 class InProcessPickler(_ModelPickler):
-    """Pickles for this process: classes and globals are referred to, never copied.
+    """This pickles for a copy in the same process: classes and globals are referred to, never copied.
 
     Loading a `WorkerPickler`'s pickle here instead would rewrite the methods of every class that the script defines.
     """
@@ -173,7 +173,7 @@ class InProcessPickler(_ModelPickler):
         self._copying = False
 
     def persistent_id(self, obj: Any) -> int | None:
-        """A tensor's index, or the complement of an index into `kept`."""
+        """Return a tensor's index, the complement of an index into `kept`, or `None` for what is to be copied."""
         if isinstance(obj, Tensor) and id(obj) in self._indices:
             if self._copying:
                 self.tensors_met.add(self._indices[id(obj)])
@@ -194,12 +194,14 @@ class InProcessPickler(_ModelPickler):
 
 
 class _Original:
+    """This carries a function through a pickle by reference, so that its copy can be built from it."""
+
     def __init__(self, function: FunctionType) -> None:
         self.function = function
 
 
 def _is_identity(obj: object) -> bool:
-    """Whether a copy of `obj` would be no use, or not the same thing. A bare `object()` is a sentinel."""
+    """Tell whether a copy of `obj` would be no use, or not the same thing. A bare `object()` is a sentinel."""
     if isinstance(obj, FunctionType):
         return is_atom(obj) or not (obj.__closure__ or obj.__defaults__ or obj.__kwdefaults__)
     is_definition = isinstance(obj, type | ModuleType | torch.jit.ScriptFunction | _Original)
@@ -207,6 +209,7 @@ def _is_identity(obj: object) -> bool:
 
 
 def is_set(cell: CellType) -> bool:
+    """Tell whether a closure's cell holds a value."""
     try:
         cell.cell_contents  # noqa: B018
     except ValueError:

@@ -1,4 +1,4 @@
-"""The variables outside a model that its code reads: globals and closures."""
+"""This module finds the variables outside a model that its code reads: globals and closures."""
 
 import builtins
 import dis
@@ -16,7 +16,7 @@ _UNSET = Mark.ABSENT
 
 
 class Variables(MutableMapping[str, Any]):
-    """A live view of some of a module's globals. One that does not exist reads as a placeholder."""
+    """This is a live view of some of a module's globals. One that does not exist reads as `Mark.ABSENT`."""
 
     def __init__(self, function: FunctionType, names: frozenset[str]) -> None:
         self.function = function
@@ -43,7 +43,7 @@ class Variables(MutableMapping[str, Any]):
 
 
 class Closure(Variables):
-    """A live view of a function's closure."""
+    """This is a live view of the variables in a function's closure."""
 
     def __init__(self, function: FunctionType) -> None:
         self.function = function
@@ -64,7 +64,7 @@ class Closure(Variables):
 
 
 def scopes_of(functions: list[FunctionType]) -> list[Variables]:
-    """The closures of some functions, and the globals that they name."""
+    """Return views of the closures of some functions, and of the globals that they name."""
     namespaces = {id(function.__globals__): function for function in reversed(functions)}
     names = dict.fromkeys(namespaces, frozenset[str]())
     for function in functions:
@@ -115,7 +115,7 @@ def is_found_by_name(definition: type | FunctionType) -> bool:
 
 
 def is_importable(definition: type | FunctionType) -> bool:
-    """Whether a worker finds this class or function by its name. Otherwise it is sent by value."""
+    """Tell whether a worker finds this class or function by its name. Otherwise it is sent by value."""
     return not is_running_script(definition.__module__) and is_found_by_name(definition)
 
 
@@ -146,7 +146,7 @@ def plain_values(names: Iterable[tuple[str, str]]) -> dict[tuple[str, str], str]
 
 
 def is_installed(module: str) -> bool:
-    """Whether a module is a library's, and not the user's own."""
+    """Tell whether a module is a library's, and not the user's own."""
     if module == "__main__" or module not in sys.modules:
         return False
     file = getattr(sys.modules[module], "__file__", None)

@@ -1,4 +1,4 @@
-"""A model as it is at one moment, from which replicas are built."""
+"""A snapshot captures a model as it is at one moment, so that replicas can be built from it."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -14,14 +14,14 @@ from .tensors import TensorSpec, first_users, is_weight
 
 
 class PickledModel(NamedTuple):
-    """A pickled model that lacks only its tensors."""
+    """This is a model in pickled form, which lacks only its tensors."""
 
     pickled: bytes
     kept: Sequence[Any] = ()
-    """The objects of this process that the pickle refers to. A recipe for another process has none."""
+    """The objects of this process that the pickle refers to. A pickle for another process has none."""
 
     def build(self, tensors: Sequence[Tensor]) -> tuple[nn.Module, list[Any]]:
-        """The model, and its counterpart of each of the snapshot's `objects`."""
+        """Return the model, rebuilt around `tensors`, and its counterpart of each of the snapshot's `objects`."""
         loader = Loader(self.pickled, tensors, self.kept)
         try:
             model, tensor_attributes, objects = loader.load(), loader.load(), loader.load()
@@ -35,14 +35,14 @@ class PickledModel(NamedTuple):
 
 
 class Snapshot:
-    """Everything that `model` reaches: its attributes, and for code that is sent by value, the globals it names.
+    """A snapshot holds all that `model` reaches: its attributes, and the globals named by code that is sent by value.
 
     `objects` and `tensors` are the model's own, and their order is the same in every replica. If the model cannot
     be sent, `obstacle` says why, and the lists hold what was reached: enough to notice the user removing it.
     """
 
     def __init__(self, model: nn.Module, keeps_hooks: bool = False) -> None:
-        """A replica's call starts inside the model's own hooks and wrappers, so by default those are left out."""
+        """Pickle the model. Unless `keeps_hooks`, leave out its own hooks and wrappers: replicas run inside those."""
         self._root = None if keeps_hooks else model
         for_workers = WorkerPickler(self._root)
         self.objects: list[Any] = for_workers.objects
@@ -95,7 +95,7 @@ class Snapshot:
         return Names(self.objects)
 
     def shared_tensors(self) -> list[int]:
-        """The tensors on a weight's memory. Replicas read that in place, and get a copy of every other tensor."""
+        """Return the indices of the tensors on a weight's memory. Replicas read those in place, and copy all others."""
         storages = {tensor.untyped_storage() for tensor in self.tensors if is_weight(tensor)}
         return [index for index, tensor in enumerate(self.tensors) if tensor.untyped_storage() in storages]
 

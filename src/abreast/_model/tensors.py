@@ -1,4 +1,4 @@
-"""Describing a model's tensors so that they can be made again on other memory, with their aliasing kept."""
+"""This module describes a model's tensors so that they can be rebuilt on other memory, with their aliasing kept."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -8,17 +8,19 @@ from torch import Tensor, UntypedStorage, nn
 
 
 def is_weight(tensor: Tensor) -> bool:
-    """Whether a tensor is one that an optimizer may train, now or once it is unfrozen."""
+    """Tell whether a tensor is one that an optimizer may train, now or once it is unfrozen."""
     return isinstance(tensor, nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)
 
 
 def first_users(tensors: Sequence[Tensor]) -> list[int]:
-    """For each tensor, the index of the first one on the same storage. That index names the storage."""
+    """Return for each tensor the index of the first one on the same storage. That index names the storage."""
     first: dict[UntypedStorage, int] = {}
     return [first.setdefault(tensor.untyped_storage(), index) for index, tensor in enumerate(tensors)]
 
 
 class TensorSpec(NamedTuple):
+    """A tensor spec says how a tensor views its storage, which it names by the index that `first_users` gives."""
+
     storage: int
     offset: int
     shape: tuple[int, ...]
@@ -33,10 +35,11 @@ class TensorSpec(NamedTuple):
         return cls(*place, tensor.dtype, isinstance(tensor, nn.Parameter), tensor.requires_grad)
 
     def data(self, storages: Mapping[int, UntypedStorage]) -> Tensor:
+        """Return a plain tensor that views its storage among `storages` as the original did."""
         storage = storages[self.storage]
         empty = torch.empty(0, dtype=self.dtype, device=storage.device)
         return empty.set_(storage, self.offset, self.shape, self.strides)
 
     def wrap(self, data: Tensor) -> Tensor:
-        """A leaf around `data`, of the original's class."""
+        """Return a leaf around `data`, of the original's class."""
         return nn.Parameter(data, self.requires_grad) if self.is_parameter else data.requires_grad_(self.requires_grad)

@@ -1,4 +1,4 @@
-"""Noticing what has changed in a model since it was last looked at, cheaply enough to do on every call.
+"""A watch notices what has changed in a model since it was last looked at, cheaply enough to run on every call.
 
 The caller watches the model, to keep the replicas up to date. Each replica watches its copy, to learn what
 `forward` wrote.
@@ -35,7 +35,7 @@ _OPAQUE = (np.ndarray, bytearray, array, Iterator)
 
 @dataclass
 class Edits:
-    """Changes that can be carried from one copy of a model to another without a new snapshot."""
+    """Edits are the changes that can be carried from one copy of a model to another without a new snapshot."""
 
     attributes: dict[tuple[int, str], Any] = field(default_factory=dict)
     """New flags, numbers and strings, by the index of their object and their name."""
@@ -51,6 +51,8 @@ class Edits:
 
 
 class Change(NamedTuple):
+    """A change is one difference that a watch has found, with the values before and after it."""
+
     holder: Any
     """The object or tensor that changed. For a global or a closure, a function that uses it."""
     key: Any = None
@@ -62,16 +64,18 @@ class Change(NamedTuple):
 
 @dataclass
 class Changes:
+    """This holds all that a watch has found, sorted by whether it can be carried to another copy as edits."""
+
     edits: Edits = field(default_factory=Edits)
     edited: list[Change] = field(default_factory=list)
     """The attributes in `edits`, with their earlier values."""
     others: list[Change] = field(default_factory=list)
-    """What `edits` cannot express."""
+    """The changes that `edits` cannot express."""
     can_be_undone: bool = True
 
 
 class _Container(NamedTuple):
-    """Something that holds references, all of which are compared by identity."""
+    """A container holds references, all of which the watch compares by identity."""
 
     entries: Any
     holder: Any
@@ -80,12 +84,15 @@ class _Container(NamedTuple):
 
 
 class Watch:
-    """Watches the containers and attributes among `objects`, and `tensors`. `shared` ones' contents are not read."""
+    """A watch detects changes to `tensors`, and to the containers and attributes among `objects`.
+
+    It does not read the contents of the tensors whose indices are in `shared`.
+    """
 
     def __init__(self, objects: Sequence[Any], tensors: Sequence[Tensor], shared: Collection[int]) -> None:
         self._objects = objects
-        places = {id(place.entries): place for place in reversed(list(_places(objects)))}
-        self._places = list(places.values())
+        containers = {id(container.entries): container for container in reversed(list(_containers_in(objects)))}
+        self._containers = list(containers.values())
         self._generators = {index: obj for index, obj in enumerate(objects) if is_generator(obj)}
         self._opaque = [obj for obj in objects if _has_hidden_state(obj)]
         self._tensors = [tensor for tensor in tensors if is_ordinary(tensor)]
@@ -105,8 +112,8 @@ class Watch:
 
     def _accept_references(self) -> None:
         # Most of a module's dicts are hook tables that stay empty.
-        self._empty = [place.entries for place in self._places if not place.entries]
-        self._filled = [place.entries for place in self._places if place.entries]
+        self._empty = [container.entries for container in self._containers if not container.entries]
+        self._filled = [container.entries for container in self._containers if container.entries]
         self._iterables = [view for entries in self._filled for view in _live_views(entries)]
         self._lengths = list(map(len, self._filled))
         self._references = list(chain.from_iterable(self._iterables))
@@ -117,10 +124,11 @@ class Watch:
         return geometry, [tensor.requires_grad for tensor in self._constants]
 
     def changes(self) -> Changes:
+        """Return what differs from the state that was last accepted."""
         changes = Changes()
         if not self._references_are_same():
-            for place in self._places:
-                self._compare(place, changes)
+            for container in self._containers:
+                self._compare(container, changes)
             if not (changes.edited or changes.others):
                 self._accept_references()  # Only equal values were assigned.
         for obj, state in zip(self._opaque, self._states, strict=True):
@@ -139,6 +147,7 @@ class Watch:
         return changes
 
     def changed_contents(self) -> dict[int, bytes]:
+        """Return the new bytes of each storage that has changed, by the index of the first tensor on it."""
         return {index: new for saved in self._contents for index, new in saved.changed().items()}
 
     def _references_are_same(self) -> bool:
@@ -148,31 +157,31 @@ class Watch:
             and all(map(is_, chain.from_iterable(self._iterables), self._references))
         )
 
-    def _compare(self, place: _Container, changes: Changes) -> None:
-        entries, before = place.entries, self._saved.get(id(place.entries), {})
+    def _compare(self, container: _Container, changes: Changes) -> None:
+        entries, before = container.entries, self._saved.get(id(container.entries), {})
         if not isinstance(entries, Mapping):
             if len(entries) != len(before) or not all(map(is_, entries, before)):
-                changes.others.append(Change(place.holder, None, list(before), list(entries)))
+                changes.others.append(Change(container.holder, None, list(before), list(entries)))
             return
         keys = [key for key, value in entries.items() if before.get(key, _MISSING) is not value]
         keys += [key for key in before if key not in entries]
-        if not keys and place.holder is entries and list(entries) != list(before):
-            changes.others.append(Change(place.holder))
+        if not keys and container.holder is entries and list(entries) != list(before):
+            changes.others.append(Change(container.holder))
         for key in keys:
             values = before.get(key, _MISSING), entries.get(key, _MISSING)
-            change = Change(place.holder, key, *values, is_attribute=place.instance is not None)
+            change = Change(container.holder, key, *values, is_attribute=container.instance is not None)
             between_atoms = all(is_atom(value) and value is not _MISSING for value in values)
             if between_atoms and type(change.before) is type(change.after) and change.before == change.after:
                 continue
-            if between_atoms and place.instance is not None:
-                changes.edits.attributes[place.instance, key] = change.after
+            if between_atoms and container.instance is not None:
+                changes.edits.attributes[container.instance, key] = change.after
                 changes.edited.append(change)
             elif key not in _PYTHONS_OWN:
                 changes.others.append(change)
 
     @contextmanager
     def unnoticed(self) -> Iterator[None]:
-        """References that are changed meanwhile do not count as changes, unless others are waiting to be noticed."""
+        """Ignore the references that change within this context, unless earlier changes are waiting to be noticed."""
         was_unchanged = self._references_are_same()
         yield
         if was_unchanged:
@@ -204,11 +213,11 @@ class Watch:
         for index in changes.edits.generators:
             set_state_of(self._generators[index], self._generator_states[index])
         if changes.others:
-            for place in self._places:
-                _put_back(place, self._saved.get(id(place.entries), {}))
+            for container in self._containers:
+                _put_back(container, self._saved.get(id(container.entries), {}))
 
 
-def _places(objects: Sequence[Any]) -> Iterator[_Container]:
+def _containers_in(objects: Sequence[Any]) -> Iterator[_Container]:
     # Of these, only the names that the functions use count. The compiler, for one, adds others.
     namespaces = {id(obj.__globals__) for obj in objects if isinstance(obj, FunctionType)}
     for index, obj in enumerate(objects):
@@ -240,13 +249,13 @@ def _contents_of(entries: Any) -> Any:
     return dict(entries.items()) if isinstance(entries, Mapping) else list(entries)
 
 
-def _put_back(place: _Container, before: Any) -> None:
-    entries = place.entries
+def _put_back(container: _Container, before: Any) -> None:
+    entries = container.entries
     if isinstance(entries, Mapping):
         remove: Any
         assign: Any
         target, remove, assign = (
-            (place.holder, delattr, setattr) if isinstance(place.holder, type) else (entries, delitem, setitem)
+            (container.holder, delattr, setattr) if isinstance(container.holder, type) else (entries, delitem, setitem)
         )
         for key in [key for key in entries if key not in before]:
             remove(target, key)

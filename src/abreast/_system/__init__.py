@@ -1,1 +1,1 @@
-"""The cores, threads and memory of the machine that a process runs on."""
+"""This package deals with the operating system: cores, threads, memory, signals and waits."""

@@ -1,4 +1,4 @@
-"""Keeping glibc from handing a step's memory back to the kernel, only to fault it in again in the next step."""
+"""This module keeps glibc from handing a step's memory back to the kernel, only to fault it in again in the next."""
 
 import ctypes
 import os

@@ -1,4 +1,4 @@
-"""The limits that a container puts on this process, in both versions of Linux's control groups."""
+"""This module reads the limits that a container puts on this process, in both versions of Linux's control groups."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -10,7 +10,7 @@ _MEMBERSHIP, _MOUNT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def cpu_quotas(membership: Path = _MEMBERSHIP, mount: Path = _MOUNT) -> Iterator[float]:
-    """In cores, for each group above this process that sets one."""
+    """Yield the CPU quota, in cores, of each group above this process that sets one."""
     for folder, is_unified in _groups("cpu", membership, mount):
         with suppress(OSError, ValueError):
             if is_unified:
@@ -22,7 +22,7 @@ def cpu_quotas(membership: Path = _MEMBERSHIP, mount: Path = _MOUNT) -> Iterator
 
 
 def memory_headrooms(membership: Path = _MEMBERSHIP, mount: Path = _MOUNT) -> Iterator[int]:
-    """The bytes left below each limit above this process. Cached files count as free, since they make way."""
+    """Yield the bytes left below each limit above this process. Cached files count as free, since they make way."""
     for folder, is_unified in _groups("memory", membership, mount):
         with suppress(OSError, ValueError):
             names, prefix = (("max", "current"), "") if is_unified else (("limit_in_bytes", "usage_in_bytes"), "total_")
@@ -35,7 +35,7 @@ def memory_headrooms(membership: Path = _MEMBERSHIP, mount: Path = _MOUNT) -> It
 
 
 def _groups(controller: str, membership: Path, mount: Path) -> Iterator[tuple[Path, bool]]:
-    """The folder of this process's group and of each above it, and whether it is of version 2."""
+    """Yield the folder of this process's group and of each above it, and whether it is of version 2."""
     for line in membership.read_text().splitlines() if membership.exists() else ():
         _, controllers, name = line.split(":", 2)
         if not controllers or controller in controllers.split(","):

@@ -1,4 +1,4 @@
-"""How many cores this process may really use."""
+"""This module counts the cores that this process may really use."""
 
 import math
 import os
@@ -7,6 +7,6 @@ from .cgroups import cpu_quotas
 
 
 def usable_cores() -> int:
-    """The cores in this process's affinity mask, capped by its container's CPU quota."""
+    """Return the number of cores in this process's affinity mask, capped by its container's CPU quota."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min([allowed, *map(math.ceil, cpu_quotas())])

@@ -1,4 +1,4 @@
-"""Keeping Ctrl-C out of the moments at which it would leave a thread's settings half restored.
+"""This module keeps Ctrl-C out of the moments at which it would leave a thread's settings half restored.
 
 Python raises `KeyboardInterrupt` wherever the main thread happens to be. At the start of an `__exit__`, that leaves
 a torch mode switched on, or OpenMP's threads asleep, for the rest of a notebook's life. A split call enters dozens of
@@ -10,6 +10,7 @@ import _thread
 import signal
 import threading
 import time
+import traceback
 import weakref
 from collections.abc import Callable
 from types import FrameType
@@ -47,10 +48,14 @@ def run_interruptibly(action: Callable[..., Result], *args: Any) -> Result:
 
 
 def _is_delicate(frame: FrameType | None) -> bool:
-    while frame is not None and frame.f_code is not run_interruptibly.__code__:
-        if frame.f_code.co_name in _DELICATE or frame.f_code is _FINALIZER:
+    """Tell whether `frame` is entering or leaving a context, or in a finalizer, below `run_interruptibly`."""
+    if frame is None:  # `walk_stack` would take that for the current stack.
+        return False
+    for caller, _ in traceback.walk_stack(frame):
+        if caller.f_code is run_interruptibly.__code__:
+            break
+        if caller.f_code.co_name in _DELICATE or caller.f_code is _FINALIZER:
             return True
-        frame = frame.f_back
     return False
 
 

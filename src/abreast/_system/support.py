@@ -1,4 +1,4 @@
-"""Whether this operating system and interpreter can start workers and share memory with them."""
+"""This module checks that the operating system and the interpreter can start workers and share memory with them."""
 
 import select
 import socket
@@ -6,6 +6,7 @@ import sys
 
 
 def require_support(function: str) -> None:
+    """Raise `NotImplementedError`, naming the public `function`, if workers cannot run here."""
     if sys.platform == "win32" or not all([hasattr(socket, "send_fds"), hasattr(select, "poll")]):
         obstacle = f"{sys.platform} cannot pass memory between processes as Linux and macOS do. On Windows, use WSL"
     elif getattr(sys, "frozen", False) or not sys.executable:

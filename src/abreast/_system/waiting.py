@@ -1,22 +1,23 @@
-"""Waits that can be given up."""
+"""This module has the pieces for waits that can be given up."""
 
 import time
 from collections.abc import Callable
 
 TICK = 0.05
-"""Seconds between a waiting process's looks at whether to go on waiting."""
+"""A waiting process checks whether to go on waiting at intervals of this many seconds."""
 
 WaitCheck = Callable[[], None] | None
-"""Called after every `TICK` of waiting. It raises to give up. A worker needs none: it ends with its caller."""
+"""A wait calls this after every `TICK`, and gives up if it raises. A worker needs none: it ends with its caller."""
 
 
 class Stopwatch:
-    """Measures a wait, if it is read every `TICK`. A longer gap means that this process was suspended."""
+    """A stopwatch times a wait, and must be read every `TICK`. It takes a longer gap to mean a suspended process."""
 
     def __init__(self) -> None:
         self._seconds, self._last = 0.0, time.monotonic()
 
     def read(self) -> float:
+        """Return the seconds waited so far, without the time for which this process was suspended."""
         before, self._last = self._last, time.monotonic()
         self._seconds += min(self._last - before, 4 * TICK)
         return self._seconds

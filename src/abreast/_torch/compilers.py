@@ -1,16 +1,17 @@
-"""Getting out from under `torch.compile`, and taking its options along to the replicas.
+"""This module steps out from under `torch.compile`, and takes its options along to the replicas.
 
-Nothing here imports the compiler before the user has. Like `_private_torch.py`, it relies on private names of torch's.
+Nothing here imports the compiler before the user has. Like `private.py`, it relies on private names of torch's.
 """
 
 import inspect
 import sys
+import traceback
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cache
-from types import FrameType, FunctionType
+from types import FunctionType
 from typing import Any, TypeAlias, TypeVar
 
 import cloudpickle
@@ -19,7 +20,7 @@ import torch
 from .._errors import NotSplitWarning
 
 Compiler: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
-"""What `torch.compile` has made of its options. Given a function, it returns the compiled one."""
+"""A compiler is what `torch.compile` makes of its options. Given a function, it returns the compiled one."""
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -38,7 +39,7 @@ def is_compiler(obj: object) -> bool:
 
 
 def compiler_of(function: object) -> Compiler | None:
-    """If `torch.compile` has returned this function, or this method's, return its compiler."""
+    """Return the compiler of a function or method that `torch.compile` has returned, or `None` for any other."""
     function = getattr(function, "__func__", function)
     if not isinstance(function, FunctionType) or function.__code__.co_name != _WRAPPER:
         return None
@@ -87,14 +88,15 @@ def _innermost_compiler() -> Compiler | None:
     # With `fullgraph=True`, torch raises unless it has counted a compiled frame, but those are the replicas'.
     if (count := getattr(_frames, "set_fullgraph_compiled_frame_count", None)) and count(-1) >= 0:
         count(1)
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and not (frame.f_code.co_name == _WRAPPER and is_compiler(frame.f_locals.get("self"))):
-        frame = frame.f_back
-    return frame and frame.f_locals["self"]
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_name == _WRAPPER and is_compiler(frame.f_locals.get("self")):
+            compiler: Compiler = frame.f_locals["self"]
+            return compiler
+    return None
 
 
 def leave_graph() -> bool:
-    """While the compiler traces a caller of the model: end the graph here, or tell that it must go on."""
+    """Break the graph while the compiler traces a caller of the model. Return `False` if `fullgraph` forbids that."""
     if _must_stay_in_graph():
         return False
     torch._dynamo.graph_break()
@@ -122,7 +124,10 @@ def stance(name: str) -> Any:
 
 @cache
 def show_cross_entropy_to_modes() -> None:
-    """The compiler puts a `CrossEntropyLoss` that is made in traced code straight into the graph, past any mode."""
+    """Patch the compiler so that function modes see a `CrossEntropyLoss` that is made in traced code.
+
+    By itself, the compiler puts that straight into the graph, past any mode.
+    """
     variables: Any = torch._dynamo.variables
     names = list(inspect.signature(torch.nn.CrossEntropyLoss).parameters)
 
@@ -137,6 +142,7 @@ def show_cross_entropy_to_modes() -> None:
 
 
 def graphs_compiled() -> int:
+    """Return the number of graphs that the compiler has made in this process."""
     return int(torch._dynamo.utils.counters["stats"]["unique_graphs"])
 
 

@@ -1,4 +1,4 @@
-"""Reading the arguments that name devices, and making one current."""
+"""This module parses the arguments that name devices, and makes a device current."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -16,7 +16,7 @@ _FORMS = "Pass None for all that there are, a count such as 2, or a list such as
 
 
 def resolve(devices: Devices, home: torch.device) -> tuple[torch.device, ...]:
-    """One device for each replica of a model that is on `home`. That comes first."""
+    """Return one device for each replica of a model that is on `home`, with `home` first."""
     if devices is None or (isinstance(devices, Integral) and not isinstance(devices, bool)):
         resolved = _so_many(devices if devices is None else max(0, int(devices)), home)
     elif isinstance(devices, Sequence) and not isinstance(devices, str | bytes):
@@ -59,13 +59,13 @@ def _one_device(name: Device) -> torch.device:
 
 
 def accelerator() -> str | None:
-    """The type of device that a bare index stands for, unless this machine has none."""
+    """Return the type of device that a bare index stands for, or `None` if this machine has no accelerator."""
     found = torch.accelerator.current_accelerator(check_available=True)
     return None if found is None else found.type
 
 
 def as_device(name: Device | None) -> torch.device:
-    """A device in the form in which tensors report it. `None` is the current one, and -1 the CPU."""
+    """Return a device in the form in which tensors report it. `None` is the current one, and -1 the CPU."""
     if name is None:
         name = accelerator() or _CPU
     elif isinstance(name, Integral) and not isinstance(name, bool):
@@ -92,7 +92,7 @@ def as_devices(names: Iterable[Device]) -> list[torch.device]:
 
 
 def shortest_name(device: torch.device) -> int | torch.device:
-    """A GPU's bare index, which is how torch's `DataParallel` names it, or else the device."""
+    """Return a GPU's bare index, which is how torch's `DataParallel` names it, or else the device."""
     return device.index if device.type == accelerator() else device
 
 

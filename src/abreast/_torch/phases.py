@@ -1,4 +1,4 @@
-"""Naming the phases of a step, for `torch.profiler` and for `abreast.profile`. Unless one is on, that costs nothing."""
+"""This module labels the phases of a step for `torch.profiler` and `abreast.profile`, at no cost while both are off."""
 
 import threading
 import time
@@ -12,47 +12,52 @@ from .private import is_profiling
 
 Phase = Literal["forward", "backward", "job", "watching", "compute", "waiting", "transfer", "joining"]
 Timeline = list[tuple[float, Phase | None]]
-"""Each moment at which a process entered a phase, or left the outermost. A machine's processes share the clock."""
+"""A timeline lists when a process entered each phase, or left the outermost. A machine's processes use one clock."""
 
 
 class _Recording(threading.local):
-    lanes: dict[int | None, Timeline] | None = None
-    """This thread's under `None`, and the workers' by rank."""
+    """A recording holds the timelines that this thread collects for `abreast.profile`."""
+
+    timelines: dict[int | None, Timeline] | None = None
+    """While recording, this thread's timeline is under `None`, and each worker's under its rank."""
 
 
 _recording = _Recording()
-_UNWATCHED = nullcontext()
+_UNTIMED = nullcontext()
 
 
 def phase(name: Phase) -> AbstractContextManager[None]:
-    return _UNWATCHED if _recording.lanes is None and not is_profiling() else _watched(name)
+    """Return a context whose time a running profiler counts toward the phase `name`."""
+    return _UNTIMED if _recording.timelines is None and not is_profiling() else _timed(name)
 
 
 @contextmanager
-def _watched(name: Phase) -> Iterator[None]:
-    lane: Timeline = [] if _recording.lanes is None else _recording.lanes[None]
-    outer = lane[-1][1] if lane else None
-    lane.append((time.perf_counter(), name))
+def _timed(name: Phase) -> Iterator[None]:
+    timeline: Timeline = [] if _recording.timelines is None else _recording.timelines[None]
+    outer = timeline[-1][1] if timeline else None
+    timeline.append((time.perf_counter(), name))
     try:
-        with record_function(f"abreast::{name}") if is_profiling() else _UNWATCHED:
+        with record_function(f"abreast::{name}") if is_profiling() else _UNTIMED:
             yield
     finally:
-        lane.append((time.perf_counter(), outer))
+        timeline.append((time.perf_counter(), outer))
 
 
 @contextmanager
 def recorded() -> Iterator[dict[int | None, Timeline]]:
-    _recording.lanes = {None: []}
+    """Record phases within this context. Yields this thread's timeline under `None`, and the workers' by rank."""
+    _recording.timelines = {None: []}
     try:
-        yield _recording.lanes
+        yield _recording.timelines
     finally:
-        _recording.lanes = None
+        _recording.timelines = None
 
 
 def is_recorded() -> bool:
-    return _recording.lanes is not None
+    return _recording.timelines is not None
 
 
-def record_workers(rank: int, lane: Timeline) -> None:
-    if _recording.lanes is not None:
-        _recording.lanes.setdefault(rank, []).extend(lane)
+def record_workers(rank: int, timeline: Timeline) -> None:
+    """Append what a worker has recorded to its timeline, if this thread is recording."""
+    if _recording.timelines is not None:
+        _recording.timelines.setdefault(rank, []).extend(timeline)

@@ -1,13 +1,13 @@
-"""Every private torch name that abreast relies on. Each has a test, so that an upgrade fails in one place."""
+"""This module holds the private torch names that abreast uses. Each has a test, so an upgrade fails in one place."""
 
 import sys
+import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from functools import cache, partial
 from operator import attrgetter
-from types import FrameType
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ BACKWARD_HOOK_TABLES = ("_backward_pre_hooks", "_backward_hooks")
 HOOK_TABLES = (*FORWARD_HOOK_TABLES, *BACKWARD_HOOK_TABLES)
 MEMBER_TABLES = ("_modules", "_parameters", "_buffers")
 COMPILED_CALL = "_compiled_call_impl"
-"""What `module.compile()` sets, and pickling leaves out."""
+"""The attribute that `module.compile()` sets, and pickling leaves out."""
 CALL_IMPLEMENTATION = "_call_impl"
 """The method to which a module's `__call__` leads, unless it is compiled."""
 DATA_PARALLEL_COPY = "_replicate_for_data_parallel"
@@ -27,7 +27,7 @@ DATA_PARALLEL_COPY = "_replicate_for_data_parallel"
 REPLICA_FLAG = "_is_replica"
 """The attribute of such a copy that makes `zero_grad` warn."""
 PARAMETER_TABLE, FORMER_PARAMETERS = "_parameters", "_former_parameters"
-"""Where a module lists its parameters, and where such a copy lists their stand-ins."""
+"""A module lists its parameters in the first, and torch.nn.DataParallel's copy lists their stand-ins in the second."""
 BATCH_SHAPE = "_batch_shape"
 """The attribute behind a distribution's `batch_shape`."""
 HIDDEN_EVENT_DIMS = {
@@ -46,10 +46,10 @@ RNN_WEIGHTS = "_flat_weights"
 
 PACK_PADDED, PAD_PACKED = torch._pack_padded_sequence, torch._pad_packed_sequence
 PAD_SEQUENCE = torch._C._nn.pad_sequence
-"""What a function mode sees of `pack_padded_sequence`, `pad_packed_sequence` and `pad_sequence`."""
+"""A function mode sees these in place of `pack_padded_sequence`, `pad_packed_sequence` and `pad_sequence`."""
 
 backward_task = torch._C._current_graph_task_id
-"""Returns a number for the backward pass that is running."""
+"""Return a number that identifies the backward pass that is running."""
 is_profiling = torch._C._autograd._profiler_enabled
 is_tracing = torch._C._is_tracing
 without_function_modes = torch._C.DisableTorchFunction
@@ -60,15 +60,15 @@ without_top_function_mode: Callable[[], Any] = torch.overrides._pop_mode_tempora
 make_wrapper: Callable[..., Any] = Tensor._make_wrapper_subclass
 forbid_data_pointer = torch._C._set_throw_on_mutable_data_ptr
 next_sequence_number = torch._C._autograd._get_sequence_nr
-"""Autograd numbers the nodes that a thread makes."""
+"""Return the number that autograd will give to the next node that this thread makes."""
 saved_tensor_hooks: Callable[[], Any] = partial(torch._C._autograd._top_saved_tensors_default_hooks, True)
-"""The innermost pair of pack and unpack hooks, or `None`."""
+"""Return the innermost pair of pack and unpack hooks, or `None`."""
 
 _version = attrgetter("_version")
 
 
 def versions(tensors: Sequence[Tensor]) -> list[int]:
-    """How often each tensor has been edited in place. Inference tensors keep no count."""
+    """Return how often each tensor has been edited in place. Inference tensors keep no count, and give 0."""
     try:
         return list(map(_version, tensors))
     except RuntimeError:
@@ -77,29 +77,29 @@ def versions(tensors: Sequence[Tensor]) -> list[int]:
 
 def run_backward(
     roots: Sequence[GradientEdge],
-    seeds: Sequence[Tensor],
+    output_gradients: Sequence[Tensor],
     keep_graph: bool,
     inputs: Sequence[Tensor | GradientEdge] = (),
     create_graph: bool = False,
 ) -> tuple[Tensor | None, ...]:
-    """Accumulate into `.grad`, or, given `inputs`, return their gradients.
+    """Run a backward pass that accumulates into `.grad`, or, given `inputs`, returns their gradients.
 
-    `torch.autograd.backward` would do, but imports sympy to check the seeds' shapes.
+    `torch.autograd.backward` would do, but imports sympy to check the shapes of the output gradients.
     """
     options = {"allow_unreachable": True, "accumulate_grad": not inputs}
-    return _engine_run_backward(tuple(roots), tuple(seeds), keep_graph, create_graph, tuple(inputs), **options)
+    return _engine_run_backward(
+        tuple(roots), tuple(output_gradients), keep_graph, create_graph, tuple(inputs), **options
+    )
 
 
 def differentiated_nodes() -> list[Any] | None:
-    """The nodes of the `inputs` that the running backward pass was given, or `None` if this thread cannot tell."""
+    """Return the nodes of the running backward pass's `inputs`, or `None` if this thread cannot tell."""
     if torch.autograd._is_checkpoint_valid():
         return []
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code is not _engine_run_backward.__code__:
-        frame = frame.f_back
-    if frame is None:
-        return None
-    return [it.grad_fn if isinstance(it, Tensor) else it.node for it in frame.f_locals["args"][3]]
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code is _engine_run_backward.__code__:
+            return [it.grad_fn if isinstance(it, Tensor) else it.node for it in frame.f_locals["args"][3]]
+    return None
 
 
 def leave_out_of_pickles(hook: Any) -> Any:
@@ -109,12 +109,12 @@ def leave_out_of_pickles(hook: Any) -> Any:
 
 
 def backward_keeps_graph() -> bool:
-    """Whether the backward pass now running was started with `retain_graph`."""
+    """Tell whether the running backward pass was started with `retain_graph`."""
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
 def after_backward(callback: Callable[[], None]) -> None:
-    """From within a backward pass: call this at its end."""
+    """Have the running backward pass call `callback` at its end."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
@@ -127,17 +127,17 @@ def is_vmapped(tensor: Tensor) -> bool:
 
 
 def gradient_hooks(tensor: Tensor) -> dict[int, Any]:
-    """The live table that `Tensor.register_hook` fills."""
+    """Return the live table that `Tensor.register_hook` fills."""
     return {} if tensor._backward_hooks is None else tensor._backward_hooks
 
 
 def distributions_validate() -> bool:
-    """Whether `torch.distributions` checks its arguments by default."""
+    """Tell whether `torch.distributions` checks its arguments by default."""
     return torch.distributions.Distribution._validate_args
 
 
 def transform_state(transform: Any) -> dict[str, Any]:
-    """The attributes of a distribution's transform, without the inverse that it has made on demand."""
+    """Return the attributes of a distribution's transform, without the inverse that it has made on demand."""
     is_an_inverse = isinstance(transform, torch.distributions.transforms._InverseTransform)
     return dict(vars(transform)) if is_an_inverse else {**vars(transform), "_inv": None}
 
@@ -147,16 +147,17 @@ def has_global_module_hooks() -> bool:
 
 
 def is_compiled_wrapper(module: nn.Module) -> bool:
-    """Whether `torch.compile(...)` returned this module."""
+    """Tell whether `torch.compile(...)` returned this module."""
     return "_orig_mod" in module._modules
 
 
 def is_compiled(module: nn.Module) -> bool:
-    """Whether `torch.compile(...)` returned this module, or `module.compile()` was called."""
+    """Tell whether `torch.compile(...)` returned this module, or `module.compile()` was called."""
     return is_compiled_wrapper(module) or getattr(module, COMPILED_CALL) is not None
 
 
 def is_waiting_for_shapes(module: nn.Module) -> bool:
+    """Tell whether this is one of torch's lazy modules, and has not been initialized yet."""
     return "_initialize_hook" in vars(module)
 
 
@@ -166,7 +167,7 @@ def materialize(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> N
 
 
 def active_transform(count_hooks: bool = True) -> str | None:
-    """The name of whatever now intercepts this thread's tensor operations, and so would miss any other's."""
+    """Name whatever now intercepts this thread's tensor operations, and so would miss another's, or return `None`."""
     if active_functorch_transform():
         return "a torch.func transform such as vmap"
     if torch.autograd.forward_ad._current_level >= 0:
@@ -196,7 +197,7 @@ def without_saved_tensor_hooks() -> Iterator[None]:
 
 @contextmanager
 def replacing_saved_tensor_hooks(pack: Callable[..., Any], unpack: Callable[..., Any]) -> Iterator[None]:
-    """Put these in the place of the innermost pair."""
+    """Replace the innermost pair of saved-tensor hooks with `pack` and `unpack`."""
     autograd, replaced = torch._C._autograd, saved_tensor_hooks()
     autograd._pop_saved_tensors_default_hooks()
     autograd._push_saved_tensors_default_hooks(pack, unpack)
@@ -208,12 +209,12 @@ def replacing_saved_tensor_hooks(pack: Callable[..., Any], unpack: Callable[...,
 
 
 def is_operator(func: object) -> bool:
-    """Whether a function is one from `torch.ops`."""
+    """Tell whether a function is one from `torch.ops`."""
     return isinstance(func, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
 
 
 def written_arguments(operator: Any) -> list[tuple[int, str]]:
-    """The position and name of each argument that an operator edits in place, in any overload but those with `out`."""
+    """Return the position and name of each argument that any overload of an operator edits in place, except `out`."""
     schemas = operator._schemas.values() if isinstance(operator, torch._ops.OpOverloadPacket) else [operator._schema]
     return [
         (position, argument.name)
@@ -232,12 +233,12 @@ def is_view(tensor: Tensor) -> bool:
 
 
 def has_one_owner(tensor: Any) -> bool:
-    """Whether a tensor is no view, and nothing in C++ holds it: no view of it, and no node of a graph."""
+    """Tell whether a tensor is no view, and nothing in C++ holds it: no view of it, and no node of a graph."""
     return tensor._use_count() == 1 and not is_view(tensor) and not tensor._backward_hooks
 
 
 def is_referenced_from_python(reference: "weakref.ref[Tensor]") -> bool:
-    """Whether a live tensor is held by a Python object. C++ code that holds it keeps one reference too."""
+    """Tell whether a live tensor is held by a Python object. C++ code that holds it keeps one reference too."""
     tensor: Any = reference()
     with without_function_modes():
         return sys.getrefcount(tensor) > 2 + int(tensor._use_count() > 1)
@@ -264,7 +265,7 @@ def divert_custom_functions(divert: Callable[..., Any]) -> None:
 
 
 def can_swap_memory() -> bool:
-    """False before torch 2.12."""
+    """Tell whether `swap_memory` works, which it does from torch 2.12 on."""
     return hasattr(torch.UntypedStorage, "_swap_data_ptr_")
 
 
@@ -274,11 +275,12 @@ def swap_memory(first: torch.UntypedStorage, second: torch.UntypedStorage) -> No
 
 
 def tensors_using(storage: torch.UntypedStorage) -> int:
+    """Return the number of tensors that use a storage."""
     return torch._C._storage_Use_Count(storage._cdata) - 1  # One use is the Python object's own.
 
 
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
-    """The indices and values of a sparse COO tensor, on its own memory, also if it is not coalesced."""
+    """Return the indices and values of a sparse COO tensor, on its own memory, even if it is not coalesced."""
     return tensor._indices(), tensor._values()
 
 
@@ -293,7 +295,10 @@ def add_each(targets: list[Tensor], sources: list[Tensor]) -> None:
 
 
 def gloo_backend(store: Any, rank: int, size: int, host: str, interface: str | None, timeout: timedelta) -> Any:
-    """One that listens only at `host`, or on `interface`. The public constructor takes the machine's host name."""
+    """Return a Gloo backend that listens only at `host`, or on `interface`.
+
+    The public constructor would take the machine's host name.
+    """
     gloo: Any = torch.distributed.ProcessGroupGloo
     options = gloo._Options()
     options._devices = [gloo.create_device(interface=interface) if interface else gloo.create_device(hostname=host)]

@@ -1,4 +1,4 @@
-"""The random generators of torch, NumPy and `random`.
+"""This module captures, restores and seeds the random generators of torch, NumPy and `random`.
 
 In a tracked call, every replica starts from the caller's states, and so draws what the plain model draws. Code that
 sees only its own share needs other numbers in each replica. Its seeds follow from those states too, so the user's
@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 Seeds = tuple[int, ...]
-"""For torch, NumPy and `random`."""
+"""There is one seed each for torch, NumPy and `random`."""
 
 _CPU = torch.device("cpu")
 _MT19937_BYTES = 625 * 4
@@ -31,7 +31,7 @@ _DRAWS: tuple[Callable[[], float], ...] = (
 
 
 class RngState(NamedTuple):
-    """The states of a process's global generators at one moment."""
+    """This holds the states of a process's global generators at one moment."""
 
     cpu: bytes
     gpu: bytes | None
@@ -44,7 +44,7 @@ class RngState(NamedTuple):
         return cls(state_of(torch.default_generator), gpu, _numpy_state(), random.getstate())
 
     def restore(self, device: torch.device = _CPU) -> None:
-        """Give them to this process's generators. That may be another process, with another device."""
+        """Set this process's generators to these states, which may come from another process, with another device."""
         set_state_of(torch.default_generator, self.cpu)
         for generator in _gpu_generators(device):
             if self.gpu is None:
@@ -55,6 +55,7 @@ class RngState(NamedTuple):
         random.setstate(self.python)
 
     def seeds(self, ranks: Iterable[int]) -> list[Seeds]:
+        """Derive different seeds for each rank from these states, without drawing a number."""
         digests = (
             zlib.crc32(self.cpu + (self.gpu or b"")),
             zlib.crc32(repr(self.numpy).encode()),
@@ -114,7 +115,7 @@ def set_state_of(generator: Any, state: bytes) -> None:
 
 @contextmanager
 def preserved(device: torch.device = _CPU) -> Iterator[RngState]:
-    """Leave the generators as they were."""
+    """Restore the global generators on leaving this context. Yields their states on entering it."""
     states = RngState.capture(device)
     try:
         yield states
@@ -123,6 +124,7 @@ def preserved(device: torch.device = _CPU) -> Iterator[RngState]:
 
 
 def restart(seeds: Seeds, device: torch.device) -> None:
+    """Seed the global generators, including that of `device`."""
     for generator in (torch.default_generator, *_gpu_generators(device)):
         generator.manual_seed(seeds[0] % 2**63)
     np.random.seed(seeds[1] % 2**32)

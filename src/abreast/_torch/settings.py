@@ -1,4 +1,4 @@
-"""The ambient torch settings under which a call runs, captured in one place and applied in another."""
+"""This module captures the ambient torch settings of a call, so that another thread or process can apply them."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -13,6 +13,8 @@ from .private import distributions_validate
 
 
 class _Switch(NamedTuple):
+    """A switch is the getter and the setter of one process-wide setting."""
+
     get: Callable[[], Any]
     set: Callable[[Any], object]
 
@@ -31,7 +33,7 @@ _PROCESS_WIDE = (
         lambda: (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()),
         lambda flags: torch.set_anomaly_enabled(*flags),
     ),
-    # Despite their home, these two are what `sdpa_kernel` sets for the CPU.
+    # Though they are in `cuda`, these two are what `sdpa_kernel` sets for the CPU.
     _Switch(cuda.flash_sdp_enabled, cuda.enable_flash_sdp),
     _Switch(cuda.math_sdp_enabled, cuda.enable_math_sdp),
     _Switch(mha.get_fastpath_enabled, mha.set_fastpath_enabled),
@@ -43,7 +45,7 @@ _PROCESS_WIDE = (
 
 
 def _unless_mixed(get: Callable[[], Any], set: Callable[[Any], object]) -> _Switch:
-    """For one of the older TF32 switches, which torch refuses to read once a newer one contradicts it."""
+    """Return a switch for an older TF32 setting, which torch refuses to read once a newer one contradicts it."""
 
     def read() -> Any:
         with suppress(RuntimeError):
@@ -67,12 +69,12 @@ _FOR_GPUS = (
 
 
 class ThreadSettings(NamedTuple):
-    """The settings that a new thread does not inherit."""
+    """These are the settings that a new thread does not inherit."""
 
     grad: bool
     inference: bool
     autocast: tuple[tuple[str, torch.dtype], ...]
-    """Each device type for which it is on, with the dtype."""
+    """Each device type for which autocast is on, with its dtype."""
 
     @classmethod
     def capture(cls, device_types: Iterable[str] = ("cpu",)) -> "ThreadSettings":
@@ -89,12 +91,17 @@ class ThreadSettings(NamedTuple):
 
 
 class Settings(NamedTuple):
+    """These are all the settings that a replica takes over from the caller: the thread's and the process's."""
+
     thread: ThreadSettings
     process_wide: tuple[Any, ...]
 
     @classmethod
     def capture(cls, home: str = "cpu", replicas: str = "cpu") -> "Settings":
-        """For replicas on one type of device, of a model that is on another. They autocast as it would."""
+        """Capture the settings for replicas on the device type `replicas`, of a model on the type `home`.
+
+        The replicas autocast as the model would on its own device.
+        """
         thread = ThreadSettings.capture(dict.fromkeys(("cpu", home)))
         if home != replicas:
             dtypes = dict(thread.autocast)

@@ -1,4 +1,4 @@
-"""Reading, comparing and restoring the bytes of storages, wherever they are. None of this bumps a version counter."""
+"""This module reads, compares and restores the bytes of storages on any device, without bumping a version counter."""
 
 import ctypes
 from collections.abc import Collection, Mapping, Sequence
@@ -17,6 +17,7 @@ CACHE_LINE = 64
 
 
 def as_bytes(storage: UntypedStorage) -> Tensor:
+    """Return a `uint8` tensor that views the whole of a storage."""
     with torch.inference_mode(False):
         return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
@@ -33,7 +34,7 @@ def aligned(size: int, alignment: int = CACHE_LINE) -> int:
 
 
 def memory_of(storage: UntypedStorage) -> memoryview:
-    """That of a storage on the CPU, valid while the storage keeps it."""
+    """Return a view of a CPU storage's memory, which is valid as long as the storage keeps that memory."""
     return memoryview((ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())).cast("B")
 
 
@@ -49,7 +50,7 @@ def storage_from(contents: bytes, device: torch.device | str = "cpu") -> Untyped
 
 
 def differences(pairs: Sequence[tuple[Tensor, Tensor]]) -> list[bool]:
-    """Whether the byte tensors of each pair differ. On a GPU, that takes one wait for all of them."""
+    """Tell for each pair of byte tensors whether they differ. On a GPU, that takes one wait for all of them."""
     if not pairs or pairs[0][0].is_cpu:
         return [bool(_memcmp()(first.data_ptr(), second.data_ptr(), len(first))) for first, second in pairs]
     return torch.stack([(_in_words(first) != _in_words(second)).any() for first, second in pairs]).tolist()
@@ -67,7 +68,7 @@ def _memcmp() -> Any:
 
 
 class HostContents:
-    """A saved copy of some storages on the CPU, by index."""
+    """This keeps a copy of the bytes of some CPU storages, by index, to detect and undo changes to them."""
 
     def __init__(self, storages: Mapping[int, UntypedStorage]) -> None:
         self._storages = storages
@@ -75,13 +76,13 @@ class HostContents:
         self._saved = {index: bytes(memory) for index, memory in self._memory.items()}
 
     def changed(self) -> dict[int, bytes]:
-        """Only if no storage has been given other memory."""
+        """Return the new bytes of the storages that have changed. None of them may have been given other memory."""
         # `startswith` is a memcmp, with no copy and no trouble with NaN.
         same = map(bytes.startswith, self._saved.values(), self._memory.values())
         return {index: bytes(self._memory[index]) for index in compress(self._memory, map(not_, same))}
 
     def write(self, contents: Mapping[int, bytes]) -> None:
-        """To the storages and to their copy."""
+        """Write new bytes both to the storages and to their saved copy."""
         for index in contents.keys() & self._storages.keys():
             memory_of(self._storages[index])[:] = self._saved[index] = contents[index]
 
@@ -91,7 +92,7 @@ class HostContents:
 
 
 class DeviceContents:
-    """The same on one GPU, with as few kernels and waits as can be."""
+    """This does the job of `HostContents` on one GPU, with as few kernels and waits as possible."""
 
     def __init__(self, storages: Mapping[int, UntypedStorage]) -> None:
         self._views = {index: as_bytes(storage) for index, storage in storages.items()}
@@ -122,7 +123,7 @@ class DeviceContents:
 
 
 def saved_contents(storages: Mapping[int, UntypedStorage]) -> list[HostContents | DeviceContents]:
-    """One for each device."""
+    """Save a copy of the storages' bytes, in one object for each device."""
     by_device: dict[torch.device, dict[int, UntypedStorage]] = {}
     for index, storage in storages.items():
         by_device.setdefault(storage.device, {})[index] = storage
