@@ -1,4 +1,4 @@
-"""BatchNorm with the statistics of the whole batch, from torch's own kernels and one exchange in each direction.
+"""BatchNorm gets the whole batch's statistics here, from torch's own kernels and one collective in each direction.
 
 This code runs between large kernels, on cold caches, where every small operation costs ten microseconds. So it is
 written to have few of them.
@@ -23,12 +23,16 @@ _MOST_CANCELLATION = 16
 """A variance taken from the mean of the squares is trusted while the subtraction costs it at most four bits."""
 
 
-class _Step(NamedTuple):
-    """One run of a layer. The statistics are the whole batch's, in the dtype in which the kernels compute."""
+class _BatchStatistics(NamedTuple):
+    """These are the whole batch's statistics for one run of a layer, in the dtype in which the kernels compute.
+
+    The communicator and the tag are for the all-reduce in the backward pass.
+    """
 
     communicator: Communicator
     tag: str
     values: int
+    """The number of values in each channel."""
     mean: Tensor
     variance: Tensor
     eps: float
@@ -44,7 +48,7 @@ def batch_norm(
     momentum: float,
     eps: float,
 ) -> Tensor:
-    """What `F.batch_norm` in training would give for this share's rows of the whole batch."""
+    """Return this share's rows of what `F.batch_norm` gives for the whole batch in training."""
     tag = communicator.next_tag("BatchNorm", weight if running_mean is None else running_mean)
     values, mean, variance = _statistics(communicator, tag, x.detach())
     # Through `.data`, since torch's kernel bumps no version either, and an earlier graph may hold the estimates.
@@ -52,7 +56,7 @@ def batch_norm(
         running_mean.data.mul_(1 - momentum).add_(mean, alpha=momentum)
     if running_var is not None:
         running_var.data.mul_(1 - momentum).add_(variance, alpha=momentum * values / (values - 1))
-    output: Tensor = _Normalize.apply(x, weight, bias, _Step(communicator, tag, values, mean, variance, eps))  # type: ignore[no-untyped-call]
+    output: Tensor = _Normalize.apply(x, weight, bias, _BatchStatistics(communicator, tag, values, mean, variance, eps))  # type: ignore[no-untyped-call]
     return output
 
 
@@ -93,59 +97,62 @@ def _fill_quickly(own: NDArray[Any], x: Tensor, zeros: Tensor, ones: Tensor) -> 
 
 
 class _Normalize(torch.autograd.Function):
+    """This autograd function normalizes a share, and its backward pass all-reduces the sums that `dx` needs."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, step: _Step) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, stats: _BatchStatistics) -> Tensor:
         ctx.save_for_backward(x, weight)
-        ctx.step = step
+        ctx.stats = stats
         if x.dtype not in _FULL_PRECISION:  # The kernel wants all its vectors in one dtype.
             weight, bias = (None if tensor is None else tensor.float() for tensor in (weight, bias))
-        return _affine(x, step.mean, step.variance, weight, bias, step.eps)
+        return _affine(x, stats.mean, stats.variance, weight, bias, stats.eps)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        """The gradients of weight and bias are this share's alone, like those of any other parameter."""
+        """Return the gradients. Those of weight and bias are this share's alone, as for any other parameter."""
         x, weight = ctx.saved_tensors  # Which may run a checkpoint again, and so needs the function mode.
         of_x, of_weight, of_bias, _ = ctx.needs_input_grad
         dx: Tensor | None
         if torch.is_grad_enabled():
-            dx, d_weight, d_bias = _differentiable_gradients(ctx.step, dy, x, weight)
+            dx, d_weight, d_bias = _differentiable_gradients(ctx.stats, dy, x, weight)
         else:
             with without_function_modes():
-                dx, d_weight, d_bias = _gradients(ctx.step, dy, x, weight, of_x)
+                dx, d_weight, d_bias = _gradients(ctx.stats, dy, x, weight, of_x)
         return dx if of_x else None, d_weight if of_weight else None, d_bias if of_bias else None, None
 
 
 def _gradients(
-    step: _Step, dy: Tensor, x: Tensor, weight: Tensor | None, of_x: bool
+    stats: _BatchStatistics, dy: Tensor, x: Tensor, weight: Tensor | None, of_x: bool
 ) -> tuple[Tensor | None, Tensor, Tensor]:
-    inverse_std = (step.variance + step.eps).rsqrt_()
-    d_weight, d_bias = _products_and_sums(dy, x, step.mean, inverse_std)
+    """Return the gradients of `x` (if `of_x`), the weight and the bias, from fused kernels and without a graph."""
+    inverse_std = (stats.variance + stats.eps).rsqrt_()
+    d_weight, d_bias = _products_and_sums(dy, x, stats.mean, inverse_std)
     if not of_x:
         return None, d_weight, d_bias
 
-    totals = step.communicator.all_reduce_array(
-        f"{step.tag} backward", torch.stack((d_weight, d_bias)).numpy(force=True)
+    totals = stats.communicator.all_reduce_array(
+        f"{stats.tag} backward", torch.stack((d_weight, d_bias)).numpy(force=True)
     )
     # dx = scale * (dy - mean(dy * normal) * normal - mean(dy)), where normal = (x - mean) * inverse_std
     scale = inverse_std if weight is None else inverse_std * weight
-    of_normal, constant = torch.from_numpy(totals / -step.values).to(x.device, non_blocking=True).mul_(scale).unbind()
-    dx = _affine(x, step.mean, step.variance, of_normal, constant, step.eps)
+    of_normal, constant = torch.from_numpy(totals / -stats.values).to(x.device, non_blocking=True).mul_(scale).unbind()
+    dx = _affine(x, stats.mean, stats.variance, of_normal, constant, stats.eps)
     return dx.addcmul_(dy, _per_channel(scale, x)), d_weight, d_bias
 
 
 def _differentiable_gradients(
-    step: _Step, dy: Tensor, x: Tensor, weight: Tensor | None
+    stats: _BatchStatistics, dy: Tensor, x: Tensor, weight: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The same in elementary operations, with the statistics computed again so that they depend on `x`."""
+    """Return the gradients from elementary operations, with the statistics recomputed so that they depend on `x`."""
     axes = [0, *range(2, x.ndim)]
 
     def whole_mean(values: Tensor) -> Tensor:
-        return step.communicator.all_reduce(f"{step.tag} gradient", values.sum(axes, keepdim=True)) / step.values
+        return stats.communicator.all_reduce(f"{stats.tag} gradient", values.sum(axes, keepdim=True)) / stats.values
 
     if x.dtype not in _FULL_PRECISION:
         x, dy = x.float(), dy.float()
     centred = x - whole_mean(x)
-    inverse_std = torch.rsqrt(whole_mean(centred.square()) + step.eps)
+    inverse_std = torch.rsqrt(whole_mean(centred.square()) + stats.eps)
     normal = centred * inverse_std
     scale = inverse_std if weight is None else inverse_std * _per_channel(weight, x)
     return scale * (dy - whole_mean(dy) - normal * whole_mean(dy * normal)), (dy * normal).sum(axes), dy.sum(axes)
@@ -154,14 +161,14 @@ def _differentiable_gradients(
 def _affine(
     x: Tensor, mean: Tensor, variance: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> Tensor:
-    """`(x - mean) / sqrt(variance + eps) * weight + bias` for each channel, in one pass."""
+    """Return `(x - mean) / sqrt(variance + eps) * weight + bias` for each channel, in one pass."""
     if not x.numel():
         return torch.empty_like(x)
     return torch.native_batch_norm(x, weight, bias, mean, variance, False, 0.0, eps)[0]
 
 
 def _products_and_sums(dy: Tensor, x: Tensor, mean: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
-    """The sums of `dy * (x - mean) * scale` and of `dy` for each channel, in one pass."""
+    """Return the sums of `dy * (x - mean) * scale` and of `dy` for each channel, in one pass."""
     if not x.numel():
         return torch.zeros_like(mean), torch.zeros_like(mean)
     # The weight, here `scale` again, enters only into the first result, which is not asked for.

@@ -1,4 +1,4 @@
-"""Taking a call of a torch function apart into its tensors and a hashable key, and putting other tensors in."""
+"""These helpers take a call of a torch function apart into tensors and a hashable key, and swap other tensors in."""
 
 import operator
 import zlib
@@ -19,13 +19,13 @@ _AS_THEY_ARE = frozenset(
 
 
 class Call(NamedTuple):
-    """A call of a torch function, as the model's code has made it."""
+    """A call holds a torch function and the arguments that the model's code passed to it."""
 
     func: Callable[..., Any]
     args: Sequence[Any]
     kwargs: dict[str, Any]
     tensors: list[Tensor]
-    """Those among the arguments, in order, also from within lists and tuples."""
+    """The tensors among the arguments, in order, including those inside lists and tuples."""
 
     def arguments(self, tensors: Iterable[Any]) -> tuple[list[Any], dict[str, Any]]:
         """Return the positional and keyword arguments, with `tensors` in the place of the call's own."""
@@ -98,6 +98,7 @@ def describe(values: Iterable[Any], key: list[Any], tensors: list[Tensor]) -> li
 
 
 def _token(value: Any) -> Any:
+    """Return a hashable summary of an unusual argument, which is the same in every process."""
     if isinstance(value, torch.device):
         return torch.device, value.type
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
@@ -119,7 +120,7 @@ def tensors_in(result: Any) -> list[Tensor]:
 
 
 def map_result(change: Callable[[Tensor], Any], result: Any) -> Any:
-    """Return a function's result with each tensor changed, in the same kind of container."""
+    """Return a function's result with `change` applied to each tensor, in the same kind of container."""
     if isinstance(result, Tensor):
         return change(result)
     if isinstance(result, list | tuple):

@@ -1,4 +1,4 @@
-"""Keeping the tracker on for layers that activation checkpointing runs again in the backward pass."""
+"""This module keeps the tracker on for layers that activation checkpointing runs again in the backward pass."""
 
 import weakref
 from collections.abc import Iterator
@@ -17,17 +17,17 @@ _OFFLOADING = "torch.autograd.graph"
 
 @contextmanager
 def recomputed_by(tracker: "Tracker") -> Iterator[None]:
-    """Wrap a call that saves its tensors through saved-tensor hooks, if there are any.
+    """Make a checkpoint recompute under `tracker`, if the calls in this context save tensors through its hooks.
 
-    Non-reentrant checkpointing runs its layers again from within such a hook, where nothing else would turn the
-    tracker on.
+    Non-reentrant checkpointing runs its layers again from within a saved-tensor hook, where nothing else would turn the
+    tracker on. Hooks other than torch's own, for checkpointing and offloading, raise `CannotSplit`.
     """
     if (hooks := saved_tensor_hooks()) is None:
         yield
         return
     pack, unpack = hooks
-    home = getattr(pack, "__module__", None)
-    if home not in (CHECKPOINTING, _OFFLOADING):
+    module = getattr(pack, "__module__", None)
+    if module not in (CHECKPOINTING, _OFFLOADING):
         raise CannotSplit(
             f"at {users_line()}, saved-tensor hooks are on that would see only a share of the rows",
             "Apply them around the whole call, or call abreast.rowwise() on the function that applies them.",
@@ -44,6 +44,6 @@ def recomputed_by(tracker: "Tracker") -> Iterator[None]:
         finally:
             tracker.is_recomputing = before
 
-    is_checkpoint = home == CHECKPOINTING and not tracker.is_recomputing
+    is_checkpoint = module == CHECKPOINTING and not tracker.is_recomputing
     with replacing_saved_tensor_hooks(pack, unpack_tracked if is_checkpoint else unpack):
         yield

@@ -1,4 +1,4 @@
-"""Combining tensors over the replicas, in the middle of a forward or backward pass."""
+"""Collectives combine tensors over the replicas, in the middle of a forward or backward pass."""
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -17,19 +17,19 @@ from .tensor import Spec
 
 
 class Communicator:
-    """One replica's end of the collectives of one call, and of the backward passes through it.
+    """A communicator runs one replica's collectives in one call of the model, and in its backward passes.
 
     Each collective has a tag, which says what is combined and counts the collectives before it. Replicas that have
-    taken different paths through the model then fail to meet, where they would otherwise add unrelated values.
+    taken different paths through the model then find that their tags differ, and never add unrelated values.
     """
 
     def __init__(self, peers: Peers, weights_and_buffers: Sequence[Tensor] = ()) -> None:
         self._peers = peers
         self.rank, self.size = peers.rank, peers.size
         self.fingerprint = 0
-        """That of the tracked call which is running. It is part of each new tag."""
+        """The fingerprint of the tracked call that is running. It is part of each new tag."""
         self.on_exchange: Callable[[int], None] | None = None
-        """Is told the bytes that all replicas together put into each exchange."""
+        """A callback that is given the number of bytes that all replicas together put into each exchange."""
         self._count = 0
         self._tensors = weights_and_buffers
         self._indices: dict[int, int] = {}
@@ -47,6 +47,7 @@ class Communicator:
         return f"{kind} {self._indices.get(id(owned))} {self._count} {self.fingerprint}"
 
     def exchange(self, tag: str, payload: bytes, is_counted: bool = True) -> list[bytes]:
+        """All-gather `payload`, and return every replica's bytes in rank order."""
         parts = self._peers.exchange(tag, payload)
         if self.on_exchange is not None and is_counted:
             self.on_exchange(sum(map(len, parts)))
@@ -111,7 +112,7 @@ def _attach(communicator: Communicator, tag: str, given: Tensor, result: Tensor,
 
 
 class _Collective(torch.autograd.Function):
-    """The autograd node of an all-reduce or an all-gather whose result has been computed already.
+    """This is the autograd node of an all-reduce or an all-gather whose result has been computed already.
 
     The result is replicated, so its gradient is partial. Adding that up gives the gradient of each term of a sum, and
     a replica's part of the total is the gradient of its part of a gathered tensor.
@@ -138,6 +139,8 @@ def _is_inexact(tensor: Tensor) -> bool:
 
 
 class _Running(threading.local):
+    """Each thread remembers here the communicator of the replica's pass that it is running."""
+
     communicator: Communicator | None = None
 
 
@@ -155,5 +158,5 @@ def communicating_through(communicator: Communicator) -> Iterator[None]:
 
 
 def current_communicator() -> Communicator | None:
-    """Return that of the replica's pass which this thread is running, if it is running one."""
+    """Return the communicator of the replica's pass that this thread is running, or `None` outside a pass."""
     return _running.communicator

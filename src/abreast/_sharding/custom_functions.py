@@ -1,4 +1,4 @@
-"""Running a user's `torch.autograd.Function` on sharded tensors.
+"""This module runs a user's `torch.autograd.Function` on sharded tensors.
 
 `Function.apply` does not pass through `__torch_function__`, and would record its node on wrappers that autograd
 otherwise never sees. So it is diverted to a function of ours, which autograd applies to the local tensors, and which
@@ -15,7 +15,7 @@ from torch.autograd import Function
 
 from .calls import name_hash
 from .checkpointing import recomputed_by
-from .gradients import Form, as_local, as_totals, in_backward
+from .gradients import GradientSpec, as_local, as_totals, in_backward
 from .tensor import Sharded, current, local_of
 
 if TYPE_CHECKING:
@@ -36,24 +36,24 @@ def divert(apply: Callable[..., Any], function: Any, *args: Any, **kwargs: Any) 
     with tracker.paused(), recomputed_by(tracker):
         parts = [name_hash(function), torch.is_grad_enabled()]
         parts += [tracker.fingerprint_of(arg) for arg in args if isinstance(arg, Tensor)]
-        run = _Run(tracker, function, args)
-        results = _OnLocals.apply(run, *map(local_of, args))  # type: ignore[no-untyped-call]
+        application = _Application(tracker, function, args)
+        results = _OnLocals.apply(application, *map(local_of, args))  # type: ignore[no-untyped-call]
         outputs = []
-        for inner, result in zip(run.outputs, results, strict=True):
+        for inner, result in zip(application.outputs, results, strict=True):
             if isinstance(inner, Tensor):
                 if type(inner) is Sharded:
                     result = inner if inner.local is result else Sharded.of(result, inner.spec)
                 tracker.provenance.record(result, hash((*parts, tracker.fingerprint_of(inner))))
             outputs.append(result)
-    return tuple(outputs) if run.returns_tuple else outputs[0]
+    return tuple(outputs) if application.returns_tuple else outputs[0]
 
 
 def _has_setup(function: Any) -> bool:
     return bool(function.setup_context != Function.setup_context)
 
 
-class _Run:
-    """One application of a user's function, on its way in and out of autograd."""
+class _Application:
+    """This carries one application of a user's function into `_OnLocals`, and its sharded outputs back out."""
 
     def __init__(self, tracker: "Tracker", function: Any, args: Sequence[Any]) -> None:
         self.tracker, self.function, self.args = tracker, function, args
@@ -62,23 +62,25 @@ class _Run:
 
 
 class _OnLocals(Function):
+    """Autograd applies this function to the local tensors, and it runs the user's function on the sharded ones."""
+
     @staticmethod
-    def forward(ctx: Any, run: _Run, *locals_: Any) -> tuple[Any, ...]:
-        tracker, function, args = run.tracker, run.function, run.args
+    def forward(ctx: Any, application: _Application, *locals_: Any) -> tuple[Any, ...]:
+        tracker, function, args = application.tracker, application.function, application.args
         ctx.abreast_tracker, ctx.abreast_function, ctx.abreast_saved = tracker, function, []
         context = _Context(ctx)
         with tracker.following():
             output = function.forward(*args) if _has_setup(function) else function.forward(context, *args)
             if _has_setup(function):
                 function.setup_context(context, args, output)
-        run.returns_tuple = isinstance(output, tuple)
-        run.outputs = output if run.returns_tuple else (output,)
-        ctx.abreast_forms = _forms(args), _forms(run.outputs)
-        return tuple(map(local_of, run.outputs))
+        application.returns_tuple = isinstance(output, tuple)
+        application.outputs = output if application.returns_tuple else (output,)
+        ctx.abreast_specs = _gradient_specs(args), _gradient_specs(application.outputs)
+        return tuple(map(local_of, application.outputs))
 
     @staticmethod
     def backward(ctx: Any, *own: Tensor | None) -> tuple[Tensor | None, ...]:
-        tracker, function, (of_inputs, of_outputs) = ctx.abreast_tracker, ctx.abreast_function, ctx.abreast_forms
+        tracker, function, (of_inputs, of_outputs) = ctx.abreast_tracker, ctx.abreast_function, ctx.abreast_specs
         totals = as_totals(tracker, of_outputs, own)
         backward = function.backward if function.backward is not Function.backward else function.vjp
         with in_backward(tracker, totals):
@@ -89,15 +91,15 @@ class _OnLocals(Function):
                 f"{function.__name__}.backward gave {len(results)} gradients for {len(of_inputs)} inputs."
             )
         wanted = zip(of_inputs, results, ctx.needs_input_grad[1:], strict=False)
-        return None, *(as_local(tracker, form, total) if is_needed else None for form, total, is_needed in wanted)
+        return None, *(as_local(tracker, spec, total) if is_needed else None for spec, total, is_needed in wanted)
 
 
-def _forms(values: Sequence[Any]) -> list[Form | None]:
-    return [Form.of(value) if isinstance(value, Tensor) else None for value in values]
+def _gradient_specs(values: Sequence[Any]) -> list[GradientSpec | None]:
+    return [GradientSpec.of(value) if isinstance(value, Tensor) else None for value in values]
 
 
 class _Context:
-    """The `ctx` that the user's function sees. It passes everything on to the real one, with local tensors."""
+    """The user's function gets this as its `ctx`. It passes everything on to the real one, with local tensors."""
 
     def __init__(self, ctx: Any) -> None:
         vars(self).update(_ctx=ctx, needs_input_grad=ctx.needs_input_grad[1:])

@@ -1,4 +1,4 @@
-"""Random numbers that each replica draws for its own rows, without falling out of step with the others."""
+"""Each replica draws the dropout masks for its own rows, while its generator stays in step with the others'."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,10 +10,10 @@ from .calls import Call
 
 @contextmanager
 def own_masks(rank: int, device: torch.device, advance: bool = True) -> Iterator[None]:
-    """Let the default generator give numbers that no other replica gets, and then go on as it does in all of them.
+    """Make the default generator give numbers that no other replica gets, and then resume in step with all of them.
 
     The seed is drawn from that generator itself. So seeding it repeats the masks, and so does restoring its state,
-    which activation checkpointing relies on. Without `advance`, it is left just as it was.
+    which activation checkpointing relies on. Without `advance`, the generator is left just as it was.
     """
     seed = int(torch.randint(1 << 62, (), device="cpu")) if advance else 0
     generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator

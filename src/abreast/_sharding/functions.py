@@ -1,4 +1,4 @@
-"""What the tracker knows of a torch function, whatever its arguments."""
+"""This module works out what the tracker needs to know of a torch function, whatever its arguments."""
 
 from collections.abc import Callable
 from functools import cache, lru_cache
@@ -38,17 +38,20 @@ _HOOK_CHECKS = ("has_torch_function", "has_torch_function_unary", "has_torch_fun
 
 
 class Traits(NamedTuple):
+    """The traits of a torch function are the facts about it that hold for every call."""
+
     name: str
     rule: Rule | None
     asks: str | None
-    """For a mere question, whether it is about the `"whole"` tensor or the `"local"` one."""
+    """For a mere metadata query, whether it is about the `"whole"` tensor or the `"local"` one."""
     body: Callable[..., Any] | None
     """For a function that is written in Python and has no rule: a copy whose calls can be followed one by one."""
     edits: bool
-    """Whether it edits an argument in place, even without `out=`."""
+    """Whether the function edits an argument in place, even without `out=`."""
     overwrites: bool
-    """Whether it does so without reading the old values."""
+    """Whether that edit ignores the old values."""
     draws: bool
+    """Whether the function draws random numbers."""
 
 
 @lru_cache(maxsize=4096)

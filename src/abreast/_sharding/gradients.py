@@ -1,4 +1,4 @@
-"""Converting between the gradients that autograd handles in a replica and those that the user's code must see.
+"""These functions convert between autograd's gradients in a replica and those that the user's code must see.
 
 Autograd has a share's gradient for a sharded tensor, and a partial one for a replicated tensor. A hook or a custom
 function's `backward` need not be linear, and may combine rows, so it is given the plain model's gradient.
@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from .tracker import Tracker
 
 
-class Form(NamedTuple):
-    """What a tensor's gradient is like. Unlike the tensor, it holds no memory."""
+class GradientSpec(NamedTuple):
+    """A gradient spec describes a tensor's gradient. Unlike the tensor, it holds no memory."""
 
     shape: torch.Size
     local_shape: torch.Size
@@ -29,7 +29,7 @@ class Form(NamedTuple):
     placement: Placement | None
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "Form":
+    def of(cls, tensor: Tensor) -> "GradientSpec":
         placement = tensor.spec.placement if type(tensor) is Sharded else None
         return cls(tensor.shape, local_of(tensor).shape, tensor.dtype, tensor.device, placement)
 
@@ -37,34 +37,34 @@ class Form(NamedTuple):
         return torch.zeros(self.local_shape, dtype=self.dtype, device=self.device)
 
 
-def as_totals(tracker: "Tracker", forms: Sequence[Form | None], own: Sequence[Any]) -> list[Tensor | None]:
+def as_totals(tracker: "Tracker", specs: Sequence[GradientSpec | None], own: Sequence[Any]) -> list[Tensor | None]:
     """Return the plain model's gradients, given this replica's. One is `None` only if it is so in every replica."""
     communicator, present = tracker.communicator, np.array([gradient is not None for gradient in own])
-    if tracker.has_bystanders:
+    if tracker.has_idle_replicas:
         present = communicator.all_reduce_array(communicator.next_tag("which gradients"), present) > 0
     totals: list[Tensor | None] = []
-    for form, gradient, is_present in zip(forms, own, present, strict=True):
-        if form is None or not is_present:
+    for spec, gradient, is_present in zip(specs, own, present, strict=True):
+        if spec is None or not is_present:
             totals.append(None)
             continue
-        gradient = form.zeros() if gradient is None else gradient
-        if form.placement is None:
+        gradient = spec.zeros() if gradient is None else gradient
+        if spec.placement is None:
             totals.append(communicator.all_reduce("gradient", gradient))
         else:
-            totals.append(Sharded.around(gradient.to_dense(), form.shape, form.placement))
+            totals.append(Sharded.around(gradient.to_dense(), spec.shape, spec.placement))
     return totals
 
 
-def as_local(tracker: "Tracker", form: Form, total: Tensor | None) -> Tensor | None:
+def as_local(tracker: "Tracker", spec: GradientSpec, total: Tensor | None) -> Tensor | None:
     """Return what autograd must be given in this replica, for a tensor whose gradient in the plain model is `total`."""
     if total is None:
         return None
     with tracking_by(tracker):
         tracker.note_effect(tracker.provenance.known(total) or 0)
-        if total.shape != form.shape:  # Autograd sums a gradient over the axes along which its tensor was broadcast.
-            total = total.sum_to_size(form.shape)
-        if form.placement is not None:
-            return tracker.part(total, form.placement).reshape(form.local_shape)
+        if total.shape != spec.shape:  # Autograd sums a gradient over the axes along which its tensor was broadcast.
+            total = total.sum_to_size(spec.shape)
+        if spec.placement is not None:
+            return tracker.part(total, spec.placement).reshape(spec.local_shape)
         if type(total) is not Sharded:
             return total * partial_weights(len(tracker.shares))[tracker.rank]
         placement, among_zeros = total.spec.placement, total.local.new_zeros(total.shape)

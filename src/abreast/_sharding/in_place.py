@@ -1,4 +1,4 @@
-"""Turning a replicated tensor into a sharded one, under every name that it has, when rows are written into it."""
+"""A replicated tensor becomes sharded in place when rows are written into it, so that every reference sees them."""
 
 from typing import TYPE_CHECKING
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 def shard_in_place(tracker: "Tracker", tensor: Tensor, placement: Placement) -> bool:
     """Make a tensor such as `torch.zeros(rows, width)` sharded, and tell whether that was possible.
 
-    It is not if anything else could see the tensor's memory: a view, autograd, the model or the user.
+    It is impossible if anything else could see the tensor's memory: a view, autograd, the model or the user.
     """
     if not (
         type(tensor) is Tensor

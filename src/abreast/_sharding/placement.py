@@ -1,4 +1,4 @@
-"""Which replica holds which part of a sharded tensor."""
+"""A placement says which replica holds which part of a sharded tensor."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -15,14 +15,14 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Partition:
-    """An assignment of the indices along one axis to the replicas. Each replica holds its own in rising order."""
+    """A partition assigns each index along one axis to a replica, which holds its indices in rising order."""
 
     runs: tuple[tuple[int, int], ...]
-    """The rank and the length of each stretch of indices that one replica holds."""
+    """The rank and the length of each run of consecutive indices that one replica holds."""
 
     @classmethod
     def of_runs(cls, runs: Iterable[tuple[int, int]]) -> "Partition":
-        """Drop empty runs and merge neighbours, so that equal assignments compare equal."""
+        """Build a partition without empty runs and with neighbours merged, so that equal assignments compare equal."""
         groups = groupby((run for run in runs if run[1]), itemgetter(0))
         return cls(tuple([(rank, sum(length for _, length in group)) for rank, group in groups]))
 
@@ -52,6 +52,7 @@ class Partition:
         return counts
 
     def count(self, rank: int) -> int:
+        """Return how many indices a replica holds."""
         return self._counts.get(rank, 0)
 
     def owners(self) -> NDArray[Any]:
@@ -60,6 +61,7 @@ class Partition:
         return np.repeat(ranks.astype(np.int16), lengths)
 
     def indices(self, rank: int) -> Tensor:
+        """Return the indices that a replica holds."""
         return torch.from_numpy(np.flatnonzero(self.owners() == rank))
 
     def span(self, rank: int) -> tuple[int, int] | None:
@@ -94,7 +96,7 @@ class Partition:
 
 
 class Placement(NamedTuple):
-    """How a tensor is divided: along one axis, or not at all, with one replica holding all of it."""
+    """A placement shards a tensor along one axis or, if `axis` is `None`, puts all of it on one replica."""
 
     axis: int | None
     partition: Partition
@@ -111,6 +113,7 @@ class Placement(NamedTuple):
         return runs[0][0] if len(runs) == 1 else None
 
     def local_shape(self, shape: Sequence[int], rank: int) -> tuple[int, ...]:
+        """Return the shape of a replica's part of a tensor that has `shape`."""
         if self.axis is None:
             return tuple(shape) if rank == self.owner else (0,)
         return (*shape[: self.axis], self.partition.count(rank), *shape[self.axis + 1 :])
@@ -140,7 +143,7 @@ def no_elements(tensor: Tensor) -> Tensor:
 
 
 def share_sizes(rows: int, replicas: int) -> tuple[int, ...]:
-    """Return the rows for each replica that gets any, as even as can be.
+    """Return the number of rows for each replica that gets any, as evenly as possible.
 
     Replica 0 has the caller's other work to do, so the extra rows go to the last replicas.
     """

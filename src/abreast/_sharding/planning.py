@@ -1,4 +1,4 @@
-"""Choosing how a call is run, from its function's rule and its operands' placements."""
+"""The planner chooses how a call is run, from its function's rule and its operands' placements."""
 
 import inspect
 import zlib
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from .tracker import Tracker
 
 Step = Callable[["Tracker", Call], Any]
+"""A step runs one call, and returns its result. `steps/` has the main ones."""
 
 _BIAS_TO_ROWS = 8
 _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
@@ -32,16 +33,17 @@ _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
 
 @dataclass(slots=True)
 class Plan:
-    """How a kind of call is run."""
+    """A plan says how to run every call that has the same function, operand specs and other arguments."""
 
     digest: int
     """A hash of the call without its operands' values, which is the same in every replica."""
     run: Step
     shortcut: Shortcut | None = None
-    """Some steps have one once they have been run."""
+    """A faster way to run the call, which some steps offer after their first run."""
 
 
 def plan_for(tracker: "Tracker", traits: Traits, call: Call, description: str) -> Plan:
+    """Return the plan for a call: the step that its rule allows, or else one that gathers the operands."""
     whole = Whole(traits)
     return Plan(zlib.crc32(description.encode()), _step_by_rule(tracker, traits, call, whole) or whole)
 
@@ -77,21 +79,28 @@ def _step_by_rule(tracker: "Tracker", traits: Traits, call: Call, whole: Step) -
         return None
     if is_undivided and on_one:
         return on_one
-    return _divided(tracker, traits, answer, operands, whole) or (on_one if len(owners) == 1 else None)
+    return _sharded_step(tracker, traits, answer, operands, whole) or (on_one if len(owners) == 1 else None)
 
 
-def _divided(tracker: "Tracker", traits: Traits, labels: Labels, operands: list[Operand], whole: Step) -> Step | None:
+def _sharded_step(
+    tracker: "Tracker", traits: Traits, labels: Labels, operands: list[Operand], whole: Step
+) -> Step | None:
+    """Return a step that runs the call on shares, or `None` if the labels allow none."""
     if traits.edits and operands[0].placement is None:
         choice = _cheapest(tracker, labels, operands, operands)
         return None if choice is None or choice[2][0] is None else partial(_after_sharding_target, choice[2][0], whole)
     if (choice := _cheapest(tracker, labels, operands, operands[:1] if traits.edits else operands)) is not None:
         return OnShares(traits, labels, *choice, tracker)
-    if labels.cuts is None or not tracker.cuts_anew or (cut := _new_cut(tracker, labels, labels.cuts)) is None:
+    if (
+        labels.layer_input is None
+        or not tracker.shards_layer_inputs
+        or (sharding := _new_sharding(tracker, labels, labels.layer_input)) is None
+    ):
         return None
-    if (choice := _choice(*cut, labels, operands)) is None:
+    if (choice := _choice(*sharding, labels, operands)) is None:
         return None
     step = OnShares(traits, labels, *choice, tracker)
-    return step if labels.cuts.placement is None else partial(_unless_rows_are_elsewhere, cut[1].size, step)
+    return step if labels.layer_input.placement is None else partial(_unless_rows_are_elsewhere, sharding[1].size, step)
 
 
 def _after_sharding_target(placement: Placement, whole: Step, tracker: "Tracker", call: Call) -> Any:
@@ -101,13 +110,13 @@ def _after_sharding_target(placement: Placement, whole: Step, tracker: "Tracker"
 
 
 def _unless_rows_are_elsewhere(size: int, step: Step, tracker: "Tracker", call: Call) -> Any:
-    """A layer's input is sharded on the wrong axis, which may go back to the guess that was made for the arguments."""
+    """Run a layer whose input is sharded on the wrong axis, unless the arguments' batch axis can be guessed anew."""
     tracker.suggest_batch_size(size)
     return step(tracker, call)
 
 
 def _may_be_a_size(operand: Operand, labels: Labels) -> bool:
-    """torch takes such a tensor for a number, on which the shape of the result may depend."""
+    """Tell whether torch may take an operand for a number, on which the shape of the result may depend."""
     return operand.numel == 1 and not operand.dtype.is_floating_point and operand not in labels.operands
 
 
@@ -120,6 +129,7 @@ def _keywords(kwargs: dict[str, Any]) -> dict[str, Any]:
 
 
 def _ask(rule: Rule, call: Call, operands: list[Any], *leading: Any) -> Any:
+    """Return a rule's answer for a call, or `None` if the rule does not accept it."""
     args, kwargs = call.arguments(operands)
     try:
         return rule.function(*leading, *args, **_keywords(kwargs))
@@ -142,16 +152,19 @@ def _handle(handler: Callable[..., Any], whole: Step, tracker: "Tracker", call: 
 
 
 def _unless_recomputed(step: Step, whole: Step) -> Step:
-    """Replicas that save different tensors would run a checkpoint again at different moments, and miss each other."""
+    """Return a step that runs `whole` in place of `step` under saved-tensor hooks.
+
+    Replicas that save different tensors would run a checkpoint again at different moments, and miss each other.
+    """
     return lambda tracker, call: (step if saved_tensor_hooks() is None else whole)(tracker, call)
 
 
 Choice = tuple[Label, Partition, list[Placement | None]]
-"""The label along which the work is divided, how it is divided, and the placement that this asks of each operand."""
+"""The label along which the work is sharded, its partition, and the placement that this asks of each operand."""
 
 
 def _cheapest(tracker: "Tracker", labels: Labels, operands: list[Operand], leaders: list[Operand]) -> Choice | None:
-    """Of the divisions that the `leaders` have already, return the one that gathers the fewest elements."""
+    """Of the shardings that the `leaders` have already, return the one that gathers the fewest elements."""
     options: dict[tuple[Label, Partition], None] = {}
     for operand in leaders:
         placement, own = operand.placement, labels.operands.get(operand)
@@ -168,6 +181,7 @@ def _cheapest(tracker: "Tracker", labels: Labels, operands: list[Operand], leade
 
 
 def _choice(label: Label, partition: Partition, labels: Labels, operands: list[Operand]) -> Choice | None:
+    """Return the placements for sharding along `label`, or `None` if some operand does not allow that."""
     placements: list[Placement | None] = []
     for operand in operands:
         own = labels.operands.get(operand, [None] * operand.ndim)
@@ -183,8 +197,8 @@ def _choice(label: Label, partition: Partition, labels: Labels, operands: list[O
     return label, partition, placements
 
 
-def _new_cut(tracker: "Tracker", labels: Labels, operand: Operand) -> tuple[Label, Partition] | None:
-    """Choose an axis on which to divide a layer's input: one as long as the batch, or a multiple, or the longest."""
+def _new_sharding(tracker: "Tracker", labels: Labels, operand: Operand) -> tuple[Label, Partition] | None:
+    """Choose an axis on which to shard a layer's input: one as long as the batch, or a multiple, or the longest."""
     rows = tracker.rows.size
     free = [(label, size) for label, size in zip(labels.operands[operand], operand.shape, strict=False)]
     free = [(label, size) for label, size in free if isinstance(label, int) and operand.numel]

@@ -1,4 +1,4 @@
-"""Where each tensor of a call comes from: enough to tell replicas that disagree, and edits that must not happen."""
+"""Provenance records where each tensor comes from, to catch replicas that disagree and edits that must not happen."""
 
 import gc
 import weakref
@@ -23,16 +23,16 @@ from .placement import Partition
 from .tensor import Sharded, local_of
 
 _DEEPEST_HOLDER, _MOST_MEMBERS = 14, 128
-"""How far `hold` looks. What lies beyond is a program's data, and not a few captured variables."""
+"""How deep and wide `hold` searches. Anything larger is a program's data, and not a few captured variables."""
 
 
 class ModelTensors(NamedTuple):
-    """What a tracker needs to know of a replica's parameters and buffers."""
+    """These facts about a replica's parameters and buffers are all that a tracker needs of the model."""
 
     indices: dict[int, int]
-    """The index of each, by its `id`. It is the same in every replica."""
+    """The index of each tensor, by its `id`. The index is the same in every replica."""
     weights: frozenset[UntypedStorage]
-    """The memory that replicas may share with the user's model."""
+    """The parameters' memory, which replicas may have in common with the user's model."""
     buffers: frozenset[UntypedStorage]
     device: torch.device
 
@@ -44,7 +44,7 @@ class ModelTensors(NamedTuple):
 
 
 class Provenance:
-    """The origins of the tensors of one call in one replica.
+    """This class records the origins of the tensors of one call in one replica.
 
     Each tensor has a fingerprint, which is a hash of the function that made it, of that call's shapes and scalars, and
     of its operands' fingerprints. A tensor that no tracked call has made, such as a global or one from NumPy, is hashed
@@ -58,7 +58,7 @@ class Provenance:
         self.replaced_buffers: dict[Tensor, Tensor] = {}
         """The buffers whose `.data` has been assigned to, each with the data that it had before."""
         self.argument_partitions: dict[int, Partition] = {}
-        """How the arguments are divided, by the size of the divided axis."""
+        """The partitions of the sharded arguments, by the size of the sharded axis."""
         self._replicated: dict[int, tuple[weakref.ref[Tensor], int]] = {}
         self.sharded: list[weakref.ref[Tensor]] = []
         self._held: dict[int, weakref.ref[Tensor]] = {}
@@ -149,17 +149,18 @@ class Provenance:
         self.keep_edits()
 
     def keep_edits(self) -> None:
+        """Forget how to undo this call's edits, and stop guarding its arguments."""
         self._undo, self._arguments = [], set()
 
     def hold(self, holder: object) -> None:
-        """Do not count as survivors the tensors that a closure or container keeps for the backward pass."""
+        """Leave out of `survivors` the tensors that a closure or container keeps for the backward pass."""
         level = [holder]
         for _ in range(_DEEPEST_HOLDER):
             self._held.update({id(it): weakref.ref(it) for it in level if isinstance(it, Tensor)})
             level = [member for it in level for member in _members(it)]
 
     def survivors(self) -> list[Tensor]:
-        """Return the tensors that are tied to this replica and that something else, such as a global, still holds."""
+        """Return this replica's sharded or non-leaf tensors that something else, such as a global, still holds."""
         found: dict[int, Tensor] = {}
         for reference in [*self.sharded, *(reference for reference, _ in self._replicated.values())]:
             key = id(reference())
@@ -194,6 +195,7 @@ def _has_storage(tensor: Tensor) -> bool:
 
 
 def content_hash(tensor: Tensor) -> int:
+    """Return a hash of a tensor's values that is the same in every process."""
     if tensor.is_meta or tensor.is_nested or not tensor.numel():
         return 0
     with without_function_modes():

@@ -1,4 +1,4 @@
-"""The table of sharding rules, and the terms in which a rule is written.
+"""This module holds the table of sharding rules, and defines the terms in which a rule is written.
 
 A rule has the signature of the torch function that it is for. If a call does not fit that signature, or the rule
 returns `None` or raises, the inputs are gathered. So a rule needs to be right only for what it accepts.
@@ -16,7 +16,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Operand:
-    """What a rule sees of a tensor argument. Its result is cached, so it must not depend on anything else."""
+    """A rule sees each tensor argument as an operand. Its answer is cached, so it must use no other facts of it."""
 
     def __init__(self, index: int, shape: Sequence[int], dtype: torch.dtype, placement: Placement | None) -> None:
         self.index = index
@@ -33,7 +33,7 @@ class Operand:
 
 
 Label: TypeAlias = int | str | None
-"""What a function does along one axis of an operand.
+"""A label says what a function does along one axis of an operand.
 
 A number is the axis of the result that runs along it, so that each index can be computed by itself. A string names an
 axis that is summed over. `None` marks an axis that is needed whole.
@@ -41,27 +41,30 @@ axis that is summed over. `None` marks an axis that is needed whole.
 
 
 class Labels(NamedTuple):
-    """A rule's answer, from which `planning.py` works out what to cut and what to gather."""
+    """A rule answers with labels, from which `planning.py` works out what to shard and what to gather."""
 
     operands: Mapping[Any, Sequence[Label]]
     """The label of each axis. An operand that is left out is needed whole. Any other key is ignored."""
-    cuts: Operand | None = None
-    """The input of a layer, which is worth dividing if it arrives replicated."""
+    layer_input: Operand | None = None
+    """The operand that is a layer's input, and so is worth sharding if it arrives replicated."""
     only_rows: bool = False
-    """Whether it is divided only along an axis that is as long as the batch."""
+    """Whether `layer_input` may be sharded only along an axis that is as long as the batch."""
     result_axes: Mapping[int, Sequence[int]] | None = None
     """For a function whose results differ in layout: the axis that a label stands for in each."""
     draws: bool = False
     """Whether the function draws dropout masks."""
     takes_empty: bool = True
-    """Whether it may be tried on an empty share. Say no if it accepts one but then fails in the backward pass."""
+    """Whether the function may be tried on an empty share. Say no if it accepts one, but its backward pass fails."""
 
 
 class Rule(NamedTuple):
+    """A rule tells the planner how to run one torch function on sharded tensors."""
+
     function: Callable[..., Any]
     kind: str
+    """The decorator that registered it: `"labels"`, `"view"` or `"handler"`."""
     for_replicated: bool
-    """Whether it also applies to a call without a sharded operand."""
+    """Whether the rule also applies to a call without a sharded operand."""
     otherwise: Callable[..., Any] | None = None
     """The handler for a call that a view rule does not take."""
 
@@ -91,9 +94,9 @@ def labels(names: str, *, for_replicated: bool = False, in_place: bool = False) 
 
 
 def view(names: str, otherwise: Callable[..., Any] | None = None) -> Callable[[Function], Function]:
-    """Register a rule for a function that shows one sharded tensor in another shape.
+    """Register a rule for a function that returns a view of one sharded tensor.
 
-    It is given the rank, the function, and the arguments with a `Spec` for that tensor, and returns a step.
+    The rule is given the rank, the function, and the arguments with a `Spec` for that tensor, and returns a step.
     """
     return _registrar("view", names, False, False, otherwise)
 

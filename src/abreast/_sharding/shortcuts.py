@@ -1,4 +1,4 @@
-"""What lets the tracker run the commonest calls with little more than a look-up."""
+"""Shortcuts let the tracker run the commonest calls with little more than a look-up."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from .tensor import Spec
 
 @dataclass(slots=True)
 class Shortcut:
-    """A kind of call whose operands are in place already, and that gives one sharded tensor and has no other effect."""
+    """A shortcut runs a kind of call that needs no resharding, returns one sharded tensor and has no other effect."""
 
     spec: Spec
     view: Callable[[Tensor], Tensor] | None = None
@@ -50,4 +50,4 @@ BUILTINS: dict[Callable[..., Any], Callable[..., BuiltinCall]] = {
     F.dropout: _dropout,
     F.softmax: _softmax,
 }
-"""For the commonest Python functions, the one call that each comes down to, which spares following it from within."""
+"""The one builtin call that each of the commonest Python functions comes down to, so its body need not be tracked."""

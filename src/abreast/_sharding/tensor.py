@@ -1,4 +1,4 @@
-"""The sharded tensor, and the description of the whole tensor that it stands for."""
+"""A sharded tensor wraps one replica's local tensor, and its spec describes the whole tensor that it stands for."""
 
 import math
 import sys
@@ -24,7 +24,7 @@ CHECKPOINTING = "torch.utils.checkpoint"
 
 
 class Spec:
-    """What the plain model's tensor would be like, and how it is divided. Equal specs are one object."""
+    """A spec holds a sharded tensor's placement, and its metadata in the plain model. Equal specs are one object."""
 
     __slots__ = ("__weakref__", "device", "digest", "dtype", "placement", "shape", "strides", "wrapper")
     _interned: ClassVar["weakref.WeakValueDictionary[Any, Spec]"] = weakref.WeakValueDictionary()
@@ -55,7 +55,7 @@ class Spec:
         return f"Spec({self.digest})"
 
     def meta(self) -> Tensor:
-        """Return a tensor without data, on which a view function gives the shape and strides that it would give."""
+        """Return a meta tensor, on which a view function gives the shape and strides that the plain model would get."""
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="meta")
 
     def empty(self) -> Tensor:
@@ -65,16 +65,18 @@ class Spec:
 
 
 class _Current(threading.local):
+    """Each thread has its own current tracker, or none."""
+
     tracker: "Tracker | None" = None
 
 
 current = _Current()
-"""Holds the tracker that follows this thread's tensors, while a replica runs tracked code."""
+"""`current.tracker` follows this thread's tensors while a replica runs tracked code."""
 
 
 @contextmanager
 def tracking_by(tracker: "Tracker | None") -> Iterator[None]:
-    """Make `tracker` this thread's. With `None`, even a tracker that is on lets every call pass."""
+    """Make `tracker` this thread's current one. With `None`, even an active tracker lets every call pass."""
     before, current.tracker = current.tracker, tracker
     try:
         yield
@@ -83,10 +85,11 @@ def tracking_by(tracker: "Tracker | None") -> Iterator[None]:
 
 
 class Sharded(Tensor):
-    """A tensor without memory that reports the whole batch's shape, and holds this replica's part as a plain tensor.
+    """A sharded tensor is a wrapper without memory that reports the whole batch's shape.
 
-    Autograd never sees the wrapper. It records the operations on the local tensor, so a backward pass costs nothing
-    extra. The properties here only spare the commonest questions the detour through the tracker.
+    It holds this replica's part as a plain tensor, `local`. Autograd never sees the wrapper. It records the operations
+    on the local tensor, so a backward pass costs nothing extra. The properties here only let the commonest metadata
+    queries skip the tracker.
     """
 
     local: Tensor
@@ -96,6 +99,7 @@ class Sharded(Tensor):
 
     @staticmethod
     def of(local: Tensor, spec: Spec) -> "Sharded":
+        """Wrap a local tensor whose layout already agrees with `spec`."""
         tensor: Sharded = make_wrapper(*spec.wrapper)
         forbid_data_pointer(tensor)  # A C extension then gets an error, and not a null pointer.
         tensor.local, tensor.spec = local, spec
@@ -169,6 +173,7 @@ class Sharded(Tensor):
 
 
 def local_of(tensor: Any) -> Any:
+    """Return the local tensor of a sharded tensor, and any other value as it is."""
     return tensor.local if type(tensor) is Sharded else tensor
 
 

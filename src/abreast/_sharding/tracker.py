@@ -1,4 +1,4 @@
-"""Following the rows through every torch function that a replica calls.
+"""The tracker follows the rows through every torch function that a replica calls.
 
 For each call the tracker finds a plan, which depends only on the function, the operands' specs and the other
 arguments, and so is made once (`planning.py`). A plan runs the function on the local tensors where a rule allows that,
@@ -37,12 +37,15 @@ from .work import WorkCounter
 
 _MOST_PLANS = 20_000
 _plans: dict[Any, planning.Plan] = {}
-_questions: set[Callable[..., Any]] = set()
-"""The functions met so far that only ask something about a tensor."""
+_metadata_queries: set[Callable[..., Any]] = set()
+"""The functions met so far that only query a tensor's metadata."""
 
 
 class Tracker(TorchFunctionMode):
-    """The torch function mode under which one replica runs one call, and the user's code in its backward passes."""
+    """A tracker is the torch function mode under which one replica runs one call of the model.
+
+    The user's code in that call's backward passes, such as hooks, runs under it too.
+    """
 
     def __init__(
         self, communicator: Communicator, shares: tuple[int, ...], model: ModelTensors, own_dropout: bool = True
@@ -53,23 +56,23 @@ class Tracker(TorchFunctionMode):
         self.shares = shares
         self.rows = Partition.of_shares(shares)
         self.own_dropout = own_dropout
-        """Whether each replica draws the masks for its own rows. If not, they are the plain model's, at a cost."""
+        """Whether each replica draws dropout masks for its own rows. If not, it gets the plain model's, at a cost."""
         self.provenance = Provenance(model)
         self.work = WorkCounter()
         communicator.on_exchange = self.work.exchange
         self.other_batch_sizes: Sequence[int] = ()
-        """The sizes of other axes on which the caller would be willing to divide the arguments instead."""
-        self.cuts_anew = True
+        """The sizes of other axes along which the caller could shard the arguments instead."""
+        self.shards_layer_inputs = True
         self.is_recomputing = False
         self.has_failed_on_share = False
         self.has_backward_code = False
         """Whether the user's code may run in a backward pass, as a hook or a custom function."""
-        self.has_bystanders = False
+        self.has_idle_replicas = False
         """Whether some replica has had no part in a call. A gradient may then be `None` there and not elsewhere."""
         self.last_checkpoint: Callable[[], Any] | None = None
         """A weak reference to the saved-tensor hook that was met last."""
         self.checks: list[Callable[[], None]] = []
-        """What is to be verified when the pass ends."""
+        """The checks to run when the pass ends. Each raises if it fails."""
         divert_custom_functions(custom_functions.divert)
         self._context = hash((self.rank, shares, own_dropout))
         self._indices = model.indices
@@ -92,12 +95,12 @@ class Tracker(TorchFunctionMode):
     @contextmanager
     def without_new_cuts(self) -> Iterator[None]:
         """Let a layer's replicated input stay replicated, as it does in code that is given plain shares."""
-        before, self.cuts_anew = self.cuts_anew, False
+        before, self.shards_layer_inputs = self.shards_layer_inputs, False
         context, self._context = self._context, hash((self._context, 0))
         try:
             yield
         finally:
-            self.cuts_anew, self._context = before, context
+            self.shards_layer_inputs, self._context = before, context
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         """Run a call by its plan's shortcut if it has one. That is the hot path, so it calls few other functions."""
@@ -107,7 +110,7 @@ class Tracker(TorchFunctionMode):
             self._settle_variables()
         if func in BUILTINS and (builtin := BUILTINS[func](*args, **kwargs)):
             (func, args), kwargs = builtin, None
-        if func in _questions:
+        if func in _metadata_queries:
             return _answer(traits_of(func), func, args, kwargs or {})
 
         key: list[Any] = [func, self._context]
@@ -154,7 +157,7 @@ class Tracker(TorchFunctionMode):
         """Run any call that the model's code makes, and keep all records of it."""
         traits = traits_of(call.func)
         if traits.asks is not None:
-            _questions.add(call.func)
+            _metadata_queries.add(call.func)
             return _answer(traits, *call[:3])
         if traits.body is not None and call.func not in self._opened:
             return self.open(traits.body, *call[:3], self)
@@ -203,7 +206,10 @@ class Tracker(TorchFunctionMode):
         return (_plans.get(tuple(key)) or self._new_plan(traits, key, call)).run(self, call)
 
     def open(self, body: Callable[..., Any], func: Any, args: Sequence[Any], kwargs: dict[str, Any], mode: Any) -> Any:
-        """Follow a Python function from within. If it comes back here by another way, it counts as having no rule."""
+        """Run a Python function's `body`, and track each call that it makes.
+
+        If the body leads back to `func` itself, that inner call counts as having no rule.
+        """
         self._opened.append(func)
         try:
             with mode:
@@ -229,6 +235,7 @@ class Tracker(TorchFunctionMode):
         return hash(tuple(parts))
 
     def fingerprint_of(self, tensor: Tensor, is_read: bool = True) -> int:
+        """Return a tensor's fingerprint, and assign one first if the tensor comes from outside this call."""
         if self._variables:
             self._settle_variables()
         if (fingerprint := self.provenance.known(tensor)) is not None or self.is_recomputing:
@@ -241,12 +248,12 @@ class Tracker(TorchFunctionMode):
         return fingerprint
 
     def note_effect(self, *fingerprints: int) -> None:
-        """Count something that must happen in every replica, though no result may show it."""
+        """Record a side effect that must happen in every replica, though no result may show it."""
         if not self.is_recomputing:
             self.provenance.effects = hash((self.provenance.effects, *fingerprints))
 
     def whole(self, tensor: Tensor) -> Tensor:
-        """Return the whole of a tensor, which gathers it if it is sharded."""
+        """Return the whole tensor, with an all-gather if it is sharded."""
         if type(tensor) is not Sharded:
             return tensor
         self.raise_obstacle()
@@ -261,7 +268,7 @@ class Tracker(TorchFunctionMode):
         return placement.part(self.whole(tensor), self.rank)
 
     def partition_for(self, size: int) -> Partition:
-        """Return a way to divide an axis that is likely to agree with that of the arguments."""
+        """Return a partition of an axis of this size that is likely to agree with that of the arguments."""
         factor, rest = divmod(size, self.rows.size)
         if not rest:
             return self.rows.stretched(factor)
@@ -274,7 +281,7 @@ class Tracker(TorchFunctionMode):
             raise RowsElsewhere.on_axis_of(size)
 
     def detached_in_cpp(self, tensor: Sharded) -> Sharded:
-        """Do what `torch.autograd.Variable(tensor)` does, which no function mode sees."""
+        """Return the detached tensor for `torch.autograd.Variable(tensor)`, a call that no function mode sees."""
         if self.is_recomputing and is_called_by_checkpoint():
             with without_function_modes():
                 return Sharded.of(tensor.local, tensor.spec)
@@ -285,7 +292,7 @@ class Tracker(TorchFunctionMode):
         return detached
 
     def _settle_variables(self) -> None:
-        """`Variable` goes on to set `requires_grad` on the wrapper, but that belongs to the local tensor."""
+        """Move `requires_grad` to the local tensor from each wrapper on which `Variable` has set it."""
         with without_function_modes():
             while self._variables:
                 if (variable := self._variables.pop()()) is not None and variable.requires_grad:
@@ -308,11 +315,13 @@ class Tracker(TorchFunctionMode):
             )
 
     def raise_obstacle(self) -> None:
+        """Raise the first reason found why this call cannot be split, if there is one."""
         if self._obstacle is not None:
             raise self._obstacle.without_traceback()
 
 
 def _answer(traits: Traits, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Answer a metadata query from the local tensor or from the wrapper, whichever it is about."""
     if traits.asks == "local":
         return func(*map(local_of, args), **kwargs)
     with without_function_modes() if Sharded in map(type, args) else nullcontext():

@@ -1,4 +1,4 @@
-"""Counting a call's arithmetic, to tell how much of it was divided among the replicas, and where rows have met."""
+"""The tracker counts a call's arithmetic, to tell how much of it was divided and where replicas communicated."""
 
 import math
 from collections import Counter
@@ -14,15 +14,16 @@ from .calls import Call, names_in, tensors_in
 
 
 class WorkReport(NamedTuple):
-    """How the work of one forward pass was divided."""
+    """A work report says how the arithmetic of one forward pass was divided among the replicas."""
 
     divided: int
+    """The operations that the replicas divided among themselves."""
     repeated: dict[tuple[str, str], int]
     """The operations that every replica did, by line and function."""
     exchanged: dict[tuple[str, str], int]
     """The bytes that the replicas exchanged, by line and function."""
     gathered: dict[tuple[str, str], int]
-    """For each place at which a sharded tensor was gathered, the work that was repeated on it and on its results."""
+    """The work that was repeated on a gathered tensor and its results, by the line and function that gathered it."""
 
     @property
     def split_fraction(self) -> float:
@@ -46,7 +47,7 @@ class WorkReport(NamedTuple):
 
 
 class WorkCounter:
-    """Collects the `WorkReport` of a forward pass."""
+    """A work counter collects the `WorkReport` of one forward pass."""
 
     def __init__(self) -> None:
         self.divided = 0
@@ -80,7 +81,7 @@ class WorkCounter:
             self._last_export = origin
 
     def admit(self, tensor: Tensor) -> None:
-        """A tensor that no torch function has made has presumably come back from the last trip to NumPy."""
+        """Blame the last `numpy()` gather for a tensor that no torch function has made, as it presumably came back."""
         if self._last_export is not None:
             self._origins.update(dict.fromkeys(_storages([tensor]), self._last_export))
 

@@ -1,4 +1,4 @@
-"""The sharding rules, with a file for each kind of operation. `../registry.py` explains how one is written."""
+"""The sharding rules live here, in a file for each kind of operation. `../registry.py` explains how to write one."""
 
 from . import (
     along_axes,

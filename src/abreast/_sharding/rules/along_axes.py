@@ -1,4 +1,4 @@
-"""Functions that work along some axes, and treat each index of the others by itself."""
+"""These rules cover functions that work along some axes, and treat each index of the others by itself."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The patterns of labels, and the steps, that rules of several kinds share."""
+"""Rules of several kinds use these patterns of labels and these helpers."""
 
 from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING, Any
@@ -29,7 +29,7 @@ def broadcast(operand: Operand, needed_whole: int = 0, in_result: int | None = N
 
 
 def all_but(operand: Operand, axes: Collection[int], are_kept: bool = True) -> list[Label]:
-    """Label every axis but `axes`, which the result has in their places, or lacks."""
+    """Label every axis but `axes`. The result has axes in their places if `are_kept`, and else lacks them."""
     return [
         None if axis in axes else axis if are_kept else axis - sum(other < axis for other in axes)
         for axis in range(operand.ndim)
@@ -53,7 +53,7 @@ def own_copy(tracker: "Tracker", tensor: Tensor) -> Tensor:
 
 
 def usual_partition(tracker: "Tracker", size: int) -> Partition:
-    """Return how other axes of this size are likely to be divided, such as the nodes of a batch of graphs.
+    """Return the partition that other axes of this size are likely to have, such as the nodes of a batch of graphs.
 
     It depends on the call's arguments, so only a handler may ask for it, and no plan.
     """

@@ -1,4 +1,4 @@
-"""Functions whose result at each place depends only on the operands at that place."""
+"""These rules cover functions whose result at each position depends only on the operands at that position."""
 
 from typing import Any
 
@@ -42,7 +42,7 @@ def elementwise(*args: Any, **kwargs: Any) -> Labels:
 
 @labels("where")
 def where(condition: Any, *choices: Any, **named: Any) -> Labels | None:
-    """With a condition alone, it is `nonzero`."""
+    """Label the elementwise form. With a condition alone, `where` is `nonzero`, and has to gather."""
     return elementwise(condition, *choices, **named) if choices or named else None
 
 

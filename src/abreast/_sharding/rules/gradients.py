@@ -1,4 +1,4 @@
-"""Autograd's own functions, when `forward` calls them. They belong to the local tensors."""
+"""These rules apply autograd's own functions to the local tensors when `forward` calls them."""
 
 import copy
 import dis
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..._errors import CannotSplit, users_line
 from ..._torch.private import CONVERTING_CODE
-from ..gradients import Form, as_local, as_totals, in_backward
+from ..gradients import GradientSpec, as_local, as_totals, in_backward
 from ..provenance import edits_parameter, transforms_inside
 from ..registry import handler
 from ..tensor import Sharded, calling_frame, escape, local_of, tracking_by
@@ -45,7 +45,7 @@ def read_gradient(tracker: "Tracker", func: Any, tensor: Tensor) -> Tensor | Non
             return None
         raise edits_parameter()
     own = func(local_of(tensor))
-    (total,) = as_totals(tracker, [Form.of(tensor)], [own])
+    (total,) = as_totals(tracker, [GradientSpec.of(tensor)], [own])
     if total is not None and own is not None and local_of(total) is not own:
         tracker.provenance.note_copy(local_of(total), own)
     return total
@@ -56,7 +56,7 @@ def write_gradient(tracker: "Tracker", func: Any, tensor: Tensor, gradient: Tens
     if _is_weight(tracker, tensor):
         raise edits_parameter()
     tracker.note_effect(tracker.communicator.fingerprint)
-    func(local_of(tensor), as_local(tracker, Form.of(tensor), gradient))
+    func(local_of(tensor), as_local(tracker, GradientSpec.of(tensor), gradient))
 
 
 @handler("data=", for_replicated=True)
@@ -89,7 +89,7 @@ def deep_copy(tracker: "Tracker", func: Any, tensor: Sharded, memo: dict[int, An
 
 @handler("torch._tensor.register_hook", for_replicated=True)
 def register_hook(tracker: "Tracker", func: Any, tensor: Tensor, hook: Callable[[Any], Any]) -> Any:
-    """The hook is given the whole gradient, since it may combine rows."""
+    """Register a hook that is given the whole batch's gradient, since it may combine rows."""
     if _is_weight(tracker, tensor):
         raise CannotSplit("forward() registers a hook on a parameter", "Register it once, outside forward().")
     steps = dis.get_instructions(hook) if hasattr(hook, "__code__") else ()
@@ -98,17 +98,17 @@ def register_hook(tracker: "Tracker", func: Any, tensor: Tensor, hook: Callable[
             f"the hook that {users_line()} registers assigns to a global or nonlocal variable",
             "Have it append to a list, or set an attribute of a module.",
         )
-    form = Form.of(tensor)
+    spec = GradientSpec.of(tensor)
     tracker.note_effect(tracker.communicator.fingerprint)
     tracker.provenance.hold(hook)
     tracker.has_backward_code = True
 
     def on_total(own: Tensor | None) -> Tensor | None:
-        (total,) = as_totals(tracker, [form], [own])
+        (total,) = as_totals(tracker, [spec], [own])
         with in_backward(tracker, [total]):
             changed = hook(total)
         # An edit of the total in place counts too.
-        return as_local(tracker, form, total if changed is None else changed) if own is not None else None
+        return as_local(tracker, spec, total if changed is None else changed) if own is not None else None
 
     return func(local_of(tensor), on_total)
 
@@ -134,7 +134,7 @@ def _roots(tracker: "Tracker", outputs: Sequence[Any], gradients: Any) -> tuple[
             if output.numel() != 1:
                 raise RuntimeError("grad can be implicitly created only for scalar outputs")
             gradient = torch.ones(output.shape, dtype=output.dtype, device=output.device)
-        own.append(as_local(tracker, Form.of(output), gradient))
+        own.append(as_local(tracker, GradientSpec.of(output), gradient))
     return list(map(local_of, outputs)), own
 
 
@@ -161,7 +161,7 @@ def grad(tracker: "Tracker", func: Any, outputs: Any, inputs: Any, grad_outputs:
             **options | {"allow_unused": True, "materialize_grads": False},
         )
     with torch.set_grad_enabled(bool(options.get("create_graph"))):
-        totals = as_totals(tracker, list(map(Form.of, inputs)), own)
+        totals = as_totals(tracker, list(map(GradientSpec.of, inputs)), own)
     if options.get("materialize_grads"):
         zeros = (torch.zeros_like(it, requires_grad=bool(options.get("create_graph"))) for it in inputs)
         return tuple([zero if total is None else total for total, zero in zip(totals, zeros, strict=True)])

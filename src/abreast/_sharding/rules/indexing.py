@@ -1,7 +1,7 @@
-"""Reading and writing at indices that are tensors.
+"""These rules read and write at indices that are tensors.
 
 Indices and masks are small beside the values, so those that pick rows are gathered. Each replica then reads or writes
-the rows that it holds, and the result is divided as its rows were.
+the rows that it holds, and the result is sharded as its rows were.
 """
 
 import operator
@@ -27,7 +27,7 @@ _INDEX_DTYPES = (torch.int64, torch.int32)
 
 
 class _Index(NamedTuple):
-    """An index in the two stages in which torch applies it."""
+    """An index is parsed into the two stages in which torch applies it."""
 
     basic: tuple[Any, ...]
     """The numbers, slices and `None`s, which give a view."""
@@ -74,7 +74,7 @@ def _is_mask(entry: Any) -> bool:
 
 
 class _Layout(NamedTuple):
-    """Where the axes of the input and of the broadcast indices go in the result."""
+    """A layout says where the axes of the input and of the broadcast indices go in the result."""
 
     shape: list[int]
     of_input: list[Label]
@@ -110,16 +110,17 @@ def _take_rule(input: Operand, axes: list[int], indices: list[Operand]) -> Label
     return Labels({input: layout.of_input, **{index: range(end - index.ndim, end) for index in indices}})
 
 
-class _Share(NamedTuple):
-    """This replica's part in indexing a sharded tensor."""
+class _LocalIndex(NamedTuple):
+    """A local index is this replica's part in indexing a sharded tensor."""
 
-    own_index: tuple[Any, ...]
+    entries: tuple[Any, ...]
     shape: list[int]
     placement: Placement
-    """That of the values which are read or written."""
+    """The placement of the values that are read or written."""
 
 
-def _share_of(tracker: "Tracker", input: Sharded, tensors: dict[int, Tensor]) -> _Share | None:
+def _local_index(tracker: "Tracker", input: Sharded, tensors: dict[int, Tensor]) -> _LocalIndex | None:
+    """Translate an index of the whole tensor into one of the local tensor, or return `None` if there is none."""
     axis, partition = input.spec.placement
     axes = list(tensors)
     try:
@@ -129,7 +130,7 @@ def _share_of(tracker: "Tracker", input: Sharded, tensors: dict[int, Tensor]) ->
     if axis is None:
         return None
     if isinstance(label := layout.of_input[axis], int):
-        return _Share(
+        return _LocalIndex(
             _as_index(axes, [*map(tracker.whole, tensors.values())]), layout.shape, Placement(label, partition)
         )
 
@@ -147,11 +148,11 @@ def _share_of(tracker: "Tracker", input: Sharded, tensors: dict[int, Tensor]) ->
             index, at = index.expand(layout.index_shape), along
         is_along = at >= 0 and index.shape[at] == picked.size
         own.append(tracker.part(index, Placement(at, picked)) if is_along else tracker.whole(index))
-    return _Share(_as_index(axes, own), layout.shape, Placement(layout.start + along, picked))
+    return _LocalIndex(_as_index(axes, own), layout.shape, Placement(layout.start + along, picked))
 
 
 def _axis_of_owners(owners: Any) -> tuple[int, Partition] | None:
-    """Find an axis of the indices along which each place picks rows of only one replica."""
+    """Find an axis of the indices along which each position picks rows of only one replica."""
     if not owners.size:
         return owners.shape.index(0), Partition(())
     for axis in range(owners.ndim):
@@ -165,9 +166,9 @@ def _read(tracker: "Tracker", input: Tensor, tensors: dict[int, Tensor]) -> Tens
     if (
         type(input) is Sharded
         and input.spec.placement.axis in tensors
-        and (share := _share_of(tracker, input, tensors))
+        and (own := _local_index(tracker, input, tensors))
     ):
-        return Sharded.around(input.local[share.own_index], share.shape, share.placement)
+        return Sharded.around(input.local[own.entries], own.shape, own.placement)
     result: Tensor = tracker.run(take, (input, list(tensors), list(tensors.values())), {})
     return result
 
@@ -221,7 +222,7 @@ def setitem(tracker: "Tracker", func: Any, input: Tensor, index: Any, value: Any
 
 
 def _can_view(tracker: "Tracker", input: Any, index: _Index) -> bool:
-    """Tell whether the view stays sharded. One of a gathered copy would not pass a write on."""
+    """Tell whether the view stays sharded. A view of a gathered copy would not pass a write on."""
     if input.spec.placement.axis is None:
         return saved_tensor_hooks() is None
     return basic_index(tracker.rank, None, input.spec, index.basic) is not None
@@ -233,14 +234,14 @@ def _without_leading_ones(value: Tensor, ndim: int) -> Tensor:
 
 
 def _write(tracker: "Tracker", target: Any, tensors: dict[int, Tensor], value: Any, accumulate: bool = False) -> Any:
-    if (share := _share_of(tracker, target, tensors)) is None:
+    if (own := _local_index(tracker, target, tensors)) is None:
         return NotImplemented
     if isinstance(value, Tensor) and (value.ndim or type(value) is Sharded):
-        value = tracker.part(_without_leading_ones(value, len(share.shape)).expand(share.shape), share.placement)
+        value = tracker.part(_without_leading_ones(value, len(own.shape)).expand(own.shape), own.placement)
     if accumulate:
-        target.local.index_put_(share.own_index, value, accumulate=True)
+        target.local.index_put_(own.entries, value, accumulate=True)
     else:
-        target.local[share.own_index] = value
+        target.local[own.entries] = value
     return None
 
 
@@ -290,12 +291,14 @@ def index_add(
     if type(target) is not Sharded and type(source) is Sharded and source.spec.placement.axis in (dim, None):
         index, rows = tracker.whole(index), Placement(dim, usual_partition(tracker, target.shape[dim]))
         if not (_are_own_rows(rows, index, source) and shard_in_place(tracker, target, rows)):
-            return _add_up(tracker, target, dim, index, source, options) if name == "index_add" else NotImplemented
+            if name != "index_add":
+                return NotImplemented
+            return _index_add_by_all_reduce(tracker, target, dim, index, source, options)
     if not _is_or_becomes_sharded(target, tracker, source):
         return NotImplemented
-    if (share := _share_of(tracker, target, {dim: index})) is None:
+    if (own := _local_index(tracker, target, {dim: index})) is None:
         return NotImplemented
-    getattr(target.local, f"{name}_")(dim, share.own_index[dim], tracker.part(source, share.placement), **options)
+    getattr(target.local, f"{name}_")(dim, own.entries[dim], tracker.part(source, own.placement), **options)
     tracker.work.divided += source.numel()
     return target
 
@@ -309,10 +312,10 @@ def _are_own_rows(rows: Placement, index: Tensor, source: Sharded) -> bool:
     return wanted == source.spec.placement.partition or wanted.runs == ((source.spec.placement.owner, len(numbers)),)
 
 
-def _add_up(
+def _index_add_by_all_reduce(
     tracker: "Tracker", target: Tensor, dim: int, index: Tensor, source: Sharded, options: dict[str, Any]
 ) -> Any:
-    """Each replica adds its rows into zeros, as for the sums of a cluster's members, and those are all-reduced."""
+    """Add each replica's rows into zeros, as for the sums of a cluster's members, and all-reduce into `target`."""
     if source.spec.placement.axis is None:
         return NotImplemented
     own = torch.zeros_like(target).index_add(
@@ -332,7 +335,7 @@ def masked_select(tracker: "Tracker", func: Any, input: Tensor, mask: Tensor) ->
 
 @handler("masked_scatter")
 def masked_scatter(tracker: "Tracker", func: Any, input: Tensor, mask: Tensor, source: Tensor) -> Any:
-    """A vision-language model puts each row's image features among its tokens with this."""
+    """Fill each replica's masked elements, as a vision-language model does to put image features among its tokens."""
     if (
         type(input) is not Sharded
         or input.spec.placement.axis != 0

@@ -1,4 +1,4 @@
-"""Joining and repeating tensors. Along the sharded axis, each replica joins the parts that it holds."""
+"""These rules concatenate, stack and repeat tensors. Along the sharded axis, each replica does so with its own part."""
 
 from collections.abc import Sequence
 from itertools import chain
@@ -34,6 +34,7 @@ def cat(tensors: Sequence[Operand], dim: int = 0) -> Any:
 
 
 def _end_to_end(tracker: "Tracker", func: Any, tensors: Sequence[Tensor], dim: int = 0) -> Any:
+    """Concatenate along the sharded axis without moving rows: the result's partition is the pieces', end to end."""
     first = max(tensors, key=Tensor.dim)
     axis, parts, partitions = dim % first.ndim, [], []
     for tensor in tensors:

@@ -1,4 +1,4 @@
-"""Layers that treat each index of their leading axes by itself, and BatchNorm, which does not."""
+"""These rules cover layers that treat each index of their leading axes by itself, and BatchNorm, which does not."""
 
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 @labels("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d", for_replicated=True)
 def convolution(input: Operand, weight: Operand, *args: Any, **kwargs: Any) -> Labels:
-    return Labels({input: leading(input, input.ndim - weight.ndim + 1)}, cuts=input)
+    return Labels({input: leading(input, input.ndim - weight.ndim + 1)}, layer_input=input)
 
 
 def _spatial(dimensions: int, input: Operand, *args: Any, **kwargs: Any) -> Labels:
@@ -81,7 +81,7 @@ def instance_norm(
 def _with_running_estimates(
     tracker: "Tracker", func: Any, input: Tensor, weight: Any, bias: Any, mean: Any, var: Any, *options: Any
 ) -> Any:
-    """The estimates move towards the mean of the instances' statistics."""
+    """Run instance norm, and move the running estimates towards the mean of all instances' statistics."""
     if type(mean) is not Tensor or type(var) is not Tensor:
         return NotImplemented
     momentum, data = options[1], input.detach().flatten(2)
@@ -126,14 +126,14 @@ def _has_channels_last(tensor: Tensor) -> bool:
 def embedding(
     weight: Operand, indices: Operand, padding_idx: int = -1, scale_grad_by_freq: bool = False, sparse: bool = False
 ) -> Labels | None:
-    return None if scale_grad_by_freq else Labels({indices: range(indices.ndim)}, cuts=indices, only_rows=True)
+    return None if scale_grad_by_freq else Labels({indices: range(indices.ndim)}, layer_input=indices, only_rows=True)
 
 
 @handler("torch.nn.functional.embedding_bag", for_replicated=True)
 def embedding_bag(
     tracker: "Tracker", func: Any, input: Tensor, weight: Tensor, offsets: Any = None, **options: Any
 ) -> Any:
-    """Each replica takes some of the bags. Their indices are gathered if they lie end to end in one tensor."""
+    """Give each replica some of the bags. Their indices are gathered if they lie end to end in one tensor."""
     if options["max_norm"] is not None:
         raise edits_parameter()
     weights = options["per_sample_weights"]
@@ -151,12 +151,12 @@ def embedding_bag(
             offsets.new_tensor(starts[first : first + count]) - start,
             options | {"include_last_offset": False},
         )
-        take = partial(_stretch_of, tracker, slice(start, end))
+        take = partial(_slice_of, tracker, slice(start, end))
     options = options | {"per_sample_weights": None if weights is None else take(weights)}
     local = func(take(input), tracker.whole(weight), offsets=offsets, **options)
     tracker.work.divided += input.numel() * weight.shape[1]
     return Sharded.around(local, (bags, weight.shape[1]), placement)
 
 
-def _stretch_of(tracker: "Tracker", stretch: slice, tensor: Tensor) -> Tensor:
-    return tracker.whole(tensor)[stretch]
+def _slice_of(tracker: "Tracker", span: slice, tensor: Tensor) -> Tensor:
+    return tracker.whole(tensor)[span]

@@ -1,4 +1,4 @@
-"""torch's losses. Each replica computes the terms for its rows, and the terms are then reduced like any tensor."""
+"""For torch's losses, each replica computes the terms for its rows, and the terms are then reduced like any tensor."""
 
 from collections.abc import Callable
 from functools import partial
@@ -17,11 +17,11 @@ if TYPE_CHECKING:
     from ..tracker import Tracker
 
 _NONE, _MEAN, _SUM = range(3)
-"""How torch's builtin losses are told their reduction."""
+"""The codes by which torch's builtin losses are told their reduction."""
 
 
 def _loss(place: int, unreduced: Callable[..., Labels | None], *args: Any, **kwargs: Any) -> Any:
-    """`place` is the position of the reduction among the arguments."""
+    """Answer for a loss whose terms have the rule `unreduced`, and whose reduction is the argument at `place`."""
     reduction = args[place] if len(args) > place else kwargs.get("reduction", _MEAN)
     answer = unreduced(*args, **kwargs)
     if reduction == _NONE or answer is None:
@@ -90,7 +90,7 @@ def classification(
 def _mean_over_targets(
     tracker: "Tracker", func: Any, input: Tensor, target: Tensor, weight: Tensor | None, *options: Any
 ) -> Any:
-    """The divisor is the number of targets that are not ignored, or the sum of their classes' weights."""
+    """Average a loss over the targets that are not ignored, or divide it by the sum of their classes' weights."""
     terms = func(input, target, weight, _NONE, *options[1:])
     if type(terms) is not Sharded:
         return NotImplemented
@@ -127,7 +127,7 @@ def ctc_loss(
     reduction: int,
     zero_infinity: bool,
 ) -> Any:
-    """The targets and lengths are small, so they are gathered. The targets may be padded, or lie end to end."""
+    """Compute each replica's terms. The targets (padded or end to end) and lengths are small, and may be gathered."""
     if type(log_probs) is not Sharded or log_probs.ndim != 3 or log_probs.spec.placement.axis != 1:
         return NotImplemented
     rows = Placement(0, log_probs.spec.placement.partition)

@@ -1,4 +1,4 @@
-"""Matrix products and attention. A product that sums over the sharded axis ends in an all-reduce."""
+"""These rules cover matrix products and attention. A product that sums over the sharded axis ends in an all-reduce."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -20,14 +20,14 @@ def linear(input: Operand, weight: Operand, bias: Operand | None = None) -> Labe
     if weight.ndim != 2 or (bias is not None and bias.ndim > 1):
         return None
     of_bias = {it: broadcast(it) for it in operands_in([bias])}
-    return Labels({input: broadcast(input, 1), weight: [-1, None], **of_bias}, cuts=input)
+    return Labels({input: broadcast(input, 1), weight: [-1, None], **of_bias}, layer_input=input)
 
 
 @labels("bilinear", for_replicated=True)
 def bilinear(input1: Operand, input2: Operand, weight: Operand, bias: Operand | None = None) -> Labels | None:
     if input1.shape[:-1] != input2.shape[:-1]:
         return None
-    return Labels({operand: broadcast(operand, 1) for operand in (input1, input2)}, cuts=input1)
+    return Labels({operand: broadcast(operand, 1) for operand in (input1, input2)}, layer_input=input1)
 
 
 def _matrices(left: Operand, right: Operand, inner: Label) -> dict[Operand, list[Label]]:
@@ -41,7 +41,7 @@ def _matrices(left: Operand, right: Operand, inner: Label) -> dict[Operand, list
 
 @labels("matmul __matmul__ linalg_matmul", for_replicated=True)
 def matmul(input: Operand, other: Operand) -> Labels:
-    return Labels(_matrices(input, other, "inner"), cuts=input, only_rows=True)
+    return Labels(_matrices(input, other, "inner"), layer_input=input, only_rows=True)
 
 
 @labels("mm bmm", for_replicated=True)
@@ -56,8 +56,8 @@ def with_vector(input: Operand, vec: Operand) -> Labels:
 
 @labels("addmm", for_replicated=True)
 def addmm(input: Operand, mat1: Operand, mat2: Operand, *, beta: Any = 1, alpha: Any = 1) -> Labels:
-    """With a vector to add, it is a linear layer."""
-    return Labels({input: broadcast(input), **_matrices(mat1, mat2, None)}, cuts=mat1, only_rows=input.ndim != 1)
+    """Label the product, and treat it as a linear layer if `input` is a vector."""
+    return Labels({input: broadcast(input), **_matrices(mat1, mat2, None)}, layer_input=mat1, only_rows=input.ndim != 1)
 
 
 @labels("baddbmm", for_replicated=True)
@@ -78,7 +78,10 @@ def cdist(x1: Operand, x2: Operand, p: float, compute_mode: int | None = None) -
 
 
 def _cdist_as_for_all_points(tracker: "Tracker", func: Any, x1: Tensor, x2: Tensor, p: float, mode: Any = None) -> Any:
-    """With more than 25 points, torch takes distances from a matrix product, which is less exact near zero."""
+    """Run `cdist` in the mode that torch would choose for the whole batch.
+
+    With more than 25 points, torch takes distances from a matrix product, which is less exact near zero.
+    """
     return func(x1, x2, p, 1 if max(x1.shape[-2], x2.shape[-2]) > 25 else 2)
 
 
@@ -99,7 +102,7 @@ def einsum(equation: str, operands: list[Operand], *, path: Any = None) -> Label
         it: [result.index(name) if name in result else name for name in spelled_out(term, it.ndim - len(term) + 3)]
         for term, it in zip(terms, operands, strict=True)
     }
-    return Labels(own, cuts=operands[0] if len(operands) > 1 else None, only_rows=True)
+    return Labels(own, layer_input=operands[0] if len(operands) > 1 else None, only_rows=True)
 
 
 @labels("scaled_dot_product_attention", for_replicated=True)
@@ -119,12 +122,12 @@ def attention(
         own[attn_mask] = broadcast(attn_mask, min(attn_mask.ndim, 3 if enable_gqa else 2))
     for operand in () if is_causal else operands_in([query, attn_mask]):  # Each query attends by itself.
         own[operand][-2] = -2
-    return Labels(own, cuts=query, only_rows=True, draws=dropout_p > 0)
+    return Labels(own, layer_input=query, only_rows=True, draws=dropout_p > 0)
 
 
 @handler("torch.nn.functional.multi_head_attention_forward")
 def multi_head_attention(tracker: "Tracker", func: Any, query: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """This function takes time first, which tells where the batch is."""
+    """Track the function's body, after noting that it takes time first, which tells where the batch is."""
     if type(query) is Sharded and query.ndim == 3 and query.spec.placement.axis == 0:
         tracker.suggest_batch_size(query.shape[1])
     return tracker.open(unhooked(func), func, (query, *args), kwargs, tracker)  # type: ignore[arg-type]
@@ -140,7 +143,10 @@ def grouped_mm(
     bias: Any = None,
     out_dtype: Any = None,
 ) -> Any:
-    """The rows are sorted by expert, and `offs` says where each expert's end. So are each replica's own."""
+    """Multiply each replica's rows by their experts' matrices.
+
+    The rows are sorted by expert, and `offs` says where each expert's rows end. A replica's own are then sorted too.
+    """
     if type(input) is not Sharded or (input.ndim, mat2.ndim) != (2, 3) or offs is None or bias is not None:
         return NotImplemented
     axis, partition = input.spec.placement

@@ -1,4 +1,4 @@
-"""Random functions. All replicas draw what the plain model draws, and keep their part. Only dropout is drawn apart."""
+"""For random functions, each replica draws what the plain model draws and keeps its part. Only dropout differs."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -27,7 +27,7 @@ def feature_dropout(input: Operand, p: float, train: bool) -> Labels:
     "rand_like randn_like randint_like normal_ uniform_ bernoulli_ exponential_ random_ cauchy_ geometric_ log_normal_"
 )
 def draw(tracker: "Tracker", func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """These read only the shape of their input, so there is nothing to gather."""
+    """Draw the whole tensor and keep this replica's part. Only the input's shape is read, so nothing is gathered."""
     if type(input) is not Sharded or any(isinstance(value, Tensor) for value in (*args, *kwargs.values())):
         return NotImplemented
     spec = input.spec

@@ -1,4 +1,4 @@
-"""Recurrent layers and packed sequences."""
+"""These rules cover recurrent layers and packed sequences."""
 
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -24,7 +24,7 @@ def _states(hidden: Any) -> list[Any]:
 def cell(input: Operand, hidden: Any, *weights: Any) -> Labels | None:
     if any(state.shape[0] != input.shape[0] for state in _states(hidden)):
         return None
-    return Labels(dict.fromkeys([input, *_states(hidden)], (0, None)), cuts=input)
+    return Labels(dict.fromkeys([input, *_states(hidden)], (0, None)), layer_input=input)
 
 
 @labels("lstm gru rnn_tanh rnn_relu", for_replicated=True)
@@ -36,17 +36,17 @@ def recurrence(input: Operand, hidden: Any, weights: Any, *options: Any) -> Any:
     if any(state.shape[1] != input.shape[axis] for state in states):
         return None
     own = {input: [0 if at == axis else None for at in range(3)], **dict.fromkeys(states, (None, 0, None))}
-    return Labels(own, cuts=input, result_axes={0: [axis, 1, 1]}, draws=train and dropout > 0 and layers > 1)
+    return Labels(own, layer_input=input, result_axes={0: [axis, 1, 1]}, draws=train and dropout > 0 and layers > 1)
 
 
 class _PackedShare(NamedTuple):
-    """A replica's rows of a packed sequence, which are a packed sequence too."""
+    """One replica's rows of a packed sequence form a packed sequence of their own."""
 
     data: Tensor
     batch_sizes: Tensor
     rows: Partition
     placement: Placement
-    """That of the whole sequence's data."""
+    """The placement of the whole sequence's data."""
 
     @classmethod
     def of(cls, tracker: "Tracker", data: Tensor, batch_sizes: Tensor) -> "_PackedShare | None":
@@ -86,7 +86,7 @@ def _on_packed(
 
 @handler("_pack_padded_sequence", for_replicated=True)
 def pack(tracker: "Tracker", func: Any, input: Tensor, lengths: Tensor, batch_first: bool) -> Any:
-    """Packing the numbers of the places tells which places to pick."""
+    """Pack a sharded tensor by indexing it. Packing the numbers of its positions tells which ones to pick."""
     lengths = tracker.whole(lengths).cpu()  # A caller without a GPU has no way to keep them off a replica's.
     if type(input) is not Sharded:
         return func(input, lengths, batch_first)

@@ -1,4 +1,4 @@
-"""Reductions. One over the sharded axis is done by each replica for its rows, and then over the replicas' results."""
+"""A reduction over the sharded axis runs on each replica's rows first, and then over the replicas' results."""
 
 import math
 from collections.abc import Callable
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from ..tracker import Tracker
 
 Across = Callable[["Tracker", Sharded, list[int]], Any]
-"""Reduces a tensor over axes that include the sharded one, and keeps those axes."""
+"""A function that reduces a tensor over axes that include the sharded one, and keeps those axes."""
 
 
 def _reduction(input: Operand, dim: Any, keepdim: bool, across: Across | None = None) -> Any:
@@ -72,6 +72,7 @@ def count_nonzero(input: Operand, dim: Any = None) -> Any:
 
 
 def _in_two_stages(reduce: Callable[..., Tensor], tracker: "Tracker", input: Sharded, axes: list[int]) -> Tensor:
+    """Reduce this replica's rows, all-gather the replicas' results, and reduce those."""
     axis, partition = input.spec.placement
     assert axis is not None
     if partition.count(tracker.rank):
@@ -112,7 +113,7 @@ _register_extreme(torch.all)
 
 @handler("_is_all_true _is_any_true")
 def is_true(tracker: "Tracker", func: Any, input: Tensor) -> Tensor:
-    """Distributions check their arguments with these."""
+    """Run the private forms of `all` and `any`, with which distributions check their arguments."""
     return input.all() if "all" in func.__name__ else input.any()
 
 
@@ -158,10 +159,10 @@ def variance(
     def across(tracker: "Tracker", func: Any, input: Sharded, *args: Any, **kwargs: Any) -> Any:
         wide = input.to(torch.promote_types(input.dtype, torch.float32))
         centre = wide.mean(axes, keepdim=True)
-        spread = (wide - centre).square().sum(axes, keepdim=keepdim) / freedom
+        dispersion = (wide - centre).square().sum(axes, keepdim=keepdim) / freedom
         if func.__name__.startswith("std"):  # torch gives a deviation of zero a gradient of zero.
-            spread = torch.where(spread == 0, 1, spread).sqrt().masked_fill(spread == 0, 0)
-        results = spread.to(input.dtype), (centre if keepdim else centre.squeeze(axes)).to(input.dtype, copy=True)
+            dispersion = torch.where(dispersion == 0, 1, dispersion).sqrt().masked_fill(dispersion == 0, 0)
+        results = dispersion.to(input.dtype), (centre if keepdim else centre.squeeze(axes)).to(input.dtype, copy=True)
         return results if func.__name__.endswith("mean") else results[0]
 
     return across if input.dtype.is_floating_point and freedom > 0 else None

@@ -1,7 +1,7 @@
-"""Views that keep all elements: transposes, reshapes and broadcasts.
+"""These rules cover views that keep all elements: transposes, reshapes and broadcasts.
 
-The function is first applied to a tensor without data that has the whole shape and strides. That tells the result's,
-and whether the plain model would get a view, a copy or an error.
+The function is first applied to a meta tensor that has the whole shape and strides. That gives the result's shape and
+strides, and tells whether the plain model would get a view, a copy or an error.
 """
 
 import math
@@ -25,12 +25,12 @@ _MARKED_STRIDE = 1 << 30
 
 
 def spec_of(result: Tensor, source: Spec, placement: Placement) -> Spec:
-    """Return the spec of a view, given that view of the tensor without data."""
+    """Return the spec of a view, given that view of the meta tensor."""
     return Spec.of(result.shape, result.stride(), torch.empty(0, dtype=result.dtype, device=source.device), placement)
 
 
 class Viewing:
-    """The step that gives one view of a sharded tensor, by taking some view of the local one."""
+    """This step returns one view of a sharded tensor, by taking some view of the local one."""
 
     def __init__(self, spec: Spec, of_local: Callable[[Tensor], Tensor]) -> None:
         self._of_local = of_local
@@ -46,7 +46,7 @@ def _itself(tracker: Any, call: Call) -> Tensor:
 
 @view("t T mT H mH adjoint transpose swapaxes swapdims permute movedim moveaxis detach data conj")
 def same_on_every_share(rank: int, func: Any, input: Spec, *args: Any, **kwargs: Any) -> Step:
-    """Make the step for a view that moves the sharded axis at most. A stride that no other axis has shows where to."""
+    """Make the step for a view that at most moves the sharded axis, which a unique stride lets us find again."""
     strides = [_MARKED_STRIDE if at == input.placement.axis else 1 for at in range(len(input.shape))]
     marked = func(torch.empty_strided(input.shape, strides, dtype=input.dtype, device="meta"), *args, **kwargs)
     axes = [result.stride().index(_MARKED_STRIDE) for result in tensors_in(marked)]
@@ -132,7 +132,7 @@ def expand(rank: int, func: Any, input: Spec, *args: Any, **kwargs: Any) -> Step
 
 @handler("squeeze_ unsqueeze_ t_ transpose_ swapaxes_ swapdims_")
 def in_place(tracker: Any, func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """The tensor becomes the view that the other form of the function gives."""
+    """Turn the tensor into the view that the function's out-of-place form gives."""
     if (result := getattr(input, func.__name__.removesuffix("_"))(*args, **kwargs)) is not input:
         swap_tensors(input, result)
     return input
@@ -140,7 +140,10 @@ def in_place(tracker: Any, func: Any, input: Tensor, *args: Any, **kwargs: Any) 
 
 @handler("as_strided")
 def as_strided(tracker: Any, func: Any, input: Tensor, size: Any, stride: Any, storage_offset: Any = None) -> Any:
-    """It addresses raw memory, so a gathered copy serves only if it is laid out as the plain model's tensor is."""
+    """Take windows within each row on the share, and leave any other view to be gathered.
+
+    The function addresses raw memory, so a gathered copy serves only if it is laid out as the plain model's tensor is.
+    """
     if type(input) is not Sharded:
         return NotImplemented
     spec, size, stride = input.spec, list(map(int, size)), list(map(int, stride))

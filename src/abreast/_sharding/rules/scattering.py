@@ -1,7 +1,7 @@
-"""Scattering rows into other rows, as when a graph's edges send their messages, or its nodes are pooled.
+"""These rules cover `torch.scatter` and its kin, as when a graph's edges send messages or its nodes are pooled.
 
-The result is divided along the axis of the scatter, if possible so that each replica's rows go to rows of its own, as
-in a batch of graphs. Only the strays, which go to another replica's rows, are exchanged.
+The result is sharded along the axis of the scatter, if possible so that each replica's rows go to rows of its own, as
+in a batch of graphs. Only the *strays*, which go to another replica's rows, are exchanged.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from ..tracker import Tracker
 
 _CLEARLY_FEWER = 4
-"""Other tensors are likely to be divided in the usual way, so another must have this many times fewer strays."""
+"""Other tensors are likely to have the usual partition, so another one must have this many times fewer strays."""
 
 
 @labels("scatter scatter_add scatter_reduce", in_place=True)
@@ -67,13 +67,17 @@ def _scatter_slices(
             target = input if is_in_place else own_copy(tracker, input)
             if partition.size in tracker.provenance.argument_partitions:  # They are nodes, and not a few clusters.
                 shard_in_place(tracker, target, placement)
-            return _add_up(tracker, target, dim, rows, src)
+            return _scatter_add_by_all_reduce(tracker, target, dim, rows, src)
     if is_in_place and type(input) is not Sharded and not shard_in_place(tracker, input, placement):
-        return _add_up(tracker, input, dim, rows, src) if func.__name__ == "scatter_add_" else NotImplemented
+        return (
+            _scatter_add_by_all_reduce(tracker, input, dim, rows, src)
+            if func.__name__ == "scatter_add_"
+            else NotImplemented
+        )
 
     own = _own_slices(tracker, src, dim, wanted)
     places = np.cumsum(owners == tracker.rank)[rows[wanted == tracker.rank]] - 1
-    tracker.has_bystanders |= len(np.unique(wanted)) < len(tracker.shares)
+    tracker.has_idle_replicas |= len(np.unique(wanted)) < len(tracker.shares)
     local = func(tracker.part(input, placement), dim, _as_index(places, dim, own), own, *args, **options)
     tracker.work.divided += max(src.numel(), input.numel())
     return input if is_in_place else Sharded.around(local, input.shape, placement, input.stride())
@@ -94,7 +98,7 @@ def _as_index(rows: NDArray[Any], dim: int, src: Tensor) -> Tensor:
 
 
 def _partition_of_targets(tracker: "Tracker", size: int, rows: NDArray[Any], held: Partition) -> Partition:
-    """Divide `size` rows in the usual way, or else into stretches that follow the slices which go to them."""
+    """Partition `size` rows in the usual way, or else into runs that follow the slices which go to them."""
     usual, sources = usual_partition(tracker, size), held.owners()
     lowest = np.full(size, len(tracker.shares) - 1, sources.dtype)
     np.minimum.at(lowest, rows, sources)
@@ -124,8 +128,8 @@ def _own_slices(tracker: "Tracker", src: Tensor, dim: int, wanted: NDArray[Any])
     return pick(at_hand, places[is_wanted])
 
 
-def _add_up(tracker: "Tracker", target: Tensor, dim: int, rows: NDArray[Any], src: Any) -> Tensor:
-    """Each replica adds its slices into zeros, and the sum of those is added to `target`."""
+def _scatter_add_by_all_reduce(tracker: "Tracker", target: Tensor, dim: int, rows: NDArray[Any], src: Any) -> Tensor:
+    """Add each replica's slices into zeros, and all-reduce those into `target`."""
     own = rows[src.spec.placement.partition.owners() == tracker.rank]
     sums = src.local.new_zeros(target.shape).scatter_add(dim, _as_index(own, dim, src.local), src.local)
     total = tracker.communicator.all_reduce("scatter_add", sums)

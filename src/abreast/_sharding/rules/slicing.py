@@ -1,4 +1,4 @@
-"""Views of some of a tensor's elements. Along the sharded axis, each replica takes those that it holds."""
+"""These rules cover views of some of a tensor's elements. Along the sharded axis, each replica takes those it holds."""
 
 import operator
 from collections.abc import Sequence

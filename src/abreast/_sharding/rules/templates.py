@@ -1,4 +1,4 @@
-"""Functions that take a tensor only as a template for a dtype, a device or a shape, which needs none of its rows."""
+"""Some functions take a tensor only as a template for a dtype, a device or a shape, and so need none of its rows."""
 
 from typing import Any
 

@@ -1,1 +1,1 @@
-"""The ways to run a call. Each is made once for a kind of call, and then called with the tracker and the call."""
+"""A step is a way to run a call. It is made once for a kind of call, and then given the tracker and each call."""

@@ -1,4 +1,4 @@
-"""Running a function in the one replica that holds its operands, such as single rows."""
+"""A function whose operands all lie on one replica, as single rows do, runs in that replica alone."""
 
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
@@ -24,82 +24,88 @@ _LARGE = 1 << 14
 """With fewer elements, a dry run on real zeros is faster than one on the meta device."""
 
 
-class _Result(NamedTuple):
+class _PredictedTensor(NamedTuple):
+    """A dry run predicts this much about one tensor that a call returns."""
+
     spec: Spec
     requires_grad: bool
     source: int | None
-    """The operand whose memory it shares."""
+    """The index of the operand whose memory the result shares, if any."""
     is_source: bool
-    """Whether it is that very operand."""
+    """Whether the result is that very operand."""
     is_view: bool
-    """Whether autograd takes it for a view, which it does not after `detach`."""
+    """Whether autograd takes the result for a view, which it does not after `detach`."""
 
     @property
     def dtype(self) -> torch.dtype:
         return self.spec.dtype
 
 
-class _Forecast(NamedTuple):
-    """What a call returns, as every replica can tell without its data."""
+class _Prediction(NamedTuple):
+    """A prediction describes what a call returns, as far as every replica can tell without the data."""
 
-    structure: Any
-    results: list[_Result]
+    skeleton: Any
+    results: list[_PredictedTensor]
     operations: int
 
 
 class OnOneReplica:
-    """The owner computes. The others make empty tensors that report the same shapes, which a dry run tells them."""
+    """This step runs a call in the replica that owns its operands.
+
+    The other replicas make empty tensors that report the same shapes, which a dry run tells them.
+    """
 
     def __init__(self, traits: Traits, call: Call, whole: Callable[["Tracker", Call], Any]) -> None:
         self._traits = traits
         self._whole = whole
         sharded = [tensor for tensor in call.tensors if type(tensor) is Sharded]
         # An accumulator tends to come first, and had better move on to the replica of the newest term.
-        host = sharded[0] if traits.edits else max(reversed(sharded), key=Sharded.numel)
-        assert host.spec.placement.owner is not None
-        self._owner = host.spec.placement.owner
-        self._visitors = [index for index, it in enumerate(call.tensors) if not _is_at(it, self._owner)]
-        self._is_large = host.numel() > _LARGE
+        anchor = sharded[0] if traits.edits else max(reversed(sharded), key=Sharded.numel)
+        assert anchor.spec.placement.owner is not None
+        self._owner = anchor.spec.placement.owner
+        self._remote_operands = [index for index, it in enumerate(call.tensors) if not _is_at(it, self._owner)]
+        self._is_large = anchor.numel() > _LARGE
         self._draws = uses_dropout(traits.name, call)
-        self._forecasts: dict[Any, _Forecast | None] = {}
+        self._predictions: dict[Any, _Prediction | None] = {}
 
     def __call__(self, tracker: "Tracker", call: Call) -> Any:
-        if (key := circumstances(call)) not in self._forecasts:
+        if (key := circumstances(call)) not in self._predictions:
             is_autocasting = torch.is_autocast_enabled(call.tensors[0].device.type)  # It leaves meta tensors alone.
-            self._forecasts[key] = self._forecast(call, may_use_meta=self._is_large and not is_autocasting)
-        forecast = self._forecasts[key]
+            self._predictions[key] = self._predict(call, may_use_meta=self._is_large and not is_autocasting)
+        prediction = self._predictions[key]
         edits_replicated = self._traits.edits and type(call.tensors[0]) is not Sharded
-        if forecast is None or edits_replicated or (self._draws and not tracker.own_dropout):
+        if prediction is None or edits_replicated or (self._draws and not tracker.own_dropout):
             return self._whole(tracker, call)
 
-        tracker.has_bystanders = True
+        tracker.has_idle_replicas = True
         parts = list(map(local_of, call.tensors))
-        for index in self._visitors:
+        for index in self._remote_operands:
             if len(shape := call.tensors[index].shape) > 1:  # A state is passed on, as in a loop over time.
                 tracker.suggest_batch_size(shape[0])
             parts[index] = tracker.whole(call.tensors[index])
         with own_masks(tracker.rank, parts[0].device) if self._draws else nullcontext():
             is_owner = tracker.rank == self._owner
-            locals_ = self._compute(tracker, call, parts, forecast) if is_owner else self._stand_by(parts, forecast)
-        tracker.work.divided += forecast.operations
+            locals_ = self._compute(tracker, call, parts, prediction) if is_owner else self._stand_in(parts, prediction)
+        tracker.work.divided += prediction.operations
         results = iter(
             call.tensors[it.source] if it.is_source and it.source is not None else Sharded.of(local, it.spec)
-            for local, it in zip(locals_, forecast.results, strict=True)
+            for local, it in zip(locals_, prediction.results, strict=True)
         )
-        return filled(forecast.structure, results)
+        return filled(prediction.skeleton, results)
 
-    def _compute(self, tracker: "Tracker", call: Call, parts: list[Tensor], forecast: _Forecast) -> list[Tensor]:
+    def _compute(self, tracker: "Tracker", call: Call, parts: list[Tensor], prediction: _Prediction) -> list[Tensor]:
         try:
             results = tensors_in(call.on(parts))
         except (RuntimeError, IndexError, ValueError) as error:
             tracker.note_failure(error)
             raise
-        pairs = list(zip(results, forecast.results, strict=True))
+        pairs = list(zip(results, prediction.results, strict=True))
         assert all(local.shape == it.spec.shape for local, it in pairs), f"The rule for {self._traits.name} is wrong."
         return [local if it.source is not None else in_layout(local, it.spec.strides) for local, it in pairs]
 
-    def _stand_by(self, parts: list[Tensor], forecast: _Forecast) -> list[Tensor]:
-        results = forecast.results
+    def _stand_in(self, parts: list[Tensor], prediction: _Prediction) -> list[Tensor]:
+        """Return empty local tensors for the results, in a replica that does not compute them."""
+        results = prediction.results
         device = results[0].spec.device
         if self._traits.edits and results[0].requires_grad:
             parts[0].add_(without_computing(parts[1:], results[:1], [()], device)[0])
@@ -107,13 +113,13 @@ class OnOneReplica:
         made = iter(without_computing(parts, new, [(0,)] * len(new), device))
         return [next(made) if it.source is None else _alias(parts[it.source], it) for it in results]
 
-    def _forecast(self, call: Call, may_use_meta: bool) -> _Forecast | None:
+    def _predict(self, call: Call, may_use_meta: bool) -> _Prediction | None:
         for on_meta in (True, False) if may_use_meta else (False,):
             with suppress(RuntimeError, IndexError, ValueError, TypeError):
                 return self._dry_run(call, on_meta)
         return None
 
-    def _dry_run(self, call: Call, on_meta: bool) -> _Forecast | None:
+    def _dry_run(self, call: Call, on_meta: bool) -> _Prediction | None:
         stand_ins = [
             _like(it, _META if on_meta else it.device) if on_meta or type(it) is Sharded else it for it in call.tensors
         ]
@@ -124,16 +130,16 @@ class OnOneReplica:
         results = []
         for result in tensors_in(example):
             sources = [at for at, it in enumerate(stand_ins) if it.untyped_storage() is result.untyped_storage()]
-            if sources and (type(call.tensors[sources[0]]) is not Sharded or sources[0] in self._visitors):
+            if sources and (type(call.tensors[sources[0]]) is not Sharded or sources[0] in self._remote_operands):
                 return None
             like = call.tensors[0].new_empty(0, dtype=result.dtype) if on_meta else result
             spec = Spec.of(result.shape, result.stride(), like, Placement.on(self._owner))
             source = sources[0] if sources else None
             is_source = source is not None and result is stand_ins[source]
-            results.append(_Result(spec, result.requires_grad, source, is_source, is_view(result)))
+            results.append(_PredictedTensor(spec, result.requires_grad, source, is_source, is_view(result)))
         if not results:
             return None
-        return _Forecast(map_result(lambda _: Tensor, example), results, operations(self._traits.name, call, example))
+        return _Prediction(map_result(lambda _: Tensor, example), results, operations(self._traits.name, call, example))
 
 
 def _is_at(tensor: Tensor, rank: int) -> bool:
@@ -141,14 +147,14 @@ def _is_at(tensor: Tensor, rank: int) -> bool:
 
 
 def _like(tensor: Tensor, device: torch.device) -> Tensor:
-    """Return a stand-in with the very strides of `tensor`, on which a view function does just what it would."""
+    """Return a stand-in with the exact strides of `tensor`, so that a view function treats both alike."""
     extent = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)) + 1
     memory = torch.empty(max(extent, 0), dtype=tensor.dtype, device=device)
     memory = memory if memory.is_meta else memory.zero_()
     return memory.as_strided(tensor.shape, tensor.stride()).requires_grad_(local_of(tensor).requires_grad)
 
 
-def _alias(source: Tensor, result: _Result) -> Tensor:
+def _alias(source: Tensor, result: _PredictedTensor) -> Tensor:
     """Return an empty view of `source`, so that an edit of it in place reaches the graph of `source`."""
     if source.dtype != result.dtype:
         return without_computing([source], [result], [(0,)], source.device)[0]

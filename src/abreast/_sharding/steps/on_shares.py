@@ -1,4 +1,4 @@
-"""Running a function on each replica's own share, as its labels allow."""
+"""Most functions run on each replica's own share, as far as their labels allow."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
@@ -25,14 +25,17 @@ _UNCHANGED = nullcontext()
 
 
 class _Example(NamedTuple):
-    structure: Any
+    """An example describes what a function returns for two rows of zeros."""
+
+    skeleton: Any
     results: list[Tensor]
-    """They have no data."""
+    """The results, as meta tensors."""
     is_input: bool
+    """Whether the function returned its first operand itself."""
 
 
 class OnShares:
-    """Brings each operand into the placement that was chosen for it, calls the function, and wraps its results."""
+    """This step brings each operand into its chosen placement, calls the function, and wraps the results."""
 
     def __init__(
         self,
@@ -61,7 +64,7 @@ class OnShares:
         self.shortcut: Shortcut | None = None
 
     def __call__(self, tracker: "Tracker", call: Call) -> Any:
-        tracker.has_bystanders |= not self._fewest
+        tracker.has_idle_replicas |= not self._fewest
         parts = []
         for tensor, placement in zip(call.tensors, self._placements, strict=True):
             if placement is None:
@@ -151,7 +154,7 @@ class OnShares:
             result = call.on(parts) if self._takes_empty else None
             if result is not parts[0] and [it.shape for it in tensors_in(result)] == shapes:
                 return result
-        return filled(example.structure, iter(without_computing(parts, example.results, shapes, parts[0].device)))
+        return filled(example.skeleton, iter(without_computing(parts, example.results, shapes, parts[0].device)))
 
 
 def _description(tensor: Tensor) -> Tensor:

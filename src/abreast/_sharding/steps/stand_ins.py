@@ -1,4 +1,4 @@
-"""Learning what a function's results are like, and making them, in a replica that has no rows to compute them from."""
+"""A replica that has no rows for a call learns the results' shapes from a dry run, and makes stand-ins for them."""
 
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
@@ -19,11 +19,11 @@ def circumstances(call: Call) -> Hashable:
     return torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind), torch.get_default_dtype(), *flags
 
 
-def filled(structure: Any, results: Iterator[Tensor]) -> Any:
-    """Return a function's result, given one in which the class `Tensor` stands for each tensor."""
-    if isinstance(structure, list | tuple):
-        return type(structure)([filled(item, results) for item in structure])
-    return next(results) if structure is Tensor else structure
+def filled(skeleton: Any, results: Iterator[Tensor]) -> Any:
+    """Rebuild a function's result from `results` and a skeleton, in which the class `Tensor` marks each tensor."""
+    if isinstance(skeleton, list | tuple):
+        return type(skeleton)([filled(item, results) for item in skeleton])
+    return next(results) if skeleton is Tensor else skeleton
 
 
 def stand_in(tensor: Tensor, shape: Sequence[int], device: torch.device) -> Tensor:
@@ -55,7 +55,7 @@ def without_computing(
 
 
 class _Absent(torch.autograd.Function):
-    """Stands in the graph for a computation that another replica does, and adds nothing to any gradient."""
+    """This node stands in the graph for a computation that another replica does, and adds nothing to any gradient."""
 
     @staticmethod
     def forward(ctx: Any, results: list[Tensor], *operands: Tensor) -> tuple[Tensor, ...]:
@@ -65,13 +65,13 @@ class _Absent(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        links = [gradient for gradient in gradients if gradient is not None and gradient.requires_grad]
-        if not links:
+        differentiable = [gradient for gradient in gradients if gradient is not None and gradient.requires_grad]
+        if not differentiable:
             return (None,) * len(ctx.needs_input_grad)
         # With `create_graph`, the graph of the gradients must be connected too.
         wanted = zip(ctx.operands, ctx.needs_input_grad[1:], strict=True)
         zeros = [
             torch.zeros(shape, dtype=dtype, device=at) if needed else None for (shape, dtype, at), needed in wanted
         ]
-        _Absent.apply([tensor for tensor in zeros if tensor is not None], *links)  # type: ignore[no-untyped-call]
+        _Absent.apply([tensor for tensor in zeros if tensor is not None], *differentiable)  # type: ignore[no-untyped-call]
         return None, *zeros

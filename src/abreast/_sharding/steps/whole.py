@@ -1,4 +1,4 @@
-"""Running a function whole in every replica, which is right for any function."""
+"""The fallback runs a function on whole tensors in every replica, which is right for any function."""
 
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -26,7 +26,7 @@ _RAW_MEMORY = names_in(
 
 
 class Whole:
-    """Gathers the sharded operands, calls the function, and carries edits of the copies back to the shares."""
+    """This step gathers the sharded operands, calls the function, and writes edits of the copies back to the shares."""
 
     def __init__(self, traits: Traits) -> None:
         self._traits = traits
@@ -81,7 +81,7 @@ def _write_back(tracker: "Tracker", tensor: Sharded, copy: Tensor, is_announced:
 
 
 def _note_views(tracker: "Tracker", result: Any, pairs: list[tuple[Tensor, Sharded]], name: str) -> None:
-    """Have it noticed if a result that shares its memory with a gathered copy and its original drift apart."""
+    """Record each gathered copy that a result aliases, so that a later edit of it or of its original is noticed."""
     is_array = name == "numpy"
     storages = {view.untyped_storage() for view in tensors_in(result) if view.layout == torch.strided}
     for copy, original in pairs:
