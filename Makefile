@@ -30,10 +30,10 @@ on-simulated: $(READY)
 	$(BIN)/pytest --simulated $(CHOSEN) tests/data_parallel tests/test_gpus.py
 
 on-gloo: $(READY)
-	$(BIN)/pytest --site gloo $(CHOSEN) $(ELSEWHERE)
+	$(BIN)/pytest --replicas-on gloo $(CHOSEN) $(ELSEWHERE)
 
 on-ray: $(READY)
-	$(BIN)/pytest --site ray $(CHOSEN) $(ELSEWHERE) tests/workers/test_ray.py tests/workers/test_namespaces.py
+	$(BIN)/pytest --replicas-on ray $(CHOSEN) $(ELSEWHERE) tests/workers/test_ray.py tests/workers/test_namespaces.py
 
 # For example: make bench OPTIONS="--cores 8 --parts training"
 bench: $(READY)

@@ -64,17 +64,24 @@ def print_ratios(title: str, results: dict[str, Rounds], pairs: list[tuple[str, 
     return means
 
 
-def links(options: argparse.Namespace) -> list[Target]:
+def transports(options: argparse.Namespace) -> list[Target]:
     """An idle Ray is not quiet, so it is there only for its own comparison."""
     means = []
-    for pairs in ([("collective link", "DDP"), ("collective link", "no overlap")], [("Ray", "DDP")]):
+    for pairs in ([("distributed transport", "DDP"), ("distributed transport", "no overlap")], [("Ray", "DDP")]):
         names = list(dict.fromkeys(name for pair in pairs for name in pair))
         results = {name: step_times(names, name, options.cores, options.rounds) for name in options.workloads}
         means.append(print_ratios("Training over gloo: speed, median (quartiles)", results, pairs)[0])
     return [
-        ("the collective link against DDP, geometric mean", means[0], "at least", 1.0),
+        ("the distributed transport against DDP, geometric mean", means[0], "at least", 1.0),
         ("Ray against DDP, geometric mean", means[1], "at least", 0.9),
     ]
+
+
+def parking(options: argparse.Namespace) -> list[Target]:
+    pair = "abreast", "no parking"
+    results = {name: step_times([*pair], name, options.cores, options.rounds) for name in options.workloads}
+    print_ratios("Training: what parking OpenMP's threads gains", results, [pair])
+    return []
 
 
 def callers_cost(options: argparse.Namespace) -> list[Target]:
@@ -234,7 +241,8 @@ PARTS = {
     "training": training,
     "compiled": compiled,
     "pretrained": pretrained,
-    "links": links,
+    "transports": transports,
+    "parking": parking,
     "caller": callers_cost,
     "inference": inference,
     "fixed-cost": fixed_cost,

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import abreast
-from abreast._transport.distributed.groups import Group
+from abreast._transport.distributed.backends import Group
 
 from .loopback_ray import loopback_ray
 from .workloads import mlp

@@ -24,14 +24,16 @@ class Entry(NamedTuple):
     one_core: bool = False
     torchrun: bool = False
     compiled: bool = False
+    parks_threads: bool = True
     checkout: Path | None = None
     """Where another version of abreast is."""
 
 
 ENTRIES = {
     "abreast": Entry("abreast"),
-    "collective link": Entry("collective"),
-    "no overlap": Entry("collective-in-turn"),
+    "distributed transport": Entry("distributed"),
+    "no overlap": Entry("distributed-in-turn"),
+    "no parking": Entry("abreast", parks_threads=False),
     "Ray": Entry("ray"),
     "drop-in": Entry("drop-in"),
     "DataParallel": Entry("data-parallel"),
@@ -82,7 +84,8 @@ class Contestant:
                     self._start([*self._arguments, f"--rendezvous=file://{self._folder.name}/store"], loopback | place)
             else:
                 checkout = self._entry.checkout
-                self._start(self._arguments, {"PYTHONPATH": str(checkout / "src")} if checkout else {})
+                variables = {"ABREAST_PARK_THREADS": str(int(self._entry.parks_threads))}
+                self._start(self._arguments, variables | ({"PYTHONPATH": str(checkout / "src")} if checkout else {}))
             for _ in range(self._cores if self._entry.torchrun else 1):
                 self.answer()
         except BaseException:

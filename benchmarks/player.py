@@ -1,13 +1,13 @@
 """One process of one contestant. It takes a first step, says so, then times as many steps as each input line asks."""
 
 import argparse
+import dataclasses
 import os
 import sys
 import time
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
 from unittest import mock
 
 import torch
@@ -17,24 +17,28 @@ from torch import nn
 from .loopback_ray import loopback_ray
 from .workloads import WORKLOADS
 
-KINDS = ["abreast", "collective", "collective-in-turn", "ray", "drop-in", "data-parallel", "plain", "ddp"]
+KINDS = ["abreast", "distributed", "distributed-in-turn", "ray", "drop-in", "data-parallel", "plain", "ddp"]
+
+
+def distributed_launcher(devices: list[int | str], overlaps: bool) -> object:
+    from abreast._transport.distributed.transport import DistributedTransport
+    from abreast._workers.local_launcher import LocalLauncher
+
+    transport = type("Transport", (DistributedTransport,), {"overlaps": overlaps})
+    return dataclasses.replace(LocalLauncher.of(list(map(torch.device, devices))), transport=transport)
 
 
 def parallelize(model: nn.Module, options: argparse.Namespace, stack: ExitStack) -> Callable[[], None]:
     """Returns a check that no call has run whole."""
     import abreast
-    from abreast._transport.distributed.gradients import Buckets
-    from abreast._workers.local_launcher import LocalLauncher
 
     warnings.simplefilter("error", abreast.NotSplitWarning)
     devices = options.gpus or options.threads
     if options.kind == "ray":
         devices = abreast.RayCluster(devices, address=stack.enter_context(loopback_ray(-(-devices // 2))).address)
-    elif options.kind.startswith("collective") and not options.gpus:
-        site = LocalLauncher((torch.device("cpu"),) * options.threads, shares_memory=False)
-        stack.enter_context(mock.patch("abreast._api.launcher_for", return_value=site))
-    if options.kind == "collective-in-turn":
-        stack.enter_context(mock.patch("abreast._replica_group.group.Buckets", partial(Buckets, overlaps=False)))
+    elif options.kind.startswith("distributed"):
+        launcher = distributed_launcher(options.gpus or ["cpu"] * options.threads, options.kind == "distributed")
+        stack.enter_context(mock.patch("abreast._api.launcher_for", return_value=launcher))
     stack.callback(abreast.release, abreast.parallelize(model, devices))
 
     def check() -> None:

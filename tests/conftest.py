@@ -17,7 +17,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--simulated", action="store_true", help="run only the tests for simulated devices")
-    parser.addoption("--site", choices=launchers.NAMES, default="shared", help="the link or place that replicas get")
+    parser.addoption("--replicas-on", choices=launchers.NAMES, default="shared", help="shared memory, gloo or Ray")
 
 
 def pytest_configure(config):
@@ -31,7 +31,7 @@ def pytest_collection_modifyitems(config, items):
     """The simulated devices would be every test's accelerator, so they get a run of their own."""
 
     def belongs(item):
-        if (only := item.get_closest_marker("only_on")) and config.option.site not in only.args:
+        if (only := item.get_closest_marker("only_on")) and config.option.replicas_on not in only.args:
             return False
         if not config.option.simulated:
             return not item.get_closest_marker("simulated")
@@ -39,7 +39,7 @@ def pytest_collection_modifyitems(config, items):
         return item.get_closest_marker("simulated") or (takes_devices and not item.get_closest_marker("not_simulated"))
 
     items[:] = filter(belongs, items)
-    for item in items if config.option.site != "shared" else ():
+    for item in items if config.option.replicas_on != "shared" else ():
         if getattr(item, "callspec", None) and item.callspec.params.get("replicas") == 2:
             item.add_marker("slow")
 
@@ -53,13 +53,13 @@ def seeded_float64():
 
 
 @pytest.fixture(scope="session")
-def site(request):
-    return request.config.option.site
+def replicas_on(request):
+    return request.config.option.replicas_on
 
 
 @pytest.fixture(scope="session")
-def cluster(site):
-    if site != "ray":
+def cluster(replicas_on):
+    if replicas_on != "ray":
         yield None
         return
     with loopback_ray(cpus_per_node=8) as cluster:
@@ -78,16 +78,16 @@ def spare_pools(cluster):
 
 
 @pytest.fixture(autouse=True)
-def workers(request, site, spare_pools, monkeypatch):
+def workers(request, replicas_on, spare_pools, monkeypatch):
     """Lends the test workers that have imported torch already, and checks that it leaves no others behind."""
-    monkeypatch.setattr("abreast._api.launcher_for", launchers.launcher_for(site))
+    monkeypatch.setattr("abreast._api.launcher_for", launchers.launcher_for(replicas_on))
     if not request.node.get_closest_marker("own_workers"):
         monkeypatch.setattr("abreast._replica_group.manager.WorkerPool", spare_pools.lend)
     yield
     spare_pools.take_back()
 
     def strays():
-        children = [] if site == "ray" else psutil.Process().children()
+        children = [] if replicas_on == "ray" else psutil.Process().children()
         return [child for child in children if child.pid not in spare_pools.pids()]
 
     if strays():

@@ -1,19 +1,20 @@
-"""Sending every `parallelize(model, count)` of a test to another link or place."""
+"""Every `parallelize(model, count)` of a test can be sent over another transport, or to Ray."""
 
 import abreast
 from abreast import _api
+from abreast._transport.distributed.transport import DistributedTransport
 from abreast._workers.local_launcher import LocalLauncher
 
 NAMES = ("shared", "gloo", "ray")
 
 
 def launcher_for(name, usual=_api.launcher_for):
-    def choose(devices, home):
-        site = usual(devices, home)
-        if name == "shared" or not isinstance(site, LocalLauncher) or len(site.devices) == 1:
-            return site
+    def choose(devices, model_device):
+        launcher = usual(devices, model_device)
+        if name == "shared" or not isinstance(launcher, LocalLauncher) or len(launcher.devices) == 1:
+            return launcher
         if name == "gloo":
-            return LocalLauncher(site.devices, shares_memory=False)
-        return usual(abreast.RayCluster(len(site.devices)), home)
+            return LocalLauncher(launcher.devices, DistributedTransport)
+        return usual(abreast.RayCluster(len(launcher.devices)), model_device)
 
     return choose

@@ -29,15 +29,15 @@ class SparePools:
     def __init__(self):
         self._idle, self._lent = [], []
 
-    def lend(self, site, timeout):
-        fitting = [pair for pair in self._idle if pair[0] == (site, timeout) and pair[1].is_whole()]
-        pair = fitting[0] if fitting else ((site, timeout), WorkerPool(site, timeout))
+    def lend(self, launcher, timeout):
+        fitting = [pair for pair in self._idle if pair[0] == (launcher, timeout) and pair[1].is_usable()]
+        pair = fitting[0] if fitting else ((launcher, timeout), WorkerPool(launcher, timeout))
         self._idle = [other for other in self._idle if other is not pair]
         self._lent.append(pair)
         return pair[1]
 
     def take_back(self):
-        self._idle = [pair for pair in self._idle + self._lent if pair[1].close.alive]
+        self._idle = [pair for pair in self._lent + self._idle if pair[1].close.alive]
         self._lent = []
 
     def pids(self):

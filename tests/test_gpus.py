@@ -15,9 +15,11 @@ from abreast._batch.arguments import ARGS, Arguments, Batch
 from abreast._batch.tree import Key, map_tensors
 from abreast._replica.arguments import OwnArguments
 from abreast._replica.untracked import WholeBatchLayers
+from abreast._torch.devices import resolve
 from abreast._torch.private import PACK_PADDED
 from abreast._torch.settings import Settings
 from abreast._torch.storage import DeviceContents, HostContents, as_bytes, contents_of
+from abreast._transport.distributed.transport import DistributedTransport
 from abreast._workers.local_launcher import LocalLauncher, swapped_gpus
 from tests.support import IGNORE, Function, Twins, lopsided, mlp
 from tests.zoo import ZOO
@@ -152,7 +154,11 @@ def test_what_torch_wants_on_the_host_returns_there_after_the_link_has_put_a_who
     x, lengths = lopsided(3, 4, 2), torch.tensor([1, 3, 2, 2])
     pack = nn.utils.rnn.pack_padded_sequence(x, lengths, enforce_sorted=False)
     layout = (((ARGS, Key(0)), 0),)
-    share = Batch.under(layout, Arguments((pack,), {"memory": [pack._replace(data=x[0])]}, {})).split((2, 2)).shares[1]
+    share = (
+        Batch.along(layout, Arguments((pack,), {"memory": [pack._replace(data=x[0])]}, {}))
+        .scatter_untracked((2, 2))
+        .shares[1]
+    )
     own = OwnArguments(share._replace(leaves=map_tensors(lambda tensor: tensor.to("sim:0"), share.leaves)))
     for it in (own.args[0], *own.kwargs["memory"]):
         assert (it.data.device.type, it.batch_sizes.device.type) == ("sim", "cpu")
@@ -203,14 +209,15 @@ def test_the_models_gpu_comes_first_and_only_distinct_ones_get_nccl(monkeypatch,
         with pytest.raises(ValueError, match=expected):
             resolve(devices, torch.device("cuda:2"))
         return
-    site = LocalLauncher.of(resolve(devices, torch.device("cuda:2")))
-    assert [device.index for device in site.devices] == expected
-    assert (site.shares_memory, site.faster is not None) == (False, len(set(expected)) == len(expected))
+    launcher = LocalLauncher.of(resolve(devices, torch.device("cuda:2")))
+    assert [device.index for device in launcher.devices] == expected
+    assert launcher.transport is DistributedTransport
+    assert (launcher.fast_backend is not None) == (len(set(expected)) == len(expected))
 
 
 def test_a_worker_sees_its_gpu_under_the_callers_number(monkeypatch):
     monkeypatch.setitem(os.environ, "CUDA_VISIBLE_DEVICES", "4,GPU-ab,7")
-    assert swapped_gpus(home=0, own=2) == "7,GPU-ab,4"
+    assert swapped_gpus(models=0, own=2) == "7,GPU-ab,4"
 
 
 def test_gpu_replicas_take_over_a_cpu_callers_autocast_and_its_gpu_settings(monkeypatch):

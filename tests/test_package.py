@@ -1,10 +1,13 @@
 """abreast as a user gets it."""
 
+import ast
 import os
 import shutil
+import sys
 import sysconfig
 import tomllib
 import venv
+from collections import Counter
 from importlib.metadata import distribution
 from pathlib import Path
 
@@ -47,6 +50,19 @@ def test_importing_starts_nothing_and_changes_nothing(tmp_path):
     after_import, after_use = run_script(tmp_path, IMPORT).splitlines()
     assert after_import == "[]"
     assert after_use == "['processes, threads and files', 'hooks']"
+
+
+def test_imports_point_down_the_layers_and_only_launchers_name_a_transport():
+    report = output_of("--no-cache", program=Path(sys.executable).with_name("lint-imports"))
+    assert "2 kept, 0 broken" in report
+
+
+def test_every_module_and_class_has_a_docstring_and_no_two_classes_share_a_name():
+    trees = [ast.parse(file.read_text()) for file in (ROOT / "src").rglob("*.py")]
+    classes = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ClassDef)]
+    assert all(map(ast.get_docstring, trees))
+    assert [it.name for it in classes if not ast.get_docstring(it)] == []
+    assert [name for name, count in Counter(it.name for it in classes).items() if count > 1] == []
 
 
 def as_a_wheel(source):

@@ -1,4 +1,4 @@
-"""Data parallelism for PyTorch in one line, with the plain model's results.
+"""abreast makes a PyTorch model data-parallel in one line, with the plain model's results.
 
 The names listed here are the whole public interface.
 """
@@ -10,13 +10,13 @@ from ._data_parallel.gathering import gather
 from ._data_parallel.replicating import replicate
 from ._data_parallel.scattering import scatter, scatter_kwargs
 from ._data_parallel.wrapper import DataParallel, data_parallel
-from ._engine import Status
 from ._errors import NotSplitWarning, WorkerError
 from ._replica.rowwise import rowwise
 from ._replica.user_collectives import all_gather, all_sum
 from ._reports.check import Check, check
 from ._reports.profile import Profile, profile
 from ._sharing.parcel import Parcel, share
+from ._status import Status
 from ._workers.ray_launcher import RayCluster
 
 __version__ = "0.1.0"

@@ -1,4 +1,4 @@
-"""`parallelize`, `release` and `status`."""
+"""`parallelize`, `release` and `status` check their arguments here, and hand over to the model's engine."""
 
 import math
 from collections.abc import Sequence
@@ -8,11 +8,14 @@ import torch
 from torch import nn
 
 from ._batch.dims import AUTO, Dims, check_dims
-from ._engine import TIMEOUT, Engine, Options, Status
+from ._engine import Engine
+from ._options import TIMEOUT, Options
+from ._status import Status
 from ._system.allocator import keep_freed_memory
 from ._system.support import require_support
 from ._torch.devices import Devices, resolve
-from ._workers.local_launcher import Launcher, LocalLauncher
+from ._workers.launcher import Launcher
+from ._workers.local_launcher import LocalLauncher
 from ._workers.ray_launcher import RayCluster, RayLauncher
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -46,7 +49,7 @@ def parallelize(
             hooks on inner layers run in every replica. BatchNorm and torch's losses are still the whole batch's.
         timeout: The seconds to wait for a worker before raising `WorkerError`. Start-up does not count.
     """
-    site = launcher_for(devices, device_of(model, "parallelize"))
+    launcher = launcher_for(devices, device_of(model, "parallelize"))
     if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
         raise ValueError(f"timeout={timeout!r} is not a number of seconds. Pass one that is positive and finite.")
     if not isinstance(verify, bool):
@@ -54,7 +57,7 @@ def parallelize(
     check_dims(model.forward, in_dims, out_dims)
     _check_methods(model, methods)
     release(model)
-    if Engine(model, site, Options(in_dims, out_dims, verify, tuple(methods)), float(timeout)).has_workers:
+    if Engine(model, launcher, Options(in_dims, out_dims, verify, tuple(methods)), float(timeout)).has_workers:
         keep_freed_memory()
     return model
 
@@ -77,7 +80,7 @@ def release(model: nn.Module) -> None:
 
 
 def status(model: nn.Module) -> Status:
-    """How a parallelized model is set up, and how its calls have run so far."""
+    """Return how a parallelized model is set up, and how its calls have run so far."""
     if engine := Engine.of(model):
         return engine.status()
     raise ValueError(
@@ -86,12 +89,16 @@ def status(model: nn.Module) -> Status:
     )
 
 
-def launcher_for(devices: Devices | RayCluster, home: torch.device) -> Launcher:
-    return RayLauncher(devices, home) if isinstance(devices, RayCluster) else LocalLauncher.of(resolve(devices, home))
+def launcher_for(devices: Devices | RayCluster, model_device: torch.device) -> Launcher:
+    return (
+        RayLauncher(devices, model_device)
+        if isinstance(devices, RayCluster)
+        else LocalLauncher.of(resolve(devices, model_device))
+    )
 
 
 def device_of(model: nn.Module, function: str) -> torch.device:
-    """The device that the model is on. Raises if it is no model that `function` can take."""
+    """Return the device that the model is on. Raise if it is no model that `function` can take."""
     require_support(function)
     name = type(model).__name__
     if not isinstance(model, nn.Module):

@@ -1,127 +1,93 @@
-"""What happens when a parallelized model is called."""
+"""A call of a parallelized model runs through this file, from top to bottom.
 
-import os
+It is a transaction. An attempt scatters the arguments, runs the replicas and gathers their result, and changes nothing
+of the user's. Only a successful one is committed. If none succeeds, the plain model runs on the whole batch.
+"""
+
+import logging
 import threading
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import compress
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
 
-from ._autograd.node import SplitCall, Turn
+from ._autograd.node import SplitCall
 from ._batch.arguments import Arguments, Batch, ScatteredArguments
-from ._batch.dims import AUTO, Dims, positional_names
+from ._batch.dims import stated_gathers
 from ._batch.entries import update_entries
-from ._batch.row_axes import Guess, RowAxisGuesser
-from ._batch.scattering import shard
-from ._batch.tree import flatten
-from ._errors import (
-    CannotSplit,
-    Disagreement,
-    NotSplitWarning,
-    OneRow,
-    Restart,
-    RowsElsewhere,
-    Spoiled,
-    users_stack_level,
-)
+from ._batch.row_axes import Guess
+from ._batch.scattering import scatter_tracked
+from ._errors import CannotSplit, NotSplitWarning, nothing_to_split, summarize, users_line_in, users_stack_level
 from ._integrations.transformers import generating_methods
 from ._model.bypass import Bypass
 from ._model.overrides import Overrides
-from ._model.slot_table import State
+from ._model.slot_table import SlotState
+from ._options import TIMEOUT, Method, Options
 from ._replica.messages import EntryPoint, Forwarded
-from ._replica.slots import NewSlots, SlotIsEdited, SlotIsRead
-from ._replica_group.attempts import Attempt
+from ._replica.tracked import suspect_replica
 from ._replica_group.backoff import Backoff
-from ._replica_group.group import Graph, ReplicaGroup
+from ._replica_group.graph import Graph, OutputEdges
+from ._replica_group.group import ForwardPass, ReplicaGroup
+from ._replica_group.lock import CallLock
 from ._replica_group.manager import ReplicaManager
-from ._replica_group.results import OutputEdges, Result
+from ._replica_group.results import Result, gather_result, inputs_reached
+from ._replica_group.untracked_results import OUTPUT, UntrackedReplies
 from ._sharding.collectives import current_communicator
 from ._sharding.placement import share_sizes
 from ._sharding.work import WorkReport
+from ._status import Status
 from ._system.allocator import return_freed_memory
 from ._system.interrupts import run_interruptibly
 from ._torch.compilers import Compiler
 from ._torch.phases import phase
 from ._torch.private import active_transform, has_global_module_hooks, is_tracing, swap_tensors
 from ._torch.rng import RngState, advance
-from ._workers.local_launcher import Launcher
+from ._workers.launcher import Launcher
 
-TIMEOUT = 600.0
-_MOST_RESTARTS = 12
+_MOST_ATTEMPTS = 12
 _LEAST_SPLIT_FRACTION = 0.5
 
-
-class Options(NamedTuple):
-    """What the user has said about splitting."""
-
-    in_dims: Dims = AUTO
-    out_dims: Dims = AUTO
-    verify: bool = True
-    methods: tuple[str, ...] = ()
-    """Those to split besides `forward`."""
+_log = logging.getLogger("abreast")
 
 
-class _Method:
-    """How the calls of one of the model's methods are divided."""
+class _Attempt(NamedTuple):
+    """This is an attempt at a call in which every replica has succeeded."""
 
-    def __init__(self, model: nn.Module, name: str, options: Options) -> None:
-        self.parameters = positional_names(getattr(model, name))
-        # What the user has said of the model's code does not go for a library's loop around it.
-        self.is_tracked = options.verify or name not in ("forward", *options.methods)
-        self.guesser = RowAxisGuesser(options.in_dims if name == "forward" else AUTO, self.is_tracked)
-        self.out_dims = options.out_dims if name == "forward" else AUTO
-
-
-@dataclass(frozen=True)
-class Status:
-    """How a parallelized model is set up, and how its calls have run so far."""
-
-    devices: tuple[torch.device, ...]
-    """One for each replica. Replica 0 runs in the calling process, except on a cluster."""
-    worker_pids: tuple[int, ...] = ()
-    """The other replicas' processes. Empty between the loss of a worker and the next split call."""
-    split_calls: int = 0
-    whole_calls: int = 0
-    last_shares: tuple[int, ...] = ()
-    """The rows that each replica got in the last call. One number if it ran whole, and none if it had no rows."""
-    last_reason: str | None = None
-    """Why the last call ran whole, or `None` if it was split."""
-    last_split_fraction: float = field(default=0.0, compare=False)
-    """The part of the last call's arithmetic that was divided among the replicas. It is 0 for a call that ran whole,
-    and 1 with `verify=False`, under which nothing is counted."""
+    group: ReplicaGroup
+    scattered: ScatteredArguments
+    forward: ForwardPass
+    result: Result
 
 
 class Engine:
-    """Takes the calls of one parallelized model, and runs each on the replicas or, failing that, whole."""
+    """An engine takes the calls of one parallelized model, and runs each on the replicas or, failing that, whole."""
 
-    def __init__(self, model: nn.Module, site: Launcher, options: Options, timeout: float = TIMEOUT) -> None:
+    def __init__(self, model: nn.Module, launcher: Launcher, options: Options, timeout: float = TIMEOUT) -> None:
         self.options = options
-        self._model = model
-        self._site = site
-        self._replicas = len(site.devices)
-        self.has_workers = self._replicas > 1 or site.is_remote
-        names = dict.fromkeys(["forward", *options.methods, *generating_methods(model)])
-        self._methods = {name: _Method(model, name, options) for name in names}
-        self._status = Status(site.devices)
-        self._turn = Turn()
+        self.has_workers = len(launcher.devices) > launcher.in_process_replicas
         self.own_dropout = True
         """Whether each replica draws its own dropout masks. `check` turns that off, to compare results."""
         self.last_report: WorkReport | None = None
+        self._name = type(model).__name__
+        self._device = launcher.model_device
+        names = dict.fromkeys(["forward", *options.methods, *generating_methods(model)])
+        self._methods = {name: Method(model, name, options) for name in names}
+        self._status = Status(launcher.devices)
+        self._lock = CallLock()
         self._backoff = Backoff()
-        self._manager = ReplicaManager(model, site, options.verify, timeout)
+        self._manager = ReplicaManager(model, launcher, options.verify, timeout)
         self._warned: set[str] = set()
         self._thread = threading.local()
         self._overrides = Overrides(model, list(names), self)
         self._bypass = Bypass(model) if self.has_workers else None
         if self.has_workers:
             try:
-                self._manager.working_pool()  # Now, so that the workers import torch while the user sets up the rest.
-                self._manager.original()
+                self._manager.start()
             except BaseException:
                 self.release()
                 raise
@@ -142,47 +108,166 @@ class Engine:
         return replace(self._status, worker_pids=self._manager.worker_pids)
 
     def release(self) -> None:
-        with self._turn.lock if os.getpid() == self._turn.pid else threading.Lock():
+        with self._lock.held_unless_forked():
             self._overrides.remove()
             if self._bypass is not None:
                 self._bypass.stop()
             self._manager.release()
         return_freed_memory()
 
+    def batch_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
+        """Return the arguments with the axes on which a call would divide them."""
+        method = self._methods["forward"]
+        return method.guesser.guess(Arguments(args, kwargs, {}, method.parameters)).batch
+
     def __call__(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any], compiler: Compiler | None) -> Any:
         if self._bypass is not None:
             self._bypass.note_model_call(is_training=torch.is_grad_enabled())
         if current_communicator() is not None or getattr(self._thread, "runs_whole", False):
             return self._overrides.plain_method(method)(*args, **kwargs)
-        entry = EntryPoint(method, compiler)
+        entry, arguments = EntryPoint(method, compiler), Arguments(args, kwargs, {}, self._methods[method].parameters)
         try:
-            return run_interruptibly(self._split, entry, args, kwargs)
+            return run_interruptibly(self._run_split, entry, arguments)
         except CannotSplit as error:
             obstacle = error.without_traceback()
-        return self._whole(entry, Arguments(args, kwargs, {}, self._methods[method].parameters), obstacle)
+        return self._run_whole(entry, arguments, obstacle)
 
-    def _whole(self, entry: EntryPoint, arguments: Arguments, obstacle: CannotSplit) -> Any:
-        status, is_traced = self._status, is_tracing()
+    def _run_split(self, entry: EntryPoint, arguments: Arguments) -> Any:
+        """Run the call on the replicas, and again for as long as a failed attempt teaches something about the model."""
+        self._refuse_circumstances(entry, arguments)
+        guesser = self._methods[entry.method].guesser
+        with self._lock.held(), phase("forward"):
+            for attempts_left in reversed(range(_MOST_ATTEMPTS)):
+                with phase("watching"):
+                    if self._manager.catch_up(entry.method, arguments):
+                        self._backoff.clear()
+                state = self._manager.slots.state()
+                guess = guesser.guess(arguments._replace(state=state.carried))
+                if guess.batch.rows < 2:
+                    raise nothing_to_split()
+                kind = entry.method, guess.kind, torch.is_grad_enabled()
+                self._backoff.raise_if_pausing(kind)
+                try:
+                    output = self._commit(self._attempt(entry, guess, state))
+                except CannotSplit as obstacle:
+                    _log.debug("%s: an attempt was abandoned: %s", self._name, obstacle.cause)
+                    lesson = obstacle.lesson if attempts_left else None
+                    if lesson and lesson.batch_size is not None:
+                        guesser.learn(guess, lesson.batch_size)
+                    has_learnt = lesson is not None and self._manager.learn(lesson)
+                    if not self._backoff.allows_another(kind, obstacle, has_learnt):
+                        raise
+                else:
+                    self._backoff.note_success(kind)
+                    return output
+        raise AssertionError
+
+    def _refuse_circumstances(self, entry: EntryPoint, arguments: Arguments) -> None:
+        if transform := active_transform():
+            cause = f"it was called under {transform}, which cannot reach a worker"
+            raise CannotSplit(cause, "Call abreast.release(model) first.")
+        if has_global_module_hooks():
+            cause = "a hook on all modules is registered, which would see only one share"
+            raise CannotSplit(cause, "Remove it when done.")
+        if not self.has_workers:
+            raise nothing_to_split()
+        if entry.method != "forward":
+            self._overrides.refuse_wrappers(entry.method)
+        arguments.refuse_unusual_leaves(self._device)
+
+    def _attempt(self, entry: EntryPoint, guess: Guess, state: SlotState) -> _Attempt:
+        group, method = self._manager.current_group(), self._methods[entry.method]
+        rows, rng = share_sizes(guess.batch.rows, len(self._status.devices)), RngState.capture(self._device)
+        try:
+            if method.is_tracked and len(rows) > 1:
+                scattered = scatter_tracked(guess.batch, rows)
+                forward = self._run_tracked(group, entry, guess, scattered, state, rng)
+                with phase("joining"):
+                    result = gather_result(group.record, scattered, forward.replies)
+                stated_gathers(method.out_dims, result.output, (OUTPUT,))  # It is not needed, but must fit.
+            else:
+                scattered = guess.batch.scatter_untracked(rows)
+                forward = group.forward(entry, scattered, state, None, [rng, *rng.seeds(range(1, len(rows)))])
+                with phase("joining"):
+                    result = UntrackedReplies(group.record, guess.batch, rows, forward.replies).gather(method.out_dims)
+        except BaseException:
+            rng.restore(self._device)
+            raise
+        return _Attempt(group, scattered, forward, result)
+
+    def _run_tracked(
+        self,
+        group: ReplicaGroup,
+        entry: EntryPoint,
+        guess: Guess,
+        scattered: ScatteredArguments,
+        state: SlotState,
+        rng: RngState,
+    ) -> ForwardPass:
+        tracking = group.tracking(scattered.rows, tuple(guess.alternatives), self.own_dropout)
+        try:
+            return group.forward(entry, scattered, state, tracking, [rng] * len(scattered.rows))
+        except Exception as error:
+            if (rank := suspect_replica(error)) is None:
+                raise
+            rng.restore(self._device)
+            _blame(error, rank, group.error_on_whole_batch(entry, guess.batch, state, rng))
+
+    def _commit(self, attempt: _Attempt) -> Any:
+        """Make a successful attempt count, and return its output. Only here is anything of the user's touched."""
+        group, scattered, (replies, tapes, trainable), result = attempt
+        self._note_split_call(scattered, replies)
+        if replies[0].rng is not None:
+            replies[0].rng.restore(self._device)
+        if drew := [reply.drew for reply in replies if reply.drew]:
+            advance(map(any, zip(*drew, strict=True)))
+        self._manager.commit(result.edits, result.stored)
+        for number, changed in result.entries.items():
+            update_entries(scattered.containers[number], changed)
+
+        same: dict[int, Tensor] = {}
+        for survivor, whole in result.survivors:  # Whatever holds replica 0's tensor then holds the whole batch's.
+            swap_tensors(same.setdefault(id(whole), survivor), whole)
+        outputs = [same.get(id(tensor), tensor) for tensor, _ in result.differentiable]
+        placements = [placement for _, placement in result.differentiable]
+        has_backward_code = replies[0].tracked is not None and replies[0].tracked.has_backward_code
+        graph = Graph(tapes, trainable, scattered.rows, scattered.placements, placements, has_backward_code)
+        inputs = [*compress(group.record.weights, trainable), *inputs_reached(scattered, replies)]
+        SplitCall(group, self._lock, graph, inputs).attach(outputs, OutputEdges.of(replies, placements))
+        return result.output
+
+    def _note_split_call(self, scattered: ScatteredArguments, replies: Sequence[Forwarded]) -> None:
+        self.last_report = report = replies[0].tracked and replies[0].tracked.report
+        fraction = 1.0 if report is None else report.split_fraction
+        if report and fraction < _LEAST_SPLIT_FRACTION and not scattered.arguments.may_have_one_row():
+            line, explanation = report.blame()
+            self._warn(line, f"Every replica of {self._name} repeats {1 - fraction:.0%} of the work. {explanation}")
+        _log.debug("%s: split into shares %s, with %.2f of the work divided", self._name, scattered.rows, fraction)
+        before = self._status
+        self._status = Status(
+            before.devices, (), before.split_calls + 1, before.whole_calls, scattered.rows, None, fraction
+        )
+
+    def _run_whole(self, entry: EntryPoint, arguments: Arguments, obstacle: CannotSplit) -> Any:
+        _log.debug("%s: runs whole: %s", self._name, obstacle.cause)
+        before, is_traced = self._status, is_tracing()
         shares: tuple[int, ...] = ()
         if not is_traced:  # Under a trace, comparing sizes warns.
             with suppress(CannotSplit):
                 shares = (self._methods[entry.method].guesser.guess(arguments).batch.rows,)
-        reason = str(obstacle).strip()
-        self._status = Status(status.devices, (), status.split_calls, status.whole_calls + 1, shares, reason)
-        is_expected = (
-            isinstance(obstacle, OneRow) or not self.has_workers or (not is_traced and arguments.may_have_one_row())
-        )
+        self._status = Status(before.devices, (), before.split_calls, before.whole_calls + 1, shares, str(obstacle))
+        is_expected = not (obstacle.way_out and self.has_workers) or (not is_traced and arguments.may_have_one_row())
         plain, self._thread.runs_whole = self._overrides.plain_method(entry.method), True
         try:
             output = (entry.compiler(plain) if entry.compiler else plain)(*arguments.args, **arguments.kwargs)
         except Exception:
-            self._backoff.clear()  # They have said more about that batch than about the model.
+            self._backoff.clear()  # The failures have said more about that batch than about the model.
             raise
         finally:
             self._thread.runs_whole = False
         if not is_expected:  # Only now: if the plain model fails too, its error is all that the user needs.
-            name = type(self._model).__name__ + ("" if entry.method == "forward" else f".{entry.method}")
-            self._warn(obstacle.cause, f"{name} ran whole on {self._site.home}: {reason}")
+            name = self._name + ("" if entry.method == "forward" else f".{entry.method}")
+            self._warn(obstacle.cause, f"{name} ran whole on {self._device}: {obstacle}")
         return output
 
     def _warn(self, cause: str, message: str) -> None:
@@ -190,132 +275,18 @@ class Engine:
             warnings.warn(message, NotSplitWarning, stacklevel=users_stack_level())
             self._warned.add(cause)  # Not reached if the user has made the warning an error.
 
-    def batch_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
-        """Return the arguments with the axes on which a call would divide them."""
-        method = self._methods["forward"]
-        return method.guesser.guess(Arguments(args, kwargs, {}, method.parameters)).batch
 
-    def _split(self, entry: EntryPoint, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Run the call on the replicas, and again for as long as a failed attempt teaches us more about the model."""
-        _refuse_circumstances()
-        if not self.has_workers:
-            raise OneRow
-        if entry.method != "forward":
-            self._overrides.refuse_wrappers(entry.method)
-        method = self._methods[entry.method]
-        Arguments(args, kwargs, {}, method.parameters).refuse_unusual_leaves(self._site.home)
-        with self._turn(), phase("forward"):
-            if self._turn.was_cut_short:
-                self._manager.start_afresh()
-                self._turn.was_cut_short = False
-            for restarts_left in reversed(range(_MOST_RESTARTS)):
-                with self._turn.bookkeeping(), phase("watching"):
-                    if self._manager.catch_up(entry.method, args, kwargs):
-                        self._backoff.clear()
-                state = self._manager.stored.state()
-                guess = method.guesser.guess(Arguments(args, kwargs, state.carried, method.parameters))
-                if guess.batch.rows < 2:
-                    raise OneRow
-                kind = entry.method, guess.kind, torch.is_grad_enabled()
-                self._backoff.raise_if_pausing(kind)
-                try:
-                    output = self._attempt(entry, guess, state)
-                except CannotSplit as obstacle:
-                    is_worth_another = restarts_left and self._learn(obstacle, method, guess, kind)
-                    if not (is_worth_another and isinstance(obstacle, Restart)):
-                        self._backoff.note_failure(kind, obstacle)
-                    if not is_worth_another:
-                        raise
-                else:
-                    self._backoff.note_success(kind)
-                    return output
-        raise AssertionError
-
-    def _learn(self, obstacle: CannotSplit, method: _Method, guess: Guess, kind: Hashable) -> bool:
-        """Tell whether another attempt may succeed."""
-        if isinstance(obstacle, RowsElsewhere):
-            method.guesser.learn(guess, obstacle.size)
-            return True
-        if isinstance(obstacle, NewSlots | SlotIsRead | SlotIsEdited | Spoiled):
-            return self._manager.learn(obstacle)
-        # A tensor that a library caches may have been in one process's cache and not yet in another's.
-        return isinstance(obstacle, Restart) or (isinstance(obstacle, Disagreement) and kind not in self._backoff)
-
-    def _attempt(self, entry: EntryPoint, guess: Guess, state: State) -> Any:
-        if torch.is_grad_enabled():
-            self._manager.require_room_to_train()
-        group, random = self._manager.current_group(), RngState.capture(self._site.home)
-        rows = share_sizes(guess.batch.rows, self._replicas)
-        method = self._methods[entry.method]
-        is_tracked = method.is_tracked and len(rows) > 1
-        scattered = shard(guess.batch, rows) if is_tracked else guess.batch.split(rows)
-        attempt = Attempt(entry, group, guess.batch, scattered, state, random, method.out_dims)
-        try:
-            outcome = attempt.tracked([*guess.alternatives], self.own_dropout) if is_tracked else attempt.untracked()
-        except BaseException:
-            random.restore(self._site.home)
-            raise
-        self._commit(group, scattered, *outcome)
-        return outcome[2].value[0]
-
-    def _commit(
-        self,
-        group: ReplicaGroup,
-        scattered: ScatteredArguments,
-        replies: Sequence[Forwarded],
-        graph: Graph,
-        result: Result,
-    ) -> None:
-        """Every replica has succeeded. Only here is anything of the user's touched."""
-        tracked, original, (_, stored, entries) = replies[0].tracked, group.original, result.value
-        self.last_report = report = tracked and tracked.report
-        fraction = 1.0 if report is None else report.split_fraction
-        if report and fraction < _LEAST_SPLIT_FRACTION and not scattered.arguments.may_have_one_row():
-            line, explanation = report.blame()
-            self._warn(
-                line,
-                f"Every replica of {type(self._model).__name__} repeats {1 - fraction:.0%} of the work. {explanation}",
-            )
-
-        if replies[0].random is not None:
-            replies[0].random.restore(self._site.home)
-        if drew := [reply.drew for reply in replies if reply.drew]:
-            advance(map(any, zip(*drew, strict=True)))
-        with self._turn.bookkeeping():
-            group.commit(result.edits)
-            if stored:
-                group.queue(self._manager.stored.write(stored, original))
-        for number, changed in entries.items():
-            update_entries(scattered.containers[number], changed)
-        status = self._status
-        self._status = Status(
-            status.devices, (), status.split_calls + 1, status.whole_calls, scattered.rows, None, fraction
-        )
-        inputs = [*compress(original.weights, graph.trainable), *_inputs_to_attach(scattered, replies)]
-        same: dict[int, Tensor] = {}
-        for whole in result.survivors:  # Whatever holds replica 0's tensor then holds the whole batch's.
-            assert graph.tape is not None
-            swap_tensors(same.setdefault(id(whole), graph.tape.survivors.pop(0)), whole)
-        outputs = [same.get(id(tensor), tensor) for tensor in result.differentiable]
-        SplitCall(group, self._turn, graph, inputs).attach(outputs, OutputEdges.of(replies, graph))
-
-
-def _inputs_to_attach(scattered: ScatteredArguments, replies: Sequence[Forwarded]) -> list[Tensor]:
-    """Return the call's inputs. Stored state that the graph does not lead to is detached, as its own may be freed."""
-    if not replies[0].reached:
-        return scattered.inputs
-    given = {id(leaf) for leaf in flatten((scattered.arguments.args, scattered.arguments.kwargs))[0]}
-    reached = map(any, zip(*(reply.reached for reply in replies), strict=True))
-    return [
-        x if is_reached or id(x) in given else x.detach()
-        for x, is_reached in zip(scattered.inputs, reached, strict=True)
-    ]
-
-
-def _refuse_circumstances() -> None:
-    if transform := active_transform():
+def _blame(error: Exception, rank: int, on_whole_batch: Exception | None) -> NoReturn:
+    """Raise what the plain model raises. If that is nothing, a replica's `error` is not the user's."""
+    if on_whole_batch is None:
         raise CannotSplit(
-            f"it was called under {transform}, which cannot reach a worker", "SplitCall abreast.release(model) first."
+            f"at {users_line_in(error)}, forward() raises on a share or in a worker, but not on the whole batch",
+            "If a function there needs a plain tensor and treats each row by itself, call abreast.rowwise(function) "
+            "in its place. If it reads what was set in an imported module at run time, store that on the model.",
+            summarize(error),
         )
-    if has_global_module_hooks():
-        raise CannotSplit("a hook on all modules is registered, which would see only one share", "Remove it when done.")
+    try:
+        # If both are of one kind, the worker's says which replica has the rows that are to blame.
+        raise error if rank and type(on_whole_batch) is type(error) else on_whole_batch from None
+    finally:
+        del error, on_whole_batch  # Or this frame and the traceback would hold each other, and the workers.

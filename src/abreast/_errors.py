@@ -1,12 +1,13 @@
-"""The warning and the errors that abreast raises."""
+"""abreast raises these errors and this warning, and points them at the user's own line."""
 
 import contextlib
 import copy
 import os
 import sys
 import traceback
+from collections.abc import Sequence
 from types import FrameType
-from typing import Self
+from typing import Any, NamedTuple, Self
 
 import torch
 
@@ -22,25 +23,49 @@ class WorkerError(RuntimeError):
 
 
 class TransferError(WorkerError):
-    """A transfer has failed, and left the collective link out of step."""
+    """A transfer has failed, and left the transport's ends out of step."""
+
+
+class Lesson(NamedTuple):
+    """A lesson is what an abandoned attempt at a call has found out, so that the next attempt may succeed.
+
+    An empty one says that the replicas have learnt something for themselves, such as that a part may be compiled.
+    """
+
+    batch_size: int | None = None
+    """The model's layers expect the rows on the axis of this size, and not on the one that was guessed."""
+    written_slots: Sequence[Any] = ()
+    """`forward` has stored values in these slots, which were not known."""
+    resized_slots: Sequence[Any] = ()
+    """Those among them whose tensors it has given another shape or other memory."""
+    is_portable: bool = True
+    """Whether all that it has stored could be sent to the caller."""
+    read_slot: str | None = None
+    """`forward` has read this slot, whose tensors were withheld."""
+    edited_slot: str | None = None
+    """`forward` has edited the container in this slot, so the snapshot had better include it."""
+    needs_snapshot: bool = False
+    is_doubtful: bool = False
+    """Whether another attempt is worth it only if this kind of call has not just failed."""
 
 
 class CannotSplit(Exception):
-    """Abandons a split call, so that it is done whole. Users see it as a `NotSplitWarning`.
+    """This abandons a split call, which is then tried again if there is a `lesson`, and else done whole.
 
-    `cause` holds nothing that varies from call to call, since each cause is warned about once. Such figures go in
-    `detail`.
+    Users see it as a `NotSplitWarning`, unless there is no `way_out` because nothing is wrong. `cause` holds nothing
+    that varies from call to call, since each cause is warned about once. Such figures go in `detail`.
     """
 
-    def __init__(self, cause: str, way_out: str, detail: str = "") -> None:
+    def __init__(self, cause: str, way_out: str, detail: str = "", lesson: Lesson | None = None) -> None:
         super().__init__(cause, way_out, detail)
         self.cause = cause
         self.way_out = way_out
         self.detail = detail
+        self.lesson = lesson
 
     def __str__(self) -> str:
         detail = f" ({self.detail})" if self.detail else ""
-        return f"{self.cause}{detail}. {self.way_out}"
+        return f"{self.cause}{detail}. {self.way_out}".rstrip()
 
     def without_traceback(self) -> Self:
         """Return a copy that does not keep the failed attempt's tensors alive."""
@@ -55,34 +80,9 @@ class Disagreement(CannotSplit):
             "the replicas did not do the same thing. Workers import modules afresh, so they miss a change that was "
             "made to one at run time, and forward() may depend on the process, the time or a share's own rows",
             "Keep what varies in an attribute of the model, or pass it as an argument.",
+            # A tensor that a library caches may have been in one process's cache and not yet in another's.
+            lesson=Lesson(is_doubtful=True),
         )
-
-
-class Restart(CannotSplit):
-    """The call has shown something about the model's state, and can be split once that is taken into account."""
-
-
-class RowsElsewhere(Restart):
-    """The model's layers expect the batch on another axis of the arguments than was guessed."""
-
-    size: int
-
-    @classmethod
-    def on_axis_of(cls, size: int) -> "RowsElsewhere":
-        lesson = cls("the batch is not on the axis that was guessed", "Say where it is with in_dims.")
-        lesson.size = size
-        return lesson
-
-
-class Spoiled(Restart):
-    """An earlier call has changed a replica in a way that could not be undone."""
-
-
-class OneRow(CannotSplit):
-    """There is nothing to split, and so nothing to warn about."""
-
-    def __init__(self, *_: object) -> None:
-        super().__init__("there is only one replica or one row", "")
 
 
 class MissingImport(CannotSplit):
@@ -90,6 +90,10 @@ class MissingImport(CannotSplit):
 
 
 USE_A_SUBMODULE = "Move that step out of forward(), or parallelize a submodule that does not contain it."
+
+
+def nothing_to_split() -> CannotSplit:
+    return CannotSplit("there is only one replica or one row", "")
 
 
 def not_rebuilt(what: str, error: Exception) -> CannotSplit:
@@ -101,19 +105,19 @@ def not_rebuilt(what: str, error: Exception) -> CannotSplit:
 
 
 def summarize(error: BaseException) -> str:
-    """An exception's type and the first line of its message."""
+    """Return an exception's type and the first line of its message."""
     return f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
 
 
 def _users_frame() -> tuple[FrameType, int]:
-    level, frame = 1, sys._getframe(2)
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
-        level, frame = level + 1, frame.f_back
-    return frame, level
+    for level, (frame, _) in enumerate(traceback.walk_stack(sys._getframe(2)), 1):
+        if frame.f_back is None or not frame.f_code.co_filename.startswith(_NOT_THE_USERS):
+            return frame, level
+    raise AssertionError
 
 
 def users_stack_level() -> int:
-    """The `stacklevel` that points a warning at the user's own line."""
+    """Return the `stacklevel` that points a warning at the user's own line."""
     return _users_frame()[1]
 
 

@@ -56,7 +56,10 @@ def test_split_then_join_is_the_identity(data, rows, replicas):
         (key_path, leaf.axis) for key_path, leaf in zip(key_paths, leaves, strict=True) if leaf.axis is not None
     )
     shares = share_sizes(rows, replicas)
-    divided = [unflatten(it.leaves, it.tree_spec) for it in Batch.under(layout, Arguments(*value)).split(shares).shares]
+    divided = [
+        unflatten(it.leaves, it.tree_spec)
+        for it in Batch.along(layout, Arguments(*value)).scatter_untracked(shares).shares
+    ]
 
     assert [len(share[0][0]) for share in divided] == list(shares)
     for key_path, leaf in zip(key_paths, leaves, strict=True):

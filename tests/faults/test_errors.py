@@ -144,10 +144,10 @@ def test_an_exception_in_a_worker_alone_is_raised():
     assert "else divide_by_zero()" in traceback.extract_tb(caught.tb)[-2].line  # Though the class went by value.
 
 
-def test_an_exit_code_and_the_replica_are_reported(site):
+def test_an_exit_code_and_the_replica_are_reported(replicas_on):
     error = suffer(lambda: os._exit(7), abreast.WorkerError, replica=2, replicas=3)
     assert "replica 2" in str(error)
-    assert ("lost" if site == "ray" else "exited with code 7") in str(error)
+    assert ("lost" if replicas_on == "ray" else "exited with code 7") in str(error)
 
 
 @pytest.mark.only_on("shared", "gloo")

@@ -41,15 +41,15 @@ EXCEPTIONS = ["ValueError", "WillNotPickle", "WillNotUnpickle"]
 DEATHS = ("SIGKILL", "segfault", "os._exit")
 
 
-def start(folder, cases, site):
-    command = [sys.executable, "-u", "-m", "tests.faults.victim", site, *map(":".join, cases)]
+def start(folder, cases, replicas_on):
+    command = [sys.executable, "-u", "-m", "tests.faults.victim", replicas_on, *map(":".join, cases)]
     variables = {"TMPDIR": str(folder), "PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen(command, cwd=folder, env=os.environ | variables, process_group=0, **pipes)
 
 
-def survive(folder, cases, site):
-    with start(folder, cases, site) as script:
+def survive(folder, cases, replicas_on):
+    with start(folder, cases, replicas_on) as script:
         try:
             output, errors = script.communicate(timeout=390)
         finally:
@@ -61,13 +61,13 @@ def survive(folder, cases, site):
     assert [tuple(report["case"]) for report in reports] == cases
     for (fault, moment), report in zip(cases, reports, strict=True):
         _, error, text = TABLE[fault]
-        if fault in DEATHS and site == "ray":
+        if fault in DEATHS and replicas_on == "ray":
             text = "lost"  # Ray does not say how.
         if fault in DEATHS and moment in ("start-up", "idle") and report["error"] == "NoneType":
             continue  # It was replaced quietly.
         assert (report["error"], text in report["text"]) == (error, True), report
         assert fault == "Ctrl-C" or "replica 1" in report["text"], report
-    if site == "ray":  # Which keeps connections of its own.
+    if replicas_on == "ray":  # Which keeps connections of its own.
         last["after"]["descriptors"] = last["before"]["descriptors"]
     assert last["after"] == last["before"]
     assert [path.name for path in folder.iterdir() if not path.name.startswith("torchinductor")] == []
@@ -78,21 +78,21 @@ def slow(*cases):
 
 
 @pytest.mark.parametrize("faults", [EXCEPTIONS, *slow(*([it] for it in TABLE if it not in EXCEPTIONS))], ids="+".join)
-def test_the_promised_error_then_the_plain_weights_and_nothing_left(tmp_path, faults, site):
-    survive(tmp_path, [(fault, moment) for fault in faults for moment in TABLE[fault][0]], site)
+def test_the_promised_error_then_the_plain_weights_and_nothing_left(tmp_path, faults, replicas_on):
+    survive(tmp_path, [(fault, moment) for fault in faults for moment in TABLE[fault][0]], replicas_on)
 
 
-def test_a_seeded_mix_of_faults_and_moments(tmp_path, site):
+def test_a_seeded_mix_of_faults_and_moments(tmp_path, replicas_on):
     chance = random.Random(5)
     faults = chance.sample([*TABLE], k=len(TABLE))
-    survive(tmp_path, [(fault, chance.choice(TABLE[fault][0])) for fault in faults], site)
+    survive(tmp_path, [(fault, chance.choice(TABLE[fault][0])) for fault in faults], replicas_on)
 
 
 @pytest.mark.parametrize(
     "moment", ["before a collective", *slow("start-up", "inside a collective", "checkpointed backward", "idle")]
 )
-def test_a_stuck_worker_does_not_outlive_its_killed_caller(tmp_path, moment, site):
-    with start(tmp_path, [("caller's death", moment)], site) as script:
+def test_a_stuck_worker_does_not_outlive_its_killed_caller(tmp_path, moment, replicas_on):
+    with start(tmp_path, [("caller's death", moment)], replicas_on) as script:
         *_, worker = json.loads(script.stdout.readline())["workers"]
         assert script.wait(60) == -signal.SIGKILL
         wait_until(lambda: not is_running(worker))

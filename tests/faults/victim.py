@@ -208,9 +208,9 @@ def main():
     signal.signal(signal.SIGINT, signal.default_int_handler)
     torch.manual_seed(0)
     torch.set_default_dtype(torch.float64)
-    site, *cases = sys.argv[1:]
-    _api.launcher_for = launchers.launcher_for(site)
-    if site == "ray":
+    replicas_on, *cases = sys.argv[1:]
+    _api.launcher_for = launchers.launcher_for(replicas_on)
+    if replicas_on == "ray":
         __import__("ray").init("auto", log_to_driver=False)
     before = holdings()
     run = Run()

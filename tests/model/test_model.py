@@ -214,11 +214,11 @@ def test_the_callers_thread_count_is_put_back():
     assert torch.get_num_threads() == before
 
 
-def test_status_counts_the_calls(site):
+def test_status_counts_the_calls(replicas_on):
     model = abreast.parallelize(mlp(), ["cpu", torch.device("cpu"), "cpu:0"])
     status = abreast.status(model)
     assert status == abreast.Status((torch.device("cpu"),) * 3, status.worker_pids)
-    assert len(set(status.worker_pids) - {os.getpid()}) == (3 if site == "ray" else 2)
+    assert len(set(status.worker_pids) - {os.getpid()}) == (3 if replicas_on == "ray" else 2)
     model(lopsided(1, 4))
     assert "one row" in abreast.status(model).last_reason
     model(lopsided(7, 4))
@@ -227,13 +227,13 @@ def test_status_counts_the_calls(site):
 
 @pytest.mark.own_workers
 @pytest.mark.only_on("shared", "gloo")
-def test_release_leaves_the_plain_model_and_nothing_else(site):
+def test_release_leaves_the_plain_model_and_nothing_else(replicas_on):
     gc.collect()
     mappings, descriptors = len(shared_mappings()), psutil.Process().num_fds()
     twins = Twins(mlp())
     twins.step(lopsided(6, 4))
     weight, (pid,) = twins.model[0].weight, twins.status.worker_pids
-    assert is_in_shared_memory(weight) == is_in_shared_memory(weight.grad) == (site == "shared")
+    assert is_in_shared_memory(weight) == is_in_shared_memory(weight.grad) == (replicas_on == "shared")
     unfinished = twins.model(lopsided(6, 4)).sum()
 
     abreast.release(twins.model)

@@ -25,7 +25,7 @@ def build():
 def watching(model):
     snapshot = Snapshot(model)
     assert snapshot.obstacle is None
-    return snapshot, Watch(snapshot.objects, snapshot.tensors, snapshot.shared_tensors())
+    return snapshot, Watch(snapshot.objects, snapshot.tensors, snapshot.shared_indices())
 
 
 @pytest.mark.parametrize(

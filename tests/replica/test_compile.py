@@ -253,12 +253,14 @@ def test_the_default_backend():
     train(after, net, [(lopsided(7, 4),) for _ in range(2)])
 
 
-def test_a_compiled_step_around_the_model(log, site):
+def test_a_compiled_step_around_the_model(log, replicas_on):
     def way(model, **options):
         return abreast.parallelize(model, 2), torch.compile(lambda x: model(x + 1 - 1) * 1, **options)
 
     train(way, net, [(lopsided(7, 4),) for _ in range(2)], backend=log.backend())
-    assert log.counts("ran") == ([2, 2, 4] if site == "ray" else [2, 6])  # The caller runs the step's two graphs.
+    assert log.counts("ran") == (
+        [2, 2, 4] if replicas_on == "ray" else [2, 6]
+    )  # The caller runs the step's two graphs.
 
 
 def test_a_step_that_must_be_one_graph_runs_whole(log):

@@ -1,4 +1,4 @@
-"""The collective link: what travels, and when. That results are right is tested by all other suites, with --site."""
+"""These test what the distributed transport sends, and when. The other suites test its results, with --replicas-on."""
 
 import os
 import signal
@@ -11,7 +11,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import abreast
-from abreast._transport.distributed import groups, transport
+from abreast._transport.distributed import backends, process_groups
+from abreast._transport.distributed.transport import DistributedTransport
+from abreast._transport.interface import LOOPBACK
 from abreast._workers.local_launcher import LocalLauncher
 from tests.support import Function, Twins, assert_same, lopsided, loss_of, mlp
 
@@ -21,15 +23,15 @@ WIDE = 400
 
 
 @pytest.fixture
-def sent_down(monkeypatch):
+def broadcast(monkeypatch):
     """The sizes of the stretches of parameters that the caller sends."""
     sizes = []
 
-    def counted(self, stretches, pass_down=transport.Port.pass_down):
+    def counted(self, stretches, freed, update=DistributedTransport.update_parameters):
         sizes.extend(stop - start for _, start, stop in stretches)
-        pass_down(self, stretches)
+        update(self, stretches, freed)
 
-    monkeypatch.setattr(transport.Port, "pass_down", counted)
+    monkeypatch.setattr(DistributedTransport, "update_parameters", counted)
     return sizes
 
 
@@ -37,16 +39,16 @@ def layers(count=3):
     return nn.Sequential(nn.Linear(4, WIDE), *(nn.Linear(WIDE, WIDE) for _ in range(count)), nn.Linear(WIDE, 2))
 
 
-def test_frozen_parameters_travel_again_only_if_they_have_changed(sent_down):
+def test_frozen_parameters_travel_again_only_if_they_have_changed(broadcast):
     twins = Twins(layers(1))
     frozen = [model[1].requires_grad_(False).weight for model in twins]
 
     def bytes_after(edit):
-        sent_down.clear()
+        broadcast.clear()
         for model, weight in zip(twins, frozen, strict=True):
             edit(model, weight.data)
         twins.step(lopsided(6, 4))
-        return sum(sent_down)
+        return sum(broadcast)
 
     assert bytes_after(lambda *_: None) > frozen[0].nbytes
     assert 0 < bytes_after(lambda *_: None) < frozen[0].nbytes / 10
@@ -55,13 +57,13 @@ def test_frozen_parameters_travel_again_only_if_they_have_changed(sent_down):
     assert bytes_after(lambda _, data: data.copy_(data.flip(0))) > frozen[0].nbytes
 
 
-def test_parameters_go_down_in_buckets_and_not_at_all_between_evaluations(sent_down):
+def test_parameters_go_down_in_buckets_and_not_at_all_between_evaluations(broadcast):
     twins = Twins(layers(8))
     with torch.no_grad():
         for _ in range(3):
             twins.compare(lambda model: model(torch.ones(6, 4)))
-    assert len(sent_down) == 2
-    assert max(sent_down) == 8 << 20
+    assert len(broadcast) == 2
+    assert max(broadcast) == 8 << 20
 
 
 @pytest.mark.only_on("gloo")
@@ -72,11 +74,11 @@ def test_gradients_go_up_while_the_backward_pass_is_running(monkeypatch):
             hidden.register_hook(lambda _: os.environ.update(SEEN=os.environ.get("PASSED_UP", "")))
         return self.net[1:](hidden)
 
-    def counted(self, tensor, pass_up=transport.Port.pass_up):
+    def counted(self, tensor, reduce=DistributedTransport.reduce):
         os.environ["PASSED_UP"] += "+"
-        pass_up(self, tensor)
+        reduce(self, tensor)
 
-    monkeypatch.setattr(transport.Port, "pass_up", counted)
+    monkeypatch.setattr(DistributedTransport, "reduce", counted)
     monkeypatch.setenv("PASSED_UP", "")
     monkeypatch.setenv("SEEN", "")
     model = abreast.parallelize(Function(forward, net=layers()), 2)
@@ -161,11 +163,11 @@ def test_the_default_group_is_the_users_and_nothing_listens_beyond_loopback():
         assert {address.removeprefix("::ffff:") for address in listening} == {"127.0.0.1"}
 
 
-class LikeNccl(groups.Group):
+class LikeNccl(backends.Group):
     """gloo behind the calls that NCCL gets, with a check of what NCCL would refuse."""
 
     def __init__(self, store, rank, size, device):
-        super().__init__(groups.GlooGroup(store, rank, size, transport.LOOPBACK, None)._backend, device)
+        super().__init__(backends.GlooGroup(store, rank, size, LOOPBACK, None)._backend, device)
 
     def reduce(self, tensor):
         assert tensor.is_contiguous()
@@ -189,9 +191,9 @@ def hanging(store, rank, size, device):
     raise RuntimeError
 
 
-def twins_with(monkeypatch, faster):
-    site = LocalLauncher((torch.device("cpu"),) * 2, shares_memory=False, faster=faster)
-    monkeypatch.setattr("abreast._api.launcher_for", lambda *_: site)
+def twins_with(monkeypatch, fast_backend):
+    launcher = LocalLauncher((torch.device("cpu"),) * 2, DistributedTransport, fast_backend)
+    monkeypatch.setattr("abreast._api.launcher_for", lambda *_: launcher)
     monkeypatch.setenv("REDUCED", "")
     return Twins(mlp())
 
@@ -210,12 +212,12 @@ def test_a_back_end_that_passes_its_test_carries_everything(monkeypatch):
 @pytest.mark.only_on("gloo")
 @pytest.mark.own_workers
 @pytest.mark.parametrize(
-    ("faster", "complaint"),
+    ("fast_backend", "complaint"),
     [(Garbling, "send to replica 1 gave wrong numbers"), (refusing, "unhandled system error"), (hanging, "took more")],
 )
-def test_one_that_fails_gives_way_to_gloo_with_a_warning(monkeypatch, faster, complaint):
-    monkeypatch.setattr(transport, "_PROBE_SECONDS", 0.5 if faster is hanging else 60)
-    twins = twins_with(monkeypatch, faster)
+def test_one_that_fails_gives_way_to_gloo_with_a_warning(monkeypatch, fast_backend, complaint):
+    monkeypatch.setattr(process_groups, "_PROBE_SECONDS", 0.5 if fast_backend is hanging else 60)
+    twins = twins_with(monkeypatch, fast_backend)
     with pytest.warns(RuntimeWarning, match=f"NCCL failed a test transfer.*{complaint}"):
         twins.step(lopsided(6, 4))
     os.environ["REDUCED"] = ""

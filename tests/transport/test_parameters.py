@@ -39,9 +39,10 @@ def test_moving_out_again_keeps_values_and_identity():
     model = mlp()
     expected = state_of(Twins(model, 1).plain)
     weights = list(model.parameters())
-    home = parameters.SharedParameters(weights).homes[0]
+    parameters.move_to_shared_memory(weights)
+    location = parameters.SharedParameters(weights).locations[0]
     parameters.make_private(weights)
-    home.storage().fill_(0)
+    location.storage().fill_(0)
     assert_same(state_of(model), expected)
 
 

@@ -1,4 +1,4 @@
-"""What is special to Ray. That results are right there is tested by the other suites, with --site ray."""
+"""What is special to Ray. That results are right there is tested by the other suites, with --replicas-on ray."""
 
 import os
 import signal
@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import abreast
-from abreast._transport.distributed import groups
+from abreast._transport.distributed import backends
 from abreast._workers import ray_launcher as cluster_module
 from benchmarks.loopback_ray import NODE
 from tests.support import Function, Twins, is_running, lopsided, mlp, run_script, wait_until
@@ -31,7 +31,7 @@ def test_the_callers_traffic_does_not_grow_with_the_replicas(monkeypatch):
         return lambda *args: (sizes.append(args[1].nbytes), transfer(*args))
 
     for name in ("send", "receive", "broadcast"):
-        monkeypatch.setattr(groups.Group, name, counted(getattr(groups.Group, name)))
+        monkeypatch.setattr(backends.Group, name, counted(getattr(backends.Group, name)))
     for replicas, rows in ((2, 6), (3, 6), (3, 2)):
         twins = Twins(nn.Sequential(nn.Linear(4, 500), nn.Linear(500, 500), nn.Linear(500, 2)), replicas)
         for _ in range(2):

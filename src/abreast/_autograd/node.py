@@ -1,10 +1,9 @@
-"""The autograd node that stands for all replicas in the user's graph. `outputs.py` has those that lead to it."""
+"""One autograd node stands for all replicas in the user's graph. `outputs.py` has the nodes that lead to it."""
 
+import logging
 import os
-import threading
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import partial
 from graphlib import TopologicalSorter
 from typing import Any
@@ -13,8 +12,9 @@ import torch
 from torch import Tensor
 
 from .._errors import CannotSplit, WorkerError
-from .._replica_group.group import Differentiation, Graph, ReplicaGroup
-from .._replica_group.results import OutputEdges
+from .._replica_group.graph import Differentiation, Graph, OutputEdges
+from .._replica_group.group import ReplicaGroup
+from .._replica_group.lock import CallLock
 from .._sharding.provenance import uses_foreign_gradient
 from .._system.interrupts import run_interruptibly
 from .._torch.hooks import spare_hooks_from_none
@@ -22,44 +22,22 @@ from .._torch.phases import phase
 from .._torch.private import after_backward, backward_keeps_graph, backward_task, is_vmapped, versions
 from .outputs import Output, OutputGradients
 
-
-class Turn:
-    """Calling it gives the right to use the replicas, which serve one pass at a time."""
-
-    def __init__(self) -> None:
-        self.pid = os.getpid()
-        self.lock = threading.RLock()
-        self.was_cut_short = False
-        """Whether an interrupt has left the records of the model, and of what the replicas know, in doubt."""
-
-    def __call__(self) -> "threading.RLock":
-        if os.getpid() != self.pid:  # The lock may have been held at the fork.
-            raise CannotSplit(
-                "it was called in a forked child of the process that owns its workers",
-                "SplitCall abreast.release(model) in the child, and parallelize it again if you wish.",
-            )
-        return self.lock
-
-    @contextmanager
-    def bookkeeping(self) -> Iterator[None]:
-        in_doubt, self.was_cut_short = self.was_cut_short, True
-        yield
-        self.was_cut_short = in_doubt
+_log = logging.getLogger("abreast")
 
 
 class SplitCall:
-    """A pass that the replicas have run, until the user's backward pass has no more use for it."""
+    """This holds a pass that the replicas have run, until the user's backward pass has no more use for it."""
 
     def __init__(
         self,
         group: ReplicaGroup,
-        turn: Turn,
+        lock: CallLock,
         graph: Graph,
         inputs: list[Tensor],
         earlier: Sequence[tuple[Output, Tensor] | None] = (),
     ) -> None:
         """For a graph of gradients, `earlier` has the outputs of the passes that it was taken from, with stand-ins."""
-        self._turn = turn
+        self._lock = lock
         self._pass: tuple[ReplicaGroup, Graph, list[Tensor]] | None = group, graph, inputs
         self._earlier = earlier
         self._weights = sum(graph.trainable)
@@ -70,7 +48,7 @@ class SplitCall:
         self._arrived = weakref.WeakValueDictionary[int, OutputGradients]()
 
     def attach(self, tensors: list[Tensor], edges: OutputEdges | None = None) -> None:
-        """Give a `grad_fn`, in place, to the new tensors that the graph's joints stand for."""
+        """Give a `grad_fn`, in place, to the new tensors that the graph's outputs stand for."""
         assert self._pass is not None
         if not tensors:
             return
@@ -90,7 +68,7 @@ class SplitCall:
             tensors[index].retain_grad()
 
     def arrived(self) -> OutputGradients:
-        """Return those of the backward pass that is running, which alone keeps them alive."""
+        """Return the gradients that the running backward pass has brought so far. It alone keeps them alive."""
         if (arrived := self._arrived.get(task := backward_task())) is None:
             arrived = self._arrived[task] = OutputGradients()
             after_backward(partial(_drop, arrived))
@@ -112,9 +90,9 @@ class SplitCall:
     def _run(self, arrived: OutputGradients, wanted: Output | None, before_hooks: bool = False) -> list[Tensor | None]:
         totals = {index: total for index, total in arrived.totals.items() if total is not None}
         given = [*arrived.direct.items(), *totals.items()]
-        self._prepare(arrived, [seed for _, seed in given])
+        self._prepare(arrived, [gradient for _, gradient in given])
         create_graph = torch.is_grad_enabled()
-        with self._turn(), phase("backward"):
+        with self._lock.held(), phase("backward"):
             group, graph, inputs = self._require_pass(create_graph)
             self._is_entangled |= create_graph
             keep_graph = self._is_entangled or wanted is not None or backward_keeps_graph()
@@ -123,6 +101,7 @@ class SplitCall:
             stops = tuple(at for at, it in enumerate(self._earlier) if it is not None and it[0].is_observed(arrived))
             index = None if wanted is None else wanted.index
             task = Differentiation(given, len(arrived.direct), index, before_hooks, stops, keep_graph, create_graph)
+            _log.debug("backward pass from %d outputs, for %s", len(given), "one output" if wanted else "all inputs")
             try:
                 gradients = group.backward(graph, task) if given else None
                 nothing: list[Tensor | None] = [None] * (1 if wanted else len(inputs) + len(self._earlier))
@@ -136,17 +115,16 @@ class SplitCall:
                     "No gradient of the model was changed. abreast.release(model) lets it run whole."
                 ) from None
             if gradients and not wanted:
-                with self._turn.bookkeeping():
-                    group.commit(gradients.writes, gradients.stored)
+                group.commit(gradients.writes, gradients.stored)
 
         for tensor, gradient in pairs:
             if gradient is None:
                 spare_hooks_from_none(tensor)
         if gradients and gradients.graph is not None:
-            inputs = [*inputs, *(seed for _, seed in given if seed.requires_grad)]
-            earlier = [*self._earlier, *_stand_ins([*arrived.outputs, *filter(None, [wanted])], len(graph.joints))]
-            outputs: list[Any] = [values[joint.leaves[0] or 0] for joint in gradients.graph.joints]
-            SplitCall(group, self._turn, gradients.graph, inputs, earlier).attach(outputs)
+            inputs = [*inputs, *(gradient for _, gradient in given if gradient.requires_grad)]
+            earlier = [*self._earlier, *_stand_ins([*arrived.outputs, *filter(None, [wanted])], len(graph.outputs))]
+            outputs: list[Any] = [values[output.leaves[0] or 0] for output in gradients.graph.outputs]
+            SplitCall(group, self._lock, gradients.graph, inputs, earlier).attach(outputs)
         return values
 
     def _prepare(self, arrived: OutputGradients, gradients: Sequence[Tensor]) -> None:
@@ -155,7 +133,7 @@ class SplitCall:
                 "A vectorized backward pass cannot go through a split call. Leave out vectorize=True or "
                 "is_grads_batched=True, or use torch.func.jacrev, under which the model runs whole."
             )
-        if os.getpid() != self._turn.pid:
+        if os.getpid() != self._lock.pid:
             raise WorkerError(
                 "The workers that ran this forward pass belong to the parent of this forked process. "
                 "Run the forward pass again."
@@ -194,7 +172,7 @@ def _stand_ins(reached: Sequence[Output], count: int) -> list[tuple[Output, Tens
 
 
 class _Replicas(torch.autograd.Function):
-    """Its output is an empty token, on which the nodes of the call's outputs hang, so that it runs after them."""
+    """This node runs the replicas backward. The outputs' nodes hang on its empty result, so it runs after them."""
 
     @staticmethod
     def forward(ctx: Any, call: SplitCall, *inputs: Tensor | None) -> Tensor:

@@ -1,4 +1,4 @@
-"""A split call's outputs in the user's autograd graph.
+"""This module gives a split call's outputs their places in the user's autograd graph.
 
 Each output has a node of its own, with an edge to every other output that it was computed from, and one to the node
 that stands for the replicas. Normally these nodes only collect their gradients, for one backward pass in the replicas.
@@ -26,7 +26,7 @@ from .._torch.private import differentiated_nodes, gradient_hooks, leave_out_of_
 
 @dataclass
 class OutputGradients:
-    """What one of the user's backward passes has brought to the outputs of one call so far, by their indices."""
+    """This is what one of the user's backward passes has brought to one call's outputs so far, by their indices."""
 
     direct: dict[int, Tensor] = field(default_factory=dict)
     """The gradients from outside the model."""
@@ -54,17 +54,17 @@ class OutputGradients:
 
 
 class Source(Protocol):
-    """The call that an output comes from."""
+    """A source is the call that an output comes from."""
 
     def arrived(self) -> OutputGradients:
-        """Return those of the backward pass that is running."""
+        """Return the gradients that the running backward pass has brought so far."""
 
     def gradient_at(self, output: "Output", before_hooks: bool) -> Tensor | None:
-        """Return what the arrived so far bring to an output, before or after the hooks that `forward` has put on it."""
+        """Return an output's total gradient so far, before or after the hooks that `forward` has put on it."""
 
 
 class Output:
-    """What the backward pass needs to know of an output. It keeps neither the tensor nor its node alive."""
+    """This is what the backward pass needs of an output. It keeps neither the tensor nor its node alive."""
 
     def __init__(self, source: Source, index: int, tensor: Tensor, parents: Sequence["Output"]) -> None:
         self.source, self.index, self.parents = source, index, parents
@@ -165,7 +165,7 @@ def _complete(reference: "weakref.ref[Output]", gradient: Tensor | None) -> Tens
 
 
 class _OutputNode(torch.autograd.Function):
-    """Its output exists before it does: by then the call can no longer fail, or have to be done again whole.
+    """This is an output's `grad_fn`. It is attached once the call can no longer fail, or have to be done again whole.
 
     It passes no gradient to the replicas' node. One that is given a GPU's gradient runs in that GPU's own thread, while
     the user's thread waits in C++, deaf to Ctrl-C.
@@ -185,7 +185,7 @@ class _OutputNode(torch.autograd.Function):
 
 
 class _Junction(torch.autograd.Function):
-    """Lies between an output and those that depend on it, so that it runs after all of them and before the output."""
+    """This node lies between an output and those that depend on it, so it runs after them and before the output."""
 
     @staticmethod
     def forward(ctx: Any, output: Output, tensor: Tensor) -> Tensor:

@@ -12,8 +12,8 @@ from .._errors import CannotSplit
 from .._integrations.torch_geometric import count_rows, is_graph
 from . import packed
 from .leaves import describe, is_portable
+from .library_batches import cannot_scatter, refuse_untracked
 from .placements import IndexedShard, Partial, Shard, Sharding, TensorPlacement, spans
-from .records import cannot_cut, refuse_untracked
 from .tree import Branch, Key, KeyPath, Met, TreeSpec, flatten, follow, is_branch, unflatten, walk
 
 ITEMS: Final = "items"
@@ -140,7 +140,7 @@ class Batch(NamedTuple):
     met: Met
 
     @classmethod
-    def under(cls, row_axes: RowAxes, arguments: Arguments) -> "Batch | None":
+    def along(cls, row_axes: RowAxes, arguments: Arguments) -> "Batch | None":
         """Return the batch that has its rows on `row_axes`, or `None` if those do not fit these arguments."""
         axes: dict[int, Axis] = {}
         counts = set()
@@ -173,7 +173,7 @@ class Batch(NamedTuple):
         """Return what to call each leaf in a message."""
         return [name for name, branch in self.arguments.paths(self.tree_spec) if branch is None]
 
-    def split(self, shares: tuple[int, ...]) -> ScatteredArguments:
+    def scatter_untracked(self, shares: tuple[int, ...]) -> ScatteredArguments:
         """Give each replica plain views of its rows, without a graph. This is how `verify=False` scatters."""
         for container in self.containers if len(shares) > 1 else ():
             refuse_untracked(container)
@@ -221,7 +221,7 @@ def _scatter_leaf(leaf: Any, axis: Axis | None, shares: tuple[int, ...]) -> tupl
         return [leaf] * len(shares), placement
     if is_graph(leaf):
         if len(shares) > 1:
-            raise cannot_cut(leaf)
+            raise cannot_scatter(leaf)
         return [leaf], placement
     if isinstance(leaf, PackedSequence):
         pieces, indices = zip(*(packed.take(leaf, span) for span in spans(shares)), strict=True)

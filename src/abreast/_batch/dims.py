@@ -67,7 +67,7 @@ def stated_axes(in_dims: Dims, arguments: Arguments) -> dict[KeyPath, Any]:
     return stated
 
 
-def stated_joins(out_dims: Dims, output: Any, key_path: KeyPath) -> dict[KeyPath, Any]:
+def stated_gathers(out_dims: Dims, output: Any, key_path: KeyPath) -> dict[KeyPath, Any]:
     """Return how `out_dims` says to gather each leaf and list of `output`, which lies at the end of `key_path`."""
     return dict(_resolve("out_dims", out_dims, output, key_path, "output", is_own=True))
 

@@ -1,14 +1,14 @@
-"""Entries are what `forward` may set or remove in its arguments: a dict's keys, and a record's attributes."""
+"""Entries are what `forward` may set or remove in its arguments: a dict's keys, and a library batch's attributes."""
 
 from typing import Any
 
 from .leaves import Mark
-from .records import record_attributes, restore_record
+from .library_batches import library_attributes, restore_library_batch
 
 
 def entries_of(container: object) -> dict[Any, Any] | None:
     """Return a copy of a container's entries, or `None` if it has none that `forward` may set."""
-    return dict(container) if isinstance(container, dict) else record_attributes(container)
+    return dict(container) if isinstance(container, dict) else library_attributes(container)
 
 
 def changes_between(before: dict[Any, Any], after: dict[Any, Any]) -> dict[Any, Any]:
@@ -25,7 +25,7 @@ def update_entries(container: Any, changed: dict[Any, Any]) -> None:
             del mapping[key]
         else:
             mapping[key] = value
-    restore_record(container, changed)
+    restore_library_batch(container, changed)
 
 
 def reset_entries(container: Any, entries: dict[Any, Any]) -> None:

@@ -153,7 +153,7 @@ def _gather_packed(parts: Parts) -> tuple[Any, list[GatheredTensor]]:
     return gathered[0], [GatheredTensor(gathered[0].data, gathered[1], data)]
 
 
-def presume(parts: Parts, axis: int) -> Gather:
+def guess_gather(parts: Parts, axis: int) -> Gather:
     """Return the likeliest way to gather these parts. `axis` is the row axis of the first argument."""
     values, first = parts.values, parts.values[0]
     if isinstance(first, tuple | list):

@@ -73,7 +73,7 @@ class RowAxisGuesser:
             )
 
         sharded = list(self._sharded(nodes, stated, rows, preferred))
-        batch = Batch.under(tuple([(node.key_path, axis) for node, axis in sharded]), arguments)
+        batch = Batch.along(tuple([(node.key_path, axis) for node, axis in sharded]), arguments)
         assert batch is not None
         return Guess(batch, kind, {} if is_settled else _alternatives(sharded))
 

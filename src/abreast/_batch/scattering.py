@@ -13,7 +13,7 @@ from .placements import Partial, Sharding, TensorPlacement
 from .tree import Met, flatten
 
 
-def shard(batch: Batch, rows: tuple[int, ...]) -> ScatteredArguments:
+def scatter_tracked(batch: Batch, rows: tuple[int, ...]) -> ScatteredArguments:
     """Give every replica all of the arguments, but of a tensor with rows only its own part.
 
     A tensor within a list of one item for each row goes to that row's replica. Arrays, strings and packed sequences go

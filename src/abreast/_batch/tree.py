@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
 
-from .records import is_record, record_attributes, restore_record
+from .library_batches import is_library_batch, library_attributes, restore_library_batch
 
 
 class Key(NamedTuple):
@@ -114,7 +114,7 @@ def is_branch(value: object) -> bool:
         return True
     cls = type(value)
     in_python = cls.__new__ is object.__new__ and (hasattr(value, "__dict__") or hasattr(cls, "__slots__"))
-    return in_python and (not callable(value) or is_record(value))
+    return in_python and (not callable(value) or is_library_batch(value))
 
 
 def _dict_base(cls: type) -> Any:
@@ -122,7 +122,7 @@ def _dict_base(cls: type) -> Any:
 
 
 def _attributes(value: object) -> dict[str, Any]:
-    if (attributes := record_attributes(value)) is not None:
+    if (attributes := library_attributes(value)) is not None:
         return attributes
     state: Any = object.__getstate__(value)
     in_dict, in_slots = state if isinstance(state, tuple) else (state, {})
@@ -172,8 +172,8 @@ def _build(tree_spec: TreeSpec, leaves: Iterator[Any], met: list[Any]) -> Any:
             object.__setattr__(value, name, _build(child, leaves, met))
         else:
             vars(value)[name] = _build(child, leaves, met)
-    if attributes and is_record(value):
-        restore_record(value, dict(vars(value)))
+    if attributes and is_library_batch(value):
+        restore_library_batch(value, dict(vars(value)))
     return value
 
 

@@ -28,7 +28,7 @@ def _initialize(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> N
         materialize(module, args, kwargs)
 
 
-def give_shapes(model: nn.Module, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def initialize_lazy_modules(model: nn.Module, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """Initialize the model's lazy modules by running the batch through a copy of it.
 
     Each is initialized from its copy's input, with the same random numbers. Whatever goes wrong here will go wrong

@@ -1,4 +1,4 @@
-"""The caller's record of the model's slots: the places whose values change with every call.
+"""The slot table is the caller's list of a model's slots, whose values change with every call.
 
 Their values travel with the call, like arguments and outputs, so that no new snapshot is needed.
 """
@@ -13,87 +13,93 @@ from torch import Tensor
 from .._batch.leaves import Mark, is_atom
 from .._batch.tree import flatten
 from .._errors import USE_A_SUBMODULE, CannotSplit
-from .._replica.slots import Edited, Place, Withheld, fits_a_slot, is_storable, put
 from .record import ModelRecord
+from .slots import BoundSlot, Edited, Withheld, fits_a_slot, is_storable, put
 from .watch import Change, Edits
 
 _IDLE_CALLS = 8
 """After this many calls that read a stored tensor and leave it as it is, it is a cache, and joins the snapshot."""
 
 
-class State(NamedTuple):
-    """The slots at the start of a call."""
+class SlotState(NamedTuple):
+    """This is what the slots hold at the start of a call."""
 
-    places: dict[str, Place]
+    slots: dict[str, BoundSlot]
     carried: dict[str, Any]
     """The values that count as arguments: those without tensors, and those that `forward` reads."""
     withheld: dict[str, Withheld]
 
 
 @dataclass
-class _Slot:
-    place: Place
+class _Usage:
+    """This is what the calls so far have done with one slot."""
+
+    slot: BoundSlot
     is_read: bool = False
     last_seen: int = 0
     idle_calls: int = 0
 
 
-class Stored:
+class SlotTable:
+    """The table knows each slot by the name that a user would give it. It outlives the model's snapshots."""
+
     def __init__(self) -> None:
-        self._slots: dict[str, _Slot] = {}
+        self._slots: dict[str, _Usage] = {}
         self._keys: set[tuple[int, Any]] = set()
 
     def __len__(self) -> int:
         return len(self._slots)
 
-    def add(self, place: Place, name: str, is_read: bool = False) -> None:
-        if (id(place.holder), place.key) not in self._keys:
+    def add(self, slot: BoundSlot, name: str, is_read: bool = False) -> None:
+        if (id(slot.holder), slot.key) not in self._keys:
             while name in self._slots:
                 name += " "
-            self._slots[name] = _Slot(place, is_read)
-            self._keys.add((id(place.holder), place.key))
+            self._slots[name] = _Usage(slot, is_read)
+            self._keys.add((id(slot.holder), slot.key))
 
-    def claims(self, original: ModelRecord, change: Change) -> bool:
-        """Whether a change that the user has made needs no snapshot. No snapshot could carry a tensor's graph."""
+    def claims(self, record: ModelRecord, change: Change) -> bool:
+        """Tell whether a user's change is to a slot. A tensor with a graph makes one: no snapshot can carry it."""
         if change.key is None:
             return False
         is_variable = isinstance(change.holder, FunctionType)
         if isinstance(change.after, Tensor) and not (change.after.is_leaf or is_variable) and fits_a_slot(change):
-            place = Place.of(change)
-            self.add(place, original.name_of_place(place))
+            slot = BoundSlot.of(change)
+            self.add(slot, record.name_of_slot(slot))
         return (id(change.holder), change.key) in self._keys
 
     def note_reading(self, name: str) -> None:
-        """Layers of one class do alike, and finding out one at a time would take a restart for each."""
-        read = self._slots[name].place
-        for slot in self._slots.values():
-            slot.is_read |= (type(slot.place.holder), slot.place.key) == (type(read.holder), read.key)
+        """Stop withholding a slot, and the same one of every layer of that class, to spare a restart for each."""
+        read = self._slots[name].slot
+        for usage in self._slots.values():
+            usage.is_read |= (type(usage.slot.holder), usage.slot.key) == (type(read.holder), read.key)
 
-    def drop_stale(self, original: ModelRecord) -> None:
-        """Give up the slots that have left the model, and the idle ones, which need a new snapshot."""
-        for name, slot in list(self._slots.items()):
-            if slot.is_read:
-                seen = id(slot.place.get())
-                slot.last_seen, slot.idle_calls = seen, (slot.idle_calls + 1) * (seen == slot.last_seen)
-            if slot.idle_calls > _IDLE_CALLS or not original.holds(slot.place):
-                original.is_current &= not slot.idle_calls
+    def drop_stale(self, record: ModelRecord) -> bool:
+        """Give up the slots that have left the model, and the idle ones. Tell whether that calls for a new snapshot."""
+        needs_snapshot = False
+        for name, usage in list(self._slots.items()):
+            if usage.is_read:
+                seen = id(usage.slot.get())
+                usage.last_seen, usage.idle_calls = seen, (usage.idle_calls + 1) * (seen == usage.last_seen)
+            if usage.idle_calls > _IDLE_CALLS or not record.holds(usage.slot):
+                needs_snapshot |= bool(usage.idle_calls)
                 self.drop(name)
+        return needs_snapshot
 
     def drop(self, name: str) -> None:
-        place = self._slots.pop(name).place
-        self._keys.remove((id(place.holder), place.key))
+        slot = self._slots.pop(name).slot
+        self._keys.remove((id(slot.holder), slot.key))
 
-    def state(self) -> State:
-        state = State({name: slot.place for name, slot in self._slots.items()}, {}, {})
-        for name, slot in self._slots.items():
-            if slot.place.key is None:  # A list, which is in the snapshot.
+    def state(self) -> SlotState:
+        state = SlotState({name: usage.slot for name, usage in self._slots.items()}, {}, {})
+        for name, usage in self._slots.items():
+            if usage.slot.key is None:  # A list, which is in the snapshot.
                 state.withheld[name] = Withheld(None, [Mark.UNCHANGED])
                 continue
-            value = slot.place.get()
+            value = usage.slot.get()
             if not is_storable(value):
                 raise CannotSplit(f"forward() writes to {name}", USE_A_SUBMODULE)
             leaves, structure = flatten(value)
-            if slot.is_read or not any(isinstance(leaf, Tensor) for leaf in leaves):
+            if usage.is_read or not any(isinstance(leaf, Tensor) for leaf in leaves):
                 state.carried[name] = value
             else:
                 state.withheld[name] = Withheld(
@@ -101,30 +107,30 @@ class Stored:
                 )
         return state
 
-    def write(self, values: Mapping[str, Any], original: ModelRecord) -> Edits:
-        """Store what a call has left in the slots. Returns what the replicas need for recomputing a checkpoint."""
+    def write(self, values: Mapping[str, Any], record: ModelRecord) -> Edits:
+        """Store what a call has left in the slots, and return what the replicas need for recomputing a checkpoint."""
         edits, lists = Edits(), []
-        with original.unnoticed():
+        with record.unnoticed():
             for name, value in values.items():
-                place = self._slots[name].place
-                if place.key is None:
-                    lists.append((place.holder, *value))
+                slot = self._slots[name].slot
+                if slot.key is None:
+                    lists.append((slot.holder, *value))
                 elif isinstance(value, Edited):
-                    _write_in_place(place, value.value)
+                    _write_in_place(slot, value.value)
                 elif value is not Mark.UNCHANGED:
-                    put(place.entries, place.key, value)
-                    if is_atom(value) and value is not Mark.ABSENT and not place.is_item:
-                        edits.attributes[original.slot_of(place).holder, place.key] = value
+                    put(slot.entries, slot.key, value)
+                    if is_atom(value) and value is not Mark.ABSENT and not slot.is_item:
+                        edits.attributes[record.unbind(slot).holder, slot.key] = value
         for items, is_kept, more in lists:
             items[len(items) if is_kept else 0 :] = more
         return edits
 
 
-def _write_in_place(place: Place, new: Tensor) -> None:
+def _write_in_place(slot: BoundSlot, new: Tensor) -> None:
     """Give a slot's tensor its new values under every name that it has, unless that would have to go into a graph."""
-    old = place.get()
+    old = slot.get()
     if old.requires_grad or new.requires_grad:
-        put(place.entries, place.key, new)
+        put(slot.entries, slot.key, new)
     elif (old.shape, old.dtype) == (new.shape, new.dtype):
         old.data.copy_(new)
     else:

@@ -94,7 +94,7 @@ class Snapshot:
     def names(self) -> Names:
         return Names(self.objects)
 
-    def shared_tensors(self) -> list[int]:
+    def shared_indices(self) -> list[int]:
         """Return the indices of the tensors on a weight's memory. Replicas read those in place, and copy all others."""
         storages = {tensor.untyped_storage() for tensor in self.tensors if is_weight(tensor)}
         return [index for index, tensor in enumerate(self.tensors) if tensor.untyped_storage() in storages]

@@ -107,8 +107,8 @@ class Watch:
         self._accept_references()
         self._states = list(map(_hidden_state, self._opaque))
         self._generator_states = {index: state_of(generator) for index, generator in self._generators.items()}
-        self._geometry = self._read_geometry()
         self._contents = saved_contents(self._storages)
+        self._geometry = self._read_geometry()  # Last, since it vouches for the memory that `_contents` reads.
 
     def _accept_references(self) -> None:
         # Most of a module's dicts are hook tables that stay empty.
@@ -149,6 +149,10 @@ class Watch:
     def changed_contents(self) -> dict[int, bytes]:
         """Return the new bytes of each storage that has changed, by the index of the first tensor on it."""
         return {index: new for saved in self._contents for index, new in saved.changed().items()}
+
+    def saved_contents(self, index: int) -> bytes:
+        """Return the bytes that a storage is compared with."""
+        return next(contents for saved in self._contents if (contents := saved.saved(index)) is not None)
 
     def _references_are_same(self) -> bool:
         return (

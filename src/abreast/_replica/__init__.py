@@ -1,1 +1,1 @@
-"""What every replica runs, in the caller and in the workers alike."""
+"""Every replica runs this code, in the caller and in the workers alike. `replica.py` is the place to start."""

@@ -1,4 +1,4 @@
-"""A replica's own copy of its share, and what `forward` does to it."""
+"""A replica passes `forward` its own copy of the arguments, and finds out what `forward` has done to them."""
 
 from collections.abc import Iterable, Sequence
 from operator import is_
@@ -17,7 +17,7 @@ from .._torch.private import versions
 
 
 class OwnArguments:
-    """The arguments that a replica passes to `forward`, with records from which their edits can be told."""
+    """These are the arguments that a replica passes to `forward`, with the records that show an edit."""
 
     def __init__(self, share: ReplicaArguments) -> None:
         self._share = share
@@ -87,7 +87,7 @@ def _state_of(tensor: Tensor) -> tuple[Any, ...]:
 
 
 def own_copies(values: Sequence[Any], differentiable: Sequence[int | None]) -> tuple[list[Any], list[Tensor]]:
-    """Copies of tensors that are the user's or lie in a buffer that is reused, and the leaves to differentiate for."""
+    """Return copies of values that are the user's or lie in reused memory, and the leaves to differentiate for."""
     values = list(values)
     with torch.inference_mode(False):  # Turns grad mode on, and gives the copies version counters.
         inputs = [(torch.empty(0) if i is None else values[i].detach()).requires_grad_() for i in differentiable]

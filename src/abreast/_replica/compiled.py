@@ -1,4 +1,4 @@
-"""Running the compiled parts of a replica, or all of it, as compiled code on plain shares.
+"""The compiled parts of a replica, or all of it, run as compiled code on plain shares.
 
 The first call of each kind is tracked and not compiled. If `parity.py` finds that a plain share gives the same,
 later calls of that kind are compiled.
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from .._batch.leaves import is_atom
 from .._batch.tree import flatten, unflatten
-from .._errors import Restart
+from .._errors import CannotSplit, Lesson
 from .._model.pickling import COMPILER
 from .._model.watch import Watch
 from .._sharding.dropout import own_masks
@@ -44,7 +44,7 @@ _STORES = "it stores Python values or tensors as it runs"
 
 
 class _Proof(NamedTuple):
-    """What a tracked run has shown about a kind of call that may be compiled."""
+    """This is what a tracked run has shown about a kind of call that may be compiled."""
 
     specs: list[Spec | None]
     """For each leaf of the result."""
@@ -54,18 +54,14 @@ class _Proof(NamedTuple):
     """How many calls `CompiledLayers` is to divert."""
 
 
-class _Proven(Restart):
-    """A part may now be compiled for the first time, so the call is done again."""
-
-
 class CompiledParts:
-    """The compiled parts of one replica, and what is known of the calls that they have had."""
+    """These are the compiled parts of one replica, with what is known of the calls that they have had."""
 
     def __init__(self, modules: Sequence[Any], watch: Watch) -> None:
         self._watch = watch
         self.settings: tuple[Hashable, Hashable] = frozenset(), ()
-        """Stands for all that has changed in the model since it was sent."""
-        self.has_first_proof = self.has_slots = False
+        """This stands for all that has changed in the model since it was sent."""
+        self.has_first_proof = self.has_slots = self._is_restarting = False
         self._attributes: dict[Any, Any] = {}
         self._parts: list[_Part] = []
         self._methods: dict[EntryPoint, _Part] = {}
@@ -110,23 +106,23 @@ class CompiledParts:
     @contextmanager
     def during_pass(self, has_slots: bool) -> Iterator[None]:
         """If a pass fails, the replicas may have got to different points in it. So all forget what they have proven."""
-        self.has_first_proof, self.has_slots = False, has_slots
+        self.has_first_proof, self.has_slots, self._is_restarting = False, has_slots, False
         try:
             yield
-        except _Proven:
-            raise
         except BaseException:
-            for part in self._parts:
+            for part in () if self._is_restarting else self._parts:
                 part.proofs.clear()
             raise
 
     def restart_if_new(self) -> None:
+        """If a part may now be compiled for the first time, have the call done again, so that it is."""
         if self.has_first_proof:
-            raise _Proven("a compiled part has been called for the first time", "Call the model again.")
+            self._is_restarting = True
+            raise _try_again("a compiled part has been called for the first time")
 
 
 class _Part:
-    """Stands in a replica for a compiled function."""
+    """A part stands in a replica for a compiled function, and decides for each call whether to run that."""
 
     def __init__(self, parts: CompiledParts, compiler: Compiler, function: Callable[..., Any]) -> None:
         self._parts = parts
@@ -188,7 +184,7 @@ class _Part:
             _restart(tracker, self._objection)
         if graphs_compiled() != graphs and kind in self._has_run:  # Something that the code depends on has changed.
             self._has_run.clear()
-            tracker.refuse(Restart("a compiled part keeps being compiled anew", "Run with TORCH_LOGS=recompiles."))
+            tracker.refuse(_try_again("a compiled part keeps being compiled anew", "Run with TORCH_LOGS=recompiles."))
         self._has_run.add(kind)
 
         given = {id(local_of(leaf)): leaf for leaf in leaves if isinstance(leaf, Tensor)}
@@ -217,7 +213,7 @@ class _Part:
         comparison, random = Comparison(tracker, tensors, steps), RngState.capture()
         before, operations = versions(list(map(local_of, tensors))), tracker.work.divided
         had_backward_code, tracker.has_backward_code = tracker.has_backward_code, False
-        with as_if_compiling(), tracker.without_new_cuts(), comparison:
+        with as_if_compiling(), tracker.without_new_sharding(), comparison:
             output = self._function(*args, **kwargs)
         with tracker.paused():
             if not _are_same(writes, self._parts.writes()):
@@ -274,9 +270,13 @@ class _Part:
             )
 
 
+def _try_again(cause: str, way_out: str = "Call the model again.") -> CannotSplit:
+    return CannotSplit(cause, way_out, lesson=Lesson())
+
+
 def _restart(tracker: Tracker, cause: str) -> NoReturn:
     tracker.communicator.exchange("uncompiled", b"")  # No replica may be stopped before it has got here too.
-    tracker.refuse(Restart(cause, "Call the model again."))
+    tracker.refuse(_try_again(cause))
 
 
 def _are_same(before: list[tuple[int, Any, Any]], after: list[tuple[int, Any, Any]]) -> bool:

@@ -1,4 +1,4 @@
-"""BatchNorm and reductions with the whole batch's results, written for plain shares so that they can be compiled."""
+"""These forms of BatchNorm and of reductions give the whole batch's results on plain shares, and can be compiled."""
 
 import inspect
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Keeping torch's attention layers on their fused inference path, which any function mode makes them leave.
+"""A replica keeps torch's attention layers on their fused inference path, which any function mode makes them leave.
 
 That path is not only faster. It also gives other values where there is padding.
 """

@@ -1,5 +1,6 @@
-"""What the caller asks of a replica, and what the replica answers."""
+"""The caller sends a replica these requests, and gets these replies."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -7,20 +8,18 @@ from torch import Tensor
 from .._batch.arguments import ReplicaArguments
 from .._batch.placements import Sharding
 from .._batch.tree import Branch, TreeSpec, leaf_paths
+from .._model.slots import Slot, Withheld
 from .._model.snapshot import PickledModel
 from .._model.tensors import TensorSpec
 from .._model.watch import Edits
 from .._sharding.work import WorkReport
 from .._torch.compilers import Compiler
 from .._torch.rng import RngState, Seeds
-from .._transport.distributed.parameters import Lodging
-from .._transport.interface import Contribution, SumRecipe
-from .._transport.shared_memory.parameters import Home
-from .slots import Slot, Withheld
+from .._transport.interface import Contribution
 
 
 class Copied(NamedTuple):
-    """A storage of which each replica has its own."""
+    """This is a storage of which each replica has its own copy, such as a buffer's."""
 
     contents: bytes
     is_with_weights: bool
@@ -28,26 +27,38 @@ class Copied(NamedTuple):
 
 
 class Load(NamedTuple):
-    """Build a replica."""
+    """This request has a worker build a replica from a snapshot."""
 
-    recipe: PickledModel
+    number: int
+    """It names the snapshot."""
+    models: Sequence[PickledModel]
+    """The pickle for the caller's process, and that for any other. A worker is given only the one for it."""
     specs: list[TensorSpec]
-    storages: dict[int, Home | Lodging | Copied]
+    locations: Mapping[int, Any]
+    """The storages that lie in the transport's parameter buffer."""
+    copies: Mapping[int, Copied]
     own_tensors: list[int]
     """The tensors that the model holds, and that are not reached only through a global."""
     weights: list[int]
-    summing: SumRecipe
+    sparse: frozenset[int]
+    """Those among `weights`, by position, that promise sparse gradients."""
+
+    def for_this_process(self) -> "Load":
+        return self._replace(models=self.models[:1])
+
+    def for_workers(self) -> "Load":
+        return self._replace(models=self.models[1:])
 
 
 class Update(NamedTuple):
-    """What has happened to the model since this replica last heard."""
+    """This is what has happened to the model since this replica last heard."""
 
     edits: Edits
     edited_tensors: set[int]
 
 
 class Tracking(NamedTuple):
-    """How a forward pass is tracked."""
+    """This says how a forward pass is to be tracked."""
 
     rows: tuple[int, ...]
     """How many each replica has."""
@@ -58,65 +69,70 @@ class Tracking(NamedTuple):
 
 
 class EntryPoint(NamedTuple):
-    """The way in which the user has called the model."""
+    """This is the way in which the user has called the model: by which method, and under which compiler."""
 
     method: str
     compiler: Compiler | None
 
 
 class Forward(NamedTuple):
+    """This request has a replica run its share of a call."""
+
     entry: EntryPoint
     update: Update
     trainable: tuple[bool, ...]
     """For each of the model's weights, whether it requires grad."""
-    share: ReplicaArguments
+    arguments: ReplicaArguments
     slots: dict[str, Slot]
     """Where `forward` is known to store values, by name."""
     withheld: dict[str, Withheld]
     """The values of those slots that the share has none for."""
     traces_inputs: bool
     tracking: Tracking | None
-    random: RngState | Seeds | None
+    rng: RngState | Seeds | None
     """What the replica's random generators start from, unless they are the caller's own."""
 
 
 class Forwarded(NamedTuple):
+    """This is a replica's reply to `Forward`."""
+
     tree_spec: TreeSpec
-    """Of the result: the output, what the slots hold now, and what was set in each mapping among the arguments.
+    """It describes the output, what the slots hold now, and what was set in each mapping among the arguments.
     It refers to the share's containers as met already."""
     leaves: list[Any]
     """Those of the result, and then the survivors: the tensors that `forward` has left outside the model."""
     differentiable: list[bool]
     edits: Edits
-    """Of buffers and generators. The replica has undone them, and gets them back in an `Update` if they count."""
+    """The replica has undone these writes to buffers and generators. If they count, an `Update` brings them back."""
     reached: list[bool]
     """With `traces_inputs`: which inputs the graph leads to."""
     returned: dict[int, int]
     """In a tracked pass: the leaves that are arguments, each with its index among the arguments' leaves."""
-    retained: list[int]
-    """The leaves whose gradient `forward` has asked to keep in `.grad`."""
-    hooked: list[int]
+    retained: list[bool]
+    """For each leaf, whether `forward` has asked to keep its gradient in `.grad`."""
+    hooked: list[bool]
     dependencies: dict[int, frozenset[int]]
     """For a leaf, the others that it was computed from."""
     drew: tuple[bool, ...] = ()
     """Which random generators were used, if they were given seeds."""
-    random: RngState | None = None
+    rng: RngState | None = None
     """From replica 0: where its random generators have got to, if they were given states."""
     tracked: "Tracked | None" = None
 
 
 class Tracked(NamedTuple):
-    """What only replica 0 reports of a tracked pass, since it is the same in all."""
+    """Only replica 0 reports this of a tracked pass, since it is the same in all."""
 
     shardings: dict[int, Sharding]
     """For the leaves that are sharded."""
-    survivors: int
+    survivors: list[Tensor]
+    """The very objects that were left outside the model. There are none unless replica 0 is in the caller."""
     report: WorkReport
     has_backward_code: bool
 
 
 def result_names(tree_spec: TreeSpec) -> list[str]:
-    """What to call each leaf of a result."""
+    """Return what to call each leaf of a result in a message."""
     assert isinstance(tree_spec, Branch)
     output, slots, edits = tree_spec.children
     assert isinstance(slots, Branch)
@@ -127,13 +143,14 @@ def result_names(tree_spec: TreeSpec) -> list[str]:
 
 
 class Backward(NamedTuple):
+    """This request has a replica run a backward pass through one of its tapes."""
+
     update: Update
-    seeds: list[Tensor | None]
-    """Gradients for some of the outputs."""
+    output_gradients: list[Tensor | None]
     outputs: tuple[int | None, ...]
     """Which of this replica's leaves each of those is, if it has a part in it."""
     first_total: int
-    """From this position on, a seed replaces its output's gradient."""
+    """From this position on, a gradient replaces its output's own."""
     wanted: tuple[int | None, ...]
     """If this holds a leaf, that one's total gradient is all that the pass is for."""
     before_hooks: bool
@@ -142,16 +159,18 @@ class Backward(NamedTuple):
     keep_graph: bool
     create_graph: bool
     differentiable: tuple[int | None, ...]
-    """With `create_graph`: the seeds that require grad, with `None` for those that this replica has no part in."""
+    """With `create_graph`: the gradients that require grad, with `None` for those that this replica has no part in."""
     roots: tuple[int | None, ...]
     """With `create_graph`: the leaves that become earlier roots of the new graph."""
-    slot: int
+    buffer: int
     """Where the weights' gradients are summed."""
-    random: RngState | None
+    rng: RngState | None
     """For a pass that runs code of the user's, which may draw."""
 
 
 class Backwarded(NamedTuple):
+    """This is a replica's reply to `Backward`."""
+
     weights: Contribution
     inputs: list[Tensor | None]
     differentiable: list[bool]
@@ -159,4 +178,4 @@ class Backwarded(NamedTuple):
     writes: Edits
     stored: list[tuple[Slot, Any]]
     """From replica 0: what hooks and custom functions have stored. For a list, the items that they have added."""
-    random: RngState | None
+    rng: RngState | None

@@ -1,4 +1,4 @@
-"""Proving that some code computes on a plain share just what it computes in a tracked run.
+"""This module proves that some code computes on a plain share just what it computes in a tracked run.
 
 Compiled code must be given plain tensors, so it sees a share's size and not the batch's. The code is therefore run
 twice, call by call: on a share without data, and tracked. If it makes the same calls, with the same operands and
@@ -30,8 +30,8 @@ _SLICING = names_in("__getitem__ __setitem__ narrow split split_with_sizes chunk
 _WITH_DROPOUT = ("dropout", "attention", "lstm", "gru", "rnn_")
 
 
-class _Step(NamedTuple):
-    """One call of a torch function."""
+class _TracedCall(NamedTuple):
+    """This is one call of a torch function."""
 
     func: Any
     operands: list[object]
@@ -42,11 +42,11 @@ class _Step(NamedTuple):
 
 
 class Trace(TorchFunctionMode):
-    """Records the calls that the model's code makes."""
+    """A trace records the calls that the model's code makes."""
 
     def __init__(self, arguments: Sequence[Tensor]) -> None:
         super().__init__()
-        self.steps: list[_Step] = []
+        self.steps: list[_TracedCall] = []
         self._origins: dict[int, tuple[Any, object]] = {}
         self._note_origins(arguments, "argument")
 
@@ -65,7 +65,9 @@ class Trace(TorchFunctionMode):
             return func(*args, **kwargs)
         tensors: list[Tensor] = []
         describe([*args, *kwargs.values()], [], tensors)
-        step = _Step(func, list(map(self.origin_of, tensors)), [*kwargs, *_numbers([*args, *kwargs.values()])], [])
+        step = _TracedCall(
+            func, list(map(self.origin_of, tensors)), [*kwargs, *_numbers([*args, *kwargs.values()])], []
+        )
         result = self.run(step, args, kwargs, tensors)
         results = tensors_in(result)
         # A function may return its operand in one run and a copy in the other, as `contiguous` does.
@@ -73,7 +75,7 @@ class Trace(TorchFunctionMode):
         self.steps.append(step._replace(shapes=[local_of(it).shape for it in results]))
         return result
 
-    def run(self, step: _Step, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> Any:
+    def run(self, step: _TracedCall, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> Any:
         raise NotImplementedError
 
 
@@ -84,7 +86,7 @@ class DryRun(Trace):
         super().__init__(arguments)
         self._stand_in = stand_in
 
-    def run(self, step: _Step, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> Any:
+    def run(self, step: _TracedCall, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> Any:
         stand_ins = list(map(self._stand_in, tensors))
         result = Call(step.func, args, kwargs, tensors).on(stand_ins)
         return next((tensor for tensor, it in zip(tensors, stand_ins, strict=True) if it is result), result)
@@ -108,7 +110,7 @@ def _numbers(values: Sequence[Any]) -> list[Any]:
 class Comparison(Trace):
     """Follows the tracked run, and compares each call with that of the run on a share."""
 
-    def __init__(self, tracker: Tracker, arguments: Sequence[Tensor], expected: Sequence[_Step]) -> None:
+    def __init__(self, tracker: Tracker, arguments: Sequence[Tensor], expected: Sequence[_TracedCall]) -> None:
         super().__init__(arguments)
         self.objection: str | None = None
         self.has_dropout = False
@@ -121,9 +123,9 @@ class Comparison(Trace):
     def object_to(self, what: str) -> None:
         self.objection = self.objection or f"at {users_line()}, {what}"
 
-    def run(self, step: _Step, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> Any:
+    def run(self, step: _TracedCall, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> Any:
         work, name = self._tracker.work, traits_of(step.func).name
-        meetings, gathers, random = work.meetings, work.gathers, RngState.capture(self._tracker.device)
+        collectives, gathers, random = work.collectives, work.gathers, RngState.capture(self._tracker.device)
         result = step.func(*args, **kwargs)
         if self.objection is not None:
             return result
@@ -134,7 +136,7 @@ class Comparison(Trace):
                 self.object_to(f"{name} draws random numbers for the whole batch")
         diverted = is_diverted(step.func, args, kwargs)
         self.diversions += diverted
-        if work.gathers > gathers or (work.meetings > meetings) != diverted:
+        if work.gathers > gathers or (work.collectives > collectives) != diverted:
             self.object_to(f"{name} combines rows" if not diverted else f"{name} is not over the rows of the batch")
 
         if len(self.steps) >= len(self._expected):
@@ -156,7 +158,7 @@ class Comparison(Trace):
             self.object_to(f"{name} picks some of the rows")
         return result
 
-    def _gives_row_numbers(self, name: str, step: _Step, expected: _Step, args: Any) -> bool:
+    def _gives_row_numbers(self, name: str, step: _TracedCall, expected: _TracedCall, args: Any) -> bool:
         if name == "arange":
             sizes = self._tracker.rows.size, self._tracker.rows.count(self._tracker.rank)
             return len(args) == 1 and type(args[0]) is int and (args[0], *expected.shapes[0]) == sizes
@@ -165,7 +167,7 @@ class Comparison(Trace):
         entries = args[1] if name == "__getitem__" and isinstance(args[1], tuple) else [0]
         return name == "unsqueeze" or all(entry is None or entry == slice(None) for entry in entries)
 
-    def _picks_each_row(self, name: str, step: _Step, args: Any) -> bool:
+    def _picks_each_row(self, name: str, step: _TracedCall, args: Any) -> bool:
         if name != "__getitem__" or type(args[0]) is not Sharded or not self.row_numbers.isdisjoint(step.operands[2:]):
             return False
         first = args[1][0] if isinstance(args[1], tuple) else args[1]

@@ -1,4 +1,4 @@
-"""`rowwise`, the user's promise that a function or module treats each row by itself."""
+"""`rowwise` is the user's promise that a function or module treats each row by itself."""
 
 import inspect
 from collections.abc import Callable, Iterable, Sequence
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from .._batch.arguments import ITEMS, Arguments
-from .._batch.dims import AUTO, Dims, check_dims, positional_names, stated_axes, stated_joins
+from .._batch.dims import AUTO, Dims, check_dims, positional_names, stated_axes, stated_gathers
 from .._batch.tree import flatten, leaf_key_paths, unflatten
 from .._errors import CannotSplit, users_line
 from .._sharding.calls import name_hash
@@ -23,7 +23,7 @@ from .._sharding.tensor import Sharded, current
 from .._sharding.tracker import Tracker
 from .._torch.compilers import stance
 from .._torch.private import versions
-from .._torch.rng import advance, preserved, restart, used_since_restart
+from .._torch.rng import advance, preserved, reseed, used_since_reseed
 
 Target = TypeVar("Target", bound=Callable[..., Any])
 
@@ -62,7 +62,7 @@ def keep_promises(modules: Iterable[nn.Module]) -> None:
 
 
 class _Rowwise:
-    """A function that is given plain shares when it is called from tracked code."""
+    """This wraps a function, which is then given plain shares when it is called from tracked code."""
 
     def __init__(self, function: Callable[..., Any], in_dims: Dims, out_dims: Dims) -> None:
         update_wrapper(self, function, updated=())
@@ -78,7 +78,7 @@ class _Rowwise:
 
 
 class OnPlainShares:
-    """One call of a function on the local tensors, whose results become sharded tensors again."""
+    """This is one call of a function on the local tensors, whose results become sharded tensors again."""
 
     def __init__(self, tracker: Tracker, function: Callable[..., Any], in_dims: Dims, out_dims: Dims) -> None:
         self._tracker = tracker
@@ -161,32 +161,36 @@ class OnPlainShares:
         if may_draw:
             with preserved(self._tracker.device) as states:
                 (seeds,) = states.seeds([communicator.rank])
-                restart(seeds, self._tracker.device)
+                reseed(seeds, self._tracker.device)
                 output = call()
-                drew = used_since_restart(seeds, self._tracker.device)  # type: ignore[assignment]
+                drew = used_since_reseed(seeds, self._tracker.device)  # type: ignore[assignment]
         else:
             output = call()
 
         leaves, tree_spec = flatten(output)
-        stated = stated_joins(self._out_dims, output, ())
-        joins = [stated.get(key_path) for key_path in leaf_key_paths(tree_spec)]
-        sizes = [leaf.shape[join] if isinstance(join, int) else 0 for leaf, join in zip(leaves, joins, strict=True)]
+        stated = stated_gathers(self._out_dims, output, ())
+        gathers = [stated.get(key_path) for key_path in leaf_key_paths(tree_spec)]
+        sizes = [
+            leaf.shape[gather] if isinstance(gather, int) else 0 for leaf, gather in zip(leaves, gathers, strict=True)
+        ]
         table = communicator.all_gather_array(communicator.next_tag("rowwise"), np.array([*drew, *sizes]))
         advance(map(any, table[:, : len(drew)].T))
         columns = table[:, len(drew) :].T.tolist()
-        return unflatten([self._joined(*it, partition) for it in zip(leaves, joins, columns, strict=True)], tree_spec)
+        return unflatten(
+            [self._gathered(*it, partition) for it in zip(leaves, gathers, columns, strict=True)], tree_spec
+        )
 
-    def _joined(self, own: Any, join: int | str | None, sizes: list[int], rows: Partition) -> Any:
-        if join is None:
+    def _gathered(self, own: Any, gather: int | str | None, sizes: list[int], rows: Partition) -> Any:
+        if gather is None:
             return own
         tracker, tensor = self._tracker, own if isinstance(own, Tensor) else torch.from_numpy(np.array(own))
-        if isinstance(join, int):
-            shape = (*own.shape[:join], sum(sizes), *own.shape[join + 1 :])
+        if isinstance(gather, int):
+            shape = (*own.shape[:gather], sum(sizes), *own.shape[gather + 1 :])
             like = tensor.stride() if min(sizes) > 1 else ()
-            whole: Tensor = Sharded.around(tensor, shape, Placement(join, Partition.of_shares(sizes)), like)
+            whole: Tensor = Sharded.around(tensor, shape, Placement(gather, Partition.of_shares(sizes)), like)
         else:
-            term = tensor * (rows.count(tracker.rank) / rows.size) if join == "mean" else tensor
-            whole = tracker.communicator.all_reduce(join, term)
+            term = tensor * (rows.count(tracker.rank) / rows.size) if gather == "mean" else tensor
+            whole = tracker.communicator.all_reduce(gather, term)
         if isinstance(own, Tensor):
             return whole
         return tracker.whole(whole).numpy() if isinstance(own, np.ndarray) else whole.item()

@@ -1,8 +1,9 @@
-"""A replica's autograd graph of one pass: how its outputs hang together, and running it backward."""
+"""A tape is a replica's autograd graph of one pass. These functions inspect one, and run it backward."""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
+from operator import add
 from typing import Any, NamedTuple
 
 import torch
@@ -13,13 +14,13 @@ from .._sharding.collectives import Communicator
 from .._sharding.tracker import Tracker
 from .._torch.private import gradient_hooks, run_backward, sequence_number
 from .messages import Backward
-from .slots import Slots
+from .slot_values import SlotValues
 
 Edges = list[GradientEdge | None]
 
 
 class Tape(NamedTuple):
-    """A replica's graph of one pass, kept for a backward pass through it."""
+    """A replica keeps this of a pass, for a backward pass through it."""
 
     roots: Edges
     inputs: list[Tensor]
@@ -27,11 +28,9 @@ class Tape(NamedTuple):
     trainable: tuple[bool, ...]
     communicator: Communicator
     tracker: Tracker | None
-    slots: Slots
+    slots: SlotValues
     stored: dict[str, Any] | None
     """What the pass left in its slots, if it had any, for a checkpointed layer to find there again."""
-    survivors: list[Tensor]
-    """The tensors that the pass left outside the model, for the caller to put the whole batch's in their place."""
     earlier_roots: Edges
     """In a graph of gradients: the outputs of the passes that it was taken from, through which it may run."""
 
@@ -42,11 +41,31 @@ def edges_of(values: Sequence[Any]) -> Edges:
         return [get_gradient_edge(v) if isinstance(v, Tensor) and v.requires_grad else None for v in values]
 
 
-def marked_outputs(values: Sequence[Any], weights: Sequence[Tensor], start: int = 0) -> tuple[list[int], list[int]]:
-    """Return the outputs whose gradient `forward` has asked to keep in `.grad`, and those that it has hooked."""
-    outputs = [(at, it) for at, it in enumerate(values, start) if isinstance(it, Tensor) and it.requires_grad]
-    own = [(at, it) for at, it in outputs if not it.is_leaf or all(it is not weight for weight in weights)]
-    return [at for at, it in own if it.is_leaf or it.retains_grad], [at for at, it in own if gradient_hooks(it)]
+class Outputs(NamedTuple):
+    """These are some results of a forward pass, detached, with their places in the graph."""
+
+    leaves: list[Any]
+    roots: Edges
+    retained: list[bool]
+    """Whether `forward` has asked to keep each one's gradient in `.grad`."""
+    hooked: list[bool]
+
+    @classmethod
+    def of(cls, values: Sequence[Any], weights: Sequence[Tensor]) -> "Outputs":
+        roots = edges_of(values)
+        own = [
+            it if root is not None and not (it.is_leaf and any(it is weight for weight in weights)) else None
+            for it, root in zip(values, roots, strict=True)
+        ]
+        return cls(
+            [it.detach() if isinstance(it, Tensor) else it for it in values],
+            roots,
+            [it is not None and (it.is_leaf or it.retains_grad) for it in own],
+            [it is not None and bool(gradient_hooks(it)) for it in own],
+        )
+
+    def followed_by(self, others: "Outputs") -> "Outputs":
+        return Outputs._make(map(add, self, others))
 
 
 def reached(roots: Edges, inputs: Sequence[Tensor]) -> list[bool]:
@@ -82,13 +101,13 @@ def dependencies(roots: Edges) -> dict[int, frozenset[int]]:
 
 
 def differentiate(
-    tape: Tape, request: Backward, seeds: Sequence[Tensor | None], leaves: list[Tensor]
+    tape: Tape, request: Backward, output_gradients: Sequence[Tensor | None], leaves: list[Tensor]
 ) -> Sequence[Tensor | None]:
     """Return the gradients of the outputs that `request` wants, or else those of `leaves` and the earlier roots."""
     given = [
-        (root, seed, position >= request.first_total)
-        for position, (output, seed) in enumerate(zip(request.outputs, seeds, strict=True))
-        if output is not None and (root := tape.roots[output]) is not None and seed is not None
+        (root, gradient, position >= request.first_total)
+        for position, (output, gradient) in enumerate(zip(request.outputs, output_gradients, strict=True))
+        if output is not None and (root := tape.roots[output]) is not None and gradient is not None
     ]
     run = partial(run_backward, [it[0] for it in given if not it[2]], [it[1] for it in given if not it[2]])
     caught: list[Tensor | None] = [None] * (len(request.wanted) or len(tape.earlier_roots))

@@ -1,4 +1,4 @@
-"""The beginning and the end of a tracked pass, at which the replicas make sure that they have done the same."""
+"""At the beginning and the end of a tracked pass, the replicas make sure that they have done the same."""
 
 import gc
 import marshal
@@ -69,6 +69,8 @@ def _require_same_imports(imported: dict[tuple[str, str], str]) -> None:
 
 
 class Summary(NamedTuple):
+    """A summary is what the replicas compare of some results, and what the caller needs to gather them."""
+
     digest: int
     """A hash of how the tensors among some values were computed."""
     shardings: dict[int, Sharding]

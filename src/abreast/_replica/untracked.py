@@ -1,4 +1,4 @@
-"""For `verify=False`: giving BatchNorm, torch's losses and padding the whole batch's results on plain shares."""
+"""With `verify=False`, BatchNorm, torch's losses and padding still give the whole batch's results."""
 
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
@@ -22,7 +22,7 @@ _BATCH_NORM = ("input", "weight", "bias", "running_mean", "running_var", "traini
 
 
 class WholeBatchLayers(TorchFunctionMode):
-    """Diverts the few torch functions that look at the whole batch to forms that combine the replicas' shares.
+    """This mode diverts the few torch functions that look at the whole batch to forms that combine the shares.
 
     Losses that divide by a multiple of the rows are not among them, since the shares' means can be averaged afterwards.
     """

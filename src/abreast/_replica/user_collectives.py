@@ -1,4 +1,4 @@
-"""`all_sum` and `all_gather`, with which code that sees only a share combines a tensor over the replicas."""
+"""With `all_sum` and `all_gather`, code that sees only a share combines a tensor over the replicas."""
 
 import numpy as np
 from torch import Tensor

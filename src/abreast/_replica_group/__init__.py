@@ -1,1 +1,1 @@
-"""What runs only in the user's process: the engine, the records of the model and the autograd node."""
+"""On the caller's side, a replica group runs the passes of one model, and its manager keeps it up to date."""

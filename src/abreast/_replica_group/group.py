@@ -1,136 +1,88 @@
-"""The replicas of one snapshot, driven together through forward and backward passes."""
+"""A replica group drives the replicas of one model snapshot through forward and backward passes."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import compress
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .._batch.arguments import ScatteredArguments
-from .._batch.placements import Partial, TensorPlacement
+from .._batch.arguments import Batch, ScatteredArguments
+from .._batch.placements import Partial
 from .._batch.tree import map_tensors
 from .._errors import USE_A_SUBMODULE, CannotSplit
 from .._model.record import ModelRecord
-from .._model.slot_table import State
+from .._model.scopes import plain_values
+from .._model.slot_table import SlotState
+from .._model.slots import Slot, put
 from .._model.watch import Edits
-from .._replica.messages import Backward, Backwarded, EntryPoint, Forward, Forwarded, Tracking, Update
-from .._replica.replica import Replica
-from .._replica.slots import Slot, put
-from .._replica.tape import Tape
+from .._replica.messages import Backward, Backwarded, Copied, EntryPoint, Forward, Forwarded, Load, Tracking, Update
 from .._torch.phases import phase
 from .._torch.private import versions
 from .._torch.rng import RngState, Seeds
-from .._transport.distributed.gradients import Buckets
-from .._transport.interface import Sum, Sums
-from .._transport.peers import Alone, Peers
+from .._torch.storage import contents_of
+from .._transport.interface import GradientSum, ModelWeights
+from .._workers import failures
+from .._workers.jobs import Handle
 from .._workers.pool import WorkerPool
-from .._workers.protocol import Errand
+from .graph import Differentiation, Gradients, Graph, OutputPlacement
 
 
-class Kept:
-    """The number under which the workers keep something. They drop it once this object is dropped."""
+class ForwardPass(NamedTuple):
+    """This is a forward pass that every replica has finished."""
 
-    def __init__(self, pool: WorkerPool, workers: int) -> None:
-        self.number = pool.number_for(self, workers)
-
-
-class OutputPlacement(NamedTuple):
-    """How an output that requires grad relates to the replicas' parts."""
-
-    placement: TensorPlacement
-    leaves: tuple[int | None, ...]
-    """Which of each replica's results its part is, if it has one that requires grad."""
-
-    @property
-    def gradient_placement(self) -> TensorPlacement:
-        """The placement that undoes `placement.scatter`, and so joins the gradients of the parts."""
-        if isinstance(self.placement, Partial):
-            return Partial((1 / sum(self.placement.weights),) * len(self.leaves))
-        return self.placement
-
-
-class Graph(NamedTuple):
-    """The replicas' tapes of one pass, and how its inputs and outputs relate to their parts."""
-
-    tape: Tape | None
-    """That of the caller's own replica, if it ran one."""
-    kept: Kept
+    replies: Sequence[Forwarded]
+    """They are valid until the next pass."""
+    tapes: Handle
     trainable: tuple[bool, ...]
-    shares: tuple[int, ...]
-    input_placements: list[TensorPlacement]
-    """For the inputs besides the trainable weights."""
-    joints: list[OutputPlacement]
-    has_backward_code: bool = False
-    """Whether a backward pass runs code of the user's."""
-    earlier: Sequence[OutputPlacement] = ()
-    """In a graph of gradients: the joints of the passes that it was taken from."""
-
-
-class Differentiation(NamedTuple):
-    """What a backward pass through a graph is to do. Outputs are named by the indices of their joints."""
-
-    seeds: Sequence[tuple[int, Tensor]]
-    first_total: int
-    """From this position on, a seed replaces its output's gradient. The others are added to it."""
-    wanted: int | None
-    """An output whose total gradient is all that is wanted."""
-    before_hooks: bool
-    """Whether it is wanted as it is before the hooks that `forward` has put on that output."""
-    stops: tuple[int, ...]
-    """Those of `Graph.earlier` at which the pass is to stop, and return the gradient."""
-    keep_graph: bool
-    create_graph: bool
-
-
-class Gradients(NamedTuple):
-    values: list[Tensor | None]
-    """For the trainable weights, the other inputs and the earlier outputs. Or for the one output that was wanted."""
-    writes: Edits
-    stored: list[tuple[Slot, Any]]
-    graph: Graph | None
-    """With `create_graph`: from the same inputs, and the seeds that require grad, to `values`."""
 
 
 class ReplicaGroup:
-    """The replicas of one model snapshot. It sends each its share of a pass, and collects the replies."""
+    """These are the replicas of one model snapshot. The group sends each its share of a pass, and collects the replies.
 
-    def __init__(self, pool: WorkerPool, original: ModelRecord, replicas: int) -> None:
+    A graph holds its group, and may outlive the snapshot. It must not hold the model, which may hold the graph.
+    """
+
+    def __init__(self, pool: WorkerPool, record: ModelRecord) -> None:
         self.pool = pool
-        self.runs_here = not pool.site.is_remote
-        """Whether replica 0 is in the caller."""
-        self._original = weakref.ref(original)
-        self._tensors = original.tensors
-        self._versions = versions(original.tensors)
-        workers = self._seats(replicas)[-1]
-        self._kept = Kept(pool, workers)
-        self._updates = [Update(Edits(), set()) for _ in range(workers + 1)]
-        self._parameters = original.memory or pool.lodge(original.shared)
-        local, remote = original.loads(
-            self._parameters.homes, pool.board or Buckets(frozenset(original.sparse_weights()))
-        )
-        pool.classes.remember(original.classes_sent_by_value())
+        self.is_current = True
+        """Whether these replicas, with their pending updates, are like the model. Nothing else records that."""
+        self._record = weakref.ref(record)
+        self._tensors = record.tensors
+        self._versions = versions(record.tensors)
+        count = len(pool.launcher.devices)
+        self._replicas = pool.new_handle(count)
+        self._weights = ModelWeights(self._replicas.number, record.weights, record.sparse_weights())
+        self._updates = [Update(Edits(), set()) for _ in range(count)]
+        self._parameters = pool.transport.parameter_buffer([record.tensors[it] for it in record.shared], pool)
+        pool.classes.remember(record.classes_sent_by_value())
+        pool.run([self._load_request(record)] * count, None, self._replicas)
 
-        def here(_: Peers) -> Replica | None:
-            return Replica(local, pool.port) if self.runs_here else None
-
-        self.local: Replica | None = pool.run(here, [remote] * workers, workers + 1, None, self._kept.number)[0]
-        self._sums = self.local.sums if self.local else Sums(local.summing, original.weights, pool.port)
-
-    def _seats(self, replicas: int) -> range:
-        """The processes of a pass with so many replicas: 0 for the caller, and 1 and up for the workers."""
-        return range(replicas) if self.runs_here else range(1, replicas + 1)
-
-    def at_rest(self, index: int) -> Tensor:
-        """One of the model's tensors, as the replicas have it between passes."""
-        return (self.local.tensors if self.local else self._tensors)[index]
+    def _load_request(self, record: ModelRecord) -> Load:
+        snapshot, specs = record.snapshot, record.snapshot.specs()
+        storages = {spec.storage for spec in specs}
+        locations = {at: it for at, it in zip(record.shared, self._parameters.locations, strict=True) if at in storages}
+        others = {index: record.tensors[index] for index in storages - locations.keys()}
+        copies = {
+            at: Copied(contents_of(it.untyped_storage()), it.device == record.device) for at, it in others.items()
+        }
+        models, (number, _, sparse) = (snapshot.for_this_process, snapshot.for_workers), self._weights
+        return Load(number, models, specs, locations, copies, snapshot.own_tensors, snapshot.weights, sparse)
 
     @property
-    def original(self) -> ModelRecord:
-        """It lives as long as the model. A graph, and with it this group, may live longer."""
-        original = self._original()
-        assert original is not None
-        return original
+    def record(self) -> ModelRecord:
+        """The record that the replicas were built from. It lives as long as the model."""
+        record = self._record()
+        assert record is not None
+        return record
+
+    @contextmanager
+    def updating(self) -> Iterator[None]:
+        """Surround a change to the model and its replicas. If that is cut short, they count as out of date."""
+        was_current, self.is_current = self.is_current, False
+        yield
+        self.is_current = was_current
 
     def queue(self, edits: Edits) -> None:
         """Have each replica make these edits before its next pass."""
@@ -139,130 +91,109 @@ class ReplicaGroup:
 
     def commit(self, writes: Edits, stored: Sequence[tuple[Slot, Any]] = ()) -> None:
         """Make what the replicas have written count, in the model and in them."""
-        if original := self._original():
-            original.write(writes)
-            for slot, value in stored:
-                place = original.place_of(slot)
-                put(place.entries, place.key, [*place.entries, *value] if place.key is None else value)
-        self.queue(writes)
+        with self.updating():
+            if record := self._record():
+                record.write(writes)
+                for unbound, value in stored:
+                    slot = record.bind(unbound)
+                    put(slot.entries, slot.key, [*slot.entries, *value] if slot.key is None else value)
+            self.queue(writes)
+
+    def tracking(self, rows: tuple[int, ...], other_batch_sizes: tuple[int, ...], own_dropout: bool) -> Tracking:
+        # A replica in the caller has the caller's modules, so there a change to one shows as a disagreement.
+        imported = None if self.pool.launcher.in_process_replicas else plain_values(self.record.imported_names)
+        return Tracking(rows, other_batch_sizes, own_dropout, imported)
 
     def forward(
         self,
         entry: EntryPoint,
         scattered: ScatteredArguments,
-        state: State,
+        state: SlotState,
         tracking: Tracking | None,
-        random: Sequence[RngState | Seeds | None],
-    ) -> tuple[list[Forwarded], Graph]:
-        """Return each replica's reply, valid until the next pass, and a graph whose `joints` are yet to be filled."""
-        requests = self._forward_requests(entry, scattered, state, tracking, random)
-        kept = Kept(self.pool, self._seats(len(requests))[-1])
-
-        def here(peers: Peers) -> tuple[Forwarded, Tape] | None:
-            return self.local.forward(requests[0], peers) if self.local else None
-
-        replies, tape = self._run(here, requests, self._kept, kept)
-        has_backward_code = replies[0].tracked is not None and replies[0].tracked.has_backward_code
-        return replies, Graph(
-            tape, kept, requests[0].trainable, scattered.rows, scattered.placements, [], has_backward_code
-        )
-
-    def try_whole(self, entry: EntryPoint, scattered: ScatteredArguments, state: State, random: RngState) -> None:
-        """Run the whole batch in replica 0 only to see whether it raises. That leaves no trace on the model."""
-        (request,) = self._forward_requests(entry, scattered, state, None, [random])
-        if self.local is None:
-            self._run(lambda _: None, [request], self._kept, None)
-        else:  # Without the workers, which may still be busy with the pass that has failed.
-            self.local.forward(request, Alone())
-
-    def _forward_requests(
-        self,
-        entry: EntryPoint,
-        scattered: ScatteredArguments,
-        state: State,
-        tracking: Tracking | None,
-        random: Sequence[RngState | Seeds | None],
-    ) -> list[Forward]:
-        original = self.original
+        rngs: Sequence[RngState | Seeds],
+    ) -> ForwardPass:
+        record = self.record
         with phase("transfer"):
-            self._parameters.refresh()
-        slots = {name: original.slot_of(place) for name, place in state.places.items()}
-        trainable, traces_inputs = original.trainable(), bool(scattered.placements and state.carried)
-        return [
-            Forward(entry, update, trainable, share, slots, state.withheld, traces_inputs, tracking, own)
-            for update, share, own in zip(self._pending_updates(len(random)), scattered.shares, random, strict=True)
+            self._parameters.sync()
+        slots = {name: record.unbind(slot) for name, slot in state.slots.items()}
+        trainable, traces_inputs = record.trainable(), bool(scattered.placements and state.carried)
+        requests = [
+            Forward(entry, update, trainable, arguments, slots, state.withheld, traces_inputs, tracking, rng)
+            for update, arguments, rng in zip(self._pending_updates(len(rngs)), scattered.shares, rngs, strict=True)
         ]
+        tapes = self.pool.new_handle(len(requests))
+        return ForwardPass(self._run(requests, self._replicas, tapes, None), tapes, trainable)
+
+    def error_on_whole_batch(
+        self, entry: EntryPoint, batch: Batch, state: SlotState, rng: RngState
+    ) -> Exception | None:
+        """Run the whole batch in replica 0 only to see what it raises. That leaves no trace on the model."""
+        try:
+            self.forward(entry, batch.scatter_untracked((batch.rows,)), state, None, [rng])
+        except CannotSplit:
+            pass
+        except Exception as error:
+            if self.pool.launcher.in_process_replicas:
+                failures.attribute(error, "replica 0")
+            return error
+        return None
 
     def backward(self, graph: Graph, task: Differentiation) -> Gradients:
-        replicas, home = len(graph.shares), self.pool.site.home
-        total = self._sums.of(graph.trainable, replicas) if task.wanted is None else None
-        slot = total.reserve() if total else 0
-        requests = self._backward_requests(
-            graph, task, slot, RngState.capture(home) if graph.has_backward_code else None
+        replicas, device = len(graph.shares), self.pool.launcher.model_device
+        total = None
+        if task.wanted is None:
+            total = self.pool.transport.gradient_sum(self._weights, graph.trainable, replicas)
+        buffer, rng = total.reserve() if total else 0, RngState.capture(device) if graph.has_backward_code else None
+        tapes = self.pool.new_handle(replicas) if task.create_graph else None
+        replies: list[Backwarded] = self._run(
+            self._backward_requests(graph, task, buffer, rng), graph.tapes, tapes, total
         )
-        kept = Kept(self.pool, self._seats(replicas)[-1]) if task.create_graph else None
 
-        def here(peers: Peers) -> tuple[Backwarded, Tape | None] | None:
-            if self.local and graph.tape:
-                return self.local.backward(graph.tape, requests[0], peers)
-            if total:
-                total.expect()
-            return None
-
-        replies: list[Backwarded]
-        abstain = Errand("abstain", (total.buckets,)) if total and total.buckets else None
-        replies, tape = self._run(here, requests, graph.kept, kept, abstain)
-
-        values = _weights_gradients(total, slot, replies) if total else []
-        placements = [*graph.input_placements, *(joint.gradient_placement for joint in graph.earlier)]
-        placements = placements if task.wanted is None else [graph.joints[task.wanted].gradient_placement]
-        value_placements = [*[Partial.sum(graph.shares)] * len(values), *placements]
-        values += [
-            placement.gather([reply.inputs[index] for reply in replies]) for index, placement in enumerate(placements)
-        ]
+        of_weights = _weights_gradients(total, buffer, replies) if total else []
+        placements = [*graph.inputs, *(output.of_gradient for output in graph.earlier)]
+        placements = placements if task.wanted is None else [graph.outputs[task.wanted].of_gradient]
+        of_others = [it.gather([reply.inputs[index] for reply in replies]) for index, it in enumerate(placements)]
         writes, stored = replies[0].writes, map_tensors(Tensor.clone, replies[0].stored)
         if any(reply.writes != writes for reply in replies):
             raise CannotSplit("a checkpointed layer writes a value that depends on the rows", USE_A_SUBMODULE)
-        if total and replies[0].random is not None:
-            replies[0].random.restore(home)
-        elif not total and requests[-1].random is not None:  # The complete pass is to draw the same.
-            requests[-1].random.restore(home)
-        if kept is None:
-            return Gradients(values, writes, stored, None)
+        # After a pass for one output, the complete pass is to draw the same.
+        if (rng := replies[0].rng if total else rng) is not None:
+            rng.restore(device)
+        if tapes is None:
+            return Gradients([*of_weights, *of_others], writes, stored, None)
+
         requires_grad = map(any, zip(*(reply.differentiable for reply in replies), strict=True))
-        input_placements = [
-            *graph.input_placements,
-            *(graph.joints[it].placement for it, seed in task.seeds if seed.requires_grad),
-        ]
-        joints = [
-            OutputPlacement(placement, (index,) * replicas)
-            for index, placement in compress(enumerate(value_placements), requires_grad)
-        ]
-        earlier = [*graph.earlier, *graph.joints]
-        graph = graph._replace(tape=tape, kept=kept, input_placements=input_placements, joints=joints, earlier=earlier)
-        return Gradients(values, writes, stored, graph)
+        of_values = compress(enumerate([*[Partial.sum(graph.shares)] * len(of_weights), *placements]), requires_grad)
+        new_inputs = [graph.outputs[index].placement for index, it in task.output_gradients if it.requires_grad]
+        graph = graph._replace(
+            tapes=tapes,
+            inputs=[*graph.inputs, *new_inputs],
+            outputs=[OutputPlacement(placement, (index,) * replicas) for index, placement in of_values],
+            earlier=[*graph.earlier, *graph.outputs],
+        )
+        return Gradients([*of_weights, *of_others], writes, stored, graph)
 
     def _backward_requests(
-        self, graph: Graph, task: Differentiation, slot: int, random: RngState | None
+        self, graph: Graph, task: Differentiation, buffer: int, rng: RngState | None
     ) -> list[Backward]:
-        joints = [graph.joints[index] for index, _ in task.seeds]
-        columns = [_spread(seed.detach(), joint) for (_, seed), joint in zip(task.seeds, joints, strict=True)]
-        differentiable = [at for at, (_, seed) in enumerate(task.seeds) if task.create_graph and seed.requires_grad]
+        given = task.output_gradients
+        columns = [graph.outputs[index].scatter(gradient.detach()) for index, gradient in given]
+        differentiable = [at for at, (_, it) in enumerate(given) if task.create_graph and it.requires_grad]
         return [
             Backward(
                 update,
                 [column[rank] for column in columns],
-                tuple([joint.leaves[rank] for joint in joints]),
+                tuple([graph.outputs[index].leaves[rank] for index, _ in given]),
                 task.first_total,
-                () if task.wanted is None else (graph.joints[task.wanted].leaves[rank],),
+                () if task.wanted is None else (graph.outputs[task.wanted].leaves[rank],),
                 task.before_hooks,
                 task.stops,
                 task.keep_graph,
                 task.create_graph,
                 tuple([None if columns[index][rank] is None else index for index in differentiable]),
-                tuple([joint.leaves[rank] for joint in graph.joints]) if task.create_graph else (),
-                slot,
-                None if self.runs_here and not rank else random,
+                tuple([output.leaves[rank] for output in graph.outputs]) if task.create_graph else (),
+                buffer,
+                rng,
             )
             for rank, update in enumerate(self._pending_updates(len(graph.shares)))
         ]
@@ -274,33 +205,20 @@ class ReplicaGroup:
             for update in self._updates:
                 update.edited_tensors.update(edited)
             self._versions = now
-        return [self._updates[seat] for seat in self._seats(replicas)]
+        return self._updates[:replicas]
 
     def _run(
-        self,
-        here: Callable[[Peers], tuple[Any, Tape | None] | None],
-        requests: Sequence[Forward | Backward],
-        subject: Kept,
-        product: Kept | None,
-        for_the_rest: Errand | None = None,
-    ) -> tuple[list[Any], Tape | None]:
-        sent, number = requests[self.runs_here :], product.number if product else None
-        own, replies = self.pool.run(here, sent, len(requests), subject.number, number, for_the_rest)
+        self, requests: Sequence[Forward | Backward], subject: Handle, product: Handle | None, total: GradientSum | None
+    ) -> list[Any]:
+        replies = self.pool.run(requests, subject, product, total)
         # Only now: a pass that fails may not have reached every replica, and an update does no harm twice.
-        for seat in self._seats(len(requests)):
-            self._updates[seat] = Update(Edits(), set())
-        return (replies, None) if own is None else ([own[0], *replies], own[1])
+        self._updates[: len(requests)] = [Update(Edits(), set()) for _ in requests]
+        return replies
 
 
-def _weights_gradients(total: Sum, slot: int, replies: Sequence[Backwarded]) -> list[Tensor | None]:
-    values = total.collect(slot, list(map(any, zip(*(reply.weights.present for reply in replies), strict=True))))
+def _weights_gradients(total: GradientSum, buffer: int, replies: Sequence[Backwarded]) -> list[Tensor | None]:
+    values = total.collect(buffer, list(map(any, zip(*(reply.weights.present for reply in replies), strict=True))))
     for index in {index for reply in replies for index in reply.weights.loose}:
         parts = [values[index], *(reply.weights.loose.get(index) for reply in replies)]
         values[index] = Partial((1,) * len(parts)).gather(parts)
     return values
-
-
-def _spread(seed: Tensor, joint: OutputPlacement) -> list[Tensor | None]:
-    return [
-        None if leaf is None else part for part, leaf in zip(joint.placement.scatter(seed), joint.leaves, strict=True)
-    ]

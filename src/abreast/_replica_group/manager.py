@@ -1,131 +1,136 @@
-"""Keeping a model's replicas alive and like the model: its workers, its snapshot and its slots."""
+"""The replica manager keeps a model's replicas alive, and like the model."""
 
+import logging
 import weakref
-from functools import partial
+from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 
+import torch
 from torch import nn
 
+from .._batch.arguments import Arguments
 from .._batch.leaves import is_ordinary
-from .._errors import CannotSplit, Spoiled
+from .._errors import Lesson
 from .._integrations.transformers import install_hooks
-from .._model.lazy import give_shapes
+from .._model.lazy import initialize_lazy_modules
 from .._model.record import ModelRecord
-from .._model.slot_table import Stored
-from .._replica.slots import NewSlots, SlotIsEdited, SlotIsRead
-from .._system.memory import require_memory
-from .._transport.shared_memory.parameters import make_private
-from .._workers.local_launcher import Launcher
+from .._model.slot_table import SlotTable
+from .._model.watch import Edits
+from .._workers.launcher import Launcher
 from .._workers.pool import WorkerPool
 from .group import ReplicaGroup
 
+_log = logging.getLogger("abreast")
+
 
 class ReplicaManager:
-    """Owns the workers, the snapshot and the replicas of one model, and renews them when they are out of date."""
+    """The manager owns the worker pool, the record and the replica group of one model, and renews each when it must."""
 
-    def __init__(self, model: nn.Module, site: Launcher, refuses_hooks: bool, timeout: float) -> None:
-        self.stored = Stored()
+    def __init__(self, model: nn.Module, launcher: Launcher, refuses_hooks: bool, timeout: float) -> None:
+        self.slots = SlotTable()
         self._model = model
-        self._site = site
+        self._launcher = launcher
         self._refuses_hooks = refuses_hooks
         self._timeout = timeout
         self._lazy_modules_tried: set[int] = set()
-        self._has_room_to_train = not site.shares_memory
         self._pool: WorkerPool | None = None
-        self._original: ModelRecord | None = None
+        self._record: ModelRecord | None = None
         self._group: ReplicaGroup | None = None
-        # A graph holds its group, but must not hold the model, which may hold the graph in a stored tensor.
-        self._originals: weakref.WeakKeyDictionary[ReplicaGroup, ModelRecord] = weakref.WeakKeyDictionary()
+        # A group holds its record weakly, so that this keeps it alive for as long as both the group and the model are.
+        self._records: weakref.WeakKeyDictionary[ReplicaGroup, ModelRecord] = weakref.WeakKeyDictionary()
 
     @property
     def worker_pids(self) -> tuple[int, ...]:
         return pool.pids if (pool := self._pool) else ()
 
-    def working_pool(self) -> WorkerPool:
-        if self._pool is None or not self._pool.is_whole():
-            if self._pool is not None:
-                self._pool.close()
-            self._pool, self._group = WorkerPool(self._site, self._timeout), None
-        return self._pool
+    def start(self) -> None:
+        """Start the workers, so that they import torch while the user sets up the rest, and move the weights."""
+        self._usable_pool()
+        self._take_snapshot()
 
-    def original(self) -> ModelRecord:
-        """The latest snapshot, which may be out of date."""
-        return self._original or self._snapshot()
-
-    def new_original(self) -> ModelRecord:
-        """Raises `CannotSplit` if no replica can be made of it."""
-        original = self._snapshot()
-        if original.obstacle is not None:
-            original.is_current = False
-            raise CannotSplit(*original.obstacle.args)
-        return original
-
-    def _snapshot(self) -> ModelRecord:
-        self._group = None
-        self._original = ModelRecord(self._model, self._refuses_hooks, self._site)
-        return self._original
+    def catch_up(self, method: str, arguments: Arguments) -> bool:
+        """Take in what the user has changed since the last call, and tell whether a setting is among it."""
+        record, group = self._record or self._take_snapshot(), self._group
+        with group.updating() if group else nullcontext():
+            changes = record.take_changes()
+            others = [change for change in changes.others if not self.slots.claims(record, change)]
+            if others:
+                _log.debug("%r of a %s has changed", others[0].key, type(others[0].holder).__name__)
+                self._group = None
+            elif group:
+                group.queue(changes.edits)
+        if not self._is_current() and (self.slots or record.lazy_modules):
+            record = self._take_snapshot()
+        if not self._lazy_modules_tried.issuperset(record.lazy_modules):
+            self._lazy_modules_tried.update(record.lazy_modules)
+            initialize_lazy_modules(self._model, method, arguments.args, arguments.kwargs)
+            record = self._take_snapshot()
+        if self.slots and record.obstacle is None:
+            with group.updating() if group else nullcontext():
+                if self.slots.drop_stale(record):
+                    self._group = None
+        return bool(others or changes.edited)
 
     def current_group(self) -> ReplicaGroup:
-        pool = self.working_pool()
-        if self._group is None or not self._group.original.is_current:
-            original = self.new_original()
-            self._group = ReplicaGroup(pool, original, len(self._site.devices))
-            self._originals[self._group] = original
+        """Return replicas that are like the model. Raise `CannotSplit` if none can be made of it."""
+        pool = self._usable_pool()
+        if self._record is not None and torch.is_grad_enabled():
+            pool.transport.require_room_to_train(self._record.dense_gradient_bytes)
+        if self._group is None or not self._is_current():
+            if (record := self._take_snapshot()).obstacle is not None:
+                raise record.obstacle.without_traceback()
+            self._group = ReplicaGroup(pool, record)
+            self._records[self._group] = record
+            _log.debug("built the replicas of %s, with %d tensors", type(self._model).__name__, len(record.tensors))
         return self._group
 
-    def catch_up(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        """Prepare for a call with these arguments, and tell whether the model's settings have changed."""
-        original = self.original()
-        edits, has_changed = original.look(partial(self.stored.claims, original))
-        if self._group is not None:
-            self._group.queue(edits)
-        if not original.is_current and (self.stored or original.lazy_modules):
-            original = self._snapshot()
-        if not self._lazy_modules_tried.issuperset(original.lazy_modules):
-            self._lazy_modules_tried.update(original.lazy_modules)
-            give_shapes(self._model, method, args, kwargs)
-            original = self._snapshot()
-        if self.stored and original.obstacle is None:
-            self.stored.drop_stale(original)
-        return has_changed
+    def commit(self, edits: Edits, stored: Mapping[str, Any]) -> None:
+        """Make what a forward pass has written count: its edits of buffers, and the values of its slots."""
+        assert self._group is not None
+        with self._group.updating():
+            self._group.commit(edits)
+            if stored:
+                self._group.queue(self.slots.write(stored, self._group.record))
 
-    def learn(self, lesson: NewSlots | SlotIsRead | SlotIsEdited | Spoiled) -> bool:
-        """Returns whether another attempt at the call may succeed."""
-        if isinstance(lesson, SlotIsRead):
-            self.stored.note_reading(lesson.name)
+    def learn(self, lesson: Lesson) -> bool:
+        """Take in what a failed attempt has shown about the model, and tell whether another may succeed."""
+        if lesson.read_slot is not None:
+            self.slots.note_reading(lesson.read_slot)
+        if lesson.edited_slot is not None:
+            self.slots.drop(lesson.edited_slot)
+        if lesson.needs_snapshot or lesson.edited_slot is not None:
+            self._group = None
+        assert self._record is not None
+        written = {slot: self._record.bind(slot) for slot in lesson.written_slots}
+        if install_hooks([(slot.holder, slot.key) for slot in written.values()]):
             return True
-        original = self.original()
-        if isinstance(lesson, SlotIsEdited):
-            self.stored.drop(lesson.name)
-        if isinstance(lesson, SlotIsEdited | Spoiled):
-            original.is_current = False
-            return True
-        places = list(map(original.place_of, lesson.slots))
-        if install_hooks([(place.holder, place.key) for place in places]):
-            return True
-        if any(map(original.is_shared_variable, places)):
+        if not lesson.is_portable or any(map(self._record.is_shared_variable, written.values())):
             return False
-        for slot, place in zip(lesson.slots, places, strict=True) if lesson.is_portable else ():
-            self.stored.add(place, original.name_of_place(place), is_read=slot in lesson.resized)
-        return lesson.is_portable
-
-    def require_room_to_train(self) -> None:
-        """It checks only before the first step: later, that memory is in use already."""
-        if self._has_room_to_train:
-            return
-        # Each replica has its own gradients, and all but one a place on the board.
-        replicas = len(self._site.devices)
-        needed = (2 * replicas - 1) * self.original().dense_gradient_bytes()
-        way_out = "Use fewer replicas, freeze some parameters, or call the model under torch.no_grad()."
-        require_memory(needed, f"for the gradients of {replicas} replicas", way_out)
-        self._has_room_to_train = True
-
-    def start_afresh(self) -> None:
-        self._original = self._group = None
+        for unbound, slot in written.items():
+            self.slots.add(slot, self._record.name_of_slot(slot), is_read=unbound in lesson.resized_slots)
+        return True
 
     def release(self) -> None:
         if self._pool is not None:
             self._pool.close()
-        tensors = [*self._model.parameters(), *(self._original.tensors if self._original else ())]
-        self._pool = self._original = self._group = None
-        make_private(filter(is_ordinary, tensors))
+        tensors = [*self._model.parameters(), *(self._record.tensors if self._record else ())]
+        self._pool = self._record = self._group = None
+        self._launcher.transport.release_parameters(filter(is_ordinary, tensors))
+
+    def _is_current(self) -> bool:
+        return self._group is not None and self._group.is_current
+
+    def _usable_pool(self) -> WorkerPool:
+        if self._pool is None or not self._pool.is_usable():
+            if self._pool is not None:
+                self._pool.close()
+            self._group = None
+            self._pool = WorkerPool(self._launcher, self._timeout)
+        return self._pool
+
+    def _take_snapshot(self) -> ModelRecord:
+        self._group, launcher = None, self._launcher
+        adopt = launcher.transport.adopt_parameters
+        self._record = ModelRecord(self._model, launcher.model_device, self._refuses_hooks, adopt)
+        return self._record

@@ -1,4 +1,4 @@
-"""With `verify=False`: putting the result together as `out_dims` states, and otherwise as the shapes suggest."""
+"""With `verify=False`, the result is gathered as `out_dims` states, and otherwise as the shapes suggest."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from .._batch.arguments import ITEMS, Batch, is_plain_list
-from .._batch.dims import Dims, stated_joins
-from .._batch.gathering import Gather, GatheredTensor, Misfit, Parts, presume
-from .._batch.records import refuse_untracked
+from .._batch.dims import Dims, stated_gathers
+from .._batch.gathering import Gather, GatheredTensor, Misfit, Parts, guess_gather
+from .._batch.library_batches import refuse_untracked
 from .._batch.tree import (
     NOWHERE,
     Key,
@@ -25,10 +25,11 @@ from .._batch.tree import (
     unflatten,
 )
 from .._errors import CannotSplit
+from .._model.record import ModelRecord
 from .._model.watch import Edits
 from .._replica.messages import Forwarded, result_names
 from .._torch.storage import contents_of
-from .group import Graph, OutputPlacement, ReplicaGroup
+from .graph import OutputPlacement
 from .results import Result
 
 OUTPUT, STORED = Key(0), Key(1)
@@ -38,33 +39,36 @@ _SAME_OUTPUTS = "Return per-row tensors of one shape, or leave out verify=False.
 
 
 class UntrackedReplies:
-    """The replicas' replies to one forward pass on plain shares, which are valid until the next pass."""
+    """These are the replicas' replies to one forward pass on plain shares. They are valid until the next pass."""
 
-    def __init__(self, group: ReplicaGroup, batch: Batch, replies: Sequence[Forwarded], graph: Graph) -> None:
-        self._group = group
+    def __init__(self, record: ModelRecord, batch: Batch, shares: Sequence[int], replies: Sequence[Forwarded]) -> None:
+        self._record = record
         self._batch = batch
+        self._shares = shares
         self._replies = replies
-        self._graph = graph
         self._results = [unflatten(reply.leaves, reply.tree_spec, batch.containers) for reply in replies]
 
-    def join(self, out_dims: Dims) -> Result:
-        """Return the whole batch's result, and enter the graph's joints."""
-        stated = stated_joins(out_dims, self._results[0][0], (OUTPUT,))
+    def gather(self, out_dims: Dims) -> Result:
+        """Return the whole batch's result."""
+        stated = stated_gathers(out_dims, self._results[0][0], (OUTPUT,))
         tree_spec, columns = self._columns(list(self._lists(self._results, (), self._batch.containers, stated)))
         axis = next((axis for axis in self._batch.axes if isinstance(axis, int)), 0)
-        leaves, links = [], []
+        leaves, tensors = [], []
         for index, (key_path, values) in enumerate(zip(leaf_key_paths(tree_spec), columns, strict=True)):
             parts = self._parts(values, key_path)
             is_stated = key_path in stated and not isinstance(values[0], PackedSequence)
             try:
-                leaf, new_links = (_stated_join(stated[key_path]) if is_stated else presume(parts, axis))(parts)
+                leaf, new_tensors = (_stated_gather(stated[key_path]) if is_stated else guess_gather(parts, axis))(
+                    parts
+                )
             except Misfit:
                 cause = f"the replicas' parts of {result_names(tree_spec)[index]} do not fit together"
                 raise CannotSplit(cause, _SAME_OUTPUTS) from None
             leaves.append(leaf)
-            links += new_links
+            tensors += new_tensors
         edits = Edits(contents=self._buffers(), generators=self._replies[0].edits.generators)
-        return Result(unflatten(leaves, tree_spec, self._batch.containers), self._connect(links), edits)
+        output, stored, entries = unflatten(leaves, tree_spec, self._batch.containers)
+        return Result(output, stored, entries, edits, self._differentiable(tensors))
 
     def _lists(
         self, values: Sequence[Any], key_path: KeyPath, ends: Sequence[Any], stated: Mapping[KeyPath, Any]
@@ -86,7 +90,7 @@ class UntrackedReplies:
                 yield from self._lists([own.get(step) for own in members], (*key_path, step), (*ends, first), stated)
 
     def _is_per_row(self, lists: Sequence[Any]) -> bool:
-        lengths, shares = tuple(map(len, lists)), self._graph.shares
+        lengths, shares = tuple(map(len, lists)), self._shares
         holds_batches = any(getattr(item, "shape", ())[:1] == shares[:1] for item in lists[0])
         return len(set(lengths)) > 1 or (lengths == shares and type(lists[0]) is list and not holds_batches)
 
@@ -108,7 +112,7 @@ class UntrackedReplies:
         before = follow(self._batch.arguments.state, key_path[1:]) if is_slot else NOWHERE
         before = None if before is NOWHERE else before.detach() if isinstance(before, Tensor) else before
         packed = [leaf for leaf in self._batch.leaves if isinstance(leaf, PackedSequence)]
-        return Parts(values, self._graph.shares, before, packed, any(any(reply.drew) for reply in self._replies))
+        return Parts(values, self._shares, before, packed, any(any(reply.drew) for reply in self._replies))
 
     def _buffers(self) -> dict[int, bytes]:
         """Return the new contents of the written buffers. Values that differ are averaged, and counts are added."""
@@ -118,37 +122,36 @@ class UntrackedReplies:
             if written[0] is not None and written.count(written[0]) == len(written):
                 contents[index] = written[0]
                 continue
-            own = self._group.at_rest(index)
-            before = own.new_empty(0).set_(own.untyped_storage()).cpu()
+            own = self._record.tensors[index]
+            before = torch.frombuffer(bytearray(self._record.saved_contents(index)), dtype=own.dtype)
             values = [torch.frombuffer(bytearray(new), dtype=own.dtype) if new else before for new in written]
             try:
                 whole, _ = Gather("mean" if own.is_floating_point() else "increment")(
-                    Parts(values, self._graph.shares, before)
+                    Parts(values, self._shares, before)
                 )
             except Misfit:
-                name = self._group.original.name_of_tensor(self._group.original.tensors[index])
+                name = self._record.name_of_tensor(own)
                 raise CannotSplit(
                     f"forward() writes a value to {name} that depends on the rows", "Leave out verify=False."
                 ) from None
             contents[index] = contents_of(whole.untyped_storage())[: whole.nbytes]
         return contents
 
-    def _connect(self, links: Sequence[GatheredTensor]) -> list[Tensor]:
-        """Enter in the graph the links through which gradients flow, and return their tensors."""
+    def _differentiable(self, tensors: Sequence[GatheredTensor]) -> list[tuple[Tensor, OutputPlacement]]:
+        """Return the gathered tensors through which gradients flow."""
         positions = [
             {id(leaf): at for at, leaf in enumerate(reply.leaves) if reply.differentiable[at]}
             for reply in self._replies
         ]
         outputs = []
-        for whole, placement, parts in links:
+        for whole, placement, parts in tensors:
             found = tuple([own.get(id(part)) for own, part in zip(positions, parts, strict=True)])
             if found.count(None) < len(found):
-                self._graph.joints.append(OutputPlacement(placement, found))
-                outputs.append(whole)
+                outputs.append((whole, OutputPlacement(placement, found)))
         return outputs
 
 
-def _stated_join(dims: Any) -> Gather:
+def _stated_gather(dims: Any) -> Gather:
     if isinstance(dims, int):
         return Gather("concatenate", dims)
     return Gather("same" if dims is None else dims)

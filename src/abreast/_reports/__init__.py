@@ -1,1 +1,1 @@
-"""Looking at a model."""
+"""`check` and `profile` look at a model, on copies of it."""

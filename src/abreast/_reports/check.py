@@ -1,4 +1,4 @@
-"""`check`: one split call beside the plain model's, as a report."""
+"""`check` runs one call whole and split, and reports how the results compare and where rows meet."""
 
 import warnings
 from collections import Counter
@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from .._api import device_of
 from .._batch.arguments import ITEMS, Axis
 from .._batch.tree import flatten, leaf_paths, map_tensors
-from .._engine import Engine, Options
-from .._errors import CannotSplit, NotSplitWarning, OneRow
+from .._engine import Engine
+from .._errors import CannotSplit, NotSplitWarning, nothing_to_split
 from .._model.copying import private_copy
+from .._options import Options
 from .._sharding.work import WorkReport
 from .._torch.rng import preserved
 from .._workers.local_launcher import LocalLauncher
@@ -25,6 +26,8 @@ _MOST_LINES = 8
 
 
 class Finding(NamedTuple):
+    """A finding is about one argument, output or gradient."""
+
     name: str
     how: str
     """How an argument is split, or what kind of value a result is."""
@@ -33,7 +36,7 @@ class Finding(NamedTuple):
 
 
 class Line(NamedTuple):
-    """A line of the model's code, and what one torch function has cost there."""
+    """This is a line of the model's code, with what one torch function has cost there."""
 
     place: str
     function: str
@@ -42,7 +45,7 @@ class Line(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Check(Report):
-    """What `check` has found. It prints as a table, in a terminal and in a notebook."""
+    """This is what `check` has found. It prints as a table, in a terminal and in a notebook."""
 
     model: str
     reason: str | None
@@ -89,44 +92,44 @@ def check(model: nn.Module, /, *args: Any, **kwargs: Any) -> Check:
     are. For a parallelized model, it uses its `in_dims` and `out_dims`, and always tracks the call. If the plain model
     raises, so does this.
     """
-    home = device_of(model, "check")
+    model_device = device_of(model, "check")
     name, parallelized = type(model).__name__, Engine.of(model)
     options = parallelized.options._replace(verify=True) if parallelized else Options()
     received: list[Any] = []
     try:
         plain, split = private_copy(model), private_copy(model)
         plain.register_forward_pre_hook(lambda _, *given: received.append(given), with_kwargs=True)
-        expected = _step(plain, args, kwargs, home)
+        expected = _step(plain, args, kwargs, model_device)
     except CannotSplit as obstacle:
         return Check(name, str(obstacle))
 
-    with Engine(split, LocalLauncher.of([home, home]), options) as engine, warnings.catch_warnings():
+    with Engine(split, LocalLauncher.of([model_device, model_device]), options) as engine, warnings.catch_warnings():
         warnings.simplefilter("ignore", NotSplitWarning)
         engine.own_dropout = False  # With the plain model's masks, the results can be compared.
-        found = _step(split, args, kwargs, home)
+        found = _step(split, args, kwargs, model_device)
         if (reason := engine.status().last_reason) is not None:
-            is_one_row = reason == str(OneRow()).strip()
+            is_one_row = reason == str(nothing_to_split())
             return Check(name, "the batch has only one row. Pass two or more." if is_one_row else reason)
         engine.own_dropout = True
-        _step(split, args, kwargs, home)
+        _step(split, args, kwargs, model_device)
     # The model's own hooks may have changed the arguments, so those are named as `forward` got them.
     batch = engine.batch_of(*received[0])
     arguments = tuple(Finding(path, _split(axis)) for path, axis in zip(batch.names(), batch.axes, strict=True))
     return _compared(name, arguments, found, expected, engine.last_report)
 
 
-class _Step(NamedTuple):
-    """What a forward and a backward pass have given, by name."""
+class _StepResults(NamedTuple):
+    """This is what a forward and a backward pass have given, by name."""
 
     results: dict[str, Any]
     gradients: dict[str, Tensor | None]
 
 
-def _step(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], home: torch.device) -> _Step:
+def _step(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], model_device: torch.device) -> _StepResults:
     leaves = map_tensors(lambda x: x.detach().requires_grad_(x.requires_grad), (args, kwargs))
     own_args, own_kwargs = map_tensors(Tensor.clone, leaves)
     before = {path: buffer.clone() for path, buffer in model.named_buffers() if not nn.parameter.is_lazy(buffer)}
-    with preserved(home):
+    with preserved(model_device):
         outputs, tree_spec = flatten(model(*own_args, **own_kwargs))
         roots = [leaf for leaf in outputs if isinstance(leaf, Tensor) and leaf.requires_grad]
         generator = torch.Generator().manual_seed(0)
@@ -142,11 +145,11 @@ def _step(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], home:
     gradients = {
         f"the gradient of {path}": it.grad for path, it in named if isinstance(it, Tensor) and it.grad is not None
     }
-    return _Step(*map_tensors(lambda tensor: tensor.detach().clone(), (results, gradients)))
+    return _StepResults(*map_tensors(lambda tensor: tensor.detach().clone(), (results, gradients)))
 
 
 def _compared(
-    name: str, arguments: tuple[Finding, ...], found: _Step, expected: _Step, work: WorkReport | None
+    name: str, arguments: tuple[Finding, ...], found: _StepResults, expected: _StepResults, work: WorkReport | None
 ) -> Check:
     errors = relative_errors(found.results, expected.results), relative_errors(found.gradients, expected.gradients)
     results = tuple(Finding(key, _kind(found.results.get(key)), error) for key, error in errors[0].items())

@@ -1,4 +1,4 @@
-"""Telling a real difference between two results from rounding."""
+"""These functions tell a real difference between two results from rounding."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -30,7 +30,7 @@ def is_rounding(error: float, values: Iterable[Any]) -> bool:
 
 
 def size(value: Any) -> float:
-    """The Euclidean norm of the finite numbers in a value."""
+    """Return the Euclidean norm of the finite numbers in a value."""
     value = _as_torch(value)
     if isinstance(value, float):
         return abs(value) if math.isfinite(value) else 0.0
@@ -42,7 +42,7 @@ def size(value: Any) -> float:
 
 
 def distance(first: Any, second: Any) -> float:
-    """The size of the difference. Infinite if they differ in kind, or in anything that is not subject to rounding."""
+    """Return the size of the difference. It is infinite if they differ in anything that is not subject to rounding."""
     if isinstance(first, np.ndarray) and isinstance(second, np.ndarray) and first.dtype.kind not in "biufc":
         return 0.0 if np.array_equal(first, second) else math.inf
     first, second = _as_torch(first), _as_torch(second)

@@ -1,4 +1,4 @@
-"""Drawing a profile."""
+"""A profile is drawn with matplotlib, which is imported only then."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +9,7 @@ _COLOURS = dict(zip(ACCOUNTS, ("#2a78b5", "#dcdcdc", "#e69f00", "#b0368c"), stri
 
 
 def draw(title: str, timings: Sequence[Timing], shown: Timing) -> Any:
-    """A matplotlib figure: each count's speed-up, and the timeline of `shown`."""
+    """Return a figure with each count's speed-up, and the timeline of `shown`."""
     try:
         from matplotlib.figure import Figure
         from matplotlib.patches import Patch

@@ -1,4 +1,4 @@
-"""`profile`: whether splitting speeds a model up on this machine, and with how many replicas."""
+"""`profile` measures whether splitting speeds a model up on this machine, and with how many replicas."""
 
 import os
 import time
@@ -15,9 +15,10 @@ from tqdm import tqdm
 
 from .._api import device_of
 from .._batch.tree import flatten, map_tensors
-from .._engine import Engine, Options
+from .._engine import Engine
 from .._errors import CannotSplit, NotSplitWarning
 from .._model.copying import private_copy
+from .._options import Options
 from .._system.allocator import keep_freed_memory
 from .._torch.devices import resolve
 from .._torch.phases import recorded
@@ -34,7 +35,7 @@ _WORTH_IT = 1.02
 
 @dataclass(frozen=True, repr=False)
 class Profile(Report):
-    """What `profile` has measured. It prints as a table, in a terminal and in a notebook."""
+    """This is what `profile` has measured. It prints as a table, in a terminal and in a notebook."""
 
     model: str
     timings: tuple[Timing, ...]
@@ -86,22 +87,22 @@ def profile(model: nn.Module, /, *args: Any, **kwargs: Any) -> Profile:
     Under `torch.no_grad()` it times the call alone. It works on copies, and leaves the model, the arguments and the
     random generators as they are. For a parallelized model, it uses its `in_dims`, `out_dims` and `verify`.
     """
-    home, name, parallelized = device_of(model, "profile"), type(model).__name__, Engine.of(model)
-    devices = resolve(None, home)
+    model_device, name, parallelized = device_of(model, "profile"), type(model).__name__, Engine.of(model)
+    devices = resolve(None, model_device)
     devices *= 2 if len(devices) == 1 else 1
     counts = sorted({*(2**power for power in range(1, len(devices).bit_length())), len(devices)})
     keep_freed_memory()  # For the plain model too, so that the speed-up is that of the split alone.
-    step = _stepper(args, kwargs, home)
+    step = _stepper(args, kwargs, model_device)
     try:
-        with preserved(home):
+        with preserved(model_device):
             step(plain := private_copy(model))
     except CannotSplit as obstacle:
         raise TypeError(f"profile() works on a copy of {name}, but {obstacle}") from None
 
     progress = tqdm(desc=f"Timing {name}", total=1 + len(counts), unit="set-up", leave=False)
-    with preserved(home), progress, warnings.catch_warnings():
+    with preserved(model_device), progress, warnings.catch_warnings():
         warnings.simplefilter("ignore", NotSplitWarning)
-        plain_seconds, plain_memory, timings, reason = [step(plain)], _memory(home, ()), [], None
+        plain_seconds, plain_memory, timings, reason = [step(plain)], _memory(model_device, ()), [], None
         for count in counts:
             progress.update()
             progress.set_postfix_str(f"{count} replicas")
@@ -114,14 +115,14 @@ def profile(model: nn.Module, /, *args: Any, **kwargs: Any) -> Profile:
     return Profile(name, (Timing(1, median(plain_seconds), 1.0, plain_memory), *timings), reason)
 
 
-def _stepper(args: tuple[Any, ...], kwargs: dict[str, Any], home: torch.device) -> Callable[[nn.Module], float]:
+def _stepper(args: tuple[Any, ...], kwargs: dict[str, Any], model_device: torch.device) -> Callable[[nn.Module], float]:
     def now() -> float:
-        if home.type != "cpu":
-            torch.accelerator.synchronize(home)
+        if model_device.type != "cpu":
+            torch.accelerator.synchronize(model_device)
         return time.perf_counter()
 
     def step(model: nn.Module) -> float:
-        """Returns its seconds."""
+        """Take one step, and return its seconds."""
         own_args, own_kwargs = map_tensors(lambda x: x.detach().requires_grad_(x.requires_grad).clone(), (args, kwargs))
         model.zero_grad()
         start = now()
@@ -138,7 +139,7 @@ def _stepper(args: tuple[Any, ...], kwargs: dict[str, Any], home: torch.device) 
 def _time(
     step: Callable[[nn.Module], float], plain: nn.Module, twin: nn.Module, engine: Engine, plain_seconds: list[float]
 ) -> Timing:
-    """The two take turns, since a machine's speed drifts."""
+    """Time the plain model and its parallelized twin in turns, since a machine's speed drifts."""
     rounds: list[tuple[float, float]] = []
     typical = []
     while len(rounds) < _LEAST_ROUNDS or (len(rounds) < _MOST_ROUNDS and sum(map(sum, rounds)) < _ENOUGH_SECONDS):
@@ -157,10 +158,10 @@ def _time(
     return Timing(len(status.devices), seconds, median(theirs / ours for theirs, ours in rounds), memory, spans)
 
 
-def _memory(home: torch.device, workers: tuple[int, ...]) -> int:
-    """Where the system can tell, a shared page counts once. The heap still holds most of the last step's memory."""
-    if home.type != "cpu":
-        return torch.cuda.memory_reserved(home)
+def _memory(model_device: torch.device, workers: tuple[int, ...]) -> int:
+    """Return the bytes in use, with a shared page counted once. The heap still holds most of the last step's."""
+    if model_device.type != "cpu":
+        return torch.cuda.memory_reserved(model_device)
     processes = map(psutil.Process, (os.getpid(), *workers))
     if psutil.LINUX:
         return sum(process.memory_full_info().pss for process in processes)

@@ -1,4 +1,4 @@
-"""Reports that print well in a terminal and in a notebook."""
+"""Reports print as tables, in a terminal and in a notebook."""
 
 import html
 from abc import ABC, abstractmethod
@@ -6,12 +6,14 @@ from collections.abc import Sequence
 
 
 class Report(ABC):
+    """A report is a headline with a table under it."""
+
     @abstractmethod
     def _headline(self) -> str: ...
 
     @abstractmethod
     def _table(self) -> Sequence[Sequence[str]]:
-        """With its header first, unless it is empty."""
+        """Return the rows with the header first, or nothing."""
 
     def __repr__(self) -> str:
         rows = self._table()

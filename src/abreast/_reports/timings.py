@@ -1,4 +1,4 @@
-"""What `profile` has measured."""
+"""These are the measurements of `profile`."""
 
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
@@ -10,6 +10,8 @@ ACCOUNTS = ("compute", "waiting", "transfer", "joining")
 
 
 class Span(NamedTuple):
+    """A span is a stretch of time that a replica has spent on one thing."""
+
     start: float
     stop: float
     """In seconds from the start of the step."""
@@ -17,7 +19,7 @@ class Span(NamedTuple):
 
 
 class Timing(NamedTuple):
-    """A step with some number of replicas. With 1, it is the plain model's."""
+    """This describes a step with some number of replicas. With 1, it is the plain model's."""
 
     replicas: int
     seconds: float
@@ -36,7 +38,7 @@ class Timing(NamedTuple):
 
 
 def spans_of(lanes: Mapping[int | None, Timeline], start: float, stop: float) -> tuple[tuple[Span, ...], ...]:
-    """Outside of abreast's phases, the caller runs the model's own hooks and autograd, and a worker waits."""
+    """Return each replica's spans. Outside of abreast's phases, the caller computes and a worker waits."""
     workers = sorted(rank for rank in lanes if rank is not None)
     return _spans(lanes[None], start, stop, "compute"), *(_spans(lanes[it], start, stop, "waiting") for it in workers)
 

@@ -3,6 +3,7 @@
 import math
 import sys
 import threading
+import traceback
 import weakref
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -179,10 +180,8 @@ def local_of(tensor: Any) -> Any:
 
 def calling_frame() -> FrameType:
     """Return the innermost frame that is not abreast's own."""
-    frame = sys._getframe()
-    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("abreast."):
-        frame = frame.f_back
-    return frame
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return next(it for it in frames if it.f_back is None or not it.f_globals.get("__name__", "").startswith("abreast."))
 
 
 def is_called_by_checkpoint() -> bool:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch.overrides import TorchFunctionMode
 
-from .._errors import CannotSplit, RowsElsewhere, summarize, users_line
+from .._errors import CannotSplit, Lesson, summarize, users_line
 from .._torch.private import (
     divert_custom_functions,
     forbid_data_pointer,
@@ -93,7 +93,7 @@ class Tracker(TorchFunctionMode):
             yield
 
     @contextmanager
-    def without_new_cuts(self) -> Iterator[None]:
+    def without_new_sharding(self) -> Iterator[None]:
         """Let a layer's replicated input stay replicated, as it does in code that is given plain shares."""
         before, self.shards_layer_inputs = self.shards_layer_inputs, False
         context, self._context = self._context, hash((self._context, 0))
@@ -278,7 +278,8 @@ class Tracker(TorchFunctionMode):
     def suggest_batch_size(self, size: int) -> None:
         """Have the call start again if the arguments could be divided on an axis of this size, which suits better."""
         if size in self.other_batch_sizes:
-            raise RowsElsewhere.on_axis_of(size)
+            cause, lesson = "the batch is not on the axis that was guessed", Lesson(batch_size=size)
+            raise CannotSplit(cause, "Say where it is with in_dims.", lesson=lesson)
 
     def detached_in_cpp(self, tensor: Sharded) -> Sharded:
         """Return the detached tensor for `torch.autograd.Variable(tensor)`, a call that no function mode sees."""

@@ -51,7 +51,7 @@ class WorkCounter:
 
     def __init__(self) -> None:
         self.divided = 0
-        self.meetings = self.gathers = 0
+        self.collectives = self.gathers = 0
         """How often the replicas have exchanged anything, and how often a sharded tensor was gathered."""
         self.function = ""
         """The name of the function that is running."""
@@ -70,7 +70,7 @@ class WorkCounter:
             self._origins.update(dict.fromkeys(_storages(tensors_in(result)), origin))
 
     def exchange(self, size: int) -> None:
-        self.meetings += 1
+        self.collectives += 1
         self._exchanged[users_line(), self.function] += size
 
     def gather(self, whole: Tensor) -> None:

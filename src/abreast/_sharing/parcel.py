@@ -19,7 +19,7 @@ from .._model.scopes import is_found_by_name
 from .._model.tensors import TensorSpec, first_users
 from .._system.support import require_support
 from .._torch.private import sparse_parts
-from .._transport.shared_memory.parameters import Home, settle, share_for_good
+from .._transport.shared_memory.parameters import SharedLocation, share_for_good, storage_for_good
 from .._transport.shared_memory.segment import Segment
 from .transit import PicklableSegment
 
@@ -103,7 +103,7 @@ class Parcel(Generic[Contents]):
         memory = self._memories[number]
         if isinstance(memory, _SharedByTorch):
             return memory.tensor.untyped_storage()
-        return settle(Home(memory.segment, offset, size))
+        return storage_for_good(SharedLocation(memory.segment, offset, size))
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_in_process": None}

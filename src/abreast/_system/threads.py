@@ -1,9 +1,10 @@
-"""Lending the caller's cores to the workers while replica 0 runs.
+"""While replica 0 runs, the caller lends its other cores to the workers.
 
 This goes to the OpenMP runtime directly, for two reasons. `torch.set_num_threads` empties oneDNN's cache of prepared
 convolutions, and sets the count of every thread that starts meanwhile. And after the user's loss or optimizer,
 GNU OpenMP's threads wait for more work by spinning, for milliseconds, on the very cores that the workers need. How
-long is fixed when the runtime loads, before abreast has any say.
+long is fixed when the runtime loads, before abreast has any say. So they are *parked*: given a semaphore to sleep on.
+`ABREAST_PARK_THREADS=0` turns that off, and `docs/performance.md` has what it gains.
 """
 
 import ctypes
@@ -20,7 +21,7 @@ _PF_FORKNOEXEC = 0x40
 
 @cache
 def _gnu_openmp() -> ctypes.PyDLL | None:
-    """The libraries that torch is linked with, if its OpenMP is GNU's. Intel's and LLVM's only imitate that."""
+    """Return the libraries that torch is linked with, if its OpenMP is GNU's. Intel's and LLVM's only imitate that."""
     libraries = ctypes.PyDLL(torch._C.__file__)
     is_imitation = any(hasattr(scope, "__kmpc_fork_call") for scope in (libraries, ctypes.PyDLL(None)))
     return libraries if hasattr(libraries, "GOMP_parallel_start") and not is_imitation else None
@@ -35,8 +36,8 @@ def limited_to(threads: int) -> Iterator[None]:
         return
     _set_count(runtime, threads)
     try:
-        if runtime is not None and threads == 1 and not _was_forked(os.getpid()):
-            with _asleep(runtime, before - 1):
+        if runtime is not None and threads == 1 and _may_park(os.getpid()):
+            with _parked(runtime, before - 1):
                 yield
         else:  # The first parallel operation dismisses the surplus by itself.
             yield
@@ -52,10 +53,12 @@ def use_one() -> None:
 
 
 @cache
-def _was_forked(pid: int) -> bool:
-    """Then OpenMP may count on threads that stayed in the parent, and waiting for them would hang."""
+def _may_park(pid: int) -> bool:
+    """In a forked process, OpenMP may count on threads that stayed in the parent, and waiting for them would hang."""
     status = Path(f"/proc/{pid}/stat")
-    return not status.exists() or bool(int(status.read_bytes().rpartition(b")")[2].split()[6]) & _PF_FORKNOEXEC)
+    if os.environ.get("ABREAST_PARK_THREADS") == "0" or not status.exists():
+        return False
+    return not int(status.read_bytes().rpartition(b")")[2].split()[6]) & _PF_FORKNOEXEC
 
 
 def _set_count(runtime: ctypes.PyDLL | None, threads: int) -> None:
@@ -67,7 +70,7 @@ def _set_count(runtime: ctypes.PyDLL | None, threads: int) -> None:
 
 
 @contextmanager
-def _asleep(runtime: ctypes.PyDLL, helpers: int) -> Iterator[None]:
+def _parked(runtime: ctypes.PyDLL, helpers: int) -> Iterator[None]:
     """Give the helper threads work: a parallel region in which each sleeps on a semaphore."""
     semaphore = (ctypes.c_int64 * 8)()
     runtime.sem_init(semaphore, 0, 0)

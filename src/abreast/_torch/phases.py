@@ -57,7 +57,7 @@ def is_recorded() -> bool:
     return _recording.timelines is not None
 
 
-def record_workers(rank: int, timeline: Timeline) -> None:
+def record_worker_timeline(rank: int, timeline: Timeline) -> None:
     """Append what a worker has recorded to its timeline, if this thread is recording."""
     if _recording.timelines is not None:
         _recording.timelines.setdefault(rank, []).extend(timeline)

@@ -123,7 +123,7 @@ def preserved(device: torch.device = _CPU) -> Iterator[RngState]:
         states.restore(device)
 
 
-def restart(seeds: Seeds, device: torch.device) -> None:
+def reseed(seeds: Seeds, device: torch.device) -> None:
     """Seed the global generators, including that of `device`."""
     for generator in (torch.default_generator, *_gpu_generators(device)):
         generator.manual_seed(seeds[0] % 2**63)
@@ -131,14 +131,14 @@ def restart(seeds: Seeds, device: torch.device) -> None:
     random.seed(seeds[2])
 
 
-def used_since_restart(seeds: Seeds, device: torch.device) -> tuple[bool, ...]:
-    """Tell which generators have been drawn from since `restart(seeds)`, and leave them on numbers not drawn before."""
+def used_since_reseed(seeds: Seeds, device: torch.device) -> tuple[bool, ...]:
+    """Tell which generators have been drawn from since `reseed(seeds)`, and leave them on numbers not drawn before."""
     next_numbers = [draw() for draw in _DRAWS]
-    restart(seeds, _CPU)
+    reseed(seeds, _CPU)
     used = [draw() != number for draw, number in zip(_DRAWS, next_numbers, strict=True)]
     used[0] |= any(generator.get_offset() for generator in _gpu_generators(device))
     if any(used):
-        restart(tuple([int(number * 2**53) for number in next_numbers]), _CPU)
+        reseed(tuple([int(number * 2**53) for number in next_numbers]), _CPU)
     return tuple(used)
 
 

@@ -90,6 +90,9 @@ class HostContents:
         for index in self._storages.keys() & indices:
             self._memory[index][:] = self._saved[index]
 
+    def saved(self, index: int) -> bytes | None:
+        return self._saved.get(index)
+
 
 class DeviceContents:
     """This does the job of `HostContents` on one GPU, with as few kernels and waits as possible."""
@@ -120,6 +123,9 @@ class DeviceContents:
     def restore(self, indices: Collection[int]) -> None:
         own = [index for index in indices if index in self._views]
         copy_each([self._views[index] for index in own], [self._saved[index] for index in own])
+
+    def saved(self, index: int) -> bytes | None:
+        return self._saved[index].cpu().numpy().tobytes() if index in self._saved else None
 
 
 def saved_contents(storages: Mapping[int, UntypedStorage]) -> list[HostContents | DeviceContents]:

@@ -1,1 +1,1 @@
-"""How tensors reach other processes: shared memory, or the collective link of `torch.distributed`."""
+"""A transport moves tensors between the caller and its workers. `interface.py` says what both kinds can do."""

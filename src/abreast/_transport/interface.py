@@ -1,65 +1,195 @@
-"""What a replica and the caller need of a link in order to sum the weights' gradients."""
+"""`Transport` is all that the rest of abreast knows about how tensors get from one process to another.
 
-from collections.abc import Sequence
+The caller and each worker hold one *end* of it. It keeps the workers' parameters up to date, carries the tensors of
+messages, serves the collectives, and sums the weights' gradients. Small messages go over a socket beside it.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from torch import Tensor
+import torch
+from torch import Tensor, UntypedStorage
 
-from .distributed.transport import Bucket, Port
+from .._system.waiting import WaitCheck
 from .peers import Peers
 
-_MOST_CACHED = 16
+LOOPBACK = "127.0.0.1"
+_MOST_CACHED_SUMS = 16
+
+View = Callable[[int, torch.dtype, tuple[int, ...], tuple[int, ...]], Tensor]
+"""This returns the tensor at an offset of a packet, with a dtype, shape and strides."""
+
+
+class Endpoint(NamedTuple):
+    """An endpoint describes one end of a transport."""
+
+    number: int
+    """It is 0 for the caller, and counts the workers from 1."""
+    workers: int
+    caller_is_replica: bool
+    device: torch.device
+    host: str = LOOPBACK
+    """The address at which the other ends reach this one."""
+    fast_backend: Callable[..., Any] | None = None
+    """It opens a process group that the replicas should prefer to gloo, such as NCCL's."""
+
+
+class SharedFile(ABC):
+    """This is an open file of a transport's. Within a message, it reaches a local worker as a descriptor."""
+
+    descriptor: int
+
+    @classmethod
+    @abstractmethod
+    def received(cls, descriptor: int) -> "SharedFile":
+        """Take over a descriptor that has arrived."""
+
+
+class Mailbox(Protocol):
+    """A mailbox carries the tensors of each message between two ends, side by side in one packet."""
+
+    @property
+    def device(self) -> torch.device:
+        """It carries only tensors that are on this device."""
+
+    def prepare(self, size: int) -> tuple[View, Callable[[], None]]:
+        """Return a packet to fill, and the function that sends it."""
+
+    def accept(self, size: int) -> View:
+        """Return the other end's next packet, which is filled once `Transport.wait` has returned."""
+
+
+class ParameterBuffer(Protocol):
+    """A parameter buffer is the memory from which the replicas read some of the model's tensors."""
+
+    @property
+    def locations(self) -> Sequence[Any]:
+        """For each tensor, the value from which `Transport.storage_at` makes its storage in any process."""
+
+    def sync(self) -> None:
+        """Have the next job see the values that the tensors have now."""
+
+
+class ModelWeights(NamedTuple):
+    """These are the weights of one snapshot of the model, as one process holds them."""
+
+    number: int
+    """It names the snapshot, and is the same in every process."""
+    tensors: Sequence[Tensor]
+    sparse: frozenset[int]
+    """The indices of those that promise sparse gradients."""
 
 
 class Contribution(NamedTuple):
+    """A replica reports this about its part in a gradient sum."""
+
     present: list[bool]
-    """For each trainable weight, whether this replica knows the sum to hold a gradient."""
+    """For each trainable weight, whether this replica has put a gradient into the sum."""
     loose: dict[int, Tensor]
-    """This replica's gradients that the sum could not take. They travel with its reply."""
+    """The gradients that the sum could not take, such as sparse ones. They travel with the reply."""
 
 
-class Sum(Protocol):
-    """Of one set of trainable weights, for one backward pass at a time. The methods are in order of use."""
-
-    @property
-    def buckets(self) -> Sequence[Bucket]:
-        """The transfers that a worker must take part in even if it has no share."""
+class GradientSum(Protocol):
+    """It sums the trainable weights' gradients over the replicas, one pass at a time. The methods are in order."""
 
     def reserve(self) -> int:
-        """In the caller. Returns the `slot` that the others are given."""
+        """In the caller, prepare for a backward pass. Return the number of the buffer that will hold the totals."""
 
-    def expect(self) -> None:
-        """In a caller that runs no replica, while the replicas run."""
+    def reducing(self, weights: Sequence[Tensor]) -> AbstractContextManager[None]:
+        """In each replica, surround its pass and `contribute`. This may take gradients out of `.grad` as they come."""
 
-    def gathering(self, weights: Sequence[Tensor]) -> AbstractContextManager[None]:
-        """In each replica, around its pass and `contribute`. It may take gradients out of `.grad` as they come."""
+    def contribute(self, gradients: Sequence[Tensor | None], buffer: int, peers: Peers, are_own: bool) -> Contribution:
+        """In each replica, add what is left of its gradients. `are_own` says that no graph holds them."""
 
-    def contribute(self, gradients: Sequence[Tensor | None], slot: int, peers: Peers, are_own: bool) -> Contribution:
-        """In each replica. `are_own` says that no graph holds the gradients."""
-
-    def collect(self, slot: int, present: Sequence[bool]) -> list[Tensor | None]:
-        """In the caller: the totals, which nothing will overwrite."""
+    def collect(self, buffer: int, present: Sequence[bool]) -> list[Tensor | None]:
+        """In the caller, return the totals, which nothing will overwrite."""
 
 
-class SumRecipe(Protocol):
-    def sum_of(self, weights: dict[int, Tensor], replicas: int, port: Port | None) -> Sum:
-        """`weights` are the trainable ones, by their index among all."""
+class WorkerEnds(Protocol):
+    """Through this, the caller's end calls methods of the workers' ends."""
+
+    def call_everywhere(self, method: str, *arguments: Any, is_slow: bool = False) -> list[Any]:
+        """Call a method of every end, the caller's included, and wait for its transfers. Return what workers return.
+
+        A call that `is_slow` may take as long as a worker's start, whatever the user's time limit.
+        """
+
+    def notify(self, first: int, method: str, *arguments: Any) -> None:
+        """Have the workers' ends from number `first` on call a method, without waiting for that."""
 
 
-class Sums:
-    """The sums of one model's weights, whose layouts take a while to work out."""
+class Transport(ABC):
+    """This is one process's end of a transport. A worker's is made with the descriptors that the caller's gives it."""
 
-    def __init__(self, recipe: SumRecipe, weights: Sequence[Tensor], port: Port | None) -> None:
-        self._recipe = recipe
-        self._weights = weights
-        self._port = port
-        self._sums: dict[tuple[tuple[bool, ...], int], Sum] = {}
+    def __init__(self, endpoint: Endpoint, descriptors: Sequence[int] = ()) -> None:
+        self.endpoint = endpoint
+        self.device = endpoint.device
+        self._sums: dict[tuple[int, tuple[bool, ...], int], GradientSum] = {}
 
-    def of(self, trainable: tuple[bool, ...], replicas: int) -> Sum:
-        if (trainable, replicas) not in self._sums:
-            if len(self._sums) == _MOST_CACHED:
+    @abstractmethod
+    def descriptors_for(self, number: int) -> Sequence[int]:
+        """In the caller, return the open files that a worker's end needs."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Give up any transfer that is under way. This returns soon, whatever has become of the other ends."""
+
+    # Parameters
+
+    @staticmethod
+    @abstractmethod
+    def adopt_parameters(tensors: Sequence[Tensor]) -> None:
+        """Move the model's own tensors to where this kind of transport wants them, which needs no workers."""
+
+    @staticmethod
+    @abstractmethod
+    def release_parameters(tensors: Iterable[Tensor]) -> None:
+        """Undo `adopt_parameters`, also for the tensors' gradients."""
+
+    @abstractmethod
+    def parameter_buffer(self, tensors: Sequence[Tensor], workers: WorkerEnds) -> ParameterBuffer:
+        """In the caller, make adopted tensors readable in every process."""
+
+    @abstractmethod
+    def storage_at(self, location: Any) -> UntypedStorage:
+        """Return this process's storage for one of a parameter buffer's locations."""
+
+    # Jobs
+
+    @abstractmethod
+    def mailbox(self, number: int) -> Mailbox:
+        """Return the mailbox for messages to and from another end."""
+
+    @abstractmethod
+    def dispatching(self, workers: WorkerEnds, gradient_sum: GradientSum | None) -> AbstractContextManager[None]:
+        """In the caller, surround the sending of a job, which may have a gradient sum, with the transfers for it."""
+
+    @abstractmethod
+    def wait(self, check: WaitCheck = None) -> None:
+        """Wait until this end's transfers are complete."""
+
+    @abstractmethod
+    def peers(self, relayed: Peers) -> Peers:
+        """Return the peers of this process's replica for one pass. `relayed` ones exchange by way of the caller."""
+
+    # Gradients
+
+    @abstractmethod
+    def require_room_to_train(self, gradient_bytes: Callable[[], int]) -> None:
+        """In the caller, raise `MemoryError` if it is certain that the gradients will not fit."""
+
+    def gradient_sum(self, weights: ModelWeights, trainable: tuple[bool, ...], replicas: int) -> GradientSum:
+        """Return the sum for a pass of so many replicas. The caller and a replica in its process get the same one."""
+        if (key := (weights.number, trainable, replicas)) not in self._sums:
+            if len(self._sums) == _MOST_CACHED_SUMS:
                 self._sums.clear()
-            weights = {index: weight for index, weight in enumerate(self._weights) if trainable[index]}
-            self._sums[trainable, replicas] = self._recipe.sum_of(weights, replicas, self._port)
-        return self._sums[trainable, replicas]
+            indices = [index for index, is_trainable in enumerate(trainable) if is_trainable]
+            sparse = {position for position, index in enumerate(indices) if index in weights.sparse}
+            self._sums[key] = self._new_gradient_sum([weights.tensors[it] for it in indices], sparse, replicas)
+        return self._sums[key]
+
+    @abstractmethod
+    def _new_gradient_sum(self, weights: Sequence[Tensor], sparse: set[int], replicas: int) -> GradientSum:
+        """Lay out a sum of gradients that are shaped like `weights`, without keeping those alive."""

@@ -1,1 +1,1 @@
-"""Starting, talking to and stopping worker processes."""
+"""Workers run the replicas. `pool.py` sends them jobs, and a launcher starts them here or on Ray."""

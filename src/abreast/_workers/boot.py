@@ -1,4 +1,4 @@
-"""A worker's first lines. Run by its path, so that it is tied to the caller before the slow import of torch."""
+"""A local worker starts here. It is run by path, so that it is tied to the caller before the slow import of torch."""
 
 import ctypes
 import faulthandler

@@ -1,4 +1,4 @@
-"""Frames of bytes, and descriptors, over a socket. Every wait can be given up."""
+"""A channel carries frames of bytes, and descriptors, over a socket. Every wait can be given up."""
 
 import os
 import select
@@ -18,6 +18,8 @@ _CHUNK = 1 << 16
 
 
 class Channel:
+    """This is one end of the socket between the caller and a worker."""
+
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)
         self._socket = connection
@@ -29,7 +31,7 @@ class Channel:
         """Those received, in order. Each arrives no later than the frame that it was sent with."""
 
     def send(self, frame: bytes, descriptors: Sequence[int] = (), wait_check: WaitCheck = None) -> None:
-        """Raises `ConnectionError` if the other end is closed."""
+        """Send a frame, or raise `ConnectionError` if the other end is closed."""
         while len(descriptors) > _MOST_DESCRIPTORS:
             self.send(b"", descriptors[:_MOST_DESCRIPTORS], wait_check)
             descriptors = descriptors[_MOST_DESCRIPTORS:]
@@ -46,7 +48,7 @@ class Channel:
                 unsent, descriptors = unsent[sent:], ()
 
     def receive(self, wait_check: WaitCheck = None, spin: float = 0.0) -> bytes:
-        """Polls for `spin` seconds before it sleeps. Raises `ConnectionError` if the other end is closed."""
+        """Return the next frame, polling for `spin` seconds before sleeping. A closed end raises `ConnectionError`."""
         unread = self._unread
         while True:
             if len(unread) >= _HEADER.size and len(unread) >= (end := _HEADER.size + _HEADER.unpack_from(unread)[0]):

@@ -1,14 +1,13 @@
-"""The caller's part in a job: every exchange goes through it, so here a disagreement is seen."""
+"""The coordinator is the caller's part in a job: it relays the replicas' exchanges, and collects their replies."""
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 from .._errors import Disagreement, MissingImport
 from .._torch.phases import phase
-from .._transport.peers import Peers
 from . import failures
-from .monitor import Worker, WorkerMonitor, name_of
+from .launcher import RemoteWorker
+from .monitor import WorkerMonitor, name_of
 from .protocol import FAILED, OFFER, Cancelled, answer_with, offer_header
 from .serialization import Classes
 
@@ -16,7 +15,7 @@ _FITS_IN_SOCKET = 1 << 15
 
 
 class Coordinator:
-    """Also the `Peers` of replica 0, if that runs in the caller."""
+    """The coordinator serves one job at a time. It is also the relayed `Peers` of a replica in the caller."""
 
     rank = 0
 
@@ -24,29 +23,36 @@ class Coordinator:
         self.size = 1
         self._monitor = monitor
         self._classes = classes
-        self._workers: Sequence[Worker] = ()
-        self._replies: dict[Worker, bytes] = {}
+        self._workers: Sequence[RemoteWorker] = ()
+        self._replies: dict[RemoteWorker, bytes] = {}
         self._failure: list[BaseException] = []
 
-    def run(self, here: Callable[[Peers], Any], workers: Sequence[Worker], is_replica: bool) -> Any:
-        """Run `here`, and serve `workers` until each has replied."""
-        self._workers, self.size = workers, len(workers) + is_replica
-        result = self._run_here(here, is_replica)
-        while True:
-            offers = [frame for frame in map(self._next, workers) if frame is not None]
-            if not offers:
-                return result
+    @contextmanager
+    def job(self, workers: Sequence[RemoteWorker], in_process_replicas: int) -> Iterator[None]:
+        """Surround the caller's own part of a job that `workers` have been sent, and then wait for their replies."""
+        self._workers, self.size, self._failure = workers, len(workers) + in_process_replicas, []
+        try:
+            yield
+        except Cancelled:
+            pass
+        except Exception as error:
+            if in_process_replicas:
+                failures.attribute(error, "replica 0")
+            raise
+        if self._failure:
+            raise self._failure.pop()  # In a variable it would form a cycle with its traceback, which holds the pool.
+        while offers := [frame for frame in map(self._next, workers) if frame is not None]:
             header = offers[0][: offers[0].index(b"\0") + 1]
-            if is_replica or len(offers) < len(workers) or not all(offer.startswith(header) for offer in offers):
+            if len(offers) < self.size or not all(offer.startswith(header) for offer in offers):
                 raise Disagreement
             self._answer([offer[len(header) :] for offer in offers])
 
-    def take_replies(self) -> dict[Worker, bytes]:
+    def take_replies(self) -> dict[RemoteWorker, bytes]:
         replies, self._replies = self._replies, {}
         return replies
 
     def discard_rest(self) -> None:
-        """Of a job that has been cancelled."""
+        """Wait for the workers that are still busy with a cancelled job, and ignore their offers."""
         while self._monitor.busy:
             with suppress(Warning):
                 if not (frame := self._monitor.receive(worker := self._monitor.busy[0])).startswith(OFFER):
@@ -71,19 +77,8 @@ class Coordinator:
             raise Cancelled from None
         return parts
 
-    def _run_here(self, here: Callable[[Peers], Any], is_replica: bool) -> Any:
-        try:
-            return here(self)
-        except Cancelled:
-            pass
-        except Exception as error:
-            if is_replica and self._workers:
-                failures.attribute(error, "replica 0")
-            raise
-        raise self._failure.pop()  # In a variable it would form a cycle with its traceback, which holds the pool.
-
-    def _next(self, worker: Worker) -> bytes | None:
-        """Its offer, unless it has replied. Raises its error if it has failed."""
+    def _next(self, worker: RemoteWorker) -> bytes | None:
+        """Return a worker's next offer, or `None` if it has replied. Raise its error if it has failed."""
         with phase("waiting"):
             frame = self._monitor.receive(worker)
         if frame.startswith(OFFER):
@@ -93,7 +88,7 @@ class Coordinator:
             raise self._failure_in(frame, worker)
         return None
 
-    def _failure_in(self, frame: bytes, worker: Worker) -> BaseException:
+    def _failure_in(self, frame: bytes, worker: RemoteWorker) -> BaseException:
         failure = failures.unpack(frame, self._classes)
         if isinstance(failure, MissingImport) and worker.node:
             return ImportError(

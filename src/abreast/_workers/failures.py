@@ -1,4 +1,4 @@
-"""Carrying an exception from a worker to the caller, with its type and traceback."""
+"""An exception travels from a worker to the caller with its type and traceback."""
 
 import pickle
 import traceback

@@ -1,4 +1,4 @@
-"""What a worker says in the middle of a job: prints, warnings, its phases, and that an import or the link holds it up.
+"""A worker forwards its prints, warnings and timings to the caller, and says when something holds it up.
 
 The caller repeats prints and warnings. So they appear in the notebook cell that made the call, and obey the user's
 filters and redirections.
@@ -13,23 +13,27 @@ from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import Any, NamedTuple, TextIO
 
-from .._torch.phases import Timeline, record_workers
-from .protocol import REMARK
-from .serialization import Wire
+from .._torch.phases import Timeline, record_worker_timeline
+from .protocol import LOG
+from .serialization import Serializer
 
-IMPORTING = REMARK + b"import"
+IMPORTING = LOG + b"import"
 """torch imports its compiler, for seconds, at the first checkpoint. That is start-up, and must not time out."""
 
-HELD_UP, GOING_ON = REMARK + b"held up", REMARK + b"going on"
-"""Around a long wait for the link, for which another worker may be to blame."""
+HELD_UP, GOING_ON = LOG + b"held up", LOG + b"going on"
+"""These surround a long wait for the transport, for which another worker may be to blame."""
 
 
 class _Printed(NamedTuple):
+    """The worker has written this to `stdout` or `stderr`."""
+
     stream: str
     text: str
 
 
 class _Warned(NamedTuple):
+    """The worker has issued this warning."""
+
     text: str
     category: bytes
     """Pickled."""
@@ -38,15 +42,17 @@ class _Warned(NamedTuple):
 
 
 class Timed(NamedTuple):
+    """The worker has spent a job in these phases."""
+
     rank: int
-    lane: Timeline
+    timeline: Timeline
 
 
-class Reporter:
-    """In a worker. What is said between jobs or by other threads goes to the worker's own streams, as does C's."""
+class LogForwarder:
+    """This takes over a worker's output during jobs. That of other threads and of C goes to its own streams."""
 
-    def __init__(self, wire: Wire) -> None:
-        self._wire = wire
+    def __init__(self, serializer: Serializer) -> None:
+        self._serializer = serializer
         self._thread: int | None = None
         self._warned: set[_Warned] | None = None
         self._streams = [_Stream(name, self) for name in ("stdout", "stderr")]
@@ -57,8 +63,8 @@ class Reporter:
         sys.meta_path.insert(0, self)
 
     @contextmanager
-    def reporting(self, passes_warnings: bool) -> Iterator[None]:
-        self._thread, self._warned = threading.get_ident(), set() if passes_warnings else None
+    def forwarding(self, with_warnings: bool) -> Iterator[None]:
+        self._thread, self._warned = threading.get_ident(), set() if with_warnings else None
         try:
             yield
         finally:
@@ -67,36 +73,36 @@ class Reporter:
             self._thread = self._warned = None
 
     def find_spec(self, name: str, *_: Any) -> None:
-        """As an import hook that finds nothing."""
+        """Tell the caller of an import. This is an import hook that finds nothing."""
         if self.is_listening() and name not in self._imported:
             self._imported.add(name)
-            self._wire.channel.send(IMPORTING)
+            self._serializer.channel.send(IMPORTING)
 
     def is_listening(self) -> bool:
         return threading.get_ident() == self._thread
 
-    def send(self, remark: _Printed | _Warned | Timed) -> None:
-        self._wire.channel.send(REMARK + pickle.dumps(remark))
+    def send(self, record: _Printed | _Warned | Timed) -> None:
+        self._serializer.channel.send(LOG + pickle.dumps(record))
 
     def _warn(self, message: Any, category: type[Warning], filename: str, lineno: int, *_: Any, **__: Any) -> None:
         if self._warned is not None and self.is_listening():
-            remark = _Warned(str(message), self._wire.classes.dump(category) or b"", filename, lineno)
-            if remark not in self._warned:
-                self._warned.add(remark)
-                self.send(remark)
+            record = _Warned(str(message), self._serializer.classes.dump(category) or b"", filename, lineno)
+            if record not in self._warned:
+                self._warned.add(record)
+                self.send(record)
 
 
 class _Stream:
-    """Sends whole lines, and those at once: the next thing that the worker does may be to crash."""
+    """This stream sends each whole line at once, since the next thing that the worker does may be to crash."""
 
-    def __init__(self, name: str, reporter: Reporter) -> None:
+    def __init__(self, name: str, forwarder: LogForwarder) -> None:
         self._name = name
-        self._reporter = reporter
+        self._forwarder = forwarder
         self._own: TextIO = getattr(sys, name)
         self._unsent = ""
 
     def write(self, text: str) -> int:
-        if not self._reporter.is_listening():
+        if not self._forwarder.is_listening():
             return self._own.write(text)
         self._unsent += text
         if "\n" in text:
@@ -104,34 +110,34 @@ class _Stream:
         return len(text)
 
     def flush(self) -> None:
-        if self._unsent and self._reporter.is_listening():
+        if self._unsent and self._forwarder.is_listening():
             text, self._unsent = self._unsent, ""
-            self._reporter.send(_Printed(self._name, text))
+            self._forwarder.send(_Printed(self._name, text))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._own, name)
 
 
 def repeat(frame: bytes, decode: Callable[[bytes], Any]) -> None:
-    """In the caller. Raises a warning that the user has made an error."""
-    remark = pickle.loads(frame[len(REMARK) :])
-    if isinstance(remark, Timed):
-        record_workers(*remark)
+    """In the caller, repeat a worker's record. This raises a warning that the user has made an error."""
+    record = pickle.loads(frame[len(LOG) :])
+    if isinstance(record, Timed):
+        record_worker_timeline(*record)
         return
-    if isinstance(remark, _Printed):
-        if (stream := getattr(sys, remark.stream)) is not None:
-            print(remark.text, end="", file=stream, flush=True)
+    if isinstance(record, _Printed):
+        if (stream := getattr(sys, record.stream)) is not None:
+            print(record.text, end="", file=stream, flush=True)
         return
     category = UserWarning
     with suppress(Exception):
-        category = decode(remark.category)
+        category = decode(record.category)
     # Without its constructor, which may take something other than the text.
     warning = category.__new__(category)
-    warning.args = (remark.text,)
+    warning.args = (record.text,)
     # In the registry that replica 0's own warning has gone into, so that the user sees only one of them.
-    module = _module_in(remark.file)
+    module = _module_in(record.file)
     registry = vars(sys.modules[module]).setdefault("__warningregistry__", {})
-    warnings.warn_explicit(warning, category, remark.file, remark.line, module, registry)
+    warnings.warn_explicit(warning, category, record.file, record.line, module, registry)
 
 
 @lru_cache(maxsize=256)

@@ -1,92 +1,71 @@
-"""Frames to and from some workers, with an eye on the time and on all their lives."""
+"""The monitor makes every wait for a worker, so that one place notices a death or a timeout."""
 
+import logging
 import os
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Protocol
 
 from .._errors import TransferError, WorkerError
 from .._system.waiting import Stopwatch
+from .._transport.interface import Transport
 from . import log_forwarding
-from .channel import Channel
-from .posts import Mailboxes
-from .protocol import OFFER, REMARK
+from .launcher import Launcher, RemoteWorker
+from .protocol import LOG, OFFER
+from .serialization import Classes
 
 _START_SECONDS = 600.0
 """The least time allowed for a worker to import torch and the model's modules."""
 
+_SPIN_SECONDS = 0.005
+"""Local replicas mostly arrive within this of each other, and waking a core that has gone to sleep takes time."""
+
 _WHAT_NOW = "The model is unchanged. Repeat the step from its forward pass, which starts new workers."
 
 
-class Worker(Protocol):
-    rank: int
-    pid: int
-    node: str | None
-    """Unless it is this machine."""
-    channel: Channel
-    mailboxes: Mailboxes | None
-
-    def is_alive(self) -> bool: ...
-
-    def is_stopped(self) -> bool: ...
-
-    def how_it_ended(self, seconds: float) -> str | None:
-        """Unless it still lives after so long."""
-
-    def kill(self) -> None: ...
-
-    def join(self) -> None: ...
-
-
-def name_of(worker: Worker) -> str:
+def name_of(worker: RemoteWorker) -> str:
     return f"replica {worker.rank}{f' on {worker.node}' if worker.node else ''}"
 
 
 class WorkerMonitor:
-    """Once it has lost a worker, or was interrupted in the middle of a frame, it is closed for good."""
+    """A monitor starts some workers, passes frames to and from them, and stops them when it is closed or dropped.
 
-    def __init__(self, timeout: float, spin: float, on_remark: Callable[[bytes], None]) -> None:
-        self.workers: list[Worker] = []
-        self.afterwards: list[Callable[[], None]] = []
-        """What else to close, once the workers are gone."""
-        self.close = weakref.finalize(self, _stop, self.workers, self.afterwards, os.getpid())
-        self.busy: list[Worker] = []
+    Once it has lost a worker, or was interrupted in the middle of a frame, it is closed for good.
+    """
+
+    def __init__(self, launcher: Launcher, transport: Transport, timeout: float, classes: Classes) -> None:
+        try:
+            self.workers = list(launcher.start())
+        except BaseException:
+            transport.close()
+            raise
+        self.close = weakref.finalize(self, _stop, self.workers, transport.close, os.getpid())
+        self.busy: list[RemoteWorker] = []
         """The workers that owe the reply to a job."""
         self.is_loading = False
         self._timeout = timeout
-        self._spin = spin
-        self._on_remark = on_remark
-        self._started: set[Worker] = set()
-        self._held_up: Worker | None = None
+        self._classes = classes
+        self._held_up: RemoteWorker | None = None
 
-    def is_whole(self) -> bool:
+    def are_all_alive(self) -> bool:
         return self.close.alive and all(worker.is_alive() for worker in self.workers)
 
-    def note_start(self) -> None:
-        """The workers are up, so even their first job has only the user's time limit."""
-        self._started.update(self.workers)
-
-    def allow_start_up(self) -> None:
-        """Let the next job take as long as a worker's start may."""
-        self._started.clear()
-
-    def send(self, worker: Worker, frame: bytes, descriptors: Sequence[int] = ()) -> None:
+    def send(self, worker: RemoteWorker, frame: bytes, descriptors: Sequence[int] = ()) -> None:
         try:
             worker.channel.send(frame, descriptors, self.wait_check(worker))
         except BaseException as error:
             raise self.broken(error, worker) from None
 
-    def receive(self, worker: Worker) -> bytes:
-        """The next offer or reply."""
-        wait_check, spin = self.wait_check(worker), self._spin
+    def receive(self, worker: RemoteWorker) -> bytes:
+        """Return a worker's next offer or reply, and repeat its log records on the way."""
+        wait_check, spin = self.wait_check(worker), 0.0 if worker.node else _SPIN_SECONDS
         while True:
             try:
                 frame = worker.channel.receive(wait_check, spin)
-                if not frame.startswith(REMARK):
+                if not frame.startswith(LOG):
                     if not frame.startswith(OFFER):
                         self.busy.remove(worker)
-                        self._started.add(worker)
+                        worker.is_up = True
                     return frame
                 wait_check()  # Or a worker that prints in an endless loop would never time out.
             except BaseException as error:
@@ -95,21 +74,21 @@ class WorkerMonitor:
             if frame in (log_forwarding.HELD_UP, log_forwarding.GOING_ON):
                 self._held_up = worker if frame == log_forwarding.HELD_UP else None
             elif frame != log_forwarding.IMPORTING:
-                self._on_remark(frame)
+                log_forwarding.repeat(frame, self._classes.load)
             elif self.is_loading:
-                self._started.discard(worker)
+                worker.is_up = False
             else:
                 wait_check = self.wait_check(worker)
 
-    def wait_check(self, awaited: Worker | None = None) -> Callable[[], None]:
-        """For one wait: for a worker, or else for the link."""
+    def wait_check(self, awaited: RemoteWorker | None = None) -> Callable[[], None]:
+        """Return the check for one wait: for a worker, or else for the transport."""
         return partial(self._check_on, awaited, Stopwatch())
 
-    def _check_on(self, awaited: Worker | None, stopwatch: Stopwatch) -> None:
+    def _check_on(self, awaited: RemoteWorker | None, stopwatch: Stopwatch) -> None:
         for worker in self.workers:
             if not worker.is_alive():
                 raise _died(worker)
-        is_starting = self.is_loading if awaited is None else awaited not in self._started
+        is_starting = self.is_loading if awaited is None else not awaited.is_up
         if (waited := stopwatch.read()) < self._timeout:
             return
         stopped = [worker for worker in self.workers if worker.is_stopped()]
@@ -123,15 +102,15 @@ class WorkerMonitor:
             f"timeout to parallelize(). {_WHAT_NOW}"
         )
 
-    def _suspects(self, awaited: Worker | None) -> list[Worker]:
-        """Workers are heard in order of rank. One that the link holds up waits for a later one that says nothing."""
+    def _suspects(self, awaited: RemoteWorker | None) -> list[RemoteWorker]:
+        """Return who is to blame. A worker that the transport holds up waits for a later one that says nothing."""
         if awaited is None:
             return self.workers
         later = self.workers[self.workers.index(awaited) + 1 :] if awaited is self._held_up else []
         return [worker for worker in later if worker.channel.is_silent()] or [awaited]
 
-    def broken(self, error: BaseException, worker: Worker | None = None) -> BaseException:
-        """Close for good, since whatever interrupted a frame has left the channel unusable. Returns what to raise."""
+    def broken(self, error: BaseException, worker: RemoteWorker | None = None) -> BaseException:
+        """Close for good, since whatever interrupted a frame has spoilt the channel, and return what to raise."""
         # The user's own signal handler may have raised a `TimeoutError`, which has no number.
         is_lost = isinstance(error, ConnectionError) or (isinstance(error, OSError) and error.errno is not None)
         try:
@@ -142,7 +121,7 @@ class WorkerMonitor:
             self.close()
 
     def _behind(self, failure: TransferError) -> WorkerError:
-        """A link mostly fails because a worker has died, which shows a moment later."""
+        """Return the cause of a failed transfer. That is mostly a worker's death, which shows a moment later."""
         for seconds in (0.0, 0.5 / max(len(self.workers), 1)):
             for worker in self.workers:
                 if worker.how_it_ended(seconds):
@@ -150,17 +129,17 @@ class WorkerMonitor:
         return WorkerError(f"A transfer between the replicas failed ({failure}). {_WHAT_NOW}")
 
 
-def _died(worker: Worker) -> WorkerError:
+def _died(worker: RemoteWorker) -> WorkerError:
     ending = worker.how_it_ended(1.0) or "lost its connection"  # Its socket closes a moment before it is gone.
     return WorkerError(f"{name_of(worker)} (pid {worker.pid}) {ending}. {_WHAT_NOW}")
 
 
-def _stop(workers: list[Worker], afterwards: list[Callable[[], None]], owner: int) -> None:
+def _stop(workers: list[RemoteWorker], close_transport: Callable[[], None], owner: int) -> None:
     if os.getpid() == owner:  # A forked child has a copy of this finalizer, but the workers are its parent's.
+        logging.getLogger("abreast").debug("stopping workers %s", [worker.pid for worker in workers])
         for worker in workers:
             worker.kill()
         for worker in workers:
             worker.join()
         workers.clear()
-        while afterwards:
-            afterwards.pop()()
+        close_transport()

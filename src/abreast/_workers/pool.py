@@ -1,220 +1,197 @@
-"""The workers of one model, and the running of one job on all of them and in the caller at once."""
+"""The worker pool runs one job at a time on the workers of one model."""
 
 import itertools
+import logging
 import pickle
-import warnings
 import weakref
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from torch import Tensor
+import cloudpickle
 
-from .._errors import CannotSplit, TransferError, WorkerError, not_rebuilt, summarize, users_stack_level
+from .._errors import CannotSplit, TransferError, WorkerError, not_rebuilt, summarize
+from .._replica.messages import Load
 from .._system import threads
 from .._torch.phases import is_recorded, phase
 from .._torch.settings import Settings
-from .._transport.distributed.parameters import Arenas, LodgedParameters
-from .._transport.distributed.transport import Meeting, Port, host_meeting
-from .._transport.peers import Peers
-from .._transport.shared_memory.gradients import Board
-from . import log_forwarding
+from .._transport.interface import GradientSum
+from .._transport.peers import Alone
 from .coordinator import Coordinator
-from .local_launcher import Launcher
-from .monitor import Worker, WorkerMonitor
-from .posts import Transfers
-from .protocol import CANCEL, DONE, ERRAND, Errand, Job, Request, Surroundings, is_setup
-from .serialization import Classes, Letter, Wire
+from .jobs import Handle, InProcessWorker, Request
+from .launcher import Launcher, RemoteWorker
+from .monitor import WorkerMonitor
+from .protocol import CANCEL, DONE, NOTICE, ImportContext, Job, TransportCall
+from .serialization import Classes, EncodedMessage, Serializer
 
-_SPIN_SECONDS = 0.005
-"""Replicas mostly arrive within this of each other, and waking a core that has gone to sleep takes time."""
+_log = logging.getLogger("abreast")
 
 
 class WorkerPool:
-    """A pool that has lost a worker, or was interrupted in the middle of a job, is closed for good."""
+    """A pool owns a model's workers and the caller's end of their transport.
 
-    def __init__(self, site: Launcher, timeout: float) -> None:
-        self.site = site
+    An exception in a job cancels that job. A pool that has lost a worker, or was interrupted in the middle of a job,
+    is closed for good.
+    """
+
+    def __init__(self, launcher: Launcher, timeout: float) -> None:
+        self.launcher = launcher
         self.classes = Classes()
-        spin = 0.0 if site.is_remote else _SPIN_SECONDS
-        self._monitor = monitor = WorkerMonitor(timeout, spin, partial(log_forwarding.repeat, decode=self.classes.load))
-        self.close = monitor.close
-        self.board: Board | None = None
-        self.port: Port | None = None
         try:
-            site.start(monitor.workers.append)
-            if site.is_remote:  # They have dialled us, and from here a stopped one cannot be told from a slow one.
-                monitor.note_start()
-            if site.shares_memory:
-                self.board = Board.create()
-            else:
-                self.port = Port(0, site.home, site.host())
-                monitor.afterwards.append(self.port.close)
-        except BaseException as error:
-            self.close()
-            if isinstance(error, OSError) and error.errno:
-                raise WorkerError(
-                    f"The workers could not be started ({summarize(error)}). Use fewer replicas, or raise the limits "
-                    "on open files and processes (ulimit -n and -u)."
-                ) from None
-            raise
-        self._wires = {worker: self._wire_to(seat, worker) for seat, worker in enumerate(monitor.workers, 1)}
-        self._coordinator = Coordinator(monitor, self.classes)
-        self._arenas: Arenas | None = None
+            self._start(timeout)
+        except OSError as error:
+            if not error.errno:
+                raise
+            raise WorkerError(
+                f"The workers could not be started ({summarize(error)}). Use fewer replicas, or raise the limits "
+                "on open files and processes (ulimit -n and -u)."
+            ) from None
+        self._in_process = [InProcessWorker(self.transport)] * launcher.in_process_replicas
+        self._coordinator = Coordinator(self._monitor, self.classes)
         self._numbers = itertools.count()
-        self._forgotten: list[list[int]] = [[] for _ in monitor.workers]
-        self._settings: dict[Worker, Settings] = {}
+        self._dropped: dict[RemoteWorker, list[int]] = {worker: [] for worker in self._remote}
+        self._settings: dict[RemoteWorker, Settings] = {}
+        _log.debug("started workers %s with a %s", self.pids, launcher.transport.__name__)
 
-    def _wire_to(self, seat: int, worker: Worker) -> Wire:
-        post = worker.mailboxes if self.port is None else Transfers(self.port, seat)
-        assert post is not None
-        return Wire(worker.channel, post, self.classes)
+    def _start(self, timeout: float) -> None:
+        endpoint = self.launcher.endpoint()
+        self.transport = self.launcher.transport(endpoint)
+        self._monitor = monitor = WorkerMonitor(self.launcher, self.transport, timeout, self.classes)
+        self.close, self._remote, self._serializers = monitor.close, monitor.workers, dict[RemoteWorker, Serializer]()
+        for number, worker in enumerate(self._remote, 1):
+            theirs, descriptors = (
+                endpoint._replace(number=number, fast_backend=None),
+                self.transport.descriptors_for(number),
+            )
+            monitor.send(worker, cloudpickle.dumps((self.launcher.transport, theirs, len(descriptors))), descriptors)
+            self._serializers[worker] = Serializer(worker.channel, self.transport.mailbox(number), self.classes)
 
     @property
     def pids(self) -> tuple[int, ...]:
-        return tuple(worker.pid for worker in self._monitor.workers)
+        return tuple(worker.pid for worker in self._remote)
 
-    def is_whole(self) -> bool:
-        """Whether it can take a job. A worker that is lost over a job which had failed anyway needs no error."""
+    def is_usable(self) -> bool:
+        """Tell whether it can take a job. A worker that is lost over a job which had failed anyway needs no error."""
         if self.close.alive:
             with suppress(WorkerError):
                 self._finish_cancelled_job()
-        return self._monitor.is_whole()
+        return self._monitor.are_all_alive()
 
-    def number_for(self, owner: object, workers: int) -> int:
-        """A number under which the first workers can keep something. They drop it after `owner` has been dropped."""
-        number = next(self._numbers)
-        weakref.finalize(owner, _forget, number, self._forgotten[:workers], self.port).atexit = False
-        return number
-
-    def lodge(self, tensors: Sequence[Tensor]) -> LodgedParameters:
-        """On the collective link: give these tensors a place in every process."""
-        assert self.port is not None
-        if self._arenas is None:
-            self._connect(self.port)
-            self._arenas = Arenas(self.port)
-        return self._arenas.lodge(tensors, self._allot)
-
-    def _connect(self, port: Port) -> None:
-        self._everywhere(Errand("wait"))  # So that no one waits in torch for a worker that is still starting.
-        self._monitor.allow_start_up()  # NCCL's takes many seconds.
-        try:
-            store, number = host_meeting(port.host)
-            meeting = Meeting(port.host, number, len(self._wires) + 1, not self.site.is_remote, self.site.faster)
-            complaints = self._everywhere(Errand("connect", (meeting,)), lambda: port.connect(meeting, store))
-        except BaseException:
-            self.close()
-            raise
-        if complaint := next(filter(None, [port.complaint, *complaints]), None):
-            warnings.warn(
-                f"NCCL failed a test transfer ({complaint}), so abreast moves tensors through the host with gloo, "
-                "which is slower. NCCL_DEBUG=INFO may show why, and NCCL_P2P_DISABLE=1 often helps.",
-                RuntimeWarning,
-                stacklevel=users_stack_level(),
-            )
-
-    def _allot(self, size: int, owner: object) -> int:
-        errand = Errand("allot", (self.number_for(owner, len(self._wires)), size))
-        self._everywhere(errand, partial(errand.run, self.port))
-        return int(errand.arguments[0])
-
-    def _everywhere(self, errand: Errand, here: Callable[[], object] = lambda: None) -> list[Any]:
-        return self.run(lambda _: here(), [errand] * len(self._wires), len(self._wires) + 1)[1]
+    def new_handle(self, replicas: int) -> Handle:
+        """Return a handle for something that each of the first replicas' workers is to keep."""
+        handle = Handle(next(self._numbers))
+        lists = [self._dropped[worker] for worker in self._remote if worker.rank < replicas]
+        weakref.finalize(handle, _note_dropped, handle.number, lists).atexit = False
+        return handle
 
     def run(
         self,
-        here: Callable[[Peers], Any],
         requests: Sequence[Request],
-        replicas: int,
-        subject: int | None = None,
-        product: int | None = None,
-        for_the_rest: Errand | None = None,
-    ) -> tuple[Any, list[Any]]:
-        """Run `here` in the caller, and one request in each of the first workers. Returns its result and their replies.
+        subject: Handle | None,
+        product: Handle | None,
+        gradient_sum: GradientSum | None = None,
+    ) -> list[Any]:
+        """Give each of the first replicas a request, and return their replies, which the next job may overwrite.
 
-        If there are more `replicas` than requests, `here` is replica 0. The next job may overwrite the replies.
+        A request is about what its worker keeps as `subject`, and what it makes is kept as `product`.
         """
+        own, sent = requests[: len(self._in_process)], requests[len(self._in_process) :]
+        if not sent:  # The others are not waited for, since they may still be busy with a job that has failed.
+            return [self._in_process[0].run(own[0], subject, product, Alone())]
+        with self._cancelling_on_error():
+            own_threads, their_threads = self.launcher.threads(len(requests))
+            numbers = subject.number if subject else None, product.number if product else None
+            # This comes first, while all threads can help with the copying.
+            messages = self._encode([Job(request, *numbers, len(requests), their_threads) for request in sent])
+            with threads.limited_to(own_threads):
+                self._send(messages, gradient_sum)
+                with self._coordinator.job(self._remote[: len(sent)], len(own)):
+                    peers = self.transport.peers(self._coordinator)
+                    pairs = zip(self._in_process, own, strict=True)
+                    replies = [worker.run(request, subject, product, peers) for worker, request in pairs]
+                return replies + self._receive(len(sent))
+
+    def call_everywhere(self, method: str, *arguments: Any, is_slow: bool = False) -> list[Any]:
+        call, count = TransportCall(method, arguments), len(self._remote)
+        with self._cancelling_on_error():
+            for worker in self._remote if is_slow else ():
+                worker.is_up = False
+            self._send(self._encode([Job(call, None, None, 0, 0)] * count), None)
+            with self._coordinator.job(self._remote, 0):
+                call.run(self.transport)
+            return self._receive(count)
+
+    def notify(self, first: int, method: str, *arguments: Any) -> None:
+        for worker in self._remote[first - 1 :]:
+            self._monitor.send(worker, NOTICE + pickle.dumps(TransportCall(method, arguments)))
+
+    @contextmanager
+    def _cancelling_on_error(self) -> Iterator[None]:
         if not self.close.alive:
             raise WorkerError(
                 "The workers that ran this forward pass have been stopped, by a failure or by release(). "
                 "Run the forward pass again."
             )
-        monitor = self._monitor
         try:
             self._finish_cancelled_job()
-            workers, (own_threads, their_threads) = monitor.workers[: len(requests)], self.site.threads(replicas)
-            # While all threads can help with the copying.
-            letters = self._encode(requests, subject, product, replicas, their_threads)
-            with threads.limited_to(own_threads):
-                self._dispatch(letters, for_the_rest)
-                result = self._coordinator.run(here, workers, is_replica=replicas > len(requests))
-                return result, self._open(self._accept_replies(), workers)
+            yield
         except BaseException as error:
             if isinstance(error, Exception) and not isinstance(error, WorkerError) and self.close.alive:
                 self._cancel()
                 raise
             if isinstance(error, TransferError):
-                raise monitor.broken(error) from None
+                raise self._monitor.broken(error) from None
             self.close()
             raise
 
-    def _encode(
-        self, requests: Sequence[Request], subject: int | None, product: int | None, replicas: int, count: int
-    ) -> list[Letter]:
-        self._monitor.is_loading = is_loading = any(map(is_setup, requests))
-        settings = Settings.capture(self.site.home.type, self.site.devices[-1].type)
-        surroundings = Surroundings.capture(self.site.is_remote) if is_loading else None
-        letters = []
-        for (worker, wire), forgotten, request in zip(self._wires.items(), self._forgotten, requests, strict=False):
-            forget = forgotten.copy()
-            new_settings = None if self._settings.get(worker) == settings else settings
-            self._settings[worker] = settings
-            job = Job(request, subject, product, replicas, count, new_settings, surroundings, forget, is_recorded())
+    def _encode(self, jobs: Sequence[Job]) -> list[EncodedMessage]:
+        self._monitor.is_loading = jobs[0].is_setup
+        settings = Settings.capture(self.launcher.model_device.type, self.launcher.devices[-1].type)
+        imports = ImportContext.capture(is_remote=self._remote[0].node is not None) if jobs[0].is_setup else None
+        messages = []
+        for worker, job in zip(self._remote, jobs, strict=False):
+            dropped, new_settings = self._dropped[worker].copy(), None
+            if self._settings.get(worker) != settings:
+                self._settings[worker] = new_settings = settings
+            request = job.request.for_workers() if isinstance(job.request, Load) else job.request
+            job = job._replace(
+                request=request, settings=new_settings, imports=imports, dropped=dropped, is_timed=is_recorded()
+            )
             try:
-                letters.append(wire.encode(job))
+                messages.append(self._serializers[worker].encode(job))
             except (pickle.PicklingError, TypeError, AttributeError) as error:
                 way_out = "Pass tensors, numbers and containers of them."
                 raise CannotSplit("an argument cannot be sent to another process", way_out, summarize(error)) from None
-            del forgotten[: len(forget)]
-        return letters
+            del self._dropped[worker][: len(dropped)]
+        return messages
 
-    def _dispatch(self, letters: Sequence[Letter], for_the_rest: Errand | None) -> None:
-        monitor = self._monitor
+    def _send(self, messages: Sequence[EncodedMessage], gradient_sum: GradientSum | None) -> None:
         try:
-            if self._arenas is not None and (stretches := self._arenas.take_unsent()):
-                self._tell(monitor.workers, errand := Errand("pass_down", (stretches,)))
-                errand.run(self.port)
-            for worker, letter in zip(monitor.workers, letters, strict=False):
-                monitor.busy.append(worker)
-                monitor.send(worker, letter.frame, letter.descriptors)
-                letter.dispatch_tensors()
-            if for_the_rest is not None:
-                self._tell(monitor.workers[len(letters) :], for_the_rest)
-        except BaseException as error:
-            raise monitor.broken(error) from None
-
-    def _tell(self, workers: Sequence[Worker], errand: Errand) -> None:
-        for worker in workers:
-            self._monitor.send(worker, ERRAND + pickle.dumps(errand))
-
-    def _accept_replies(self) -> dict[Worker, Callable[[], Any]]:
-        """Only after the caller's own part, so that its transfers are queued in the same order as the workers'."""
-        try:
-            frames = self._coordinator.take_replies().items()
-            openers = {worker: self._wires[worker].accept(frame) for worker, frame in frames if frame.startswith(DONE)}
-            if self.port is not None:
-                with phase("transfer"):
-                    self.port.wait(self._monitor.wait_check())
+            with self.transport.dispatching(self, gradient_sum):
+                for worker, message in zip(self._remote, messages, strict=False):
+                    self._monitor.busy.append(worker)
+                    self._monitor.send(worker, message.frame, message.descriptors)
+                    message.send_tensors()
         except BaseException as error:
             raise self._monitor.broken(error) from None
-        return openers
 
-    def _open(self, openers: dict[Worker, Callable[[], Any]], workers: Sequence[Worker]) -> list[Any]:
+    def _receive(self, count: int) -> list[Any]:
+        decoders = self._accept_replies()
         try:
-            return [openers[worker]() for worker in workers]
+            return [decoders[worker]() for worker in self._remote[:count]]
         except Exception as error:
             raise not_rebuilt("an output", error) from None
+
+    def _accept_replies(self) -> dict[RemoteWorker, Callable[[], Any]]:
+        """This follows the caller's own part, so that its transfers are queued in the same order as the workers'."""
+        try:
+            frames = self._coordinator.take_replies().items()
+            decoders = {it: self._serializers[it].accept(frame) for it, frame in frames if frame.startswith(DONE)}
+            with phase("transfer"):
+                self.transport.wait(self._monitor.wait_check())
+        except BaseException as error:
+            raise self._monitor.broken(error) from None
+        return decoders
 
     def _cancel(self) -> None:
         """Unblock the workers without waiting for them. The next job does that."""
@@ -228,8 +205,6 @@ class WorkerPool:
         self._accept_replies()
 
 
-def _forget(number: int, lists: Sequence[list[int]], port: Port | None) -> None:
-    for forgotten in lists:
-        forgotten.append(number)
-    if port is not None:
-        port.arenas.pop(number, None)
+def _note_dropped(number: int, lists: Sequence[list[int]]) -> None:
+    for dropped in lists:
+        dropped.append(number)

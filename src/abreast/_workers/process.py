@@ -1,4 +1,4 @@
-"""One worker process on this machine."""
+"""A local worker is a process that ends with the caller, however the caller ends."""
 
 import json
 import os
@@ -14,9 +14,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from .._transport.shared_memory.segment import Segment
 from .channel import Channel
-from .posts import Mailboxes
 
 _BOOT = Path(__file__).with_name("boot.py")
 _PACKAGE_PARENT = Path(__file__).parents[2]
@@ -25,19 +23,18 @@ _KERNEL_SECONDS = 30.0
 
 
 class WorkerProcess:
-    """Started by exec, since forking after OpenMP or autograd has run can hang. It does not wait for the start."""
+    """This `RemoteWorker` is started by exec, since forking after OpenMP or autograd has run can hang."""
 
     node: str | None = None
 
-    def __init__(self, rank: int, variables: dict[str, str], device: torch.device | None) -> None:
-        """`device` is where it computes if it is to use the collective link, and `None` for shared memory."""
+    def __init__(self, rank: int, variables: dict[str, str], device: torch.device) -> None:
         self.rank = rank
+        self.is_up = False
         ours, theirs = socket.socketpair()
         self.channel = Channel(ours)
-        self.mailboxes = None if device else Mailboxes(Segment(), Segment())
-        descriptors = [theirs.fileno(), *(box.descriptor for box in reversed(self.mailboxes or ()))]
+        descriptors = [theirs.fileno()]
         path = [*map(str, sys.path), str(_PACKAGE_PARENT)]
-        briefing = json.dumps([os.getpid(), [rank, str(device or "cpu"), *descriptors], path])
+        briefing = json.dumps([os.getpid(), [rank, str(device), *descriptors], path])
         command = [sys.executable, "-P", "-u", *["-O"] * sys.flags.optimize, str(_BOOT), briefing]
         environment = os.environ | variables
 

@@ -1,8 +1,9 @@
-"""The messages that frame a replica's work.
+"""These are the frames that pass between the caller and a worker in another process.
 
-The caller sends a `Job` and gets exactly one reply, or `Failed`. In between, the worker may send any number of
-remarks, and of offers, its part of an exchange. The caller answers an offer with the other replicas' parts, or with
-`CANCEL` once the call cannot go on. Those three are bare bytes, since a step makes two exchanges for every BatchNorm.
+The first frame names the transport. After that, the caller sends a `Job` and gets exactly one reply, or `Failed`. In
+between, the worker may send any number of log records, and of offers, each its part of an exchange. The caller answers
+an offer with the other replicas' parts, or with `CANCEL` once the call cannot go on. Those three are bare bytes, since
+a step makes two exchanges for every BatchNorm.
 """
 
 import marshal
@@ -12,11 +13,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from .._replica.messages import Backward, Forward, Load
+from .._replica.messages import Load
 from .._torch.settings import Settings
-from .._transport.distributed.transport import Port
+from .._transport.interface import Transport
+from .jobs import Request
 
-DONE, FAILED, OFFER, ANSWER, CANCEL, REMARK, ERRAND = b"D", b"F", b"O", b"A", b"C", b"R", b"E"
+DONE, FAILED, OFFER, ANSWER, CANCEL, LOG, NOTICE = b"D", b"F", b"O", b"A", b"C", b"R", b"E"
 """The first byte of each kind of frame. A job starts like a reply."""
 
 _OWN_VARIABLES = {"CUDA_VISIBLE_DEVICES"}
@@ -35,25 +37,18 @@ def parts_of(answer: bytes) -> list[bytes]:
     return parts
 
 
-class Errand(NamedTuple):
-    """A call of a method of the worker's port. In a frame of its own, it gets no reply."""
+class TransportCall(NamedTuple):
+    """This calls a method of a worker's end of the transport: as a job, or as a `NOTICE`, which gets no reply."""
 
     method: str
     arguments: tuple[Any, ...] = ()
 
-    def run(self, port: Port | None) -> None:
-        getattr(port, self.method)(*self.arguments)
+    def run(self, transport: Transport) -> Any:
+        return getattr(transport, self.method)(*self.arguments)
 
 
-Request = Load | Forward | Backward | Errand
-
-
-def is_setup(request: Request) -> bool:
-    return isinstance(request, Load | Errand)
-
-
-class Surroundings(NamedTuple):
-    """What decides which code an import finds, and how that code behaves."""
+class ImportContext(NamedTuple):
+    """This is what decides which code an import finds, and how that code behaves."""
 
     path: list[str]
     directory: str | None
@@ -61,7 +56,7 @@ class Surroundings(NamedTuple):
     """`None` for a worker on another machine, which has its own."""
 
     @classmethod
-    def capture(cls, is_remote: bool) -> "Surroundings":
+    def capture(cls, is_remote: bool) -> "ImportContext":
         directory = None
         with suppress(FileNotFoundError):
             directory = os.getcwd()
@@ -81,23 +76,29 @@ class Surroundings(NamedTuple):
 
 
 class Job(NamedTuple):
-    request: Request
+    """This is one worker's part of a job, with all that its process must take over from the caller's."""
+
+    request: Request | TransportCall
     subject: int | None
-    """The replica that runs a `Forward`, or the tape that a `Backward` goes through."""
+    """The number of the replica that runs a `Forward`, or of the tape that a `Backward` goes through."""
     product: int | None
     """The number under which to keep the new replica or tape."""
     replicas: int
     threads: int
-    settings: Settings | None
-    """Unless they are those of the last job."""
-    surroundings: Surroundings | None
-    forget: list[int]
-    """Replicas, tapes and arenas that the caller no longer needs."""
-    is_timed: bool
+    settings: Settings | None = None
+    """They are left out if they are those of the last job."""
+    imports: ImportContext | None = None
+    dropped: Sequence[int] = ()
+    """The replicas and tapes that the caller no longer needs."""
+    is_timed: bool = False
+
+    @property
+    def is_setup(self) -> bool:
+        return isinstance(self.request, Load | TransportCall)
 
 
 class Failed(NamedTuple):
-    """An exception, in as many forms as it takes for the caller to use one of them."""
+    """This holds an exception, in as many forms as it takes for the caller to use one of them."""
 
     pickled: bytes | None
     pickled_type: bytes | None
@@ -107,4 +108,4 @@ class Failed(NamedTuple):
 
 
 class Cancelled(BaseException):
-    """Unwinds a replica whose call has failed elsewhere. It is no `Exception`, so that `forward` cannot swallow it."""
+    """This unwinds a replica whose call has failed elsewhere. It is no `Exception`, so `forward` cannot catch it."""

@@ -1,4 +1,4 @@
-"""Workers as Ray actors. Ray places, starts and stops them. Each then dials the caller, and serves as a local one does.
+"""On a cluster, workers are Ray actors. Each dials the caller, and then serves as a local worker does.
 
 Ray is imported only here, and only once a `RayCluster` is used.
 """
@@ -15,11 +15,11 @@ from typing import Any
 import torch
 
 from .._errors import WorkerError, summarize
-from .._transport.distributed.groups import open_nccl
-from .._transport.distributed.transport import OpenGroup, listen_at
+from .._transport.distributed.backends import open_nccl
+from .._transport.distributed.process_groups import listen_at
+from .._transport.distributed.transport import DistributedTransport
+from .._transport.interface import Endpoint
 from .channel import Channel
-from .monitor import Worker
-from .posts import Mailboxes
 from .server import serve
 
 _PLACEMENT_SECONDS = 45.0
@@ -34,7 +34,7 @@ _KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}
 
 @dataclass(frozen=True)
 class RayCluster:
-    """As `devices` for `parallelize`: so many replicas, each a Ray actor. The calling process runs none.
+    """Pass this as `devices` to run each replica in a Ray actor. The calling process then runs none.
 
     Args:
         replicas: How many.
@@ -66,27 +66,27 @@ class RayCluster:
 
 @dataclass(frozen=True)
 class RayLauncher:
+    """This is the `Launcher` for a Ray cluster. Ray places, starts and stops the actors, and carries no tensors."""
+
     cluster: RayCluster
-    home: torch.device
-    is_remote = True
-    shares_memory = False
+    model_device: torch.device
+    in_process_replicas = 0
+    transport = DistributedTransport
 
     @property
     def devices(self) -> tuple[torch.device, ...]:
         return (torch.device("cuda:0" if self.cluster.gpus_per_replica else "cpu"),) * self.cluster.replicas
 
-    @property
-    def faster(self) -> OpenGroup | None:
-        return open_nccl if self.cluster.gpus_per_replica == 1 and self.cluster.replicas > 1 else None
-
-    def host(self) -> str:
-        return str(_connected_ray(self.cluster.address).util.get_node_ip_address())
+    def endpoint(self) -> Endpoint:
+        host = str(_connected_ray(self.cluster.address).util.get_node_ip_address())
+        has_nccl = self.cluster.gpus_per_replica == 1 and self.cluster.replicas > 1
+        return Endpoint(0, self.cluster.replicas, False, self.model_device, host, open_nccl if has_nccl else None)
 
     def threads(self, replicas: int) -> tuple[int, int]:
         return 1, max(1, int(self.cluster.cpus_per_replica))
 
-    def start(self, enlist: Callable[[Worker], None]) -> None:
-        ray, host = _connected_ray(self.cluster.address), self.host()
+    def start(self) -> list["_ActorWorker"]:
+        ray, host = _connected_ray(self.cluster.address), self.endpoint().host
         group = _reserve(ray, self.cluster)
         try:
             actors = [_start_actor(ray, self.cluster, group, rank) for rank in range(self.cluster.replicas)]
@@ -102,8 +102,10 @@ class RayLauncher:
         except BaseException:
             ray.util.remove_placement_group(group)  # Which stops its actors.
             raise
-        for rank, (node, pid) in enumerate(places):
-            enlist(_ActorWorker(ray, group, actors[rank], tasks[rank], rank, node, pid, connections[rank]))
+        return [
+            _ActorWorker(ray, group, actors[rank], tasks[rank], rank, node, pid, connections[rank])
+            for rank, (node, pid) in enumerate(places)
+        ]
 
 
 def _connected_ray(address: str | None) -> Any:
@@ -152,17 +154,19 @@ def _reserve(ray: Any, cluster: RayCluster) -> Any:
 
 
 def _start_actor(ray: Any, cluster: RayCluster, group: Any, rank: int) -> Any:
-    class Replica:  # Local, so that it travels by value to a node that may lack abreast.
+    class Worker:
+        """This class is local, so that it travels by value to a node that may lack abreast."""
+
         def run(self, function: Callable[..., Any], *args: Any) -> Any:
             return function(*args)
 
     strategy = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(group, rank)
     options = {"num_cpus": cluster.cpus_per_replica, "num_gpus": cluster.gpus_per_replica}
-    return ray.remote(scheduling_strategy=strategy, **options)(Replica).remote()
+    return ray.remote(scheduling_strategy=strategy, **options)(Worker).remote()
 
 
 def _look_around(ray: Any, actors: Sequence[Any]) -> list[tuple[str, int]]:
-    """Each actor's node and pid. Raises if a node's packages will not do."""
+    """Return each actor's node and pid. Raise if a node's packages will not do."""
 
     def look() -> tuple[str, int, dict[str, str]]:  # By value too.
         import importlib
@@ -196,7 +200,7 @@ def _look_around(ray: Any, actors: Sequence[Any]) -> list[tuple[str, int]]:
 def _admit(
     ray: Any, door: socket.socket, tokens: list[bytes], tasks: Sequence[Any], nodes: Sequence[str]
 ) -> dict[int, socket.socket]:
-    """Each actor's connection. Frames hold pickles, so no one is let in without a token that went through Ray."""
+    """Return each actor's connection. Frames hold pickles, so each must show a token that went through Ray."""
     connections: dict[int, socket.socket] = {}
     door.settimeout(0.2)
     deadline = time.monotonic() + 2 * _DIAL_SECONDS
@@ -218,13 +222,13 @@ def _admit(
 
 
 def _dial(address: tuple[str, int], token: bytes, rank: int, device: torch.device) -> None:
-    """In an actor, for the rest of its life."""
+    """In an actor, connect to the caller, and serve it for the rest of the actor's life."""
     import ray
 
     torch.empty(1, device=device)  # Waking a GPU takes seconds, which are start-up only until we dial.
     connection = socket.create_connection(address, _DIAL_SECONDS)
     connection.sendall(token)
-    serve(_channel_on(connection), None, rank, rank + 1, device, ray.util.get_node_ip_address())
+    serve(_channel_on(connection), rank, device, ray.util.get_node_ip_address())
 
 
 def _channel_on(connection: socket.socket) -> Channel:
@@ -249,7 +253,7 @@ def _ending_of(ray: Any, task: Any, seconds: float) -> str | None:
 
 
 class _ActorWorker:
-    mailboxes: Mailboxes | None = None
+    """This `RemoteWorker` is a Ray actor that has dialled the caller."""
 
     def __init__(
         self, ray: Any, group: Any, actor: Any, task: Any, rank: int, node: str, pid: int, connection: socket.socket
@@ -257,6 +261,7 @@ class _ActorWorker:
         self.rank = rank
         self.node: str | None = node
         self.pid = pid
+        self.is_up = True  # From here, a stopped one could not be told from a slow one.
         self.channel = _channel_on(connection)
         self._ray = ray
         self._group = group

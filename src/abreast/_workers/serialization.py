@@ -1,4 +1,4 @@
-"""Messages between the caller and one worker: a pickle in a frame, and the tensors in a packet beside it."""
+"""A message between the caller and a worker is a pickle in a frame, with its tensors in a packet beside it."""
 
 import copyreg
 import io
@@ -19,9 +19,8 @@ from .._model.scopes import is_importable
 from .._torch.phases import phase
 from .._torch.private import copy_each
 from .._torch.storage import aligned, contents_of, storage_from, strides_of_clone
-from .._transport.shared_memory.segment import Segment
+from .._transport.interface import Mailbox, SharedFile, View
 from .channel import Channel
-from .posts import Post, View
 from .protocol import DONE
 
 _DTYPES = sorted({value for value in vars(torch).values() if isinstance(value, torch.dtype)}, key=str)
@@ -32,7 +31,7 @@ _HEADER = struct.Struct("<cQ")
 
 
 class Classes:
-    """The classes that the caller has sent by value. They come back by name: loading one would rewrite the original."""
+    """These classes have been sent by value. They come back by name, since loading one would rewrite the original."""
 
     def __init__(self, in_worker: bool = False) -> None:
         self.in_worker = in_worker
@@ -42,7 +41,7 @@ class Classes:
         self.sent.update({(cls.__module__, cls.__name__): cls for cls in classes})
 
     def dump(self, obj: object) -> bytes | None:
-        """A pickle that needs no packet, or `None` if there can be none."""
+        """Return a pickle that needs no packet, or `None` if there can be none."""
         encoder = _Encoder(self, device=None)
         try:
             encoder.dump(obj)
@@ -54,37 +53,41 @@ class Classes:
         return _Decoder(pickled, {"_class": partial(_class, self)}).load()
 
 
-class Letter(NamedTuple):
+class EncodedMessage(NamedTuple):
+    """This message is ready to be sent: first its frame with the descriptors, and then its tensors."""
+
     frame: bytes
     descriptors: Sequence[int]
-    dispatch_tensors: Callable[[], None]
+    send_tensors: Callable[[], None]
 
 
-class Wire(NamedTuple):
+class Serializer(NamedTuple):
+    """A serializer encodes and decodes the messages to and from one other process."""
+
     channel: Channel
-    post: Post
+    mailbox: Mailbox
     classes: Classes
 
-    def encode(self, message: object) -> Letter:
-        encoder = _Encoder(self.classes, self.post.device)
+    def encode(self, message: object) -> EncodedMessage:
+        encoder = _Encoder(self.classes, self.mailbox.device)
         encoder.dump(message)
-        view, dispatch = self.post.prepare(encoder.size)
+        view, dispatch = self.mailbox.prepare(encoder.size)
         with phase("transfer"):
             copy_each([view(*place) for place in encoder.places], encoder.tensors)
-        return Letter(_HEADER.pack(DONE, encoder.size) + encoder.file.getvalue(), encoder.descriptors, dispatch)
+        return EncodedMessage(_HEADER.pack(DONE, encoder.size) + encoder.file.getvalue(), encoder.descriptors, dispatch)
 
     def accept(self, frame: bytes) -> Callable[[], Any]:
-        """Take in a frame's packet. Returns what gives the message."""
+        """Start to receive a frame's packet, and return the function that decodes the message once it is there."""
         helpers = {
-            "_tensor": partial(_tensor, self.post.accept(_HEADER.unpack_from(frame)[1])),
-            "_segment": partial(_segment, self.channel),
+            "_tensor": partial(_tensor, self.mailbox.accept(_HEADER.unpack_from(frame)[1])),
+            "_shared_file": partial(_shared_file, self.channel),
             "_class": partial(_class, self.classes),
         }
         return _Decoder(frame[_HEADER.size :], helpers).load
 
 
 class _Encoder(ByValuePickler):
-    """Lists the tensors on `device` for the packet. Any others go in the pickle, and arrive on the CPU."""
+    """This pickler lists the tensors on `device` for the packet. Any others go in the pickle, and arrive on the CPU."""
 
     def __init__(self, classes: Classes, device: torch.device | None) -> None:
         super().__init__()
@@ -104,9 +107,9 @@ class _Encoder(ByValuePickler):
                 return NotImplemented
         elif isinstance(obj, tuple) and kind.__module__.startswith("abreast."):
             return copyreg.__newobj__, (kind, *obj)  # type: ignore[attr-defined]
-        elif kind is Segment:
+        elif isinstance(obj, SharedFile):
             self.descriptors.append(obj.descriptor)
-            return _segment, ()
+            return _shared_file, (kind,)
         if isinstance(obj, type) and obj.__module__ != "builtins" and not is_importable(obj):
             if reduced := reduce_generated(obj):
                 return reduced
@@ -129,10 +132,12 @@ class _Encoder(ByValuePickler):
 
 
 _found: dict[tuple[str, str], Any] = {}
-"""The names that never change their meaning."""
+"""This caches the names that never change their meaning."""
 
 
 class _Decoder(pickle.Unpickler):
+    """This unpickler finds tensors, files and classes through the `helpers` of one message."""
+
     def __init__(self, pickled: bytes, helpers: dict[str, Any]) -> None:
         super().__init__(io.BytesIO(pickled))
         self._helpers = helpers
@@ -158,8 +163,8 @@ def _tensor(view: View, offset: int, dtype: int, shape: tuple[int, ...], strides
     return view(offset, _DTYPES[dtype], shape, strides)
 
 
-def _segment(channel: Channel) -> Segment:
-    return Segment.received(channel.descriptors.popleft())
+def _shared_file(channel: Channel, kind: type[SharedFile]) -> SharedFile:
+    return kind.received(channel.descriptors.popleft())
 
 
 def _class(classes: Classes, module: str, name: str) -> type:

@@ -1,4 +1,4 @@
-"""A thread that makes a process's transfers one after another, while the process computes.
+"""The communication thread makes a process's transfers one after another, while the process computes.
 
 A wait inside gloo or NCCL cannot be interrupted, so no other thread makes one. On a GPU the transfers run on a stream
 of their own. It waits for the stream that asked for the transfer, but never the other way round: a transfer whose peer
@@ -17,10 +17,12 @@ from ..._system.waiting import TICK, WaitCheck
 from ..._torch.devices import has_streams, made_current
 
 Transfer = Callable[[], object]
-"""It holds its tensors, which so outlive their use on the other stream."""
+"""A transfer holds its tensors, so that they outlive their use on the other stream."""
 
 
 class CommunicationThread:
+    """This is a queue of transfers, with the thread that makes them."""
+
     def __init__(self, device: torch.device, on_failure: Callable[[], None]) -> None:
         self._device = device
         self._on_failure = on_failure
@@ -29,7 +31,7 @@ class CommunicationThread:
         self._queue = queue.SimpleQueue()
         self._failure: str | None = None
         self._is_idle = True
-        self._thread = threading.Thread(target=self._work, name="abreast courier", daemon=True)
+        self._thread = threading.Thread(target=self._work, name="abreast transfers", daemon=True)
         self._thread.start()
 
     def submit(self, transfer: Transfer) -> None:
@@ -38,7 +40,7 @@ class CommunicationThread:
         self._queue.put((transfer, ready))
 
     def wait(self, wait_check: WaitCheck = None) -> None:
-        """Until all that was submitted is done. Once a transfer has failed, this always raises `TransferError`."""
+        """Wait until all that was submitted is done. Once a transfer has failed, this always raises `TransferError`."""
         if not self._is_idle:
             self._queue.put(reached := threading.Event())
             while not reached.wait(None if wait_check is None else TICK):
@@ -50,7 +52,7 @@ class CommunicationThread:
 
     def stop(self, seconds: float) -> None:
         """Drop what has not begun, and wait so long for what has."""
-        self._failure = self._failure or "the link was closed"
+        self._failure = self._failure or "the transport was closed"
         self._queue.put(None)
         if threading.current_thread() is not self._thread:
             self._thread.join(seconds)

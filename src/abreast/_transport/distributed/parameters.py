@@ -1,12 +1,13 @@
-"""Keeping the workers' copies of the parameters up to date, over the collective link.
+"""The distributed transport keeps a copy of the parameters in every process, and broadcasts only what has changed.
 
-Every process holds the parameters in arenas: flat tensors, laid out alike, that replicas compute from. The caller's own
-arenas are what it sends from, and so also its exact record of what the workers have. A parameter travels again only if
-it differs from that record.
+The copies lie in flat tensors, laid out alike everywhere, from which the replicas compute. The caller's own are what it
+sends from, and so also its exact record of what the workers have. A parameter travels again only if it differs from
+that record.
 """
 
+import itertools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import compress
 from typing import NamedTuple
 
@@ -15,100 +16,110 @@ from torch import Tensor, UntypedStorage
 
 from ..._torch.private import copy_each, versions
 from ..._torch.storage import aligned, as_bytes, differences
-from .transport import Port
 
 BUCKET_BYTES = 8 << 20
-"""Large enough for a transfer's fixed cost to vanish, and small enough for the next to overlap with something."""
+"""This is large enough for a transfer's fixed cost to vanish, and small enough for the next to overlap with work."""
 
 _GPU_ALIGNMENT = 512
-"""That of torch's own allocations, on which the choice of kernels depends."""
+"""torch aligns its own allocations so, and the choice of kernels depends on that."""
+
+Stretch = tuple[int, int, int]
+"""A stretch is the number of a flat tensor, with a start and a stop in it."""
 
 
-class Lodging(NamedTuple):
-    """Where in an arena a storage's bytes are."""
+class FlatLocation(NamedTuple):
+    """This says where in which flat tensor a storage's bytes are."""
 
-    arena: int
+    number: int
     offset: int
     size: int
 
-    def storage(self, port: Port) -> UntypedStorage:
-        part: UntypedStorage = port.arenas[self.arena].untyped_storage()[self.offset : self.offset + self.size]
+    def storage(self, flat: Mapping[int, Tensor]) -> UntypedStorage:
+        part: UntypedStorage = flat[self.number].untyped_storage()[self.offset : self.offset + self.size]
         return part
 
 
 class _Lease:
-    """Held by all that use an arena, which is dropped with it."""
+    """All who use a flat tensor hold its lease. The tensor is freed in every process once that is dropped."""
 
 
-class Arenas:
-    """In the caller. A storage keeps its lodging for life, so a new snapshot of the model sends nothing again."""
+class ParameterCopies:
+    """The caller keeps this record. A storage has one location for life, so a new snapshot sends nothing again."""
 
-    def __init__(self, port: Port) -> None:
-        self._port = port
-        self._lodgings = weakref.WeakKeyDictionary[UntypedStorage, tuple[Lodging, _Lease]]()
-        self._unsent: dict[Lodging, _Lease] = {}
-        self._in_use: list[_Lease] = []
+    def __init__(self, flat: dict[int, Tensor]) -> None:
+        self._flat = flat
+        self._numbers = itertools.count()
+        self._locations = weakref.WeakKeyDictionary[UntypedStorage, tuple[FlatLocation, _Lease]]()
+        self._unsent: dict[FlatLocation, _Lease] = {}
+        self._being_sent: list[_Lease] = []
+        self._freed: list[int] = []
 
-    def lodge(self, tensors: Sequence[Tensor], allot: Callable[[int, object], int]) -> "LodgedParameters":
-        """`allot` makes an arena of some size in every process, for as long as an object lives, and names it."""
-        # The trainable ones first, so that they travel in one stretch.
+    def add(self, tensors: Sequence[Tensor], allocate: Callable[[int, int], object]) -> "CopiedParameters":
+        """Give the tensors locations. `allocate` makes a flat tensor with a number and a size in every process."""
+        # The trainable ones come first, so that they travel in one stretch.
         ordered = sorted(tensors, key=lambda tensor: not tensor.requires_grad)
         storages = list(dict.fromkeys(map(Tensor.untyped_storage, ordered)))
-        new = [it for it in storages if it not in self._lodgings or self._lodgings[it][0].size != it.nbytes()]
-        if new:
-            lease, offset = _Lease(), 0
-            arena = allot(sum(aligned(storage.nbytes(), _GPU_ALIGNMENT) for storage in new), lease)
+        if new := [it for it in storages if it not in self._locations or self._locations[it][0].size != it.nbytes()]:
+            number, lease, offset = next(self._numbers), _Lease(), 0
+            weakref.finalize(lease, _free, number, self._flat, self._freed).atexit = False
+            allocate(number, sum(aligned(storage.nbytes(), _GPU_ALIGNMENT) for storage in new))
             for storage in new:
-                self._unsent[lodging := Lodging(arena, offset, storage.nbytes())] = lease
-                self._lodgings[storage] = lodging, lease
-                offset += aligned(lodging.size, _GPU_ALIGNMENT)
-        lodged = LodgedParameters(tensors, {it: self._lodgings[it] for it in storages}, self._port, self._unsent)
-        lodged.refresh()
-        return lodged
+                self._unsent[location := FlatLocation(number, offset, storage.nbytes())] = lease
+                self._locations[storage] = location, lease
+                offset += aligned(location.size, _GPU_ALIGNMENT)
+        copied = CopiedParameters(tensors, {it: self._locations[it] for it in storages}, self._flat, self._unsent)
+        copied.sync()
+        return copied
 
-    def take_unsent(self) -> list[tuple[int, int, int]]:
-        """What has to be passed down: stretches of arenas, each of at most a bucket."""
+    def take_changes(self) -> tuple[list[Stretch], list[int]]:
+        """Return the stretches to broadcast, each of at most a bucket, and the flat tensors that have been freed."""
         runs: list[list[int]] = []
-        for arena, offset, size in sorted(self._unsent):
-            if runs and runs[-1][0] == arena and aligned(runs[-1][2], _GPU_ALIGNMENT) == offset:
+        for number, offset, size in sorted(self._unsent):
+            if runs and runs[-1][0] == number and aligned(runs[-1][2], _GPU_ALIGNMENT) == offset:
                 runs[-1][2] = offset + size
             else:
-                runs.append([arena, offset, offset + size])
-        self._in_use = list(self._unsent.values())
+                runs.append([number, offset, offset + size])
+        self._being_sent = list(self._unsent.values())
         self._unsent.clear()
-        return [
-            (arena, at, min(at + BUCKET_BYTES, stop))
-            for arena, start, stop in runs
+        stretches = [
+            (number, at, min(at + BUCKET_BYTES, stop))
+            for number, start, stop in runs
             for at in range(start, stop, BUCKET_BYTES)
         ]
+        return stretches, [self._freed.pop() for _ in range(len(self._freed))]
 
 
-class LodgedParameters:
-    """The lodgings of one snapshot's tensors."""
+def _free(number: int, flat: dict[int, Tensor], freed: list[int]) -> None:
+    flat.pop(number, None)
+    freed.append(number)
+
+
+class CopiedParameters:
+    """This is the distributed transport's `ParameterBuffer`, for the tensors of one snapshot."""
 
     def __init__(
         self,
         tensors: Sequence[Tensor],
-        lodgings: dict[UntypedStorage, tuple[Lodging, _Lease]],
-        port: Port,
-        unsent: dict[Lodging, _Lease],
+        leased: dict[UntypedStorage, tuple[FlatLocation, _Lease]],
+        flat: Mapping[int, Tensor],
+        unsent: dict[FlatLocation, _Lease],
     ) -> None:
+        self.locations = [leased[tensor.untyped_storage()][0] for tensor in tensors]
         self._tensors = tensors
         self._unsent = unsent
-        self._lodgings = list(lodgings.values())
-        self.homes = [lodgings[tensor.untyped_storage()][0] for tensor in tensors]
-        self._pairs = [(as_bytes(lodging.storage(port)), as_bytes(own)) for own, (lodging, _) in lodgings.items()]
+        self._leased = list(leased.values())
+        self._pairs = [(as_bytes(location.storage(flat)), as_bytes(own)) for own, (location, _) in leased.items()]
         self._versions = versions(tensors)
 
-    def refresh(self) -> None:
-        """A new version spares the comparison, and on a GPU the wait for its outcome. `.data` makes no new version."""
+    def sync(self) -> None:
+        # A new version spares the comparison, and on a GPU the wait for its outcome. `.data` makes no new version.
         now = versions(self._tensors)
-        edited = {home for home, a, b in zip(self.homes, now, self._versions, strict=True) if a != b}
-        is_stale = [lodging in edited or lodging in self._unsent for lodging, _ in self._lodgings]
+        edited = {location for location, a, b in zip(self.locations, now, self._versions, strict=True) if a != b}
+        is_stale = [location in edited or location in self._unsent for location, _ in self._leased]
         in_doubt = [index for index, stale in enumerate(is_stale) if not stale]
         for index, differs in zip(in_doubt, differences([self._pairs[index] for index in in_doubt]), strict=True):
             is_stale[index] = differs
-        self._unsent.update(compress(self._lodgings, is_stale))
+        self._unsent.update(compress(self._leased, is_stale))
         stale = list(compress(self._pairs, is_stale))
         with torch.no_grad():
             copy_each([copy for copy, _ in stale], [own for _, own in stale])

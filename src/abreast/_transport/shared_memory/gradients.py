@@ -1,4 +1,4 @@
-"""Summing the replicas' parameter gradients in shared memory, each replica a part.
+"""The replicas sum their gradients in shared memory, and each of them adds up a part.
 
 The gradients are divided into one range of bytes for each replica, its owner. Every replica first copies out what
 it has for the others' ranges: the owner's neighbour straight into the total, the rest into scratch memory. After a
@@ -18,7 +18,6 @@ from torch import Tensor
 
 from ..._torch.private import add_each, copy_each
 from ..._torch.storage import aligned, strides_of_clone
-from ..distributed.transport import Port
 from ..interface import Contribution
 from ..peers import Peers
 from .segment import Segment, address_of, tensor_in
@@ -30,19 +29,17 @@ _SMALLEST_CUT = 1 << 16
 """Bytes of a tensor below which slicing it between two owners costs more than it evens out."""
 
 
-class Board(NamedTuple):
-    """The memory that sums are made in. A segment takes up no memory until it is used."""
+class GradientBuffers:
+    """These are the segments that sums are made in. A segment takes up no memory until it is used."""
 
-    totals: tuple[Segment, ...]
-    scratch: Segment
+    def __init__(self, segments: Sequence[Segment]) -> None:
+        self.segments = segments
+        *self.totals, self.scratch = segments
 
     @classmethod
-    def create(cls) -> "Board":
+    def create(cls) -> "GradientBuffers":
         _guard_forks()
-        return cls(tuple(Segment() for _ in range(_LENDABLE + 1)), Segment())
-
-    def sum_of(self, weights: dict[int, Tensor], replicas: int, port: Port | None) -> "GradientSum":
-        return GradientSum(self, list(weights.values()), replicas)
+        return cls([Segment() for _ in range(_LENDABLE + 2)])
 
 
 # The memory under the gradients that each segment has handed out. An entry goes with the last of them.
@@ -54,7 +51,7 @@ def _live_loans() -> list[tuple[Segment, memoryview]]:
 
 
 def is_on_loan(gradient: Tensor) -> bool:
-    """Whether a gradient lies on some board."""
+    """Tell whether a gradient lies in one of the gradient buffers."""
     loans = [loan for _, loan in _live_loans() if loan]
     return not gradient.is_sparse and any(0 <= gradient.data_ptr() - address_of(loan) < len(loan) for loan in loans)
 
@@ -70,7 +67,9 @@ def _guard_forks() -> None:
     os.register_at_fork(after_in_child=_keep_loans_from_child)
 
 
-class _Place(NamedTuple):
+class _Entry(NamedTuple):
+    """This says where one gradient lies in a buffer."""
+
     offset: int
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -78,6 +77,8 @@ class _Place(NamedTuple):
 
 
 class _Piece(NamedTuple):
+    """This is the part of one gradient that one replica adds up."""
+
     parameter: int
     owner: int
     cut: tuple[int, int, int] | None
@@ -87,19 +88,17 @@ class _Piece(NamedTuple):
         return gradient if self.cut is None else gradient.narrow(*self.cut)
 
 
-class GradientSum:
-    """The sum over `replicas` replicas of gradients shaped like `parameters`."""
+class SharedGradientSum:
+    """This is the shared-memory transport's `GradientSum`."""
 
-    buckets = ()
-
-    def __init__(self, board: Board, parameters: Sequence[Tensor], replicas: int) -> None:
-        self._board = board
+    def __init__(self, buffers: GradientBuffers, parameters: Sequence[Tensor], replicas: int) -> None:
+        self._buffers = buffers
         self._replicas = replicas
-        self._places: list[_Place] = []
+        self._places: list[_Entry] = []
         self._size = 0
         for parameter in parameters:
             self._places.append(
-                _Place(self._size, parameter.dtype, tuple(parameter.shape), strides_of_clone(parameter))
+                _Entry(self._size, parameter.dtype, tuple(parameter.shape), strides_of_clone(parameter))
             )
             self._size += aligned(parameter.nbytes)
         self._pieces = [piece for index in range(len(parameters)) for piece in self._divide(index)]
@@ -119,28 +118,25 @@ class GradientSum:
 
     def reserve(self) -> int:
         """In the caller, before the replicas `contribute`: choose a total that no live gradient uses."""
-        slot = next(slot for slot, segment in enumerate(self._board.totals) if segment not in _loans)
-        self._board.totals[slot].grow(self._size)
-        self._board.scratch.grow(self._size * (self._replicas - 2))
-        return slot
+        buffer = next(buffer for buffer, segment in enumerate(self._buffers.totals) if segment not in _loans)
+        self._buffers.totals[buffer].grow(self._size)
+        self._buffers.scratch.grow(self._size * (self._replicas - 2))
+        return buffer
 
-    def expect(self) -> None:
-        """The caller is always a replica."""
-
-    def gathering(self, weights: Sequence[Tensor]) -> AbstractContextManager[None]:
+    def reducing(self, weights: Sequence[Tensor]) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def contribute(self, gradients: Sequence[Tensor | None], slot: int, peers: Peers, are_own: bool) -> Contribution:
+    def contribute(self, gradients: Sequence[Tensor | None], buffer: int, peers: Peers, are_own: bool) -> Contribution:
         sparse = {index: it.detach() for index, it in enumerate(gradients) if it is not None and it.is_sparse}
         dense = [None if index in sparse else gradient for index, gradient in enumerate(gradients)]
-        return Contribution(self._add(dense, slot, peers), sparse)
+        return Contribution(self._add(dense, buffer, peers), sparse)
 
-    def _add(self, gradients: Sequence[Tensor | None], slot: int, peers: Peers) -> list[bool]:
+    def _add(self, gradients: Sequence[Tensor | None], buffer: int, peers: Peers) -> list[bool]:
         """Returns which parameters any replica has a gradient for."""
         rank, size = peers.rank, self._replicas
         # By distance from the owner: distance 1 writes into the total itself.
-        views = [self._views_in(self._board.totals[slot], 0)]
-        views += [self._views_in(self._board.scratch, block * self._size) for block in range(size - 2)]
+        views = [self._views_in(self._buffers.totals[buffer], 0)]
+        views += [self._views_in(self._buffers.scratch, block * self._size) for block in range(size - 2)]
 
         targets, sources = [], []
         for number, piece in enumerate(self._pieces):
@@ -167,14 +163,14 @@ class GradientSum:
         add_each(targets, sources)
         return list(map(any, zip(*has, strict=True)))
 
-    def collect(self, slot: int, present: Sequence[bool]) -> list[Tensor | None]:
+    def collect(self, buffer: int, present: Sequence[bool]) -> list[Tensor | None]:
         """In the caller, once every replica has contributed: the totals, which nothing will overwrite."""
-        segment = self._board.totals[slot]
+        segment = self._buffers.totals[buffer]
         loan = segment.memory(self._size)[:]
         totals = [
             tensor_in(loan, *place) if wanted else None for place, wanted in zip(self._places, present, strict=True)
         ]
-        if slot == _LENDABLE:
+        if buffer == _LENDABLE:
             return [None if total is None else total.clone() for total in totals]
         _loans[segment] = weakref.ref(loan, partial(_loans.pop, segment))
         return totals

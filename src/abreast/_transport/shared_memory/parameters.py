@@ -1,8 +1,9 @@
-"""Moving parameters into shared memory, where every replica reads the one copy, and out again."""
+"""The model's parameters are moved into shared memory, where every replica reads the one copy, and out again."""
 
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import psutil
@@ -15,8 +16,8 @@ from .gradients import is_on_loan
 from .segment import Segment
 
 
-class Home(NamedTuple):
-    """Where in shared memory a storage's bytes are."""
+class SharedLocation(NamedTuple):
+    """This says where in shared memory a storage's bytes are."""
 
     segment: Segment
     offset: int
@@ -29,83 +30,88 @@ class Home(NamedTuple):
         return torch.frombuffer(memory, dtype=torch.uint8, count=self.size, offset=self.offset).untyped_storage()
 
 
-class _Residence(NamedTuple):
-    home: Home
+class _Moved(NamedTuple):
+    """This records where a storage has been moved to. It holds only while the storage still has that address."""
+
+    location: SharedLocation
     address: int
     is_for_good: bool = False
     """Whether the user has shared it with other processes, so that it must never move out."""
 
 
 # For the whole process, since two parallelized models may hold the same parameter.
-_residences: weakref.WeakKeyDictionary[UntypedStorage, _Residence] = weakref.WeakKeyDictionary()
+_moved: weakref.WeakKeyDictionary[UntypedStorage, _Moved] = weakref.WeakKeyDictionary()
 _former_memory: weakref.WeakKeyDictionary[UntypedStorage, list[UntypedStorage]] = weakref.WeakKeyDictionary()
 
 
-def _home_of(storage: UntypedStorage) -> Home | None:
-    residence = _residences.get(storage)
-    return residence.home if residence and residence.address == storage.data_ptr() else None
+def _location_of(storage: UntypedStorage) -> SharedLocation | None:
+    moved = _moved.get(storage)
+    return moved.location if moved and moved.address == storage.data_ptr() else None
+
+
+def move_to_shared_memory(tensors: Sequence[Tensor]) -> None:
+    """Move the tensors that are not there yet, except those that the user shares with other processes already."""
+    unmoved = {it: users for it, users in _by_storage(tensors).items() if not (_location_of(it) or it.is_shared())}
+    if not unmoved:
+        return
+    segment, offset = Segment(), 0
+    segment.grow(sum(aligned(storage.nbytes()) for storage in unmoved), _freed_by_moving(unmoved))
+    while unmoved:  # One at a time, so that each one's old memory is freed before the next is copied.
+        storage = next(iter(unmoved))
+        location = SharedLocation(segment, offset, storage.nbytes())
+        offset += aligned(location.size)
+        storage = _move(unmoved.pop(storage), location.storage())
+        _moved[storage] = _Moved(location, storage.data_ptr())
 
 
 class SharedParameters:
-    """The shared memory of some tensors. Creating it moves in those that are not there yet."""
+    """This is the shared-memory transport's `ParameterBuffer`. A tensor that has not been moved gets a copy."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._copies: list[tuple[UntypedStorage, UntypedStorage]] = []
-        homes: dict[UntypedStorage, Home] = {}
-        homeless = {storage: users for storage, users in _by_storage(tensors).items() if not _home_of(storage)}
-        if homeless:
-            segment, offset = Segment(), 0
-            segment.grow(sum(aligned(storage.nbytes()) for storage in homeless), _freed_by_moving(homeless))
-            while homeless:  # One at a time, so that each one's old memory is freed before the next is copied.
-                storage = next(iter(homeless))
-                users = homeless.pop(storage)
-                home = Home(segment, offset, storage.nbytes())
-                offset += aligned(home.size)
-                if storage.is_shared():
-                    # Moving it would cut it off from the processes that the user shares it with.
-                    self._copies.append((home.storage(), storage))
-                    homes[storage] = home
-                else:
-                    moved = _move(users, home.storage())
-                    _residences[moved] = _Residence(home, moved.data_ptr())
-        self.homes = [_home_of(storage) or homes[storage] for storage in map(Tensor.untyped_storage, tensors)]
-        self.refresh()
+        storages, copies = list(map(Tensor.untyped_storage, tensors)), {}
+        if unmoved := [storage for storage in dict.fromkeys(storages) if not _location_of(storage)]:
+            segment, (*offsets, size) = Segment(), accumulate((aligned(it.nbytes()) for it in unmoved), initial=0)
+            segment.grow(size)
+            copies = {it: SharedLocation(segment, at, it.nbytes()) for it, at in zip(unmoved, offsets, strict=True)}
+        self.locations = [_location_of(storage) or copies[storage] for storage in storages]
+        self._copies = [(location.storage(), original) for original, location in copies.items()]
+        self.sync()
 
-    def refresh(self) -> None:
-        """Bring up to date the copies of what could not be moved."""
+    def sync(self) -> None:
         for copy, original in self._copies:
             copy.copy_(original)
 
 
 def _freed_by_moving(storages: Iterable[UntypedStorage]) -> int:
-    """The largest is there twice for a moment, and what is mapped from a file or was never touched frees nothing."""
+    """Return the bytes that a move frees. The largest is there twice for a moment, and mapped files free nothing."""
     sizes, used = [storage.nbytes() for storage in storages if storage.resizable()], psutil.Process().memory_info()
     return min(sum(sizes) - max(sizes, default=0), used.rss - getattr(used, "shared", 0))
 
 
-def share_for_good(tensors: Sequence[Tensor]) -> list[Home]:
+def share_for_good(tensors: Sequence[Tensor]) -> list[SharedLocation]:
     """Move tensors into shared memory that `make_private` leaves them in."""
-    homes = SharedParameters(tensors).homes
-    for storage, home in zip(map(Tensor.untyped_storage, tensors), homes, strict=True):
-        _residences[storage] = _Residence(home, storage.data_ptr(), is_for_good=True)
-    return homes
+    move_to_shared_memory(tensors)
+    locations = SharedParameters(tensors).locations
+    for storage, location in zip(map(Tensor.untyped_storage, tensors), locations, strict=True):
+        _moved[storage] = _Moved(location, storage.data_ptr(), is_for_good=True)
+    return locations
 
 
-def settle(home: Home) -> UntypedStorage:
-    """A storage on memory that another process has shared for good. Sharing it again passes on that same memory."""
-    storage = home.storage()
-    _residences[storage] = _Residence(home, storage.data_ptr(), is_for_good=True)
+def storage_for_good(location: SharedLocation) -> UntypedStorage:
+    """Return a storage on memory that another process has shared for good. Sharing it again passes on the same."""
+    storage = location.storage()
+    _moved[storage] = _Moved(location, storage.data_ptr(), is_for_good=True)
     return storage
 
 
 def make_private(tensors: Iterable[Tensor]) -> None:
-    """Move back into ordinary memory those tensors that `SharedParameters` moved, and their gradients."""
+    """Move back into ordinary memory those tensors that `move_to_shared_memory` moved, and their gradients."""
     for storage, users in _by_storage(tensors).items():
         for tensor in users:
             if tensor.is_leaf and tensor.grad is not None and is_on_loan(tensor.grad):
                 tensor.grad = tensor.grad.clone()
-        if _home_of(storage) and not _residences[storage].is_for_good:
-            del _residences[storage]
+        if _location_of(storage) and not _moved[storage].is_for_good:
+            del _moved[storage]
             _move(users, UntypedStorage(storage.nbytes()))
 
 

@@ -1,4 +1,4 @@
-"""A piece of shared memory that has no name, so nothing is left behind however its users end."""
+"""A segment is a piece of shared memory that has no name, so nothing is left behind however its users end."""
 
 import ctypes
 import mmap
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..._system.memory import require_memory
+from ..interface import SharedFile
 
 _MAP_FIXED = 0x10
 _WORTH_CHECKING = 1 << 20
@@ -25,15 +26,15 @@ def address_of(memory: memoryview) -> int:
 def tensor_in(
     memory: memoryview, offset: int, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]
 ) -> Tensor:
-    """A dense tensor, with a storage and a version counter of its own, that keeps `memory` alive."""
+    """Return a dense tensor, with a storage and a version counter of its own, that keeps `memory` alive."""
     count = torch.Size(shape).numel()
     if not count:
         return torch.empty(shape, dtype=dtype)
     return torch.frombuffer(memory, dtype=dtype, count=count, offset=offset).as_strided_(shape, strides)
 
 
-class Segment:
-    """A file in memory, which reaches other processes as a descriptor. It can grow, and never shrinks."""
+class Segment(SharedFile):
+    """This is a file in memory, which reaches other processes as a descriptor. It can grow, and never shrinks."""
 
     _open: ClassVar[weakref.WeakValueDictionary[tuple[int, int], "Segment"]] = weakref.WeakValueDictionary()
 
@@ -62,7 +63,7 @@ class Segment:
             raise _over_a_limit(size, error) from None
 
     def memory(self, size: int) -> memoryview:
-        """At least the first `size` bytes. What earlier calls returned stays valid."""
+        """Return at least the first `size` bytes. What earlier calls returned stays valid."""
         if size > len(self._memory):
             try:
                 self._memory = memoryview(mmap.mmap(self.descriptor, 0))

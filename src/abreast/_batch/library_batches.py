@@ -1,6 +1,6 @@
-"""A record is another library's batch object: a `TensorDict`, or a torch_geometric graph or one of its stores.
+"""A library batch is a `TensorDict`, or a torch_geometric graph or one of its stores.
 
-Records are flattened like plain objects, though they hold more than their data: they may be callable, and keep caches
+They are flattened like plain objects, though they hold more than their data: they may be callable, and keep caches
 and weak references. `forward` may set their attributes as it sets a dict's keys.
 """
 
@@ -11,12 +11,12 @@ from .._integrations.tensordict import is_tensordict, restore_tensordict, tensor
 from .._integrations.torch_geometric import is_graph, is_graph_batch, is_store, restore_store, store_attributes
 
 
-def is_record(value: object) -> bool:
+def is_library_batch(value: object) -> bool:
     return is_graph(value) or is_store(value) or is_tensordict(value)
 
 
-def record_attributes(value: Any) -> dict[str, Any] | None:
-    """Return the attributes from which a record can be rebuilt, or `None` if `value` is no record."""
+def library_attributes(value: Any) -> dict[str, Any] | None:
+    """Return the attributes from which a library batch can be rebuilt, or `None` if `value` is no library batch."""
     if is_store(value):
         return store_attributes(value)
     if is_tensordict(value):
@@ -24,8 +24,8 @@ def record_attributes(value: Any) -> dict[str, Any] | None:
     return dict(vars(value)) if is_graph(value) else None
 
 
-def restore_record(value: object, changed: dict[str, Any]) -> None:
-    """Make a record usable after the `changed` attributes were written to its dict. Leave other values alone."""
+def restore_library_batch(value: object, changed: dict[str, Any]) -> None:
+    """Make a library batch usable after the `changed` attributes were written to its dict. Leave other values alone."""
     if is_store(value):
         restore_store(value, changed)
     elif is_tensordict(value):
@@ -33,13 +33,13 @@ def restore_record(value: object, changed: dict[str, Any]) -> None:
 
 
 def refuse_untracked(value: Any) -> None:
-    """Raise `CannotSplit` for a record that describes its own rows, which slicing or concatenating would spoil."""
+    """Raise `CannotSplit` for a library batch that describes its own rows, which slicing would spoil."""
     if is_graph_batch(value) or (is_tensordict(value) and value.batch_size):
-        raise cannot_cut(value)
+        raise cannot_scatter(value)
 
 
-def cannot_cut(value: object) -> CannotSplit:
-    """Return the error for a record that cannot be scattered or gathered with `verify=False`."""
+def cannot_scatter(value: object) -> CannotSplit:
+    """Return the error for a library batch that cannot be scattered or gathered with `verify=False`."""
     return CannotSplit(
         f"with verify=False, a {type(value).__name__} can be neither cut nor joined", "Leave out verify=False."
     )

@@ -1,97 +1,19 @@
-"""The places on a model in which `forward` stores values, such as a KL term or a counter.
-
-To a replica they are further arguments and outputs: it is given their values with a call, reports them afterwards, and
-keeps nothing. A stored tensor is usually never read again, so it is not sent until `forward` is found to read it.
-"""
+"""A replica is lent the values of the slots for one pass, and finds out which of them the pass has written."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from operator import is_
-from types import FunctionType, MethodType
-from typing import Any, NamedTuple, NoReturn
+from types import MethodType
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
-from .._batch.leaves import Mark, is_atom, is_portable
+from .._batch.leaves import Mark, is_atom
 from .._batch.tree import TreeSpec, flatten, unflatten
-from .._errors import USE_A_SUBMODULE, CannotSplit, Restart
-from .._model.scopes import scope_of
+from .._errors import USE_A_SUBMODULE, CannotSplit, Lesson
+from .._model.slots import BoundSlot, Slot, Withheld, fits_a_slot, is_storable, put
 from .._model.watch import Change
-
-
-class Place(NamedTuple):
-    """An attribute, an item, a whole list or a variable, in one copy of the model."""
-
-    holder: Any
-    is_item: bool
-    key: Any
-    """`None` for all of a list."""
-
-    @classmethod
-    def of(cls, change: Change) -> "Place":
-        return cls(change.holder, not change.is_attribute, change.key)
-
-    @property
-    def entries(self) -> Any:
-        if isinstance(self.holder, FunctionType):
-            return scope_of(self.holder, self.key)
-        return self.holder if self.is_item else vars(self.holder)
-
-    def get(self) -> Any:
-        return self.entries.get(self.key, Mark.ABSENT)
-
-    def slot(self, indices: Mapping[int, int]) -> "Slot":
-        """`indices` are those of the snapshot's objects, by their `id`."""
-        is_module = isinstance(self.key, nn.Module)
-        return Slot(indices[id(self.holder)], self.is_item, indices[id(self.key)] if is_module else self.key, is_module)
-
-
-class Slot(NamedTuple):
-    """A place in any copy of the model. It names the snapshot's objects by their indices."""
-
-    holder: int
-    is_item: bool
-    key: Any
-    is_key_an_object: bool = False
-    """A hook may keep what it sees under its module."""
-
-    def place(self, objects: Sequence[Any]) -> Place:
-        return Place(objects[self.holder], self.is_item, objects[self.key] if self.is_key_an_object else self.key)
-
-
-class Withheld(NamedTuple):
-    """A value without its tensors."""
-
-    tree_spec: TreeSpec
-    leaves: list[Any]
-    """With `Mark.ABSENT` for each tensor."""
-
-
-class Edited(NamedTuple):
-    """The new value of a slot's tensor that `forward` has edited in place."""
-
-    value: Tensor
-
-
-class NewSlots(Restart):
-    """`forward` has written to places that it was not known to."""
-
-    slots: list[Slot]
-    is_portable: bool
-    """Whether all that it wrote could be sent to the caller."""
-    resized: list[Slot]
-    """Those among `slots` whose tensors it has given another shape or other memory."""
-
-
-class SlotIsRead(Restart):
-    name: str
-
-
-class SlotIsEdited(Restart):
-    """`forward` has edited a container that an earlier call has stored, so the snapshot had better include it."""
-
-    name: str
 
 
 def new_slots(
@@ -102,17 +24,18 @@ def new_slots(
     resized = {id(it): slot for it in changes if (slot := _only_slot_of(it.holder, objects, may_resize))}
     misfits = [it for it in changes if id(it) not in resized and not (_is_known(it, indices) and fits_a_slot(it))]
     culprit = (misfits or changes)[0]
-    error = NewSlots(f"forward() writes to {name_of(culprit)}", USE_A_SUBMODULE)
+    slots = [BoundSlot.of(change).unbind(indices) for change in changes if _is_known(change, indices)]
+    lesson = Lesson(
+        written_slots=[*slots, *resized.values()], resized_slots=[*resized.values()], is_portable=not misfits
+    )
     if isinstance(culprit.holder, Tensor):
-        error = NewSlots(
+        return CannotSplit(
             f"forward() changes the shape, the memory or the requires_grad of {name_of(culprit)}",
             "If only its first call does so, call the model once before parallelize(). Otherwise assign a new tensor "
             "to that attribute.",
+            lesson=lesson,
         )
-    error.is_portable, error.resized = not misfits, list(resized.values())
-    error.slots = [Place.of(change).slot(indices) for change in changes if _is_known(change, indices)]
-    error.slots += error.resized
-    return error
+    return CannotSplit(f"forward() writes to {name_of(culprit)}", USE_A_SUBMODULE, lesson=lesson)
 
 
 def _is_known(change: Change, indices: Mapping[int, int]) -> bool:
@@ -135,7 +58,7 @@ def _only_slot_of(tensor: object, objects: Sequence[Any], tensors: Sequence[Tens
 
 
 def slot_of(change: Change, objects: Sequence[Any]) -> Slot:
-    return Place.of(change).slot({id(obj): index for index, obj in enumerate(objects)})
+    return BoundSlot.of(change).unbind({id(obj): index for index, obj in enumerate(objects)})
 
 
 def changes_nothing(change: Change) -> bool:
@@ -149,24 +72,12 @@ def changes_nothing(change: Change) -> bool:
     return now is change.after or (isinstance(now, MethodType) and now == change.after)
 
 
-def fits_a_slot(change: Change) -> bool:
-    if isinstance(change.holder, type):
-        return False
-    if change.key is None:
-        return type(change.holder) is list and is_storable(change.after[len(change.before) :])
-    return (is_atom(change.key) or isinstance(change.key, nn.Module)) and is_storable((change.before, change.after))
-
-
-def is_storable(value: object) -> bool:
-    return all(is_portable(leaf) and not isinstance(leaf, nn.Parameter) for leaf in flatten(value)[0])
-
-
-class Slots:
-    """A call's slots in one replica."""
+class SlotValues:
+    """These are the slots of one call in one replica."""
 
     def __init__(self, objects: Sequence[Any], slots: Mapping[str, Slot]) -> None:
         self._slots = slots
-        places = {name: slot.place(objects) for name, slot in slots.items()}
+        places = {name: slot.bind(objects) for name, slot in slots.items()}
         self._places = {name: (place.entries, place.key) for name, place in places.items()}
         self._read: list[str] = []
         self.after: dict[str, Any] = {}
@@ -194,7 +105,7 @@ class Slots:
                 _Unreadable(self._read[0], []).refuse()
 
     def written(self, given: Mapping[str, Any], edited: Mapping[str, Any]) -> dict[str, Any]:
-        """What has become of the `given` values. For a list: whether it has kept its items, and the new ones."""
+        """Return what has become of the `given` values. For a list, that is whether it kept its items, and the new."""
         written: dict[str, Any] = {}
         for name, value in self.after.items():
             entries, key = self._places[name]
@@ -211,9 +122,8 @@ class Slots:
         """Raise if one of the `given` containers no longer has the leaves and tree_spec of `before`."""
         for name, old in before.items():
             if self.after[name] is given[name] and _has_changed(given[name], *old):
-                error = SlotIsEdited(f"forward() edits {name}, which an earlier call has stored", USE_A_SUBMODULE)
-                error.name = name
-                raise error
+                cause = f"forward() edits {name}, which an earlier call has stored"
+                raise CannotSplit(cause, USE_A_SUBMODULE, lesson=Lesson(edited_slot=name))
 
     def rewritten(self, before: Mapping[str, tuple[list[Any], TreeSpec]]) -> list[tuple[Slot, Any]]:
         """Return the slots whose values no longer have the leaves and tree_spec of `before`, each with what is new."""
@@ -242,17 +152,8 @@ def _get(entries: Any, key: Any) -> Any:
     return list(entries) if key is None else entries.get(key, Mark.ABSENT)
 
 
-def put(entries: Any, key: Any, value: Any) -> None:
-    if key is None:
-        entries[:] = value
-    elif value is Mark.ABSENT:
-        entries.pop(key, None)
-    else:
-        entries[key] = value
-
-
 class _Unreadable(Tensor):
-    """Stands for a withheld tensor. It passes for one, until anything is done with it."""
+    """This stands for a withheld tensor. It passes for one, until anything is done with it."""
 
     slot: tuple[str, list[str]]
 
@@ -264,9 +165,8 @@ class _Unreadable(Tensor):
     def refuse(self) -> NoReturn:
         name, read = self.slot
         read.append(name)
-        error = SlotIsRead(f"forward() reads {name}, which an earlier call has stored", USE_A_SUBMODULE)
-        error.name = name
-        raise error from None
+        cause = f"forward() reads {name}, which an earlier call has stored"
+        raise CannotSplit(cause, USE_A_SUBMODULE, lesson=Lesson(read_slot=name)) from None
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:

@@ -1,4 +1,4 @@
-"""Private process groups of `torch.distributed`. They are not registered, so the user's default group is left alone.
+"""These are private process groups of gloo and NCCL. They are not registered, so the default group stays the user's.
 
 Every call here waits. A gloo group's until the transfer is done, an NCCL group's only on the current stream.
 """
@@ -19,8 +19,8 @@ dist: Any = torch.distributed
 
 Store: TypeAlias = Any
 
-MEETING_TIME = timedelta(seconds=120)
-"""For processes that are all up to find each other."""
+RENDEZVOUS_TIME = timedelta(seconds=120)
+"""Processes that are all up get this long to find each other."""
 
 _NO_HURRY = timedelta(days=14)
 """The caller keeps the user's time limit. One that runs out in torch would also count a suspension by Ctrl-Z."""
@@ -37,7 +37,7 @@ _NCCL_MANNERS = {
 
 
 class Group:
-    """Its tensors are flat, dense and real, which is all that every back end takes. Rank 0 is the root."""
+    """This is a process group whose root is rank 0. It takes flat, dense and real tensors, as every back end does."""
 
     def __init__(self, backend: Any, device: torch.device) -> None:
         self.rank: int = backend.rank()
@@ -59,13 +59,13 @@ class Group:
             self._wait(self._backend.broadcast([staged], options))
 
     def reduce(self, tensor: Tensor) -> None:
-        """Leaves the sum in the root's tensor, and anything in the others'."""
+        """Leave the sum in the root's tensor, and anything in the others'."""
         options = dist.ReduceOptions()
         options.rootRank, options.timeout = 0, _NO_HURRY
         self._wait(self._backend.reduce([tensor], options))
 
     def abort(self) -> None:
-        """From any thread. Whoever waits for a transfer stops waiting."""
+        """End every wait for a transfer of this group. Any thread may call this."""
         self._backend.abort()
 
     def _wait(self, work: Any) -> None:
@@ -82,13 +82,13 @@ class Group:
 
 
 class GlooGroup(Group):
-    """It cannot send from a GPU, so tensors there go by way of the host."""
+    """This is a group of gloo's. It cannot send from a GPU, so tensors there go by way of the host."""
 
     def __init__(self, store: Store, rank: int, size: int, host: str, interface: str | None) -> None:
-        super().__init__(gloo_backend(store, rank, size, host, interface, MEETING_TIME), torch.device("cpu"))
+        super().__init__(gloo_backend(store, rank, size, host, interface, RENDEZVOUS_TIME), torch.device("cpu"))
 
     def reduce(self, tensor: Tensor) -> None:
-        """Up a binary tree. gloo's own takes more than twice as long between two processes."""
+        """Reduce up a binary tree. gloo's own takes more than twice as long between two processes."""
         children = [child for child in (2 * self.rank + 1, 2 * self.rank + 2) if child < self.size]
         theirs = torch.empty_like(tensor) if children else tensor
         for child in children:
@@ -114,7 +114,7 @@ def open_nccl(store: Store, rank: int, size: int, device: torch.device) -> Group
 
 @contextmanager
 def environment(variables: dict[str, str]) -> Iterator[None]:
-    """torch and NCCL take these settings in no other way."""
+    """Set environment variables for a while, since torch and NCCL take some settings in no other way."""
     before = {name: os.environ[name] for name in variables if name in os.environ}
     os.environ.update(variables)
     try:

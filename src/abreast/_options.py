@@ -1,0 +1,31 @@
+"""The options are what the user has said about splitting, for the model and for each of its methods."""
+
+from typing import NamedTuple
+
+from torch import nn
+
+from ._batch.dims import AUTO, Dims, positional_names
+from ._batch.row_axes import RowAxisGuesser
+
+TIMEOUT = 600.0
+
+
+class Options(NamedTuple):
+    """These are the arguments of `parallelize` that say how calls are divided."""
+
+    in_dims: Dims = AUTO
+    out_dims: Dims = AUTO
+    verify: bool = True
+    methods: tuple[str, ...] = ()
+    """The methods to split besides `forward`."""
+
+
+class Method:
+    """This is how the calls of one of the model's methods are divided."""
+
+    def __init__(self, model: nn.Module, name: str, options: Options) -> None:
+        self.parameters = positional_names(getattr(model, name))
+        # What the user has said of the model's code does not go for a library's loop around it.
+        self.is_tracked = options.verify or name not in ("forward", *options.methods)
+        self.guesser = RowAxisGuesser(options.in_dims if name == "forward" else AUTO, self.is_tracked)
+        self.out_dims = options.out_dims if name == "forward" else AUTO

@@ -1,0 +1,24 @@
+"""`Status` is what `abreast.status` returns."""
+
+from dataclasses import dataclass, field
+
+import torch
+
+
+@dataclass(frozen=True)
+class Status:
+    """This says how a parallelized model is set up, and how its calls have run so far."""
+
+    devices: tuple[torch.device, ...]
+    """One for each replica. Replica 0 runs in the calling process, except on a cluster."""
+    worker_pids: tuple[int, ...] = ()
+    """The other replicas' processes. Empty between the loss of a worker and the next split call."""
+    split_calls: int = 0
+    whole_calls: int = 0
+    last_shares: tuple[int, ...] = ()
+    """The rows that each replica got in the last call. One number if it ran whole, and none if it had no rows."""
+    last_reason: str | None = None
+    """Why the last call ran whole, or `None` if it was split."""
+    last_split_fraction: float = field(default=0.0, compare=False)
+    """The part of the last call's arithmetic that was divided among the replicas. It is 0 for a call that ran whole,
+    and 1 with `verify=False`, under which nothing is counted."""

@@ -1,0 +1,60 @@
+"""A launcher decides where a model's replicas run, and starts their processes. There is a local one and one for Ray."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+
+from .._transport.interface import Endpoint, Transport
+from .channel import Channel
+
+
+class RemoteWorker(Protocol):
+    """This is the caller's handle on a worker in another process, which runs `server.serve`."""
+
+    rank: int
+    pid: int
+    node: str | None
+    """It names the worker's machine, unless that is the caller's."""
+    channel: Channel
+    is_up: bool
+    """Whether it is known to have finished starting, so that the user's time limit applies."""
+
+    def is_alive(self) -> bool: ...
+
+    def is_stopped(self) -> bool: ...
+
+    def how_it_ended(self, seconds: float) -> str | None:
+        """Describe its end, or return `None` if it still lives after so long."""
+
+    def kill(self) -> None: ...
+
+    def join(self) -> None: ...
+
+
+class Launcher(Protocol):
+    """A launcher describes the replicas of one model, and can start their workers any number of times."""
+
+    @property
+    def devices(self) -> tuple[torch.device, ...]:
+        """The device of each replica."""
+
+    @property
+    def model_device(self) -> torch.device:
+        """The device of the user's model, in the caller."""
+
+    @property
+    def in_process_replicas(self) -> int:
+        """It is 1 if replica 0 runs in the caller, and 0 if all replicas are in other processes."""
+
+    @property
+    def transport(self) -> type[Transport]: ...
+
+    def endpoint(self) -> Endpoint:
+        """Describe the caller's end of the transport."""
+
+    def threads(self, replicas: int) -> tuple[int, int]:
+        """Return the number of threads for the caller and for each worker, while so many replicas run."""
+
+    def start(self) -> Sequence[RemoteWorker]:
+        """Start the workers in other processes. If that fails, none is left running."""
