@@ -5,17 +5,18 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
-from .contestants import PATIENCE, Contestant
+from .contestants import PATIENCE, Contestant, start_all
 
 TURN_SECONDS = 0.3
+TURN_SECONDS_IN_PROCESS = 0.05
 
 Rounds = dict[str, list[float]]
 """Each contestant's figure in each round."""
@@ -37,39 +38,64 @@ class Ratio(NamedTuple):
         return f"{self.median:.2f} ({self.low:.2f}-{self.high:.2f})"
 
 
-def in_turns(names: list[str], round_number: int) -> list[str]:
-    """A different one goes first in each round."""
-    start = round_number % len(names)
-    return names[start:] + names[:start]
+def take_turns(turns: dict[str, Callable[[], float]], rounds: int, label: str) -> Rounds:
+    """Call each function once in each round. A different one goes first each time."""
+    names, figures = list(turns), {name: [] for name in turns}
+    for round_number in tqdm(range(rounds), label, leave=False, disable=None):
+        first = round_number % len(names)
+        for name in names[first:] + names[:first]:
+            time.sleep(0.02)  # Until the last contestant's threads have stopped spinning.
+            figures[name].append(turns[name]())
+    return figures
+
+
+@contextmanager
+def started(
+    names: list[str], workload: str, cores: int, inference: bool = False, gpus: Sequence[int] = ()
+) -> Iterator[dict[str, Contestant]]:
+    with ExitStack() as stack:
+        contestants = {name: Contestant(name, workload, cores, inference, gpus) for name in names}
+        start_all(contestants.values(), stack)
+        yield contestants
+
+
+def times_of(contestants: dict[str, Contestant], rounds: int, label: str) -> Rounds:
+    warm_up = [contestant.time(2) for contestant in contestants.values()]
+    steps = max(1, round(TURN_SECONDS / statistics.median(warm_up)))
+    return take_turns({name: partial(it.time, steps) for name, it in contestants.items()}, rounds, label)
 
 
 def step_times(
     names: list[str], workload: str, cores: int, rounds: int, inference: bool = False, gpus: Sequence[int] = ()
 ) -> Rounds:
-    times: Rounds = {name: [] for name in names}
-    label = f"{workload}, {'inference' if inference else 'training'}"
-    with ExitStack() as stack:
-        contestants = {name: Contestant(name, workload, cores, inference, gpus) for name in names}
-        with ThreadPoolExecutor(cores) as starters:
-            list(starters.map(stack.enter_context, contestants.values()))
-        warm_up = [contestant.time(2) for contestant in contestants.values()]
-        steps = max(1, round(TURN_SECONDS / statistics.median(warm_up)))
-        for round_number in tqdm(range(rounds), label, leave=False, disable=None):
-            for name in in_turns(names, round_number):
-                time.sleep(0.02)  # Until the last contestant's threads have stopped spinning.
-                times[name].append(contestants[name].time(steps))
-    return times
+    with started(names, workload, cores, inference, gpus) as contestants:
+        return times_of(contestants, rounds, f"{workload}, {'inference' if inference else 'training'}")
+
+
+def times_of_steps(steps: dict[str, Callable[[], object]], rounds: int, label: str) -> Rounds:
+    """Time functions of this process."""
+
+    def turn(step: Callable[[], object], count: int) -> float:
+        for _ in range(count // 4):  # Not timed: it refills the caches, which matters only if steps are short.
+            step()
+        start = time.perf_counter()
+        for _ in range(count):
+            step()
+        return (time.perf_counter() - start) / count
+
+    counts = {name: round(TURN_SECONDS_IN_PROCESS / min(turn(it, 1) for _ in range(3))) for name, it in steps.items()}
+    return take_turns({name: partial(turn, it, max(1, counts[name])) for name, it in steps.items()}, rounds, label)
 
 
 def launch_times(names: list[str], workload: str, cores: int, rounds: int) -> Rounds:
     """Seconds from starting the processes to the end of their first step."""
-    times: Rounds = {name: [] for name in names}
-    for round_number in tqdm(range(rounds), "launch", leave=False, disable=None):
-        for name in in_turns(names, round_number):
-            start = time.perf_counter()
-            with Contestant(name, workload, cores):
-                times[name].append(time.perf_counter() - start)
-    return times
+
+    def launch(name: str) -> float:
+        start = time.perf_counter()
+        with Contestant(name, workload, cores):
+            return time.perf_counter() - start
+
+    return take_turns({name: partial(launch, name) for name in names}, rounds, "launch")
 
 
 class Memory(NamedTuple):
@@ -78,9 +104,12 @@ class Memory(NamedTuple):
 
 
 def memory(name: str, workload: str, cores: int) -> Memory:
-    """Bytes over 20 steps. Each contestant runs alone, or it would share the pages of torch's libraries."""
     with Contestant(name, workload, cores) as contestant:
-        return Memory(peak_memory(contestant, 20), contestant.memory())
+        return memory_of(contestant)
+
+
+def memory_of(contestant: Contestant, steps: int = 10) -> Memory:
+    return Memory(peak_memory(contestant, steps), contestant.memory())
 
 
 def peak_memory(contestant: Contestant, steps: int) -> int:
@@ -110,9 +139,9 @@ def first_step(name: str, workload: str, cores: int) -> FirstStep:
     return FirstStep(*figures)
 
 
-def report_of(module: str, *arguments: str) -> Any:
-    """What one of this package's programs prints as JSON."""
-    command = [sys.executable, "-m", f"benchmarks.{module}", *arguments]
+def report_of(module: str, *arguments: object) -> Any:
+    """What one of the programs in `programs/` prints as JSON."""
+    command = [sys.executable, "-m", f"benchmarks.programs.{module}", *map(str, arguments)]
     output = subprocess.run(
         command, cwd=Path(__file__).parents[1], stdout=subprocess.PIPE, check=True, timeout=PATIENCE
     )

@@ -71,6 +71,31 @@ class Transformer(nn.Module):
         return self.head(self.encoder(self.embedding(tokens) + self.positions))
 
 
+class TextClassifier(nn.Module):
+    """This convolutional classifier has nearly all its parameters in the embedding, of which a batch uses little."""
+
+    WORDS = 30_000
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(self.WORDS, 256)
+        self.convolutions = nn.ModuleList(nn.Conv1d(256, 128, size) for size in (3, 4, 5))
+        self.head = nn.Sequential(nn.Dropout(), nn.Linear(3 * 128, 10))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        x = self.embedding(tokens).transpose(1, 2)
+        return self.head(torch.cat([F.relu(layer(x)).amax(2) for layer in self.convolutions], 1))
+
+
+def policy() -> nn.Module:
+    return nn.Sequential(nn.Linear(8, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 10))
+
+
+def small_cnn() -> nn.Module:
+    body = [nn.Conv2d(1, 16, 3, 2), nn.ReLU(), nn.Conv2d(16, 32, 3, 2), nn.ReLU()]
+    return nn.Sequential(*body, nn.Flatten(), nn.Linear(32 * 6 * 6, 10))
+
+
 class GruLoop(nn.Module):
     def __init__(self) -> None:
         super().__init__()
@@ -90,6 +115,10 @@ def features(rows: int, *shape: int) -> tuple[Tensor, Tensor]:
 
 def tokens(rows: int, length: int) -> tuple[Tensor, Tensor]:
     return torch.randint(VOCABULARY, (rows, length)), torch.randint(VOCABULARY, (rows, length))
+
+
+def texts(rows: int, length: int) -> tuple[Tensor, Tensor]:
+    return torch.randint(TextClassifier.WORDS, (rows, length)), torch.randint(10, (rows,))
 
 
 def distilgpt2() -> nn.Module:
@@ -114,11 +143,28 @@ def cross_entropy(model: nn.Module, inputs: Tensor, labels: Tensor) -> Tensor:
     return F.cross_entropy(model(inputs).flatten(0, -2), labels.flatten())
 
 
+def adam(model: nn.Module) -> torch.optim.Optimizer:
+    return torch.optim.Adam(model.parameters(), lr=1e-5)
+
+
 class Workload(NamedTuple):
     model: Callable[[], nn.Module]
     batch: Callable[[], tuple[Any, Any]]
     loss: Callable[[Any, Any, Any], Tensor] = cross_entropy
     infer: Callable[[Any, Any], object] = lambda model, inputs: model(inputs)
+
+    def step(self, model: nn.Module, inputs: Any, labels: Any, inference: bool = False) -> Callable[[], object]:
+        """Return a function that takes a step of Adam, or with `inference` makes a call without gradients."""
+        if inference:
+            return torch.inference_mode()(lambda: self.infer(model, inputs))
+        optimizer = adam(model)
+
+        def train() -> None:
+            optimizer.zero_grad()
+            self.loss(model, inputs, labels).backward()
+            optimizer.step()
+
+        return train
 
 
 WORKLOADS = {
@@ -127,6 +173,14 @@ WORKLOADS = {
     "lstm": Workload(Lstm, lambda: tokens(64, 64)),
     "transformer": Workload(Transformer, lambda: tokens(32, 64)),
     "gru-loop": Workload(GruLoop, lambda: features(256, 100, 64)),
+    "text": Workload(TextClassifier, lambda: texts(128, 64)),
+    "resnet20-128": Workload(resnet20, lambda: features(128, 3, 32, 32)),
+    "wide-mlp": Workload(lambda: mlp(1024, 2048, 2048, 2048, 10), lambda: features(1024, 1024)),
+    "transformer-64": Workload(Transformer, lambda: tokens(64, 64)),
+    "policy": Workload(policy, lambda: features(4, 8)),
+    "policy-256": Workload(policy, lambda: features(256, 8)),
+    "small-mlp": Workload(lambda: mlp(784, 256, 256, 10), lambda: features(128, 784)),
+    "small-cnn": Workload(small_cnn, lambda: features(64, 1, 28, 28)),
     "distilgpt2": Workload(distilgpt2, lambda: tokens(8, 32), loss=lambda model, x, _: model(x, labels=x).loss),
     "minilm": Workload(minilm, lambda: sentences(64, 30), infer=lambda model, x: model.encode(x, batch_size=64)),
     "tiny": Workload(lambda: mlp(8, 16, 10), lambda: features(64, 8)),

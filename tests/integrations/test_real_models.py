@@ -80,3 +80,11 @@ def test_the_benchmark_runs():
     assert [float(seconds) > 0 for seconds in output_of("-c", code).split()] == [True, True]
     output = output_of("-m", "benchmarks", "--parts=drop-in", "--workloads=gru-loop", "--rounds=2")
     assert re.search(r"\| gru-loop +\| \d", output)
+
+
+@pytest.mark.slow
+def test_the_benchmark_measures_more_replicas_than_there_are_cores():
+    options = "--cores=1", "--replicas=3", "--workloads=tiny", "--rounds=2"
+    output = output_of("-m", "benchmarks", *options, "--parts", "replicas", "worker")
+    assert len(re.findall(r"\| tiny +\| \d", output)) == 2
+    assert "from 2 to 3 replicas" in output

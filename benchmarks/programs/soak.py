@@ -8,12 +8,13 @@ import sys
 import time
 import warnings
 
-import psutil
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import abreast
+
+from ..processes import family_of, total_pss
 
 STEPS, SAMPLE_EVERY = 20_000, 2_500
 KILL_AT = range(1_000, STEPS, 4_000)
@@ -21,8 +22,8 @@ KILL_AT = range(1_000, STEPS, 4_000)
 
 
 def holdings() -> tuple[int, int]:
-    family = [me := psutil.Process(), *me.children(recursive=True)]
-    return sum(it.memory_full_info().pss for it in family), sum(it.num_fds() for it in family)
+    family = family_of(os.getpid())
+    return total_pss(family), sum(it.num_fds() for it in family)
 
 
 def main() -> None:

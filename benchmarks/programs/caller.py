@@ -14,8 +14,8 @@ from torch import nn
 import abreast
 from abreast._transport.distributed.backends import Group
 
-from .loopback_ray import loopback_ray
-from .workloads import mlp
+from ..loopback_ray import loopback_ray
+from ..workloads import mlp
 
 REPLICAS, STEPS, ROWS_EACH = (2, 4, 8), 100, 16
 MODELS = {

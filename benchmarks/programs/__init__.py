@@ -1,0 +1,1 @@
+"""Each of these programs measures in a process of its own, which imports torch, and prints its figures as JSON."""

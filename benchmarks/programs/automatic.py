@@ -1,0 +1,40 @@
+"""This program times `parallelize(model)`, which chooses its own replicas, beside a plain copy of the model.
+
+Both run in one process, since two processes differ by more than the microseconds that are to be seen.
+"""
+
+import copy
+import json
+import sys
+import warnings
+
+import torch
+
+import abreast
+
+from ..measures import times_of_steps
+from ..workloads import WORKLOADS
+
+
+def measure(name: str, rounds: int) -> dict[str, dict]:
+    torch.manual_seed(0)
+    workload, runs = WORKLOADS[name], {}
+    plain, batch = workload.model(), workload.batch()
+    models = {"plain": plain, "abreast": abreast.parallelize(copy.deepcopy(plain))}
+    for mode in ("training", "inference"):
+        is_inference = mode == "inference"
+        steps = {key: workload.step(it.train(not is_inference), *batch, is_inference) for key, it in models.items()}
+        times = times_of_steps(steps, rounds, f"{name}, {mode}")
+        runs[f"{name}, {mode}"] = {"times": times, "replicas": len(abreast.status(models["abreast"]).last_shares)}
+    abreast.release(models["abreast"])
+    return runs
+
+
+def main() -> None:
+    warnings.simplefilter("error", abreast.NotSplitWarning)
+    rounds, *names = sys.argv[1:]
+    print(json.dumps({key: run for name in names for key, run in measure(name, int(rounds)).items()}))
+
+
+if __name__ == "__main__":
+    main()
