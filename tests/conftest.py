@@ -2,7 +2,6 @@ import gc
 import os
 import signal
 
-import psutil
 import pytest
 import torch
 from hypothesis import settings
@@ -83,16 +82,12 @@ def workers(request, replicas_on, spare_pools, monkeypatch):
     monkeypatch.setattr("abreast._api.launcher_for", launchers.launcher_for(replicas_on))
     if not request.node.get_closest_marker("own_workers"):
         monkeypatch.setattr("abreast._replica_group.manager.WorkerPool", spare_pools.lend)
+        monkeypatch.setattr("abreast._workers.template.Lease.for_environment", spare_pools.lease)
     yield
     spare_pools.take_back()
-
-    def strays():
-        children = [] if replicas_on == "ray" else psutil.Process().children()
-        return [child for child in children if child.pid not in spare_pools.pids()]
-
-    if strays():
+    if replicas_on != "ray" and spare_pools.strays():
         gc.collect()
-    assert not strays()
+        support.wait_until(lambda: not spare_pools.strays(), seconds=5)
 
 
 @pytest.fixture(params=[2, 3])

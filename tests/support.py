@@ -18,16 +18,25 @@ from torch import nn
 import abreast
 from abreast._batch.tree import flatten, map_tensors, unflatten
 from abreast._workers.pool import WorkerPool
+from abreast._workers.template import Lease
 
 IGNORE = -100
 ROOT = Path(__file__).parents[1]
 
 
 class SparePools:
-    """Real pools of real workers, passed from test to test, since starting a worker takes seconds."""
+    """Real pools of workers, and their templates, passed from test to test, since importing torch takes seconds."""
 
     def __init__(self):
-        self._idle, self._lent = [], []
+        self._idle, self._lent, self._leases = [], [], {}
+
+    def lease(self, environment, usual=Lease.for_environment):
+        lease = usual(environment)
+        lease.template.preload(["torch._dynamo"])
+        self._leases[lease.template] = self._leases.pop(lease.template, None) or Lease(lease.template)
+        if len(self._leases) > 3:
+            self._leases.pop(next(iter(self._leases))).end()
+        return lease
 
     def lend(self, launcher, timeout):
         fitting = [pair for pair in self._idle if pair[0] == (launcher, timeout) and pair[1].is_usable()]
@@ -43,9 +52,19 @@ class SparePools:
     def pids(self):
         return {pid for _, pool in self._idle for pid in pool.pids}
 
+    def strays(self):
+        """The processes that are neither spare workers, nor theirs, nor templates that are meant to be running."""
+        spare, templates = self.pids(), {template.process.pid for template in self._leases}
+        templates |= {psutil.Process(pid).ppid() for pid in spare if is_running(pid)}
+        family = psutil.Process().children()
+        family += [worker for child in family if child.pid in templates for worker in child.children()]
+        return [process for process in family if process.pid not in spare | templates]
+
     def close(self):
         for _, pool in self._idle:
             pool.close()
+        for lease in self._leases.values():
+            lease.end()
 
 
 class Function(nn.Module):

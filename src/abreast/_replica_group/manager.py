@@ -114,6 +114,7 @@ class ReplicaManager:
     def release(self) -> None:
         if self._pool is not None:
             self._pool.close()
+        self._launcher.release()
         tensors = [*self._model.parameters(), *(self._record.tensors if self._record else ())]
         self._pool = self._record = self._group = None
         self._launcher.transport.release_parameters(filter(is_ordinary, tensors))
@@ -126,6 +127,7 @@ class ReplicaManager:
             if self._pool is not None:
                 self._pool.close()
             self._group = None
+            self._launcher.prepare(base.__module__ for it in self._model.modules() for base in type(it).__mro__)
             self._pool = WorkerPool(self._launcher, self._timeout)
         return self._pool
 

@@ -1,7 +1,11 @@
-"""A local worker starts here. It is run by path, so that it is tied to the caller before the slow import of torch."""
+"""A template, or a worker that is not forked from one, starts here.
+
+It is run by path, so that it is tied to the caller before the slow import of torch.
+"""
 
 import ctypes
 import faulthandler
+import gc
 import json
 import os
 import signal
@@ -12,31 +16,41 @@ import time
 _PR_SET_PDEATHSIG = 1
 
 
+def command_for(role: str, arguments: list[object], parent: int, path: list[str]) -> list[str]:
+    """Return the command that starts a "template" or a "worker"."""
+    briefing = json.dumps([role, arguments, parent, path])
+    return [sys.executable, "-P", "-u", *["-O"] * sys.flags.optimize, __file__, briefing]
+
+
 def main() -> None:
-    caller, arguments, path = json.loads(sys.argv.pop())
-    _end_with(caller)
+    role, arguments, parent, path = json.loads(sys.argv.pop())
+    end_with(parent)
+    gc.disable()  # Imports make next to no garbage, and a tenth of their time would go to looking for it.
     faulthandler.enable()
     # Ctrl-C is the caller's to handle. And as a background group, a worker could be stopped for printing.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)
     sys.path[:] = path
 
-    from abreast._workers.server import serve_locally
+    from abreast._workers.fork_server import ForkServer, work
 
-    serve_locally(*arguments)
+    if role == "template":
+        ForkServer(*arguments).run()
+    else:
+        work(*arguments)
 
 
-def _end_with(caller: int) -> None:
-    """The socket alone would not tell of the caller's end: its forked children hold that open."""
+def end_with(parent: int) -> None:
+    """End this process when its parent ends. A socket would not tell of that: forked children hold it open."""
 
     def watch() -> None:
-        while os.getppid() == caller:
+        while os.getppid() == parent:
             time.sleep(0.5)
         os._exit(0)
 
     # The kernel's signal comes even while a worker is stuck holding the GIL, when a thread would not get to run.
     is_tied = sys.platform == "linux" and not ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-    if not is_tied or os.getppid() != caller:
+    if not is_tied or os.getppid() != parent:
         threading.Thread(target=watch, daemon=True).start()
 
 

@@ -1,6 +1,6 @@
 """A launcher decides where a model's replicas run, and starts their processes. There is a local one and one for Ray."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 import torch
@@ -13,12 +13,15 @@ class RemoteWorker(Protocol):
     """This is the caller's handle on a worker in another process, which runs `server.serve`."""
 
     rank: int
-    pid: int
     node: str | None
     """It names the worker's machine, unless that is the caller's."""
     channel: Channel
     is_up: bool
     """Whether it is known to have finished starting, so that the user's time limit applies."""
+
+    @property
+    def pid(self) -> int:
+        """Reading it may wait for the process to be started."""
 
     def is_alive(self) -> bool: ...
 
@@ -55,6 +58,12 @@ class Launcher(Protocol):
 
     def threads(self, replicas: int) -> tuple[int, int]:
         """Return the number of threads for the caller and for each worker, while so many replicas run."""
+
+    def prepare(self, modules: Iterable[str]) -> None:
+        """Get ready to start workers that will import these modules, and stay so until released or dropped."""
+
+    def release(self) -> None:
+        """Undo `prepare`."""
 
     def start(self) -> Sequence[RemoteWorker]:
         """Start the workers in other processes. If that fails, none is left running."""

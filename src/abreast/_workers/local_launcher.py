@@ -1,10 +1,11 @@
 """The local launcher runs replica 0 in the caller, and starts a process on this machine for each further device."""
 
 import os
-from collections.abc import Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
-from functools import cached_property
+import sys
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 
 import torch
 
@@ -15,10 +16,14 @@ from .._transport.distributed.process_groups import OpenGroup
 from .._transport.distributed.transport import DistributedTransport
 from .._transport.interface import Endpoint, Transport
 from .._transport.shared_memory.transport import SharedMemoryTransport
-from .process import WorkerProcess
+from .process import WorkerProcess, start_by_exec
+from .template import Lease
 
-_WORKER_BYTES = 120_000_000
-"""A worker takes at least this much, for its import of torch."""
+_IMPORT_BYTES = 120_000_000
+"""A process that imports torch takes at least this much."""
+
+_WORKER_BYTES = 15_000_000
+"""A forked worker takes at least this much, once it has run a step."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,8 @@ class LocalLauncher:
     devices: tuple[torch.device, ...]
     transport: type[Transport]
     fast_backend: OpenGroup | None = None
+    _leases: list[Lease] = field(default_factory=list, init=False, repr=False, compare=False)
+    """It keeps the template between two pools, so that lost workers are replaced at once."""
     in_process_replicas = 1
 
     @classmethod
@@ -52,19 +59,45 @@ class LocalLauncher:
         each = max(1, min(self._cores, torch.get_num_threads()) // replicas)
         return each, each
 
+    @property
+    def _forks(self) -> bool:
+        """Each GPU's worker needs an environment of its own, and macOS's libraries do not survive a fork."""
+        return sys.platform == "linux" and self.model_device.type == "cpu"
+
+    def prepare(self, modules: Iterable[str]) -> None:
+        if self._forks:
+            with suppress(OSError):  # `start` will meet it too, where it is explained to the user.
+                self._lease().template.preload(modules)
+
+    def release(self) -> None:
+        while self._leases:
+            self._leases.pop().end()
+
     def start(self) -> list[WorkerProcess]:
         count, workers = len(self.devices) - 1, list[WorkerProcess]()
-        require_memory(count * _WORKER_BYTES, f"for {count} workers", "Use fewer replicas.")
+        needed = _IMPORT_BYTES + count * _WORKER_BYTES if self._forks else count * _IMPORT_BYTES
+        require_memory(needed, f"for {count} workers", "Use fewer replicas.")
+        template = self._lease().template if self._forks else None
         with ExitStack() as on_failure:
             for rank, device in enumerate(self.devices[1:], 1):
-                variables = {"OMP_NUM_THREADS": str(self.threads(len(self.devices))[1])}
-                if device != self.model_device:
-                    variables["CUDA_VISIBLE_DEVICES"] = swapped_gpus(self.model_device.index, device.index)
-                workers.append(worker := WorkerProcess(rank, variables, self.model_device))
+                start = template.fork if template else partial(start_by_exec, self._variables(device))
+                workers.append(worker := WorkerProcess(rank, self.model_device, start))
                 on_failure.callback(worker.join)
                 on_failure.callback(worker.kill)
             on_failure.pop_all()
         return workers
+
+    def _lease(self) -> Lease:
+        lease = Lease.for_environment(os.environ | self._variables(self.model_device))
+        self.release()
+        self._leases.append(lease)
+        return lease
+
+    def _variables(self, device: torch.device) -> dict[str, str]:
+        variables = {"OMP_NUM_THREADS": str(self.threads(len(self.devices))[1])}
+        if device != self.model_device:
+            variables["CUDA_VISIBLE_DEVICES"] = swapped_gpus(self.model_device.index, device.index)
+        return variables
 
 
 def swapped_gpus(models: int, own: int) -> str:

@@ -136,9 +136,9 @@ def _died(worker: RemoteWorker) -> WorkerError:
 
 def _stop(workers: list[RemoteWorker], close_transport: Callable[[], None], owner: int) -> None:
     if os.getpid() == owner:  # A forked child has a copy of this finalizer, but the workers are its parent's.
-        logging.getLogger("abreast").debug("stopping workers %s", [worker.pid for worker in workers])
         for worker in workers:
             worker.kill()
+        logging.getLogger("abreast").debug("stopping workers %s", [worker.pid for worker in workers])
         for worker in workers:
             worker.join()
         workers.clear()

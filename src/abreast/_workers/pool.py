@@ -51,7 +51,8 @@ class WorkerPool:
         self._numbers = itertools.count()
         self._dropped: dict[RemoteWorker, list[int]] = {worker: [] for worker in self._remote}
         self._settings: dict[RemoteWorker, Settings] = {}
-        _log.debug("started workers %s with a %s", self.pids, launcher.transport.__name__)
+        if _log.isEnabledFor(logging.DEBUG):  # Asking for the pids waits for the workers to be forked.
+            _log.debug("started workers %s with a %s", self.pids, launcher.transport.__name__)
 
     def _start(self, timeout: float) -> None:
         endpoint = self.launcher.endpoint()

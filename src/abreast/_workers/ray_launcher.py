@@ -6,7 +6,7 @@ Ray is imported only here, and only once a `RayCluster` is used.
 import secrets
 import socket
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 from numbers import Integral, Real
@@ -84,6 +84,12 @@ class RayLauncher:
 
     def threads(self, replicas: int) -> tuple[int, int]:
         return 1, max(1, int(self.cluster.cpus_per_replica))
+
+    def prepare(self, modules: Iterable[str]) -> None:
+        """Ray keeps processes ready by itself."""
+
+    def release(self) -> None:
+        """Nothing is held between starts."""
 
     def start(self) -> list["_ActorWorker"]:
         ray, host = _connected_ray(self.cluster.address), self.endpoint().host
