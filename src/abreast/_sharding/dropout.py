@@ -1,11 +1,65 @@
 """Each replica draws the dropout masks for its own rows, while its generator stays in step with the others'."""
 
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
+from .._torch.private import active_functorch_transform
 from .calls import Call
+from .masks import CHEAPER_FORMS
+
+_MIXING_ROUNDS = 24
+"""SFC64 drops this many numbers, so that states which differ in a few bits give unrelated streams."""
+
+
+def _next_seed() -> int:
+    """Draw from the default generator. Every replica does so once for each call that may draw masks."""
+    return int(torch.randint(1 << 62, (), device="cpu"))
+
+
+class _OwnSeeder:
+    """This `MaskSeeder` leaves the default generator's state in place, and so need not save and restore it."""
+
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
+        self._bits = np.random.SFC64(0)
+        self._numpy, self._torch = np.random.Generator(self._bits), torch.Generator("cpu")
+
+    def numpy_generator(self) -> np.random.Generator:
+        words = (seed := _next_seed()), self._rank, seed, 1
+        state: Any = {"bit_generator": "SFC64", "state": {"state": words}, "has_uint32": 0, "uinteger": 0}
+        self._bits.state = state
+        self._bits.random_raw(_MIXING_ROUNDS)
+        return self._numpy
+
+    def torch_generator(self) -> torch.Generator:
+        return self._torch.manual_seed(_next_seed() + self._rank)
+
+
+@lru_cache(maxsize=64)
+def _seeder(rank: int, thread: int) -> _OwnSeeder:
+    """Keep a seeder for each thread, since making one takes longer than a small mask does."""
+    return _OwnSeeder(rank)
+
+
+def call_with_own_masks(rank: int, call: Call, parts: Sequence[Tensor]) -> Any:
+    """Call the function on `parts` as under `own_masks`, in a cheaper form if it has one.
+
+    The forms give different masks. So the choice must not depend on what differs when a checkpoint recomputes the call,
+    such as the grad mode, saved-tensor hooks or a mode that is on around the checkpoint.
+    """
+    args, kwargs = call.arguments(parts)
+    form = None if active_functorch_transform() else CHEAPER_FORMS.get(call.func)
+    if form is not None and (result := form(_seeder(rank, threading.get_ident()), *args, **kwargs)) is not None:
+        return result
+    with own_masks(rank, parts[0].device):
+        return call.func(*args, **kwargs)
 
 
 @contextmanager
@@ -15,7 +69,7 @@ def own_masks(rank: int, device: torch.device, advance: bool = True) -> Iterator
     The seed is drawn from that generator itself. So seeding it repeats the masks, and so does restoring its state,
     which activation checkpointing relies on. Without `advance`, the generator is left just as it was.
     """
-    seed = int(torch.randint(1 << 62, (), device="cpu")) if advance else 0
+    seed = _next_seed() if advance else 0
     generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
     state = generator.get_state()
     generator.manual_seed(seed + rank)

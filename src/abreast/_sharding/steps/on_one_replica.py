@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..._torch.private import is_view
 from ..calls import Call, map_result, tensors_in
-from ..dropout import own_masks, uses_dropout
+from ..dropout import call_with_own_masks, own_masks, uses_dropout
 from ..functions import Traits
 from ..placement import Placement, in_layout, no_elements
 from ..tensor import Sharded, Spec, local_of
@@ -83,9 +83,11 @@ class OnOneReplica:
             if len(shape := call.tensors[index].shape) > 1:  # A state is passed on, as in a loop over time.
                 tracker.suggest_batch_size(shape[0])
             parts[index] = tracker.whole(call.tensors[index])
-        with own_masks(tracker.rank, parts[0].device) if self._draws else nullcontext():
-            is_owner = tracker.rank == self._owner
-            locals_ = self._compute(tracker, call, parts, prediction) if is_owner else self._stand_in(parts, prediction)
+        if tracker.rank == self._owner:
+            locals_ = self._compute(tracker, call, parts, prediction)
+        else:
+            with own_masks(tracker.rank, parts[0].device) if self._draws else nullcontext():
+                locals_ = self._stand_in(parts, prediction)
         tracker.work.divided += prediction.operations
         results = iter(
             call.tensors[it.source] if it.is_source and it.source is not None else Sharded.of(local, it.spec)
@@ -95,7 +97,7 @@ class OnOneReplica:
 
     def _compute(self, tracker: "Tracker", call: Call, parts: list[Tensor], prediction: _Prediction) -> list[Tensor]:
         try:
-            results = tensors_in(call.on(parts))
+            results = tensors_in(call_with_own_masks(tracker.rank, call, parts) if self._draws else call.on(parts))
         except (RuntimeError, IndexError, ValueError) as error:
             tracker.note_failure(error)
             raise

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..calls import Call, map_result, tensors_in
-from ..dropout import own_masks
+from ..dropout import call_with_own_masks, own_masks
 from ..functions import Traits
 from ..placement import Partition, Placement, dense_strides, in_layout
 from ..registry import Label, Labels
@@ -72,8 +72,11 @@ class OnShares:
             else:
                 parts.append(tracker.part(tensor, placement))
         try:
-            with own_masks(tracker.rank, parts[0].device) if self._draws else _UNCHANGED:
-                local = call.on(parts) if self._computes else self._without_rows(call, parts)
+            if self._computes:
+                local = call_with_own_masks(tracker.rank, call, parts) if self._draws else call.on(parts)
+            else:
+                with own_masks(tracker.rank, parts[0].device) if self._draws else _UNCHANGED:
+                    local = self._without_rows(call, parts)
         except TORCHS_ERRORS as error:
             tracker.note_failure(error)
             raise
