@@ -183,7 +183,7 @@ class Engine:
                 scattered = scatter_tracked(guess.batch, rows)
                 forward = self._run_tracked(group, entry, guess, scattered, state, rng)
                 with phase("joining"):
-                    result = gather_result(group.record, scattered, forward.replies)
+                    result = gather_result(group.record, scattered, forward.replies, forward.written)
                 stated_gathers(method.out_dims, result.output, (OUTPUT,))  # It is not needed, but must fit.
             else:
                 scattered = guess.batch.scatter_untracked(rows)
@@ -215,7 +215,7 @@ class Engine:
 
     def _commit(self, attempt: _Attempt) -> Any:
         """Make a successful attempt count, and return its output. Only here is anything of the user's touched."""
-        group, scattered, (replies, tapes, trainable), result = attempt
+        group, scattered, (replies, _, tapes, trainable), result = attempt
         self._note_split_call(scattered, replies)
         if replies[0].rng is not None:
             replies[0].rng.restore(self._device)

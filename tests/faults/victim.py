@@ -16,6 +16,7 @@ import time
 import warnings
 from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import torch
@@ -24,6 +25,8 @@ from torch.utils.checkpoint import CheckpointFunction
 
 import abreast
 from abreast import _api
+from abreast._transport.shared_memory import collectives
+from abreast._transport.shared_memory.collectives import SharedPeers
 from abreast._workers import channel, protocol
 from tests import launchers
 
@@ -79,6 +82,14 @@ def send_and_reach(self, frame, *args, send=channel.Channel.send):
         reach("inside a backward collective" if is_recomputing() else "inside a collective")
 
 
+def exchange_and_reach(self, tag, payload, exchange=SharedPeers.exchange):
+    """The same in shared memory, where the first fence follows the writing of the payload, and the second its count."""
+    fences = iter([False, tag.startswith("BatchNorm")])
+    moment = "inside a backward collective" if is_recomputing() else "inside a collective"
+    with mock.patch.object(collectives, "fence", side_effect=lambda: next(fences, False) and reach(moment)):
+        return exchange(self, tag, payload)
+
+
 def is_recomputing():
     return torch._C._current_graph_task_id() != -1
 
@@ -93,7 +104,7 @@ class Net(nn.Module):
         super().__setstate__(state)
         if os.getpid() != CALLER:
             signal.signal(signal.SIGUSR1, lambda *_: (reach("between the passes"), reach("idle")))
-            channel.Channel.send = send_and_reach
+            channel.Channel.send, SharedPeers.exchange = send_and_reach, exchange_and_reach
         reach("loading")
 
     def inner(self, x):

@@ -26,6 +26,9 @@ class Shard(NamedTuple):
             whole = whole.to_dense()
         return whole.split_with_sizes(self.sizes, self.axis)
 
+    def part(self, whole: Tensor, rank: int) -> Tensor:
+        return whole.to_dense().narrow(self.axis, sum(self.sizes[:rank]), self.sizes[rank])
+
     def gather(self, parts: Sequence[Tensor | None]) -> Tensor | None:
         """Concatenate the parts. A missing part counts as zeros."""
         present = [part.to_dense() if part.is_sparse else part for part in parts if part is not None]
@@ -59,6 +62,9 @@ class Partial(NamedTuple):
     def scatter(self, whole: Tensor) -> Sequence[Tensor]:
         return [whole if weight == 1 else whole * weight for weight in self.weights]
 
+    def part(self, whole: Tensor, rank: int) -> Tensor:
+        return whole * self.weights[rank]  # A copy in any case, since all replicas may be reading `whole`.
+
     def gather(self, parts: Sequence[Tensor | None]) -> Tensor | None:
         """Return the weighted sum of the parts. A missing part counts as zeros."""
         terms = [part * weight for part, weight in zip(parts, self.weights, strict=True) if part is not None]
@@ -74,6 +80,9 @@ class IndexedShard(NamedTuple):
 
     def scatter(self, whole: Tensor) -> Sequence[Tensor]:
         return [whole.to_dense().index_select(self.axis, index.to(whole.device)) for index in self.indices]
+
+    def part(self, whole: Tensor, rank: int) -> Tensor:
+        return whole.to_dense().index_select(self.axis, self.indices[rank].to(whole.device))
 
     def gather(self, parts: Sequence[Tensor | None]) -> Tensor | None:
         """Copy each part to its indices in a new tensor. A missing part counts as zeros."""
@@ -103,6 +112,14 @@ class Sharding(NamedTuple):
     def scatter(self, whole: Tensor) -> Sequence[Tensor]:
         dense = whole.to_dense()
         return [self.placement.part(dense, rank) for rank in range(self.replicas)]
+
+    def part(self, whole: Tensor, rank: int) -> Tensor:
+        return self.placement.part(whole.to_dense(), rank)
+
+    def put(self, whole: Tensor, rank: int, part: Tensor) -> None:
+        """Write one replica's part into the whole tensor."""
+        if self.placement.axis is not None or rank == self.placement.owner:
+            self.placement.put(whole, rank, part)
 
     def gather(self, parts: Sequence[Tensor | None]) -> Tensor | None:
         """Assemble the whole tensor from the local ones. A missing part counts as zeros."""

@@ -9,6 +9,7 @@ from torch.nn.utils.rnn import PackedSequence
 from .._integrations.torch_geometric import features_of, is_graph
 from .._sharding.placement import Partition, Placement, dense_strides, share_sizes
 from .arguments import ITEMS, Batch, ReplicaArguments, ScatteredArguments
+from .per_rank import Scattered
 from .placements import Partial, Sharding, TensorPlacement
 from .tree import Met, flatten
 
@@ -29,8 +30,8 @@ def scatter_tracked(batch: Batch, rows: tuple[int, ...]) -> ScatteredArguments:
             )
         elif isinstance(leaf, Tensor):
             leaf_placements[index] = Partial.sum(rows)
-    columns = [
-        leaf_placements[at].scatter(leaf.detach()) if at in leaf_placements else [leaf] * len(rows)
+    sent = [
+        leaf if (own := leaf_placements.get(at)) is None else _for_replicas(leaf.detach(), own)
         for at, leaf in enumerate(leaves)
     ]
 
@@ -39,10 +40,7 @@ def scatter_tracked(batch: Batch, rows: tuple[int, ...]) -> ScatteredArguments:
     sizes = {id(leaf.batch_sizes) for leaf in batch.leaves if isinstance(leaf, PackedSequence)}
     on_host = tuple([index for index in leaf_placements if id(leaves[index]) in sizes])
     sharded = tuple([(index, own) for index, own in leaf_placements.items() if isinstance(own, Sharding)])
-    shares = [
-        ReplicaArguments(tree_spec, list(own), inputs, tuple(containers), on_host, sharded)
-        for own in zip(*columns, strict=True)
-    ]
+    shares = [ReplicaArguments(tree_spec, sent, inputs, tuple(containers), on_host, sharded)] * len(rows)
     return ScatteredArguments(
         batch.arguments,
         rows,
@@ -51,6 +49,10 @@ def scatter_tracked(batch: Batch, rows: tuple[int, ...]) -> ScatteredArguments:
         [leaf_placements[it] for it in inputs],
         [*containers.values()],
     )
+
+
+def _for_replicas(tensor: Tensor, placement: TensorPlacement) -> Tensor | Scattered:
+    return Scattered(tensor, placement) if isinstance(placement, Sharding) else tensor
 
 
 def _placements(batch: Batch, partition: Partition) -> dict[int, Placement]:

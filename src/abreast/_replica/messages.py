@@ -1,4 +1,7 @@
-"""The caller sends a replica these requests, and gets these replies."""
+"""The caller sends the replicas these requests, and gets these replies.
+
+Until a replica calls `for_rank`, any field of a request, and any of its tensors, may be wrapped as in `per_rank.py`.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -6,6 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .._batch.arguments import ReplicaArguments
+from .._batch.per_rank import own_parts
 from .._batch.placements import Sharding
 from .._batch.tree import Branch, TreeSpec, leaf_paths
 from .._model.slots import Slot, Withheld
@@ -15,7 +19,7 @@ from .._model.watch import Edits
 from .._sharding.work import WorkReport
 from .._torch.compilers import Compiler
 from .._torch.rng import RngState, Seeds
-from .._transport.interface import Contribution
+from .._transport.interface import Contribution, TensorLayout
 
 
 class Copied(NamedTuple):
@@ -91,6 +95,12 @@ class Forward(NamedTuple):
     tracking: Tracking | None
     rng: RngState | Seeds | None
     """What the replica's random generators start from, unless they are the caller's own."""
+    buffer: int | None
+    """The output buffer, if the replicas are to write the sharded results there."""
+
+    def for_rank(self, rank: int) -> "Forward":
+        own = Forward._make(own_parts(self, rank))
+        return own._replace(arguments=own.arguments._replace(leaves=own_parts(own.arguments.leaves, rank)))
 
 
 class Forwarded(NamedTuple):
@@ -125,6 +135,7 @@ class Tracked(NamedTuple):
 
     shardings: dict[int, Sharding]
     """For the leaves that are sharded."""
+    layouts: dict[int, TensorLayout]
     survivors: list[Tensor]
     """The very objects that were left outside the model. There are none unless replica 0 is in the caller."""
     report: WorkReport
@@ -146,7 +157,7 @@ class Backward(NamedTuple):
     """This request has a replica run a backward pass through one of its tapes."""
 
     update: Update
-    output_gradients: list[Tensor | None]
+    output_gradients: list[Any]
     outputs: tuple[int | None, ...]
     """Which of this replica's leaves each of those is, if it has a part in it."""
     first_total: int
@@ -166,6 +177,11 @@ class Backward(NamedTuple):
     """Where the weights' gradients are summed."""
     rng: RngState | None
     """For a pass that runs code of the user's, which may draw."""
+
+    def for_rank(self, rank: int) -> "Backward":
+        own = Backward._make(own_parts(self, rank))
+        pairs = zip(own.output_gradients, own.outputs, strict=True)
+        return own._replace(output_gradients=own_parts([None if at is None else it for it, at in pairs], rank))
 
 
 class Backwarded(NamedTuple):

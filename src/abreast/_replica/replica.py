@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import increment_version
+from torch.autograd.graph import GradientEdge, increment_version
 
 from .._batch.leaves import describe, is_atom, is_portable
+from .._batch.placements import Sharding
 from .._batch.tree import TreeSpec, already_met, flatten, is_branch
 from .._errors import USE_A_SUBMODULE, CannotSplit, Lesson
 from .._integrations.transformers import register_outputs
@@ -24,11 +25,12 @@ from .._torch.phases import phase
 from .._torch.private import versions
 from .._torch.rng import RngState, reseed, used_since_reseed
 from .._torch.storage import storage_from
-from .._transport.interface import Contribution, ModelWeights, Transport
+from .._transport.interface import Contribution, ModelWeights, TensorLayout, Transport
 from .._transport.peers import Peers
 from . import tracked
 from .arguments import OwnArguments, own_copies
 from .compiled import CompiledParts
+from .factors import factoring
 from .fast_paths import keep_fast_paths
 from .messages import Backward, Backwarded, Forward, Forwarded, Load, Tracked, Tracking, Update, result_names
 from .rowwise import keep_promises
@@ -131,11 +133,28 @@ class Replica:
         outputs = result.outputs.followed_by(Outputs.of(list(map(local_of, survivors)), self._weights))
         of_survivors = tracked.summarize(tracker, survivors, len(result.outputs.leaves))
         shardings = result.summary.shardings | of_survivors.shardings
+        layouts = {at: (outputs.leaves[at].dtype, it.shape, it.strides) for at, it in shardings.items()}
+        leaves = outputs.leaves
+        if request.buffer is not None:
+            with phase("transfer"):
+                self._write_outputs(request.buffer, layouts, shardings, leaves, communicator.rank)
+            leaves = [None if index in shardings else leaf for index, leaf in enumerate(leaves)]
         if communicator.rank:  # Replica 0's replicated values stand for all.
-            leaves = [leaf if index in shardings else None for index, leaf in enumerate(outputs.leaves)]
-            return result._replace(outputs=outputs._replace(leaves=leaves)), None
-        report = Tracked(shardings, survivors, tracker.work.report(), tracker.has_backward_code)
-        return result._replace(outputs=outputs), report
+            leaves = [leaf if index in shardings else None for index, leaf in enumerate(leaves)]
+        report = Tracked(shardings, layouts, survivors, tracker.work.report(), tracker.has_backward_code)
+        return result._replace(outputs=outputs._replace(leaves=leaves)), None if communicator.rank else report
+
+    def _write_outputs(
+        self,
+        buffer: int,
+        layouts: dict[int, TensorLayout],
+        shardings: dict[int, Sharding],
+        leaves: list[Any],
+        rank: int,
+    ) -> None:
+        assert self._transport.outputs is not None
+        for index, whole in zip(layouts, self._transport.outputs.open(buffer, [*layouts.values()]), strict=True):
+            shardings[index].put(whole, rank, leaves[index])
 
     def _run_forward(self, request: Forward, communicator: Communicator, tracker: Tracker | None) -> _ForwardResult:
         share, slots = OwnArguments(request.arguments), SlotValues(self._objects, request.slots)
@@ -183,12 +202,13 @@ class Replica:
         weights = [] if request.wanted else [it for it in self._weights if it.requires_grad]
         total = None if request.wanted else self._transport.gradient_sum(self._summed, tape.trainable, peers.size)
         of_weights = Contribution([], {})
-        with total.reducing(weights) if total else nullcontext():
-            gradients, new_inputs, writes, stored = self._gradients(tape, request)
+        with total.reducing(weights, request.buffer) if total else nullcontext():
+            with factoring(tape, weights, total) if total and not request.create_graph else nullcontext(()) as ends:
+                gradients, new_inputs, writes, stored = self._gradients(tape, request, ends)
             with phase("transfer"), torch.no_grad():
                 if total:
                     are_own = not request.create_graph
-                    of_weights = total.contribute(gradients[: len(weights)], request.buffer, peers, are_own)
+                    of_weights = total.contribute(gradients[: len(weights)], are_own)
         of_inputs = [None if gradient is None else gradient.detach() for gradient in gradients[len(weights) :]]
         rng = None if request.rng is None or peers.rank else RngState.capture(self._device)
         roots = edges_of(gradients) if request.create_graph else []
@@ -200,7 +220,7 @@ class Replica:
         return reply, tape._replace(roots=roots, inputs=[*tape.inputs, *new_inputs], earlier_roots=earlier)
 
     def _gradients(
-        self, tape: Tape, request: Backward
+        self, tape: Tape, request: Backward, ends: Sequence[GradientEdge]
     ) -> tuple[Sequence[Tensor | None], list[Tensor], Edits, list[tuple[Slot, Any]]]:
         """Return the weights' and inputs' gradients, the leaves for the output gradients, and what the pass wrote."""
         given, new_inputs = request.output_gradients, list[Tensor]()
@@ -214,7 +234,7 @@ class Replica:
             self._watch.overlook_references()
         try:
             with tape.slots.holding(held), phase("compute"), self._running(tape.communicator, tape.tracker, False):
-                gradients = differentiate(tape, request, given, leaves)
+                gradients = differentiate(tape, request, given, leaves, ends)
         finally:
             take_gradients(leaves)  # Those of a pass that failed halfway.
             lost = take_gradients(self._foreign)

@@ -34,6 +34,11 @@ class Tape(NamedTuple):
     earlier_roots: Edges
     """In a graph of gradients: the outputs of the passes that it was taken from, through which it may run."""
 
+    @property
+    def may_have_hidden_code(self) -> bool:
+        """Whether the graph may hold hooks or custom functions of the user's."""
+        return self.tracker is None or self.tracker.has_backward_code or self.tracker.has_run_untracked_code
+
 
 def edges_of(values: Sequence[Any]) -> Edges:
     """Return where each value hangs in the graph. Unlike the value, that holds none of its memory."""
@@ -70,11 +75,11 @@ class Outputs(NamedTuple):
 
 def reached(roots: Edges, inputs: Sequence[Tensor]) -> list[bool]:
     """Tell which inputs the graph leads to."""
-    nodes = _nodes_behind(roots)
+    nodes = nodes_behind(roots)
     return [edge is not None and edge.node in nodes for edge in edges_of(inputs)]
 
 
-def _nodes_behind(roots: Edges, earliest: int = 0) -> dict[Any, Any]:
+def nodes_behind(roots: Edges, earliest: int = 0) -> dict[Any, Any]:
     """Return each node that the roots lead to, with its own edges. Those made before `earliest` are left out."""
     unvisited: list[Any] = [root.node for root in roots if root is not None]
     nodes = {}
@@ -92,7 +97,7 @@ def dependencies(roots: Edges) -> dict[int, frozenset[int]]:
         return {}
     first_at = {edge: index for index, edge in reversed(outputs.items())}
     earliest = min(sequence_number(node) if node.next_functions else 0 for node, _ in first_at)
-    nodes, behind, nothing = _nodes_behind(roots, earliest), dict[Any, frozenset[int]](), frozenset[int]()
+    nodes, behind, nothing = nodes_behind(roots, earliest), dict[Any, frozenset[int]](), frozenset[int]()
     for node in sorted(nodes, key=sequence_number):  # A node is made after those that it leads to.
         found = [{first_at[edge]} if edge in first_at else behind.get(edge[0], nothing) for edge in nodes[node]]
         behind[node] = nothing.union(*found)
@@ -101,9 +106,16 @@ def dependencies(roots: Edges) -> dict[int, frozenset[int]]:
 
 
 def differentiate(
-    tape: Tape, request: Backward, output_gradients: Sequence[Tensor | None], leaves: list[Tensor]
+    tape: Tape,
+    request: Backward,
+    output_gradients: Sequence[Tensor | None],
+    leaves: list[Tensor],
+    ends: Sequence[GradientEdge],
 ) -> Sequence[Tensor | None]:
-    """Return the gradients of the outputs that `request` wants, or else those of `leaves` and the earlier roots."""
+    """Return the gradients of the outputs that `request` wants, or else those of `leaves` and the earlier roots.
+
+    If there are `ends`, a complete pass runs only as far as those.
+    """
     given = [
         (root, gradient, position >= request.first_total)
         for position, (output, gradient) in enumerate(zip(request.outputs, output_gradients, strict=True))
@@ -142,7 +154,8 @@ def differentiate(
             return [*[None] * len(leaves), *caught]
         if request.create_graph:
             return [*run(True, leaves, True), *caught]
-        run(request.keep_graph)  # Into `.grad`, since reentrant checkpointing delivers gradients in no other way.
+        # Into `.grad`, since reentrant checkpointing delivers gradients in no other way.
+        run(request.keep_graph, ends=ends)
         return [*take_gradients(leaves), *caught]
 
 

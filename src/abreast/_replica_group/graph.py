@@ -26,11 +26,6 @@ class OutputPlacement(NamedTuple):
             return Partial((1 / sum(self.placement.weights),) * len(self.leaves))
         return self.placement
 
-    def scatter(self, gradient: Tensor) -> list[Tensor | None]:
-        """Return each replica's part of the output's gradient."""
-        parts = self.placement.scatter(gradient)
-        return [None if leaf is None else part for part, leaf in zip(parts, self.leaves, strict=True)]
-
 
 class Graph(NamedTuple):
     """A graph has the replicas' tapes of one pass, and says how its inputs and outputs relate to their parts."""

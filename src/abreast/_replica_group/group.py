@@ -1,7 +1,7 @@
 """A replica group drives the replicas of one model snapshot through forward and backward passes."""
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import compress
 from typing import Any, NamedTuple
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .._batch.arguments import Batch, ScatteredArguments
+from .._batch.per_rank import PerRank, Scattered, per_rank
 from .._batch.placements import Partial
 from .._batch.tree import map_tensors
 from .._errors import USE_A_SUBMODULE, CannotSplit
@@ -34,6 +35,8 @@ class ForwardPass(NamedTuple):
 
     replies: Sequence[Forwarded]
     """They are valid until the next pass."""
+    written: dict[int, Tensor]
+    """The sharded results that the replicas have put together themselves, by their indices among the leaves."""
     tapes: Handle
     trainable: tuple[bool, ...]
 
@@ -54,10 +57,11 @@ class ReplicaGroup:
         count = len(pool.launcher.devices)
         self._replicas = pool.new_handle(count)
         self._weights = ModelWeights(self._replicas.number, record.weights, record.sparse_weights())
-        self._updates = [Update(Edits(), set()) for _ in range(count)]
+        self._updates = [Update(Edits(), set())] * count
+        """What each replica has yet to hear. Those that have taken part in the same passes share one object."""
         self._parameters = pool.transport.parameter_buffer([record.tensors[it] for it in record.shared], pool)
         pool.classes.remember(record.classes_sent_by_value())
-        pool.run([self._load_request(record)] * count, None, self._replicas)
+        pool.run(self._load_request(record), count, None, self._replicas)
 
     def _load_request(self, record: ModelRecord) -> Load:
         snapshot, specs = record.snapshot, record.snapshot.specs()
@@ -86,7 +90,7 @@ class ReplicaGroup:
 
     def queue(self, edits: Edits) -> None:
         """Have each replica make these edits before its next pass."""
-        for update in self._updates:
+        for update in self._distinct_updates():
             update.edits.update(edits)
 
     def commit(self, writes: Edits, stored: Sequence[tuple[Slot, Any]] = ()) -> None:
@@ -117,12 +121,18 @@ class ReplicaGroup:
             self._parameters.sync()
         slots = {name: record.unbind(slot) for name, slot in state.slots.items()}
         trainable, traces_inputs = record.trainable(), bool(scattered.placements and state.carried)
-        requests = [
-            Forward(entry, update, trainable, arguments, slots, state.withheld, traces_inputs, tracking, rng)
-            for update, arguments, rng in zip(self._pending_updates(len(rngs)), scattered.shares, rngs, strict=True)
-        ]
-        tapes = self.pool.new_handle(len(requests))
-        return ForwardPass(self._run(requests, self._replicas, tapes, None), tapes, trainable)
+        replicas, outputs = len(rngs), self.pool.transport.outputs if tracking else None
+        buffer = outputs.reserve(self.pool) if outputs else None
+        update, arguments, rng = per_rank(self._pending_updates(replicas)), per_rank(scattered.shares), per_rank(rngs)
+        request = Forward(
+            entry, update, trainable, arguments, slots, state.withheld, traces_inputs, tracking, rng, buffer
+        )
+        tapes = self.pool.new_handle(replicas)
+        replies: list[Forwarded] = self._run(request, replicas, self._replicas, tapes, None)
+        written = {}
+        if outputs and buffer is not None and (tracked := replies[0].tracked):
+            written = dict(zip(tracked.layouts, outputs.collect(buffer, [*tracked.layouts.values()]), strict=True))
+        return ForwardPass(replies, written, tapes, trainable)
 
     def error_on_whole_batch(
         self, entry: EntryPoint, batch: Batch, state: SlotState, rng: RngState
@@ -145,9 +155,8 @@ class ReplicaGroup:
             total = self.pool.transport.gradient_sum(self._weights, graph.trainable, replicas)
         buffer, rng = total.reserve() if total else 0, RngState.capture(device) if graph.has_backward_code else None
         tapes = self.pool.new_handle(replicas) if task.create_graph else None
-        replies: list[Backwarded] = self._run(
-            self._backward_requests(graph, task, buffer, rng), graph.tapes, tapes, total
-        )
+        request = self._backward_request(graph, task, buffer, rng)
+        replies: list[Backwarded] = self._run(request, replicas, graph.tapes, tapes, total)
 
         of_weights = _weights_gradients(total, buffer, replies) if total else []
         placements = [*graph.inputs, *(output.of_gradient for output in graph.earlier)]
@@ -173,51 +182,61 @@ class ReplicaGroup:
         )
         return Gradients([*of_weights, *of_others], writes, stored, graph)
 
-    def _backward_requests(
-        self, graph: Graph, task: Differentiation, buffer: int, rng: RngState | None
-    ) -> list[Backward]:
-        given = task.output_gradients
-        columns = [graph.outputs[index].scatter(gradient.detach()) for index, gradient in given]
-        differentiable = [at for at, (_, it) in enumerate(given) if task.create_graph and it.requires_grad]
-        return [
-            Backward(
-                update,
-                [column[rank] for column in columns],
-                tuple([graph.outputs[index].leaves[rank] for index, _ in given]),
-                task.first_total,
-                () if task.wanted is None else (graph.outputs[task.wanted].leaves[rank],),
-                task.before_hooks,
-                task.stops,
-                task.keep_graph,
-                task.create_graph,
-                tuple([None if columns[index][rank] is None else index for index in differentiable]),
-                tuple([output.leaves[rank] for output in graph.outputs]) if task.create_graph else (),
-                buffer,
-                rng,
-            )
-            for rank, update in enumerate(self._pending_updates(len(graph.shares)))
-        ]
+    def _backward_request(self, graph: Graph, task: Differentiation, buffer: int, rng: RngState | None) -> Backward:
+        given, ranks = task.output_gradients, range(len(graph.shares))
+
+        def own_leaves(outputs: Sequence[OutputPlacement]) -> Any:
+            """Return which of each replica's leaves some outputs are."""
+            return PerRank(list(zip(*(output.leaves for output in outputs), strict=True))) if outputs else ()
+
+        outputs = [graph.outputs[index] for index, _ in given]
+        positions = [at for at, (_, it) in enumerate(given) if task.create_graph and it.requires_grad]
+        differentiable = [tuple([None if outputs[at].leaves[it] is None else at for at in positions]) for it in ranks]
+        return Backward(
+            per_rank(self._pending_updates(len(ranks))),
+            [Scattered(gradient.detach(), it.placement) for (_, gradient), it in zip(given, outputs, strict=True)],
+            own_leaves(outputs),
+            task.first_total,
+            own_leaves([] if task.wanted is None else [graph.outputs[task.wanted]]),
+            task.before_hooks,
+            task.stops,
+            task.keep_graph,
+            task.create_graph,
+            per_rank(differentiable),
+            own_leaves(graph.outputs if task.create_graph else []),
+            buffer,
+            rng,
+        )
+
+    def _distinct_updates(self) -> Iterable[Update]:
+        return {id(update): update for update in self._updates}.values()
 
     def _pending_updates(self, replicas: int) -> list[Update]:
         now = versions(self._tensors)
         if now != self._versions:
             edited = [index for index, (a, b) in enumerate(zip(now, self._versions, strict=True)) if a != b]
-            for update in self._updates:
+            for update in self._distinct_updates():
                 update.edited_tensors.update(edited)
             self._versions = now
         return self._updates[:replicas]
 
     def _run(
-        self, requests: Sequence[Forward | Backward], subject: Handle, product: Handle | None, total: GradientSum | None
+        self,
+        request: Forward | Backward,
+        replicas: int,
+        subject: Handle,
+        product: Handle | None,
+        total: GradientSum | None,
     ) -> list[Any]:
-        replies = self.pool.run(requests, subject, product, total)
+        replies = self.pool.run(request, replicas, subject, product, total)
         # Only now: a pass that fails may not have reached every replica, and an update does no harm twice.
-        self._updates[: len(requests)] = [Update(Edits(), set()) for _ in requests]
+        self._updates[:replicas] = [Update(Edits(), set())] * replicas
         return replies
 
 
 def _weights_gradients(total: GradientSum, buffer: int, replies: Sequence[Backwarded]) -> list[Tensor | None]:
-    values = total.collect(buffer, list(map(any, zip(*(reply.weights.present for reply in replies), strict=True))))
+    present = {id(reply): reply.weights.present for reply in replies}.values()
+    values = total.collect(buffer, list(map(any, zip(*present, strict=True))))
     for index in {index for reply in replies for index in reply.weights.loose}:
         parts = [values[index], *(reply.weights.loose.get(index) for reply in replies)]
         values[index] = Partial((1,) * len(parts)).gather(parts)

@@ -32,12 +32,15 @@ class Result(NamedTuple):
     """Each tensor that replica 0 has left outside the model, with the whole batch's for it."""
 
 
-def gather_result(record: ModelRecord, scattered: ScatteredArguments, replies: Sequence[Forwarded]) -> Result:
+def gather_result(
+    record: ModelRecord, scattered: ScatteredArguments, replies: Sequence[Forwarded], written: dict[int, Tensor]
+) -> Result:
     """Gather the sharded tensors, and take everything else from replica 0."""
     first, replicas = replies[0], len(replies)
     assert first.tracked is not None
-    for index in {index for reply in replies for index in reply.edits.contents}:
-        if any(reply.edits.contents.get(index) != first.edits.contents.get(index) for reply in replies):
+    distinct = {id(reply): reply for reply in replies}.values()
+    for index in {index for reply in distinct for index in reply.edits.contents}:
+        if any(reply.edits.contents.get(index) != first.edits.contents.get(index) for reply in distinct):
             name = record.name_of_tensor(record.tensors[index])
             raise CannotSplit(f"the replicas have written different values to {name}", USE_A_SUBMODULE)
 
@@ -46,12 +49,14 @@ def gather_result(record: ModelRecord, scattered: ScatteredArguments, replies: S
         sharding = first.tracked.shardings.get(index)
         if index in first.returned:
             leaf = given[first.returned[index]]
+        elif index in written:
+            leaf = written[index]
         elif sharding is not None:
             leaf = sharding.gather([reply.leaves[index] for reply in replies])
         elif isinstance(leaf, Tensor | np.ndarray):  # It may be a view of a weight, or of memory that is reused.
             leaf = leaf.clone() if isinstance(leaf, Tensor) else leaf.copy("K")
         leaves.append(leaf)
-        if any(reply.differentiable[index] for reply in replies):
+        if any(reply.differentiable[index] for reply in distinct):
             placement = OutputPlacement(sharding or Partial(partial_weights(replicas)), (index,) * replicas)
             differentiable.append((leaf, placement))
     end = len(leaves) - len(first.tracked.survivors)

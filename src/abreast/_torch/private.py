@@ -81,14 +81,16 @@ def run_backward(
     keep_graph: bool,
     inputs: Sequence[Tensor | GradientEdge] = (),
     create_graph: bool = False,
+    ends: Sequence[GradientEdge] = (),
 ) -> tuple[Tensor | None, ...]:
     """Run a backward pass that accumulates into `.grad`, or, given `inputs`, returns their gradients.
 
+    With `ends`, only the nodes on the way to those are run, and each computes only what the next ones need.
     `torch.autograd.backward` would do, but imports sympy to check the shapes of the output gradients.
     """
     options = {"allow_unreachable": True, "accumulate_grad": not inputs}
     return _engine_run_backward(
-        tuple(roots), tuple(output_gradients), keep_graph, create_graph, tuple(inputs), **options
+        tuple(roots), tuple(output_gradients), keep_graph, create_graph, tuple(inputs or ends), **options
     )
 
 
@@ -226,6 +228,42 @@ def written_arguments(operator: Any) -> list[tuple[int, str]]:
 
 def sequence_number(node: Any) -> int:
     return int(node._sequence_nr())
+
+
+def saved(node: Any, name: str) -> Any:
+    """Return what one of torch's own autograd nodes has saved under a name."""
+    return getattr(node, f"_saved_{name}")
+
+
+def is_saved_plainly(node: Any, name: str) -> bool:
+    """Tell whether a saved tensor can be read without effects, unlike one that a checkpoint has to recompute."""
+    return getattr(node, f"_raw_saved_{name}").unpack_hook is None
+
+
+def output_shape(node: Any) -> Sequence[int]:
+    shape: Sequence[int] = node._input_metadata[0].shape
+    return shape
+
+
+def has_node_hooks(node: Any) -> bool:
+    """Tell whether a hook has been registered on an autograd node. Each kind shares one table with any new one."""
+    with node.register_hook(_do_nothing) as after, node.register_prehook(_do_nothing) as before:
+        return len(after.hooks_dict_ref()) + len(before.hooks_dict_ref()) > 2
+
+
+def _do_nothing(*_: Any) -> None:
+    pass
+
+
+def sparse_bag_gradient(node: Any, gradient: Tensor) -> Tensor:
+    """Return the gradient that the node of an `embedding_bag` would give its weight with `sparse=True`."""
+    tensors = [saved(node, name) for name in ("indices", "offsets", "result1", "result2", "result3")]
+    padding = saved(node, "padding_idx")
+    options = False, saved(node, "mode"), True, saved(node, "per_sample_weights"), padding if padding < 1 << 62 else -1
+    result: Tensor = torch.ops.aten._embedding_bag_backward(
+        gradient, *tensors, saved(node, "weight_sym_argsize_0"), *options
+    )
+    return result
 
 
 def is_view(tensor: Tensor) -> bool:

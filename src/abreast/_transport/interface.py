@@ -5,7 +5,7 @@ messages, serves the collectives, and sums the weights' gradients. Small message
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
@@ -13,13 +13,17 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from .._system.waiting import WaitCheck
-from .peers import Peers
+from .peers import Peers, Relay
 
 LOOPBACK = "127.0.0.1"
 _MOST_CACHED_SUMS = 16
 
 View = Callable[[int, torch.dtype, tuple[int, ...], tuple[int, ...]], Tensor]
 """This returns the tensor at an offset of a packet, with a dtype, shape and strides."""
+
+
+TensorLayout = tuple[torch.dtype, tuple[int, ...], tuple[int, ...]]
+"""This is the dtype, shape and strides of a dense tensor."""
 
 
 class Endpoint(NamedTuple):
@@ -91,20 +95,50 @@ class Contribution(NamedTuple):
     """The gradients that the sum could not take, such as sparse ones. They travel with the reply."""
 
 
+class FactorRows(NamedTuple):
+    """This counts the rows that one replica has put through a weight: in matrix products, and as indices."""
+
+    products: int
+    lookups: int
+
+
 class GradientSum(Protocol):
     """It sums the trainable weights' gradients over the replicas, one pass at a time. The methods are in order."""
+
+    @property
+    def factorable(self) -> Collection[int]:
+        """The weights for which it may want the factors of the gradient, and not the gradient."""
 
     def reserve(self) -> int:
         """In the caller, prepare for a backward pass. Return the number of the buffer that will hold the totals."""
 
-    def reducing(self, weights: Sequence[Tensor]) -> AbstractContextManager[None]:
+    def reducing(self, weights: Sequence[Tensor], buffer: int) -> AbstractContextManager[None]:
         """In each replica, surround its pass and `contribute`. This may take gradients out of `.grad` as they come."""
 
-    def contribute(self, gradients: Sequence[Tensor | None], buffer: int, peers: Peers, are_own: bool) -> Contribution:
+    def choose_factored(self, rows: Mapping[int, FactorRows]) -> Collection[int]:
+        """Return those of the offered weights for which this replica is to call `add_factors`."""
+
+    def add_factors(self, index: int, left: Tensor, right: Tensor) -> None:
+        """Add `left.T @ right` to a gradient. If `left` is a vector, add the rows of `right` at those indices."""
+
+    def contribute(self, gradients: Sequence[Tensor | None], are_own: bool) -> Contribution:
         """In each replica, add what is left of its gradients. `are_own` says that no graph holds them."""
 
     def collect(self, buffer: int, present: Sequence[bool]) -> list[Tensor | None]:
         """In the caller, return the totals, which nothing will overwrite."""
+
+
+class OutputBuffers(Protocol):
+    """In these, each replica writes its part of the whole outputs, so that the caller has nothing to gather."""
+
+    def reserve(self, workers: "WorkerEnds") -> int:
+        """In the caller, return the number of the buffer for the next forward pass."""
+
+    def open(self, buffer: int, layouts: Sequence[TensorLayout]) -> list[Tensor]:
+        """In each replica, return the whole outputs."""
+
+    def collect(self, buffer: int, layouts: Sequence[TensorLayout]) -> list[Tensor]:
+        """In the caller, return the finished outputs, which nothing will overwrite."""
 
 
 class WorkerEnds(Protocol):
@@ -122,6 +156,9 @@ class WorkerEnds(Protocol):
 
 class Transport(ABC):
     """This is one process's end of a transport. A worker's is made with the descriptors that the caller's gives it."""
+
+    outputs: OutputBuffers | None = None
+    """Without them, the replicas' parts of the outputs travel with their replies."""
 
     def __init__(self, endpoint: Endpoint, descriptors: Sequence[int] = ()) -> None:
         self.endpoint = endpoint
@@ -163,6 +200,10 @@ class Transport(ABC):
         """Return the mailbox for messages to and from another end."""
 
     @abstractmethod
+    def audiences(self, workers: int) -> Sequence[range]:
+        """Divide the indices of the first workers into those that one message reaches together."""
+
+    @abstractmethod
     def dispatching(self, workers: WorkerEnds, gradient_sum: GradientSum | None) -> AbstractContextManager[None]:
         """In the caller, surround the sending of a job, which may have a gradient sum, with the transfers for it."""
 
@@ -171,8 +212,8 @@ class Transport(ABC):
         """Wait until this end's transfers are complete."""
 
     @abstractmethod
-    def peers(self, relayed: Peers) -> Peers:
-        """Return the peers of this process's replica for one pass. `relayed` ones exchange by way of the caller."""
+    def peers(self, relay: Relay) -> AbstractContextManager[Peers]:
+        """Surround one pass of this process's replica, and yield its peers."""
 
     # Gradients
 

@@ -1,6 +1,7 @@
 """Peers are the other replicas of a pass, with which a replica exchanges bytes. Every collective is built on that."""
 
-from typing import Protocol
+from collections.abc import Callable
+from typing import NoReturn, Protocol
 
 
 class Peers(Protocol):
@@ -20,3 +21,16 @@ class Alone:
 
     def exchange(self, tag: str, payload: bytes) -> list[bytes]:
         return [payload]
+
+
+class Relay(Peers, Protocol):
+    """These peers exchange by way of the caller. That is also how a replica hears that its pass cannot go on."""
+
+    def sleeper(self, descriptor: int) -> Callable[[int | None], None]:
+        """Return the function for one wait, which sleeps until the descriptor is readable, or for a tick at most.
+
+        It unwinds the replica if the pass has failed elsewhere. It is told which replica to blame for a timeout.
+        """
+
+    def abandon(self, error: Exception) -> NoReturn:
+        """Fail the pass with an error that the model's code cannot catch."""

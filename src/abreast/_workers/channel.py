@@ -1,5 +1,6 @@
 """A channel carries frames of bytes, and descriptors, over a socket. Every wait can be given up."""
 
+import errno
 import os
 import select
 import socket
@@ -44,6 +45,11 @@ class Channel:
                     sent = self._socket.send(unsent)
             except BlockingIOError:
                 _wait(self._writable, wait_check)
+            except OSError as error:
+                if error.errno != errno.ETOOMANYREFS or wait_check is None:
+                    raise
+                time.sleep(TICK)  # The kernel limits the descriptors in flight, so other workers must take theirs.
+                wait_check()
             else:
                 unsent, descriptors = unsent[sent:], ()
 
@@ -65,6 +71,13 @@ class Channel:
             unread += data
             for _, _, packed in ancillary:
                 self.descriptors += array("i", packed)
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def has_buffered(self) -> bool:
+        """Tell whether something has been read that the socket no longer shows."""
+        return bool(self._unread)
 
     def is_silent(self) -> bool:
         return not (self._unread or self._readable.poll(0))

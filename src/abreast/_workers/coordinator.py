@@ -1,9 +1,12 @@
 """The coordinator is the caller's part in a job: it relays the replicas' exchanges, and collects their replies."""
 
-from collections.abc import Iterator, Sequence
+import select
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from typing import NoReturn
 
 from .._errors import Disagreement, MissingImport
+from .._system.waiting import TICK, Stopwatch
 from .._torch.phases import phase
 from . import failures
 from .launcher import RemoteWorker
@@ -15,7 +18,7 @@ _FITS_IN_SOCKET = 1 << 15
 
 
 class Coordinator:
-    """The coordinator serves one job at a time. It is also the relayed `Peers` of a replica in the caller."""
+    """The coordinator serves one job at a time. It is also the `Relay` of a replica in the caller."""
 
     rank = 0
 
@@ -73,20 +76,48 @@ class Coordinator:
             if not is_early:
                 self._answer(parts)
         except BaseException as error:
-            self._failure[:] = [error]
-            raise Cancelled from None
+            self.abandon(error)
         return parts
+
+    def sleeper(self, descriptor: int) -> Callable[[int | None], None]:
+        stopwatch, events = Stopwatch(), select.poll()
+        workers = {worker.channel.fileno(): worker for worker in self._monitor.busy}
+        for watched in (descriptor, *workers):
+            events.register(watched, select.POLLIN)
+
+        def sleep(suspect: int | None) -> None:
+            try:
+                buffered = [at for at, worker in workers.items() if worker.channel.has_buffered()]
+                for ready in buffered or [at for at, _ in events.poll(TICK * 1000) if at != descriptor]:
+                    if (frame := self._monitor.take_frame(workers[ready], stopwatch)) is not None:
+                        events.unregister(ready)
+                        self._take_reply(workers.pop(ready), frame)
+                self._monitor.check_on(next((it for it in self._workers if it.rank == suspect), None), stopwatch)
+            except BaseException as error:
+                self.abandon(error)
+
+        return sleep
+
+    def abandon(self, error: BaseException) -> NoReturn:
+        self._failure[:] = [error]
+        del error  # Or this frame and the error's traceback would hold each other, and the pool.
+        raise Cancelled from None
 
     def _next(self, worker: RemoteWorker) -> bytes | None:
         """Return a worker's next offer, or `None` if it has replied. Raise its error if it has failed."""
+        if worker in self._replies:
+            return None
         with phase("waiting"):
             frame = self._monitor.receive(worker)
         if frame.startswith(OFFER):
             return frame
+        self._take_reply(worker, frame)
+        return None
+
+    def _take_reply(self, worker: RemoteWorker, frame: bytes) -> None:
         self._replies[worker] = frame
         if frame.startswith(FAILED):
             raise self._failure_in(frame, worker)
-        return None
 
     def _failure_in(self, frame: bytes, worker: RemoteWorker) -> BaseException:
         failure = failures.unpack(frame, self._classes)

@@ -1,4 +1,4 @@
-"""A job is one request to each of the first replicas. Every worker does its part with `execute`, wherever it runs."""
+"""A job is one request to the first so many replicas. Every worker does its part with `execute`, wherever it runs."""
 
 from typing import Any
 
@@ -16,10 +16,14 @@ class Handle:
     Workers in other processes know it by its number, and drop theirs after the handle has been dropped.
     """
 
-    def __init__(self, number: int) -> None:
+    def __init__(self, number: int, keepers: int, dropped: dict[int, int]) -> None:
         self.number = number
+        self._keepers, self._dropped = keepers, dropped
         self.value: Any = None
         """What the worker in this process keeps."""
+
+    def __del__(self) -> None:
+        self._dropped[self.number] = self._keepers
 
 
 def execute(request: Request, subject: Any, transport: Transport, peers: Peers) -> tuple[Any, Any]:
@@ -27,10 +31,10 @@ def execute(request: Request, subject: Any, transport: Transport, peers: Peers) 
     if isinstance(request, Load):
         return None, Replica(request, transport)
     if isinstance(request, Forward):
-        reply, tape = subject.forward(request, peers)
+        reply, tape = subject.forward(request.for_rank(peers.rank), peers)
         return reply, (subject, tape)
     replica, tape = subject
-    reply, tape = replica.backward(tape, request, peers)
+    reply, tape = replica.backward(tape, request.for_rank(peers.rank), peers)
     return reply, (replica, tape)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from .._errors import TransferError, WorkerError
-from .._system.waiting import Stopwatch
+from .._system.waiting import Stopwatch, spin_seconds
 from .._transport.interface import Transport
 from . import log_forwarding
 from .launcher import Launcher, RemoteWorker
@@ -16,9 +16,6 @@ from .serialization import Classes
 
 _START_SECONDS = 600.0
 """The least time allowed for a worker to import torch and the model's modules."""
-
-_SPIN_SECONDS = 0.005
-"""Local replicas mostly arrive within this of each other, and waking a core that has gone to sleep takes time."""
 
 _WHAT_NOW = "The model is unchanged. Repeat the step from its forward pass, which starts new workers."
 
@@ -58,33 +55,39 @@ class WorkerMonitor:
 
     def receive(self, worker: RemoteWorker) -> bytes:
         """Return a worker's next offer or reply, and repeat its log records on the way."""
-        wait_check, spin = self.wait_check(worker), 0.0 if worker.node else _SPIN_SECONDS
-        while True:
-            try:
-                frame = worker.channel.receive(wait_check, spin)
-                if not frame.startswith(LOG):
-                    if not frame.startswith(OFFER):
-                        self.busy.remove(worker)
-                        worker.is_up = True
-                    return frame
-                wait_check()  # Or a worker that prints in an endless loop would never time out.
-            except BaseException as error:
-                raise self.broken(error, worker) from None
+        stopwatch, spin = Stopwatch(), 0.0 if worker.node else spin_seconds(len(self.workers) + 1)
+        while (frame := self.take_frame(worker, stopwatch, spin)) is None:
             spin = 0.0
-            if frame in (log_forwarding.HELD_UP, log_forwarding.GOING_ON):
-                self._held_up = worker if frame == log_forwarding.HELD_UP else None
-            elif frame != log_forwarding.IMPORTING:
-                log_forwarding.repeat(frame, self._classes.load)
-            elif self.is_loading:
-                worker.is_up = False
-            else:
-                wait_check = self.wait_check(worker)
+        return frame
+
+    def take_frame(self, worker: RemoteWorker, stopwatch: Stopwatch, spin: float = 0.0) -> bytes | None:
+        """Return a worker's next frame, or `None` if that was a log record."""
+        try:
+            frame = worker.channel.receive(partial(self.check_on, worker, stopwatch), spin)
+            if not frame.startswith(LOG):
+                if not frame.startswith(OFFER):
+                    self.busy.remove(worker)
+                    worker.is_up = True
+                return frame
+            self.check_on(worker, stopwatch)  # Or a worker that prints in an endless loop would never time out.
+        except BaseException as error:
+            raise self.broken(error, worker) from None
+        if frame in (log_forwarding.HELD_UP, log_forwarding.GOING_ON):
+            self._held_up = worker if frame == log_forwarding.HELD_UP else None
+        elif frame != log_forwarding.IMPORTING:
+            log_forwarding.repeat(frame, self._classes.load)
+        elif self.is_loading:
+            worker.is_up = False
+        else:
+            stopwatch.reset()
+        return None
 
     def wait_check(self, awaited: RemoteWorker | None = None) -> Callable[[], None]:
         """Return the check for one wait: for a worker, or else for the transport."""
-        return partial(self._check_on, awaited, Stopwatch())
+        return partial(self.check_on, awaited, Stopwatch())
 
-    def _check_on(self, awaited: RemoteWorker | None, stopwatch: Stopwatch) -> None:
+    def check_on(self, awaited: RemoteWorker | None, stopwatch: Stopwatch) -> None:
+        """Raise `WorkerError` if a worker has died, or a wait has taken too long."""
         for worker in self.workers:
             if not worker.is_alive():
                 raise _died(worker)

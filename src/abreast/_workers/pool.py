@@ -3,7 +3,6 @@
 import itertools
 import logging
 import pickle
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -22,7 +21,7 @@ from .jobs import Handle, InProcessWorker, Request
 from .launcher import Launcher, RemoteWorker
 from .monitor import WorkerMonitor
 from .protocol import CANCEL, DONE, NOTICE, ImportContext, Job, TransportCall
-from .serialization import Classes, EncodedMessage, Serializer
+from .serialization import Classes, EncodedMessage, Serializer, is_self_contained
 
 _log = logging.getLogger("abreast")
 
@@ -49,8 +48,11 @@ class WorkerPool:
         self._in_process = [InProcessWorker(self.transport)] * launcher.in_process_replicas
         self._coordinator = Coordinator(self._monitor, self.classes)
         self._numbers = itertools.count()
-        self._dropped: dict[RemoteWorker, list[int]] = {worker: [] for worker in self._remote}
-        self._settings: dict[RemoteWorker, Settings] = {}
+        self._is_cancelled = False
+        self._dropped: dict[int, int] = {}
+        """The numbers of the handles that have been dropped, each with how many workers have yet to hear of it."""
+        self._settings: tuple[Settings, int] | None = None
+        """The settings that were sent last, with how many workers have them."""
         if _log.isEnabledFor(logging.DEBUG):  # Asking for the pids waits for the workers to be forked.
             _log.debug("started workers %s with a %s", self.pids, launcher.transport.__name__)
 
@@ -80,44 +82,45 @@ class WorkerPool:
 
     def new_handle(self, replicas: int) -> Handle:
         """Return a handle for something that each of the first replicas' workers is to keep."""
-        handle = Handle(next(self._numbers))
-        lists = [self._dropped[worker] for worker in self._remote if worker.rank < replicas]
-        weakref.finalize(handle, _note_dropped, handle.number, lists).atexit = False
-        return handle
+        return Handle(next(self._numbers), replicas - len(self._in_process), self._dropped)
 
     def run(
         self,
-        requests: Sequence[Request],
+        request: Request,
+        replicas: int,
         subject: Handle | None,
         product: Handle | None,
         gradient_sum: GradientSum | None = None,
     ) -> list[Any]:
-        """Give each of the first replicas a request, and return their replies, which the next job may overwrite.
+        """Give the first replicas a request, and return their replies, which the next job may overwrite.
 
-        A request is about what its worker keeps as `subject`, and what it makes is kept as `product`.
+        The request is about what each worker keeps as `subject`, and what it makes is kept as `product`.
         """
-        own, sent = requests[: len(self._in_process)], requests[len(self._in_process) :]
-        if not sent:  # The others are not waited for, since they may still be busy with a job that has failed.
-            return [self._in_process[0].run(own[0], subject, product, Alone())]
+        if not (count := replicas - len(self._in_process)):
+            # The others are not waited for, since they may still be busy with a job that has failed.
+            return [self._in_process[0].run(request, subject, product, Alone())]
         with self._cancelling_on_error():
-            own_threads, their_threads = self.launcher.threads(len(requests))
+            own_threads, their_threads = self.launcher.threads(replicas)
             numbers = subject.number if subject else None, product.number if product else None
+            theirs = request.for_workers() if isinstance(request, Load) else request
             # This comes first, while all threads can help with the copying.
-            messages = self._encode([Job(request, *numbers, len(requests), their_threads) for request in sent])
+            messages = self._encode(Job(theirs, *numbers, replicas, their_threads), count)
             with threads.limited_to(own_threads):
                 self._send(messages, gradient_sum)
-                with self._coordinator.job(self._remote[: len(sent)], len(own)):
-                    peers = self.transport.peers(self._coordinator)
-                    pairs = zip(self._in_process, own, strict=True)
-                    replies = [worker.run(request, subject, product, peers) for worker, request in pairs]
-                return replies + self._receive(len(sent))
+                coordinator = self._coordinator
+                with (
+                    coordinator.job(self._remote[:count], len(self._in_process)),
+                    self.transport.peers(coordinator) as peers,
+                ):
+                    replies = [worker.run(request, subject, product, peers) for worker in self._in_process]
+                return replies + self._receive(count)
 
     def call_everywhere(self, method: str, *arguments: Any, is_slow: bool = False) -> list[Any]:
         call, count = TransportCall(method, arguments), len(self._remote)
         with self._cancelling_on_error():
             for worker in self._remote if is_slow else ():
                 worker.is_up = False
-            self._send(self._encode([Job(call, None, None, 0, 0)] * count), None)
+            self._send(self._encode(Job(call, None, None, 0, 0), count), None)
             with self._coordinator.job(self._remote, 0):
                 call.run(self.transport)
             return self._receive(count)
@@ -145,25 +148,28 @@ class WorkerPool:
             self.close()
             raise
 
-    def _encode(self, jobs: Sequence[Job]) -> list[EncodedMessage]:
-        self._monitor.is_loading = jobs[0].is_setup
+    def _encode(self, job: Job, count: int) -> list[EncodedMessage]:
+        """Return the message for each of the first workers. Those that one message can reach get the same."""
+        self._monitor.is_loading = job.is_setup
         settings = Settings.capture(self.launcher.model_device.type, self.launcher.devices[-1].type)
-        imports = ImportContext.capture(is_remote=self._remote[0].node is not None) if jobs[0].is_setup else None
+        are_known = self._settings is not None and settings == self._settings[0] and count <= self._settings[1]
+        imports = ImportContext.capture(is_remote=self._remote[0].node is not None) if job.is_setup else None
+        dropped = self._dropped.copy()
+        job = Job(*job[:5], None if are_known else settings, imports, list(dropped), is_recorded())
         messages = []
-        for worker, job in zip(self._remote, jobs, strict=False):
-            dropped, new_settings = self._dropped[worker].copy(), None
-            if self._settings.get(worker) != settings:
-                self._settings[worker] = new_settings = settings
-            request = job.request.for_workers() if isinstance(job.request, Load) else job.request
-            job = job._replace(
-                request=request, settings=new_settings, imports=imports, dropped=dropped, is_timed=is_recorded()
-            )
+        for audience in self.transport.audiences(count):
+            first = self._remote[audience[0]]
             try:
-                messages.append(self._serializers[worker].encode(job))
+                message = self._serializers[first].encode(job, first.rank if len(audience) == 1 else None)
             except (pickle.PicklingError, TypeError, AttributeError) as error:
                 way_out = "Pass tensors, numbers and containers of them."
                 raise CannotSplit("an argument cannot be sent to another process", way_out, summarize(error)) from None
-            del self._dropped[worker][: len(dropped)]
+            messages += [message] * len(audience)
+        if not are_known:
+            self._settings = settings, count
+        for number, keepers in dropped.items():
+            if keepers <= count:
+                del self._dropped[number]
         return messages
 
     def _send(self, messages: Sequence[EncodedMessage], gradient_sum: GradientSum | None) -> None:
@@ -179,15 +185,22 @@ class WorkerPool:
     def _receive(self, count: int) -> list[Any]:
         decoders = self._accept_replies()
         try:
-            return [decoders[worker]() for worker in self._remote[:count]]
+            replies = {decode: decode() for decode in set(decoders.values())}
+            return [replies[decoders[worker]] for worker in self._remote[:count]]
         except Exception as error:
             raise not_rebuilt("an output", error) from None
 
     def _accept_replies(self) -> dict[RemoteWorker, Callable[[], Any]]:
         """This follows the caller's own part, so that its transfers are queued in the same order as the workers'."""
         try:
-            frames = self._coordinator.take_replies().items()
-            decoders = {it: self._serializers[it].accept(frame) for it, frame in frames if frame.startswith(DONE)}
+            decoders, known = {}, dict[bytes, Callable[[], Any]]()
+            for worker, frame in self._coordinator.take_replies().items():
+                if frame in known:  # The workers mostly have the same to say, which is then decoded once.
+                    decoders[worker] = known[frame]
+                elif frame.startswith(DONE):
+                    decoders[worker] = self._serializers[worker].accept(frame)
+                    if is_self_contained(frame):
+                        known[frame] = decoders[worker]
             with phase("transfer"):
                 self.transport.wait(self._monitor.wait_check())
         except BaseException as error:
@@ -196,16 +209,14 @@ class WorkerPool:
 
     def _cancel(self) -> None:
         """Unblock the workers without waiting for them. The next job does that."""
-        self._settings.clear()  # A worker may not even have understood its job.
+        self._is_cancelled = True
+        self._settings = None  # A worker may not even have understood its job.
         with suppress(WorkerError):
             for worker in self._monitor.busy:
                 self._monitor.send(worker, CANCEL)
 
     def _finish_cancelled_job(self) -> None:
-        self._coordinator.discard_rest()
-        self._accept_replies()
-
-
-def _note_dropped(number: int, lists: Sequence[list[int]]) -> None:
-    for dropped in lists:
-        dropped.append(number)
+        if self._is_cancelled:
+            self._coordinator.discard_rest()
+            self._accept_replies()
+            self._is_cancelled = False

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._batch.per_rank import PerRank, Scattered
 from .._integrations.torch_geometric import reduce_generated
 from .._model.pickling import ByValuePickler
 from .._model.scopes import is_importable
@@ -68,8 +69,9 @@ class Serializer(NamedTuple):
     mailbox: Mailbox
     classes: Classes
 
-    def encode(self, message: object) -> EncodedMessage:
-        encoder = _Encoder(self.classes, self.mailbox.device)
+    def encode(self, message: object, only_for: int | None = None) -> EncodedMessage:
+        """Pickle a message, and copy its tensors to a packet. `only_for` leaves out what is for other ranks."""
+        encoder = _Encoder(self.classes, self.mailbox.device, only_for)
         encoder.dump(message)
         view, dispatch = self.mailbox.prepare(encoder.size)
         with phase("transfer"):
@@ -86,10 +88,15 @@ class Serializer(NamedTuple):
         return _Decoder(frame[_HEADER.size :], helpers).load
 
 
+def is_self_contained(frame: bytes) -> bool:
+    """Tell whether a frame has no packet, so that equal frames are equal messages."""
+    return not _HEADER.unpack_from(frame)[1]
+
+
 class _Encoder(ByValuePickler):
     """This pickler lists the tensors on `device` for the packet. Any others go in the pickle, and arrive on the CPU."""
 
-    def __init__(self, classes: Classes, device: torch.device | None) -> None:
+    def __init__(self, classes: Classes, device: torch.device | None, only_for: int | None = None) -> None:
         super().__init__()
         self.descriptors: list[int] = []
         self.tensors: list[Tensor] = []
@@ -97,6 +104,7 @@ class _Encoder(ByValuePickler):
         self.size = 0
         self._classes = classes
         self._device = device
+        self._only_for = only_for
 
     def reducer_override(self, obj: Any) -> Any:
         if (kind := type(obj)) is Tensor:
@@ -105,6 +113,8 @@ class _Encoder(ByValuePickler):
         if kind is type or kind is FunctionType:
             if obj in _PYTHONS_CONTAINERS or (obj.__module__ or "").startswith("abreast."):
                 return NotImplemented
+        elif kind in (PerRank, Scattered) and self._only_for is not None:
+            return PerRank, ({self._only_for: obj.of(self._only_for)},)
         elif isinstance(obj, tuple) and kind.__module__.startswith("abreast."):
             return copyreg.__newobj__, (kind, *obj)  # type: ignore[attr-defined]
         elif isinstance(obj, SharedFile):

@@ -3,14 +3,17 @@
 import gc
 import itertools
 import pickle
+import select
 import socket
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from .._errors import TransferError, not_rebuilt, summarize
 from .._system.allocator import keep_freed_memory
+from .._system.waiting import TICK
 from .._torch.devices import made_current
 from .._torch.phases import phase, recorded
 from .._torch.settings import Settings
@@ -40,8 +43,8 @@ def serve(channel: Channel, rank: int, device: torch.device, host: str) -> None:
         _Server(channel, transport_class(endpoint._replace(device=device, host=host), descriptors), rank).run()
 
 
-class _RelayedPeers:
-    """These peers of a worker's replica exchange by way of the caller's `Coordinator`."""
+class _WorkersRelay:
+    """This is the `Relay` of a worker's replica, whose other end is the caller's `Coordinator`."""
 
     def __init__(self, channel: Channel, rank: int, size: int) -> None:
         self.rank, self.size = rank, size
@@ -56,6 +59,21 @@ class _RelayedPeers:
         parts = parts_of(answer)
         parts.insert(self.rank, payload)
         return parts
+
+    def sleeper(self, descriptor: int) -> Callable[[int | None], None]:
+        events = select.poll()
+        for watched in (descriptor, self._channel.fileno()):
+            events.register(watched, select.POLLIN)
+
+        def sleep(_: int | None) -> None:
+            # In the middle of such a wait, the caller has only one thing to say.
+            if self._channel.has_buffered() or any(at != descriptor for at, _ in events.poll(TICK * 1000)):
+                raise Cancelled
+
+        return sleep
+
+    def abandon(self, error: Exception) -> NoReturn:
+        raise Cancelled(error)
 
 
 class _Server:
@@ -80,7 +98,9 @@ class _Server:
                 try:
                     self._send(self._reply_to(self._decode(frame)))
                 except BaseException as error:
-                    self._channel.send(failures.pack(error, self._serializer.classes))
+                    cause = error.args[0] if isinstance(error, Cancelled) and error.args else error
+                    self._channel.send(failures.pack(cause, self._serializer.classes))
+                    del cause
 
     def _send(self, message: EncodedMessage) -> None:
         self._channel.send(message.frame)
@@ -129,8 +149,8 @@ class _Server:
             result = job.request.run(self._transport)
             self._transport.wait()
             return result
-        peers = self._transport.peers(_RelayedPeers(self._channel, self._rank, job.replicas))
-        with self._settings.thread.applied():
+        relay = _WorkersRelay(self._channel, self._rank, job.replicas)
+        with self._settings.thread.applied(), self._transport.peers(relay) as peers:
             reply, kept = execute(job.request, self._kept.get(job.subject), self._transport, peers)
         if job.product is not None:
             self._kept[job.product] = kept

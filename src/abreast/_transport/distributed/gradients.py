@@ -4,7 +4,7 @@ Every replica reduces every bucket exactly once and in the same order, even if i
 step, and an exception is no more than an exception.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING
@@ -14,8 +14,7 @@ from torch import Tensor
 
 from ..._torch.buckets import Bucket, plan_buckets
 from ..._torch.private import copy_each, tensors_using, without_function_modes
-from ..interface import Contribution
-from ..peers import Peers
+from ..interface import Contribution, FactorRows
 from .parameters import BUCKET_BYTES
 
 if TYPE_CHECKING:
@@ -29,6 +28,8 @@ BucketSize = tuple[torch.dtype, int]
 
 class BucketedGradientSum:
     """This is the distributed transport's `GradientSum`. Sparse gradients are left out of it."""
+
+    factorable: Collection[int] = ()
 
     def __init__(
         self, transport: "DistributedTransport", weights: Sequence[Tensor], sparse: set[int], replicas: int
@@ -58,7 +59,7 @@ class BucketedGradientSum:
             self._transport.reduce_zeros(self.sizes[len(self._sent) :])
 
     @contextmanager
-    def reducing(self, weights: Sequence[Tensor]) -> Iterator[None]:
+    def reducing(self, weights: Sequence[Tensor], buffer: int) -> Iterator[None]:
         """Whenever the next bucket's gradients are all there, take them out of `.grad` and reduce them."""
         self._sent, self._present = [], [False] * self._count
         missing = [set(bucket.indices) for bucket in self._buckets]
@@ -85,7 +86,13 @@ class BucketedGradientSum:
             if self._transport.endpoint.number:
                 self._sent = []
 
-    def contribute(self, gradients: Sequence[Tensor | None], buffer: int, peers: Peers, are_own: bool) -> Contribution:
+    def choose_factored(self, rows: Mapping[int, FactorRows]) -> Collection[int]:
+        return ()
+
+    def add_factors(self, index: int, left: Tensor, right: Tensor) -> None:
+        raise AssertionError("No weight has been chosen.")
+
+    def contribute(self, gradients: Sequence[Tensor | None], are_own: bool) -> Contribution:
         rest = {index: gradient for index, gradient in enumerate(gradients) if gradient is not None}
         self._late.update(index for index in rest if self._present[index])
         for bucket in self._buckets[len(self._sent) :]:

@@ -6,7 +6,7 @@ Each end must queue the same transfers in the same order as the other ends that 
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from torch import Tensor, UntypedStorage
 from ..._errors import users_stack_level
 from ..._system.waiting import WaitCheck
 from ..interface import Endpoint, GradientSum, Transport, View, WorkerEnds
-from ..peers import Peers
+from ..peers import Peers, Relay
 from .communication_thread import CommunicationThread
 from .gradients import BucketedGradientSum, BucketSize
 from .parameters import CopiedParameters, FlatLocation, ParameterCopies, Stretch
@@ -86,6 +86,9 @@ class DistributedTransport(Transport):
         send, receive = partial(self._groups.send, number=number), partial(self._groups.receive, number=number)
         return _DistributedMailbox(self.device, self._thread, send, receive)
 
+    def audiences(self, workers: int) -> Sequence[range]:
+        return [range(index, index + 1) for index in range(workers)]
+
     @contextmanager
     def dispatching(self, workers: WorkerEnds, gradient_sum: GradientSum | None) -> Iterator[None]:
         stretches, freed = self._copies.take_changes()
@@ -102,8 +105,8 @@ class DistributedTransport(Transport):
     def wait(self, check: WaitCheck = None) -> None:
         self._thread.wait(check)
 
-    def peers(self, relayed: Peers) -> Peers:
-        return relayed
+    def peers(self, relay: Relay) -> AbstractContextManager[Peers]:
+        return nullcontext(relay)
 
     def require_room_to_train(self, gradient_bytes: Callable[[], int]) -> None:
         """The memory is a GPU's or another machine's, and running out of it is an ordinary exception there."""

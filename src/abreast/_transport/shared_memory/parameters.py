@@ -12,7 +12,7 @@ from torch import Tensor, UntypedStorage
 
 from ..._torch.private import can_swap_memory, swap_memory, tensors_using
 from ..._torch.storage import aligned
-from .gradients import is_on_loan
+from .lending import is_on_loan
 from .segment import Segment
 
 

@@ -4,19 +4,25 @@ import ctypes
 import mmap
 import os
 import tempfile
+import threading
 import weakref
 from contextlib import suppress
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from ..._system.memory import require_memory
+from ..._torch.storage import aligned
 from ..interface import SharedFile
+
+KEPT_BYTES = 64 << 20
+"""Memory of up to this size is kept for the next step. Anything larger goes back to the system after its use."""
 
 _MAP_FIXED = 0x10
 _WORTH_CHECKING = 1 << 20
 _WAY_OUT = "Use fewer replicas, a smaller batch or a smaller model."
+_appending = threading.Lock()  # A lock on a file keeps out only other processes.
 
 
 def address_of(memory: memoryview) -> int:
@@ -40,7 +46,7 @@ class Segment(SharedFile):
 
     def __init__(self, descriptor: int | None = None) -> None:
         self.descriptor = _anonymous_file() if descriptor is None else descriptor
-        self._memory = memoryview(b"")
+        self._memory = memoryview(bytearray())
         weakref.finalize(self, os.close, self.descriptor)
 
     @classmethod
@@ -51,7 +57,10 @@ class Segment(SharedFile):
         return cls._open.setdefault((status.st_dev, status.st_ino), segment)
 
     def grow(self, size: int, freeing: int = 0) -> None:
-        """Make it at least `size` bytes long. Only one process may do so. Filling it frees `freeing` other bytes."""
+        """Make it at least `size` bytes long. Processes that do so at once must agree on the size.
+
+        `freeing` bytes of it take no new memory, such as those that filling it frees elsewhere.
+        """
         if size <= len(self._memory) or (missing := size - os.fstat(self.descriptor).st_size) <= 0:
             return
         if missing - freeing >= _WORTH_CHECKING:
@@ -61,6 +70,25 @@ class Segment(SharedFile):
             os.ftruncate(self.descriptor, size)
         except OSError as error:
             raise _over_a_limit(size, error) from None
+
+    def append(self, size: int, used: int) -> int:
+        """Add `size` bytes at the end, of which `used` will be filled, and return their offset. Any process may."""
+        with _appending:
+            os.lockf(self.descriptor, os.F_LOCK, 0)
+            try:
+                offset = aligned(os.fstat(self.descriptor).st_size, mmap.PAGESIZE)
+                self.grow(offset + size, freeing=size - used)
+            finally:
+                os.lockf(self.descriptor, os.F_ULOCK, 0)
+        return offset
+
+    def give_back(self, offset: int, size: int) -> None:
+        """Return the whole pages of a stretch to the system, where it allows that. They then read as zeros."""
+        start = aligned(offset, mmap.PAGESIZE)
+        if (length := offset + size - start) >= mmap.PAGESIZE:
+            with suppress(AttributeError, OSError):
+                mapping: Any = self.memory(offset + size).obj
+                mapping.madvise(mmap.MADV_REMOVE, start, length - length % mmap.PAGESIZE)
 
     def memory(self, size: int) -> memoryview:
         """Return at least the first `size` bytes. What earlier calls returned stays valid."""

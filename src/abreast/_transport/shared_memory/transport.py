@@ -1,9 +1,9 @@
 """`SharedMemoryTransport` puts the parameters, the messages' tensors and the gradients where all processes see them."""
 
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -11,26 +11,30 @@ from torch import Tensor, UntypedStorage
 from ..._system.memory import require_memory
 from ..._system.waiting import WaitCheck
 from ..interface import Endpoint, GradientSum, Transport, View, WorkerEnds
-from ..peers import Peers
-from .gradients import GradientBuffers, SharedGradientSum
+from ..peers import Peers, Relay
+from .collectives import SharedPeers, close_all, open_doorbells
+from .gradients import TOTALS, SharedGradientSum
+from .outputs import SEGMENTS, SharedOutputs
 from .parameters import SharedLocation, SharedParameters, make_private, move_to_shared_memory
-from .segment import Segment, tensor_in
+from .scratch import Region
+from .segment import KEPT_BYTES, Segment, tensor_in
 
-_CPU = torch.device("cpu")
 
-
-class SharedMailbox(NamedTuple):
+class SharedMailbox:
     """This mailbox has a segment for each direction. A packet is overwritten by the sender's next one."""
 
-    outbox: Segment
-    inbox: Segment
+    device = torch.device("cpu")
 
-    @property
-    def device(self) -> torch.device:
-        return _CPU
+    def __init__(self, outbox: Segment, inbox: Segment) -> None:
+        self.outbox, self.inbox = outbox, inbox
+        self._used = 0
 
     def prepare(self, size: int) -> tuple[View, Callable[[], None]]:
+        if self._used > max(KEPT_BYTES, 2 * size):
+            self.outbox.give_back(size, self._used - size)
+            self._used = 0
         self.outbox.grow(size)
+        self._used = max(self._used, size)
         return partial(tensor_in, self.outbox.memory(size)), lambda: None
 
     def accept(self, size: int) -> View:
@@ -40,18 +44,30 @@ class SharedMailbox(NamedTuple):
 class SharedMemoryTransport(Transport):
     """This is one process's end of the transport for CPU replicas on one machine. Nothing in it is ever in flight."""
 
+    outputs: SharedOutputs
+
     def __init__(self, endpoint: Endpoint, descriptors: Sequence[int] = ()) -> None:
         super().__init__(endpoint)
+        replicas, common = endpoint.workers + 1, 2 + TOTALS + SEGMENTS
         if descriptors:
-            inbox, outbox, *others = map(Segment, descriptors)
-            self._mailboxes, self._gradients = {0: SharedMailbox(outbox, inbox)}, GradientBuffers(others)
+            *self._segments, outbox = map(Segment, descriptors[: common + 1])
+            requests, scratch, *others = self._segments
+            doorbell, *self._bell_pushes = descriptors[common + 1 :]
+            self._mailboxes = {0: SharedMailbox(outbox, requests)}
         else:
-            self._mailboxes = {it + 1: SharedMailbox(Segment(), Segment()) for it in range(endpoint.workers)}
-            self._gradients = GradientBuffers.create()
+            requests, scratch, *others = self._segments = [Segment() for _ in range(common)]
+            scratch.grow(SharedPeers.table_bytes(replicas))
+            self._mailboxes = {number: SharedMailbox(requests, Segment()) for number in range(1, replicas)}
+            (doorbell, *self._doorbells), self._bell_pushes = open_doorbells(replicas)
+            weakref.finalize(self, close_all, self._doorbells)
+        self._totals, self.outputs = others[:TOTALS], SharedOutputs(others[TOTALS:])
+        self._peers = SharedPeers(endpoint.number, scratch, doorbell, self._bell_pushes)
+        self._factors = Region(scratch)
         self._has_room_to_train = False
 
     def descriptors_for(self, number: int) -> Sequence[int]:
-        return [segment.descriptor for segment in (*self._mailboxes[number], *self._gradients.segments)]
+        segments = [*self._segments, self._mailboxes[number].inbox]
+        return [*(segment.descriptor for segment in segments), self._doorbells[number - 1], *self._bell_pushes]
 
     def close(self) -> None:
         """The segments go with the last tensor that lies on them."""
@@ -73,22 +89,29 @@ class SharedMemoryTransport(Transport):
     def mailbox(self, number: int) -> SharedMailbox:
         return self._mailboxes[number]
 
+    def audiences(self, workers: int) -> Sequence[range]:
+        return [range(workers)]
+
     def dispatching(self, workers: WorkerEnds, gradient_sum: GradientSum | None) -> AbstractContextManager[None]:
+        self._peers.reset()
+        if isinstance(gradient_sum, SharedGradientSum):
+            gradient_sum.reset()
         return nullcontext()
 
     def wait(self, check: WaitCheck = None) -> None:
         """What has been written has arrived."""
 
-    def peers(self, relayed: Peers) -> Peers:
-        return relayed
+    def peers(self, relay: Relay) -> AbstractContextManager[Peers]:
+        return self._peers.during_pass(relay)
+
+    def replace_output_segment(self, buffer: int, segment: Segment) -> None:
+        self.outputs.segments[buffer], self._segments = segment, []
 
     def require_room_to_train(self, gradient_bytes: Callable[[], int]) -> None:
         if not self._has_room_to_train:  # After the first step, that memory is in use already.
-            # Each replica has its own gradients, and all but one a copy of them in the gradient buffers.
-            replicas = self.endpoint.workers + 1
-            way_out = "Use fewer replicas, freeze some parameters, or call the model under torch.no_grad()."
-            require_memory((2 * replicas - 1) * gradient_bytes(), f"for the gradients of {replicas} replicas", way_out)
+            way_out = "Freeze some parameters, or call the model under torch.no_grad()."
+            require_memory(gradient_bytes(), "for the gradients", way_out)
             self._has_room_to_train = True
 
     def _new_gradient_sum(self, weights: Sequence[Tensor], sparse: set[int], replicas: int) -> SharedGradientSum:
-        return SharedGradientSum(self._gradients, weights, replicas)
+        return SharedGradientSum(self._totals, self._peers, self._factors, weights, replicas)

@@ -1,0 +1,180 @@
+"""Replicas on one machine exchange through shared memory, without the caller's help and without a socket.
+
+Each replica publishes its payload, counts its arrival in a table, and waits until all have arrived. A replica that has
+waited for a while sleeps on a pipe, its *doorbell*, which is rung only if the table says that it sleeps.
+"""
+
+import os
+import threading
+import time
+import weakref
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from ..._errors import Disagreement
+from ..._system.waiting import spin_seconds
+from ..._torch.phases import phase
+from ..peers import Relay
+from .scratch import Region
+from .segment import Segment
+
+_RUNNING, _SPINNING, _ASLEEP, _FINISHED = range(4)
+_COLUMNS = 7
+_fence = threading.Lock()
+
+
+def fence() -> None:
+    """Keep this process's earlier reads and writes of shared memory before its later ones, as a lock does."""
+    with _fence:
+        pass
+    with _fence:
+        pass
+
+
+class SharedPeers:
+    """These are the `Peers` of one process's replica, for one pass after another."""
+
+    def __init__(self, rank: int, scratch: Segment, doorbell: int, bell_pushes: Sequence[int]) -> None:
+        """`doorbell` is the reading end of this replica's pipe, and `bell_pushes` are the writing ends of all."""
+        self.rank, self.size = rank, len(bell_pushes)
+        self.scratch = scratch
+        self.while_waiting: Callable[[], None] | None = None
+        """It is called when `wake` reaches this replica in a wait, to do work that others may be waiting for."""
+        self._doorbell, self._bell_pushes = doorbell, bell_pushes
+        weakref.finalize(self, close_all, [doorbell, *bell_pushes])
+        self._table = scratch.memory(size := self.table_bytes(self.size))[:size].cast("q")
+        # A replica that has gone on writes its next payload while a slower one still reads its last.
+        self._regions = Region(scratch), Region(scratch)
+        self._relay: Relay | None = None
+        self._count = 0
+
+    @staticmethod
+    def table_bytes(replicas: int) -> int:
+        """Return the size of the table, which lies at the start of the scratch segment."""
+        return 8 * _COLUMNS * replicas
+
+    def reset(self) -> None:
+        """In the caller, clear the table between two passes."""
+        self._table.cast("B")[:] = bytes(self._table.nbytes)
+
+    @contextmanager
+    def during_pass(self, relay: Relay) -> Iterator["SharedPeers"]:
+        self._relay, self.size, self._count = relay, relay.size, 0
+        columns = [self._table[at * self.size : (at + 1) * self.size] for at in range(_COLUMNS)]
+        self._arrivals, self._states, self._news, *places = columns
+        self._offsets, self._lengths = places[:2], places[2:]
+        for region in self._regions:
+            region.trim()
+        try:
+            yield self
+        finally:
+            self._relay = self.while_waiting = None
+        # Not after an error, which the caller must hear of before anyone takes it for a disagreement.
+        self._states[self.rank] = _FINISHED
+        self._wake_all()
+
+    def exchange(self, tag: str, payload: bytes) -> list[bytes]:
+        self._count = count = self._count + 1
+        header, offsets, lengths = tag.encode() + b"\0", self._offsets[count % 2], self._lengths[count % 2]
+        length = len(header) + len(payload)
+        offset = self._regions[count % 2].reserve(length)
+        memory = self.scratch.memory(offset + length)
+        memory[offset : offset + len(header)] = header
+        memory[offset + len(header) : offset + length] = payload
+        offsets[self.rank], lengths[self.rank] = offset, length
+        fence()
+        self._arrivals[self.rank] = count
+        fence()
+        if min(self._arrivals) >= count:
+            self._news[:] = array("q", [1] * self.size)
+            self._wake_all()
+        else:
+            self.wait_until(lambda: self._have_all_arrived(count))
+        fence()
+
+        memory, parts = self.scratch.memory(max(map(int.__add__, offsets, lengths))), []
+        for offset, length in zip(offsets, lengths, strict=True):
+            if length < len(header) or memory[offset : offset + len(header)] != header:
+                self._disagree()
+            parts.append(memory[offset + len(header) : offset + length].tobytes())
+        return parts
+
+    def _have_all_arrived(self, count: int) -> bool:
+        finished = [rank for rank, state in enumerate(self._states) if state == _FINISHED]
+        if any(self._arrivals[rank] < count for rank in finished):
+            self._disagree()
+        return min(self._arrivals) >= count
+
+    def _disagree(self) -> None:
+        assert self._relay is not None
+        self._relay.abandon(Disagreement())
+
+    def wait_until(self, condition: Callable[[], bool]) -> None:
+        """Wait for something that another replica does. That one must then call `wake`."""
+
+        assert self._relay is not None
+        with phase("waiting"):
+            give_up = time.perf_counter() + spin_seconds(self.size)
+            while not (is_over := self._look(condition, _SPINNING)) and time.perf_counter() < give_up:
+                os.sched_yield()
+            if not is_over:
+                sleep = self._relay.sleeper(self._doorbell)
+                while not self._look(condition, _ASLEEP):
+                    if self.is_everyone_waiting():  # Some waits end just for that.
+                        self._wake_all()
+                    sleep(next((rank for rank, state in enumerate(self._states) if state == _RUNNING), None))
+                    with suppress(BlockingIOError):
+                        os.read(self._doorbell, 4096)
+            self._states[self.rank] = _RUNNING
+
+    def _look(self, condition: Callable[[], bool], state: int) -> bool:
+        """Do the work that has come up, and test the condition. Whatever happens after that finds `state` entered."""
+        while True:
+            self._states[self.rank] = state
+            fence()
+            if not self._news[self.rank]:
+                return condition()
+            self._states[self.rank], self._news[self.rank] = _RUNNING, 0
+            fence()
+            if self.while_waiting is not None:
+                self.while_waiting()
+
+    def is_everyone_waiting(self) -> bool:
+        return not any(self._news) and _RUNNING not in self._states and not any(self._news)
+
+    def wake(self, rank: int) -> None:
+        """Tell a replica that there is news for it."""
+        self._news[rank] = 1
+        fence()
+        if self._states[rank] == _ASLEEP:
+            self._ring(rank)
+
+    def _wake_all(self) -> None:
+        fence()
+        for rank, state in enumerate(self._states):
+            if state == _ASLEEP and rank != self.rank:
+                self._ring(rank)
+
+    def _ring(self, rank: int) -> None:
+        with suppress(BlockingIOError, BrokenPipeError):  # It has been rung already, or its owner has died.
+            os.write(self._bell_pushes[rank], b"!")
+
+
+def open_doorbells(count: int) -> tuple[list[int], list[int]]:
+    """Return the reading ends and the writing ends of some pipes that never block."""
+    ends: list[int] = []
+    try:
+        for _ in range(count):
+            ends += os.pipe()
+    except OSError:
+        close_all(ends)
+        raise
+    for end in ends:
+        os.set_blocking(end, False)
+    return ends[::2], ends[1::2]
+
+
+def close_all(descriptors: Sequence[int]) -> None:
+    for descriptor in descriptors:
+        os.close(descriptor)

@@ -1,0 +1,50 @@
+"""The replicas write their parts of the outputs side by side in shared memory. A large output stays there."""
+
+import math
+from collections.abc import Sequence
+from itertools import accumulate
+
+from torch import Tensor
+
+from ..._torch.storage import aligned
+from ..interface import TensorLayout, WorkerEnds
+from . import lending
+from .segment import KEPT_BYTES, Segment, tensor_in
+
+SEGMENTS = 3
+"""The user's loop holds the last call's outputs while it makes the next. The third segment is only copied from."""
+
+_SMALLEST_LENT_BYTES = 1 << 18
+
+
+class SharedOutputs:
+    """These are the shared-memory transport's `OutputBuffers`."""
+
+    def __init__(self, segments: Sequence[Segment]) -> None:
+        self.segments = list(segments)
+
+    def reserve(self, workers: WorkerEnds) -> int:
+        buffer = lending.first_free(self.segments) or 0
+        if lending.is_inherited(self.segments[buffer]):
+            workers.call_everywhere("replace_output_segment", buffer, Segment())
+        return buffer
+
+    def open(self, buffer: int, layouts: Sequence[TensorLayout]) -> list[Tensor]:
+        *offsets, size = _offsets(layouts)
+        self.segments[buffer].grow(size)
+        memory = self.segments[buffer].memory(size)
+        return [tensor_in(memory, offset, *layout) for offset, layout in zip(offsets, layouts, strict=True)]
+
+    def collect(self, buffer: int, layouts: Sequence[TensorLayout]) -> list[Tensor]:
+        segment, (*offsets, size) = self.segments[buffer], _offsets(layouts)
+        # For the third segment too, so that its memory is given back once the copies have been made.
+        memory = segment.memory(size) if size < _SMALLEST_LENT_BYTES else lending.lend(segment, size, size > KEPT_BYTES)
+        outputs = [tensor_in(memory, offset, *layout) for offset, layout in zip(offsets, layouts, strict=True)]
+        # A small output is copied, so that keeping it does not keep a large one's memory.
+        smallest = max(_SMALLEST_LENT_BYTES, size // (4 * len(layouts) or 1)) if buffer < SEGMENTS - 1 else math.inf
+        return [output if output.nbytes >= smallest else output.clone() for output in outputs]
+
+
+def _offsets(layouts: Sequence[TensorLayout]) -> list[int]:
+    """Return where each output starts, and where the last one ends."""
+    return list(accumulate((aligned(math.prod(shape) * dtype.itemsize) for dtype, shape, _ in layouts), initial=0))
