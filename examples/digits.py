@@ -38,7 +38,7 @@ def accuracy(model: nn.Module, images: Tensor, labels: Tensor) -> float:
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--epochs", type=int, default=20)
-parser.add_argument("--replicas", type=int, help="default: one for each core")
+parser.add_argument("--replicas", type=int, default=2, help="a net this small would not be split by default")
 options = parser.parse_args()
 
 digits = load_digits()

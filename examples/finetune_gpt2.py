@@ -19,7 +19,7 @@ parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on 
 parser.add_argument("--steps", type=int, default=10)
 parser.add_argument("--rows", type=int, default=8, help="sequences in a batch")
 parser.add_argument("--length", type=int, default=64, help="tokens in a sequence")
-parser.add_argument("--replicas", type=int, help="default: one for each core")
+parser.add_argument("--replicas", type=int, help="default: as many as pay off")
 parser.add_argument("--compare", action="store_true", help="also train the plain model, both without dropout")
 parser.add_argument("--save", type=Path, help="a folder for the fine-tuned model")
 options = parser.parse_args()

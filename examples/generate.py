@@ -13,7 +13,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("prompts", nargs="*", default=PROMPTS, help="two or more, so that there are rows to divide")
 parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on huggingface.co, or a folder")
 parser.add_argument("--tokens", type=int, default=16, help="how many to add to each prompt")
-parser.add_argument("--replicas", type=int, help="default: one for each core")
+parser.add_argument("--replicas", type=int, default=2)
 options = parser.parse_args()
 
 tokenizer = AutoTokenizer.from_pretrained(options.model, padding_side="left")

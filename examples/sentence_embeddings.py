@@ -15,7 +15,7 @@ options = parser.parse_args()
 questions = [f"What is {a} plus {b}?" for a in range(2, 6) for b in range(10, 50, 10)]
 answers = [f"It makes {a + b}." for a in range(2, 6) for b in range(10, 50, 10)]
 
-model = abreast.parallelize(SentenceTransformer(options.model, device="cpu"))  # The one line.
+model = abreast.parallelize(SentenceTransformer(options.model, device="cpu"), devices=2)  # The one line.
 
 
 def accuracy() -> float:

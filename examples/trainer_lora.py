@@ -21,7 +21,7 @@ rows = [{"input_ids": row, "labels": row} for row in torch.tensor(tokens).unfold
 
 model = AutoModelForCausalLM.from_pretrained(options.model)
 model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True))
-abreast.parallelize(model)  # The one line.
+abreast.parallelize(model, devices=2)  # The one line.
 
 with tempfile.TemporaryDirectory() as folder:
     arguments = TrainingArguments(folder, max_steps=options.steps, learning_rate=1e-3, logging_steps=2, use_cpu=True)

@@ -38,8 +38,9 @@ def parallelize(
 
     Args:
         model: Any module, or part of one. If it is parallelized already, the new arguments replace the old.
-        devices: `None` for every GPU if the model is on one, and else each usable core. Or a count, a list such as
-            `["cpu", "cpu"]` or `[0, 1]`, or a `RayCluster`.
+        devices: `None` offers every GPU if the model is on one, and else each usable core. Each call then gets as many
+            replicas as pay off, which may be the plain model. A count, a list such as `["cpu", "cpu"]` or `[0, 1]`, or
+            a `RayCluster` is used as given.
         methods: The names of other methods to split, besides `forward` and a transformers model's `generate`.
         in_dims: Where the arguments of `forward` have their rows, which spares abreast the guess: an axis,
             `None` for what every replica gets whole, or `"items"` for a list with one for each row. A tuple or a dict
@@ -57,7 +58,8 @@ def parallelize(
     check_dims(model.forward, in_dims, out_dims)
     _check_methods(model, methods)
     release(model)
-    if Engine(model, launcher, Options(in_dims, out_dims, verify, tuple(methods)), float(timeout)).has_workers:
+    options = Options(in_dims, out_dims, verify, tuple(methods))
+    if Engine(model, launcher, options, float(timeout), chooses=devices is None).has_workers or devices is None:
         keep_freed_memory()
     return model
 

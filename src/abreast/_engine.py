@@ -5,7 +5,6 @@ of the user's. Only a successful one is committed. If none succeeds, the plain m
 """
 
 import logging
-import threading
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
@@ -22,9 +21,11 @@ from ._batch.dims import stated_gathers
 from ._batch.entries import update_entries
 from ._batch.row_axes import Guess
 from ._batch.scattering import scatter_tracked
+from ._choice.chooser import Chooser
+from ._choice.shortcut import Choice, Inside
 from ._errors import CannotSplit, NotSplitWarning, nothing_to_split, summarize, users_line_in, users_stack_level
 from ._integrations.transformers import generating_methods
-from ._model.bypass import Bypass
+from ._model.bypass import Bypass, count_weights
 from ._model.overrides import Overrides
 from ._model.slot_table import SlotState
 from ._options import TIMEOUT, Method, Options
@@ -48,9 +49,12 @@ from ._torch.phases import phase
 from ._torch.private import active_transform, has_global_module_hooks, is_tracing, swap_tensors
 from ._torch.rng import RngState, advance
 from ._workers.launcher import Launcher
+from ._workers.local_launcher import LocalLauncher
 
 _MOST_ATTEMPTS = 12
 _LEAST_SPLIT_FRACTION = 0.5
+_LEAST_WATCHED_WEIGHTS = 250_000
+"""With `devices=None`, nothing is lost by bypassing a smaller model, and watching its layers would slow it down."""
 
 _log = logging.getLogger("abreast")
 
@@ -67,7 +71,10 @@ class _Attempt(NamedTuple):
 class Engine:
     """An engine takes the calls of one parallelized model, and runs each on the replicas or, failing that, whole."""
 
-    def __init__(self, model: nn.Module, launcher: Launcher, options: Options, timeout: float = TIMEOUT) -> None:
+    def __init__(
+        self, model: nn.Module, launcher: Launcher, options: Options, timeout: float = TIMEOUT, chooses: bool = False
+    ) -> None:
+        """With `chooses`, the launcher's devices are only on offer, and each call gets as many as pay off."""
         self.options = options
         self.has_workers = len(launcher.devices) > launcher.in_process_replicas
         self.own_dropout = True
@@ -80,14 +87,21 @@ class Engine:
         self._status = Status(launcher.devices)
         self._lock = CallLock()
         self._backoff = Backoff()
+        self._launcher, self._replicas = launcher, len(launcher.devices)
+        self._thread, self._chooser = Inside(), None
+        if chooses and isinstance(launcher, LocalLauncher):
+            self._chooser = Chooser(launcher.devices, self._methods, self._lock, self._thread)
+            launcher = launcher.first(1)
         self._manager = ReplicaManager(model, launcher, options.verify, timeout)
         self._warned: set[str] = set()
-        self._thread = threading.local()
         self._overrides = Overrides(model, list(names), self)
-        self._bypass = Bypass(model) if self.has_workers else None
+        if self._chooser is not None:
+            self._overrides.stays_plain = self._chooser.shortcut.takes
+        is_small = self._chooser is not None and count_weights(model) < _LEAST_WATCHED_WEIGHTS
+        self._bypass = Bypass(model) if self.has_workers and not is_small else None
         if self.has_workers:
             try:
-                self._manager.start()
+                (self._manager.adopt_parameters if self._chooser else self._manager.start)()
             except BaseException:
                 self.release()
                 raise
@@ -105,7 +119,12 @@ class Engine:
         return overrides.handler if overrides and isinstance(overrides.handler, Engine) else None
 
     def status(self) -> Status:
-        return replace(self._status, worker_pids=self._manager.worker_pids)
+        status, threads = self._chooser.added_to(self._status) if self._chooser else self._status, 0
+        if status.last_reason is not None:
+            threads = torch.get_num_threads()
+        elif status.last_shares:
+            threads = self._launcher.threads(len(status.last_shares))[1]
+        return replace(status, worker_pids=self._manager.worker_pids, last_threads=threads)
 
     def release(self) -> None:
         with self._lock.held_unless_forked():
@@ -115,28 +134,55 @@ class Engine:
             self._manager.release()
         return_freed_memory()
 
+    def choice_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Choice:
+        """Return what an engine that chooses would choose for a call."""
+        assert self._chooser is not None
+        return self._chooser.verdict(self._overrides.model, "forward", args, kwargs).choice
+
     def batch_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
         """Return the arguments with the axes on which a call would divide them."""
         method = self._methods["forward"]
         return method.guesser.guess(Arguments(args, kwargs, {}, method.parameters)).batch
 
     def __call__(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any], compiler: Compiler | None) -> Any:
-        if self._bypass is not None:
-            self._bypass.note_model_call(is_training=torch.is_grad_enabled())
-        if current_communicator() is not None or getattr(self._thread, "runs_whole", False):
+        if (bypass := self._bypass) is not None:
+            bypass.note_model_call(is_training=torch.is_grad_enabled())
+        if current_communicator() is not None or self._thread.runs_whole:
             return self._overrides.plain_method(method)(*args, **kwargs)
+        replicas = len(self._status.devices)
+        if self._chooser and (replicas := self._chooser.choose(self._overrides.model, method, args, kwargs)) == 1:
+            return self._run_plain(method, args, kwargs, compiler)
         entry, arguments = EntryPoint(method, compiler), Arguments(args, kwargs, {}, self._methods[method].parameters)
         try:
-            return run_interruptibly(self._run_split, entry, arguments)
+            return run_interruptibly(self._run_split, entry, arguments, replicas)
         except CannotSplit as error:
             obstacle = error.without_traceback()
         return self._run_whole(entry, arguments, obstacle)
 
-    def _run_split(self, entry: EntryPoint, arguments: Arguments) -> Any:
+    def _run_plain(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any], compiler: Compiler | None) -> Any:
+        """Run a call for which the plain model was chosen. Further ones like it take the chooser's shortcut."""
+        if (bypass := self._bypass) is not None:  # Its watchers would cost more than all the rest, on every layer.
+            self._bypass = None
+            bypass.stop()
+        plain = self._overrides.plain_method(method)
+        self._thread.runs_whole = method != "forward"  # As on the shortcut.
+        try:
+            return (compiler(plain) if compiler else plain)(*args, **kwargs)
+        except Exception:
+            assert self._chooser is not None
+            self._chooser.note_failure()
+            raise
+        finally:
+            self._thread.runs_whole = False
+
+    def _run_split(self, entry: EntryPoint, arguments: Arguments, replicas: int) -> Any:
         """Run the call on the replicas, and again for as long as a failed attempt teaches something about the model."""
         self._refuse_circumstances(entry, arguments)
         guesser = self._methods[entry.method].guesser
         with self._lock.held(), phase("forward"):
+            self._replicas = replicas
+            if replicas > self._manager.replicas and isinstance(self._launcher, LocalLauncher):
+                self._manager.grow(self._launcher.first(replicas))
             for attempts_left in reversed(range(_MOST_ATTEMPTS)):
                 with phase("watching"):
                     if self._manager.catch_up(entry.method, arguments):
@@ -177,7 +223,7 @@ class Engine:
 
     def _attempt(self, entry: EntryPoint, guess: Guess, state: SlotState) -> _Attempt:
         group, method = self._manager.current_group(), self._methods[entry.method]
-        rows, rng = share_sizes(guess.batch.rows, len(self._status.devices)), RngState.capture(self._device)
+        rows, rng = share_sizes(guess.batch.rows, self._replicas), RngState.capture(self._device)
         try:
             if method.is_tracked and len(rows) > 1:
                 scattered = scatter_tracked(guess.batch, rows)

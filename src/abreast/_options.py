@@ -27,5 +27,6 @@ class Method:
         self.parameters = positional_names(getattr(model, name))
         # What the user has said of the model's code does not go for a library's loop around it.
         self.is_tracked = options.verify or name not in ("forward", *options.methods)
-        self.guesser = RowAxisGuesser(options.in_dims if name == "forward" else AUTO, self.is_tracked)
+        self.in_dims = options.in_dims if name == "forward" else AUTO
+        self.guesser = RowAxisGuesser(self.in_dims, self.is_tracked)
         self.out_dims = options.out_dims if name == "forward" else AUTO

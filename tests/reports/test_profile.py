@@ -2,6 +2,7 @@
 
 import copy
 import random
+import re
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 
 import abreast
 from abreast._reports import profile
+from abreast._reports.noise import CoreTimes, distortion_of
 from abreast._reports.timings import Span, Timing
 from tests.support import Twins, assert_same, lopsided, mlp, state_of
 
@@ -81,3 +83,21 @@ def test_torchs_profiler_sees_the_phases():
     assert {event.name for event in profiler.events() if "abreast::" in event.name} == {
         f"abreast::{name}" for name in phases.split()
     }
+
+
+def test_it_shows_what_the_default_chooses_beside_the_timings():
+    report = abreast.profile(mlp(), lopsided(8, 4))
+    assert report.chosen == 1
+    assert re.search(r"^plain .*<- devices=None$", repr(report), re.MULTILINE)
+    assert "With devices=None, the plain model was chosen" in report._repr_html_()
+
+
+@pytest.mark.parametrize(
+    ("foreign", "speed_ups", "words"),
+    [(0.1, [1, 1.02, 1.05, 0.98, 3], None), (3, [1] * 5, "took 50%"), (0, [0.6, 0.8, 1, 1.2, 1.4], "0.80x to 1.20x")],
+)
+def test_a_busy_machine_or_a_wide_spread_is_flagged(foreign, speed_ups, words):
+    distortion = distortion_of(CoreTimes(10, 2, 100), CoreTimes(13, 2, 100 + foreign), speed_ups)
+    assert distortion is None if words is None else words in distortion
+    report = abreast.Profile("Net", (Timing(1, 1, 1, 1),), distortion=distortion)
+    assert ("may be distorted" in repr(report)) == (words is not None)

@@ -37,7 +37,7 @@ def test_quotas_are_read_from_both_cgroup_versions(tmp_path, membership, files, 
 
 
 @pytest.mark.parametrize(("allowed", "quotas", "expected"), [({0, 2, 5}, [], 3), (range(64), [8, 1.5], 2)])
-def test_by_default_there_is_a_replica_for_each_usable_core(monkeypatch, allowed, quotas, expected):
+def test_by_default_each_usable_core_is_on_offer(monkeypatch, allowed, quotas, expected):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(allowed))
     monkeypatch.setattr(cores, "cpu_quotas", lambda *_: quotas)
     assert len(abreast.status(abreast.parallelize(mlp())).devices) == expected

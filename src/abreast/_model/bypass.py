@@ -27,7 +27,7 @@ class Bypass:
         self._model = weakref.ref(model)  # A graph may hold the children, and must not hold the model.
         self._name = type(model).__name__
         children = _callable_children(model)
-        self._sizes = {name: size for name, child in children.items() if (size := _size_of(child))}
+        self._sizes = {name: size for name, child in children.items() if (size := count_weights(child))}
         self._children = {name: children[name] for name in self._sizes}
         self._work = 0
         """The number of weights that bypassing calls have used. Each call of the model takes off half of its own."""
@@ -127,7 +127,7 @@ def _calling_method(model: nn.Module) -> str | None:
     return min(running, key=lambda name: name.startswith("_"), default=None)
 
 
-def _size_of(module: nn.Module) -> int:
+def count_weights(module: nn.Module) -> int:
     """Return the number of weights that a row passes through. Of an embedding's, that is one vector."""
     tables = {id(it.weight) for it in module.modules() if isinstance(it, nn.Embedding | nn.EmbeddingBag)}
     weights = module.parameters()

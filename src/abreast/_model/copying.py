@@ -1,6 +1,7 @@
 """This module makes a deep copy of a model, on which a call can be tried without touching the original."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,23 +11,25 @@ from .pickling import Loader
 from .snapshot import Snapshot
 
 
-def private_copy(model: nn.Module) -> nn.Module:
+def private_copy(
+    model: nn.Module, copy_tensor: Callable[[Tensor, dict[int, Any]], Tensor] | None = None, keeps_hooks: bool = True
+) -> nn.Module:
     """Return a deep copy of a model, or raise `CannotSplit` if it cannot be pickled.
 
     Unlike `copy.deepcopy`, this takes lazy buffers and non-leaf tensors, and makes closures refer to the copy.
     """
-    snapshot = Snapshot(model, keeps_hooks=True)
+    snapshot = Snapshot(model, keeps_hooks)
     if not snapshot.is_pickled:
         assert snapshot.obstacle is not None
         raise snapshot.obstacle
     pickled_model, memo = snapshot.for_this_process, dict[int, Any]()
     with torch.inference_mode(False):
-        tensors = [_copy_of(tensor, memo) for tensor in snapshot.tensors]
+        tensors = [(copy_tensor or copy_of_tensor)(tensor, memo) for tensor in snapshot.tensors]
     duplicate: nn.Module = Loader(pickled_model.pickled, tensors, pickled_model.kept).load()
     return duplicate
 
 
-def _copy_of(tensor: Tensor, memo: dict[int, Any]) -> Tensor:
+def copy_of_tensor(tensor: Tensor, memo: dict[int, Any]) -> Tensor:
     if nn.parameter.is_lazy(tensor):
         lazy: Any = type(tensor)
         duplicate: Tensor = lazy(tensor.requires_grad, tensor.device, tensor.dtype)

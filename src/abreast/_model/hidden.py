@@ -21,10 +21,6 @@ class Attributes(dict[str, Any]):
         """Tell whether our value is still there. Someone may have assigned another since, such as a wrapper of it."""
         return name in self.hidden and self.get(name) is self.hidden[name][0]
 
-    def __getitem__(self, name: str) -> Any:
-        is_covering = self.is_hidden(name) and self.hidden[name][1] is not Mark.ABSENT
-        return self.hidden[name][1] if is_covering else super().__getitem__(name)
-
     def __iter__(self) -> Iterator[str]:
         return (it for it in super().__iter__() if not self.is_hidden(it) or self.hidden[it][1] is not Mark.ABSENT)
 
@@ -44,6 +40,14 @@ class Attributes(dict[str, Any]):
         return dict, (), None, None, iter(self.items())
 
 
+class _CoveringAttributes(Attributes):
+    """These also give a covered value for its name. That slows every use of a layer, so only few modules have them."""
+
+    def __getitem__(self, name: str) -> Any:
+        is_covering = self.is_hidden(name) and self.hidden[name][1] is not Mark.ABSENT
+        return self.hidden[name][1] if is_covering else super().__getitem__(name)
+
+
 def hide(module: nn.Module, name: str, value: Any) -> None:
     """Give a module a hidden attribute."""
     if not isinstance(attributes := vars(module), Attributes):
@@ -51,6 +55,8 @@ def hide(module: nn.Module, name: str, value: Any) -> None:
         attributes.hidden = {}
         _replace_dict(module, attributes)
     attributes.hidden[name] = value, attributes[name] if name in attributes.keys() else Mark.ABSENT  # noqa: SIM118
+    if attributes.hidden[name][1] is not Mark.ABSENT:
+        attributes.__class__ = _CoveringAttributes
     attributes[name] = value
 
 

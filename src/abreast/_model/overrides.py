@@ -38,6 +38,8 @@ class Overrides:
     def __init__(self, model: nn.Module, methods: Sequence[str], handler: Handler) -> None:
         self.model = model
         self.handler: Handler | None = handler
+        self.stays_plain: Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], bool] | None = None
+        """It tells which calls of `forward` need not reach the handler."""
         self._covered = {name: vars(model).get(name, Mark.ABSENT) for name in methods}
         self._plain = {name: _unbound(getattr(model, name), model) for name in methods}
         for name in methods:
@@ -86,6 +88,8 @@ class Overrides:
             if torch.compiler.is_exporting() or (torch.compiler.is_dynamo_compiling() and not leave_graph()):
                 return plain(model, *args, **kwargs)
             if self.handler is None or model is not self.model:
+                return plain(model, *args, **kwargs)
+            if name == "forward" and self.stays_plain is not None and self.stays_plain(model, args, kwargs):
                 return plain(model, *args, **kwargs)
             return outside_of_compiler(self.handler, name, args, kwargs)
 

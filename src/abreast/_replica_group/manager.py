@@ -35,6 +35,7 @@ class ReplicaManager:
         self._timeout = timeout
         self._lazy_modules_tried: set[int] = set()
         self._pool: WorkerPool | None = None
+        self._outgrown = weakref.WeakSet[WorkerPool]()
         self._record: ModelRecord | None = None
         self._group: ReplicaGroup | None = None
         # A group holds its record weakly, so that this keeps it alive for as long as both the group and the model are.
@@ -48,6 +49,22 @@ class ReplicaManager:
         """Start the workers, so that they import torch while the user sets up the rest, and move the weights."""
         self._usable_pool()
         self._take_snapshot()
+
+    def adopt_parameters(self) -> None:
+        """Move the weights as `start` does, but without workers or a snapshot."""
+        tensors = list(filter(is_ordinary, [*self._model.parameters(), *self._model.buffers()]))
+        storages = {tensor.untyped_storage() for tensor in tensors if isinstance(tensor, nn.Parameter)}
+        self._launcher.transport.adopt_parameters([it for it in tensors if it.untyped_storage() in storages])
+
+    @property
+    def replicas(self) -> int:
+        return len(self._launcher.devices)
+
+    def grow(self, launcher: Launcher) -> None:
+        """Use a launcher with more replicas from now on. The old workers stop with the last graph that needs them."""
+        if self._pool is not None:
+            self._outgrown.add(self._pool)
+        self._launcher, self._pool, self._group = launcher, None, None
 
     def catch_up(self, method: str, arguments: Arguments) -> bool:
         """Take in what the user has changed since the last call, and tell whether a setting is among it."""
@@ -112,8 +129,8 @@ class ReplicaManager:
         return True
 
     def release(self) -> None:
-        if self._pool is not None:
-            self._pool.close()
+        for pool in filter(None, [self._pool, *self._outgrown]):
+            pool.close()
         self._launcher.release()
         tensors = [*self._model.parameters(), *(self._record.tensors if self._record else ())]
         self._pool = self._record = self._group = None

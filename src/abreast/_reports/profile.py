@@ -25,6 +25,7 @@ from .._torch.phases import recorded
 from .._torch.rng import preserved
 from .._workers.local_launcher import LocalLauncher
 from . import plotting
+from .noise import CoreTimes, distortion_of
 from .tables import Report
 from .timings import ACCOUNTS, Timing, spans_of
 
@@ -42,6 +43,12 @@ class Profile(Report):
     """The plain model's, then those of more and more replicas."""
     reason: str | None = None
     """Why such a call would run whole and the way out, or `None` if it was split."""
+    chosen: int | None = None
+    """The number of replicas that `devices=None` gives such a call."""
+    choice: str | None = None
+    """Why it does."""
+    distortion: str | None = None
+    """Why the timings are not to be trusted, or `None` if the machine was quiet."""
 
     @property
     def best(self) -> int:
@@ -75,10 +82,17 @@ class Profile(Report):
                 "plain" if timing.replicas == 1 else str(timing.replicas),
                 *(f"{timing.seconds * 1e3:,.1f} ms", f"{timing.speed_up:.2f}x", f"{timing.memory / 1e6:,.0f} MB"),
                 *(f"{part:.0%}" if timing.replicas > 1 else "" for part in timing.where.values()),
+                "<- devices=None" if timing.replicas == self.chosen else "",
             ]
             for timing in self.timings
         ]
-        return [["replicas", "step", "speed-up", "memory", *ACCOUNTS], *rows]
+        return [["replicas", "step", "speed-up", "memory", *ACCOUNTS, ""], *rows]
+
+    def _notes(self) -> list[str]:
+        notes = [f"With devices=None, {self.choice}."] if self.choice else []
+        if self.distortion is not None:
+            notes.append(f"These timings may be distorted: {self.distortion}. Profile again on a quiet machine.")
+        return notes
 
 
 def profile(model: nn.Module, /, *args: Any, **kwargs: Any) -> Profile:
@@ -89,8 +103,7 @@ def profile(model: nn.Module, /, *args: Any, **kwargs: Any) -> Profile:
     """
     model_device, name, parallelized = device_of(model, "profile"), type(model).__name__, Engine.of(model)
     devices = resolve(None, model_device)
-    devices *= 2 if len(devices) == 1 else 1
-    counts = sorted({*(2**power for power in range(1, len(devices).bit_length())), len(devices)})
+    options = parallelized.options if parallelized else Options()
     keep_freed_memory()  # For the plain model too, so that the speed-up is that of the split alone.
     step = _stepper(args, kwargs, model_device)
     try:
@@ -99,6 +112,11 @@ def profile(model: nn.Module, /, *args: Any, **kwargs: Any) -> Profile:
     except CannotSplit as obstacle:
         raise TypeError(f"profile() works on a copy of {name}, but {obstacle}") from None
 
+    with Engine(private_copy(model), LocalLauncher.of(devices), options, chooses=True) as engine:
+        choice = engine.choice_for(args, kwargs)
+    devices *= 2 if len(devices) == 1 else 1
+    powers = [2**power for power in range(1, len(devices).bit_length())]
+    counts, distortions = sorted({*powers, len(devices), choice.replicas} - {1}), list[str]()
     progress = tqdm(desc=f"Timing {name}", total=1 + len(counts), unit="set-up", leave=False)
     with preserved(model_device), progress, warnings.catch_warnings():
         warnings.simplefilter("ignore", NotSplitWarning)
@@ -106,13 +124,14 @@ def profile(model: nn.Module, /, *args: Any, **kwargs: Any) -> Profile:
         for count in counts:
             progress.update()
             progress.set_postfix_str(f"{count} replicas")
-            twin, options = private_copy(model), parallelized.options if parallelized else Options()
+            twin = private_copy(model)
             with Engine(twin, LocalLauncher.of(devices[:count]), options) as engine:
                 step(twin)
                 if (reason := engine.status().last_reason) is not None or len(engine.status().last_shares) < count:
                     break
-                timings.append(_time(step, plain, twin, engine, plain_seconds))
-    return Profile(name, (Timing(1, median(plain_seconds), 1.0, plain_memory), *timings), reason)
+                timings.append(_time(step, plain, twin, engine, plain_seconds, distortions))
+    timings.insert(0, Timing(1, median(plain_seconds), 1.0, plain_memory))
+    return Profile(name, tuple(timings), reason, *choice, next(iter(distortions), None))
 
 
 def _stepper(args: tuple[Any, ...], kwargs: dict[str, Any], model_device: torch.device) -> Callable[[nn.Module], float]:
@@ -137,17 +156,25 @@ def _stepper(args: tuple[Any, ...], kwargs: dict[str, Any], model_device: torch.
 
 
 def _time(
-    step: Callable[[nn.Module], float], plain: nn.Module, twin: nn.Module, engine: Engine, plain_seconds: list[float]
+    step: Callable[[nn.Module], float],
+    plain: nn.Module,
+    twin: nn.Module,
+    engine: Engine,
+    plain_seconds: list[float],
+    distortions: list[str],
 ) -> Timing:
     """Time the plain model and its parallelized twin in turns, since a machine's speed drifts."""
     rounds: list[tuple[float, float]] = []
-    typical = []
+    typical, pids = [], engine.status().worker_pids
+    before = CoreTimes.now(pids)
     while len(rounds) < _LEAST_ROUNDS or (len(rounds) < _MOST_ROUNDS and sum(map(sum, rounds)) < _ENOUGH_SECONDS):
         theirs = step(plain)
         with recorded() as lanes:
             ours, stop = step(twin), time.perf_counter()
         rounds.append((theirs, ours))
         typical.append((ours, spans_of(lanes, stop - ours, stop)))
+    if distortion := distortion_of(before, CoreTimes.now(pids), [theirs / ours for theirs, ours in rounds]):
+        distortions.append(distortion)
     plain_seconds += [theirs for theirs, _ in rounds]
     seconds, spans = sorted(typical)[len(typical) // 2]
 

@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 import torch
@@ -43,6 +43,10 @@ class LocalLauncher:
             return cls(tuple(devices), SharedMemoryTransport)
         are_distinct = len(set(devices)) == len(devices) > 1  # NCCL refuses a GPU that is listed twice.
         return cls(tuple(devices), DistributedTransport, open_nccl if are_distinct else None)
+
+    def first(self, replicas: int) -> "LocalLauncher":
+        """Return a launcher for only so many of the devices."""
+        return replace(self, devices=self.devices[:replicas])
 
     @property
     def model_device(self) -> torch.device:
