@@ -27,6 +27,7 @@ from ._errors import CannotSplit, NotSplitWarning, nothing_to_split, summarize, 
 from ._integrations.transformers import generating_methods
 from ._model.bypass import Bypass, count_weights
 from ._model.overrides import Overrides
+from ._model.reference import ModelReference
 from ._model.slot_table import SlotState
 from ._options import TIMEOUT, Method, Options
 from ._replica.messages import EntryPoint, Forwarded
@@ -92,9 +93,10 @@ class Engine:
         if chooses and isinstance(launcher, LocalLauncher):
             self._chooser = Chooser(launcher.devices, self._methods, self._lock, self._thread)
             launcher = launcher.first(1)
-        self._manager = ReplicaManager(model, launcher, options.verify, timeout)
+        reference = ModelReference(model)
+        self._manager = ReplicaManager(reference, launcher, options.verify, timeout)
         self._warned: set[str] = set()
-        self._overrides = Overrides(model, list(names), self)
+        self._overrides = Overrides(reference, list(names), self)
         if self._chooser is not None:
             self._overrides.stays_plain = self._chooser.shortcut.takes
         is_small = self._chooser is not None and count_weights(model) < _LEAST_WATCHED_WEIGHTS
@@ -133,6 +135,11 @@ class Engine:
                 self._bypass.stop()
             self._manager.release()
         return_freed_memory()
+
+    def forget_model(self) -> None:
+        if self._bypass is not None:
+            self._bypass.stop()
+        self._manager.forget_records()
 
     def choice_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Choice:
         """Return what an engine that chooses would choose for a call."""

@@ -1,10 +1,11 @@
 """Overrides are the hidden attributes that divert a model's calls, while its class and its copies stay plain."""
 
 import inspect
+import weakref
 from collections.abc import Callable, Sequence
 from functools import partial, update_wrapper
 from types import FunctionType, MethodType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import nn
@@ -15,11 +16,19 @@ from .._integrations.transformers import trainer_advice
 from .._torch.compilers import Compiler, leave_graph, never_compile, outside_of_compiler
 from .._torch.private import DATA_PARALLEL_COPY, HOOK_TABLES
 from .hidden import hidden_value, hide, remove_hidden
-
-Handler = Callable[[str, tuple[Any, ...], dict[str, Any], Compiler | None], Any]
-"""A handler is given a method's name, its arguments, and the compiler under which it was called."""
+from .reference import LooseMethod, ModelReference
 
 _PLAIN = "_abreast_plain"
+
+
+class Handler(Protocol):
+    """A handler takes the calls of a model. It must hold the model only through the overrides' reference."""
+
+    def __call__(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any], compiler: Compiler | None) -> Any:
+        """Run a method, which was called under `compiler`."""
+
+    def forget_model(self) -> None:
+        """Let go of all that was taken from the model's `__dict__`, since the user has dropped the model."""
 
 
 def plain_function(function: FunctionType) -> Callable[..., Any] | None:
@@ -33,18 +42,33 @@ def _without_model(method: Callable[..., Any], model: nn.Module, /, *args: Any, 
 
 
 class Overrides:
-    """This sends the calls of some of a model's methods to `handler`, until `remove` is called."""
+    """This sends the calls of some of a model's methods to `handler`, until `remove` is called.
 
-    def __init__(self, model: nn.Module, methods: Sequence[str], handler: Handler) -> None:
-        self.model = model
-        self.handler: Handler | None = handler
+    Only those methods keep the handler alive. They leave a model that is dropped, so its handler goes at once, unless
+    someone has kept one of them.
+    """
+
+    def __init__(self, reference: ModelReference, methods: Sequence[str], handler: Handler) -> None:
+        model = reference.get()
+        self.reference = reference
+        self._handler = weakref.ref(handler)
+        self._is_diverting = self._is_installed = True
         self.stays_plain: Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], bool] | None = None
         """It tells which calls of `forward` need not reach the handler."""
         self._covered = {name: vars(model).get(name, Mark.ABSENT) for name in methods}
         self._plain = {name: _unbound(getattr(model, name), model) for name in methods}
         for name in methods:
-            hide(model, name, self._diverting(name))
+            hide(model, name, self._diverting(name, handler))
         hide(model, DATA_PARALLEL_COPY, self._refuse_data_parallel)
+        reference.loosen(self._on_drop)
+
+    @property
+    def model(self) -> nn.Module:
+        return self.reference.get()
+
+    @property
+    def handler(self) -> Handler | None:
+        return self._handler() if self._is_diverting else None
 
     @staticmethod
     def of(model: object) -> "Overrides | None":
@@ -57,14 +81,28 @@ class Overrides:
         return MethodType(self._plain[name], self.model)
 
     def remove(self) -> None:
-        for name in [*self._plain, DATA_PARALLEL_COPY] if self.handler is not None else ():
+        self._is_diverting = False
+        self._uninstall()
+
+    def _uninstall(self) -> None:
+        self.reference.tighten()
+        for name in [*self._plain, DATA_PARALLEL_COPY] if self._is_installed else ():
             remove_hidden(self.model, name)
-        self.handler = None
+        self._is_installed = False
+
+    def _on_drop(self) -> None:
+        if (handler := self.handler) is not None:
+            handler.forget_model()
+            if not self._wrapped():  # A snapshot needs the overrides, to leave a wrapper out.
+                self._uninstall()
+
+    def _wrapped(self) -> list[str]:
+        attributes: Any = vars(self.model)
+        return [name for name in self._plain if self._is_installed and not attributes.is_hidden(name)]
 
     def refuse_wrappers(self, method: str) -> None:
         """Raise `CannotSplit` if `method` could reach something that stays in the caller, and that replicas lack."""
-        attributes: Any = vars(self.model)
-        wrapped = [name for name in self._plain if name != method and not attributes.is_hidden(name)]
+        attributes, wrapped = vars(self.model), [name for name in self._wrapped() if name != method]
         if wrapped or any(attributes[table] for table in HOOK_TABLES):
             what = f"its {wrapped[0]}() has been wrapped" if wrapped else "it has a hook of its own"
             raise CannotSplit(
@@ -79,19 +117,19 @@ class Overrides:
         vars(twin).update({name: value for name, value in attributes.items() if value is not Mark.ABSENT})
         return twin
 
-    def _diverting(self, name: str) -> MethodType:
+    def _diverting(self, name: str, handler: Handler) -> Any:
         plain = self._plain[name]
 
-        # A real bound method, since libraries that wrap `forward` reach for its `__func__` and bind that to copies.
+        # It is given the model, since libraries that wrap `forward` reach for its `__func__` and bind that to copies.
         @never_compile
         def diverted(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_exporting() or (torch.compiler.is_dynamo_compiling() and not leave_graph()):
                 return plain(model, *args, **kwargs)
-            if self.handler is None or model is not self.model:
+            if not self._is_diverting or model is not self.reference.get():
                 return plain(model, *args, **kwargs)
             if name == "forward" and self.stays_plain is not None and self.stays_plain(model, args, kwargs):
                 return plain(model, *args, **kwargs)
-            return outside_of_compiler(self.handler, name, args, kwargs)
+            return outside_of_compiler(handler, name, args, kwargs)
 
         if isinstance(plain, partial):
             signature = inspect.signature(getattr(self.model, name))
@@ -100,13 +138,18 @@ class Overrides:
         else:
             update_wrapper(diverted, plain, updated=())
         vars(diverted)[_PLAIN] = id(diverted), plain
-        return MethodType(diverted, self.model)
+        return LooseMethod(diverted, self.reference)
 
     def _refuse_data_parallel(self) -> NoReturn:
         raise RuntimeError(
             f"{type(self.model).__name__} is parallelized by abreast, so DataParallel cannot copy it. "
             "Remove the DataParallel wrapper, or call abreast.release(model) first." + trainer_advice()
         )
+
+
+def alias_of(model: nn.Module) -> nn.Module:
+    """Return what a parallelized model's engine may hold in its place."""
+    return overrides.reference.current_alias() if (overrides := Overrides.of(model)) else model
 
 
 def _unbound(method: Callable[..., Any], model: nn.Module) -> Callable[..., Any]:

@@ -27,6 +27,7 @@ from .._torch.compilers import compiler_of, is_compiler, reduce_compiler, uncomp
 from .._torch.private import COMPILED_CALL, FORWARD_HOOK_TABLES, HOOK_TABLES, is_operator
 from .omissions import may_omit, with_omissions
 from .overrides import Overrides, plain_function
+from .reference import LooseMethod
 from .scopes import has_own_globals, is_importable, is_installed
 
 COMPILER = "_abreast_compiler"
@@ -78,6 +79,8 @@ class _ModelPickler(ByValuePickler):
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, nn.Module):
             return self._reduce_module(obj)
+        if type(obj) is LooseMethod:
+            return _itself, (obj.as_ordinary(),)
         if type(obj) is MethodType and getattr(type(obj.__self__), getattr(obj, "__name__", ""), None) is obj.__func__:
             return _method_of_class, (obj.__self__, obj.__name__)  # Not a copy of it, as of a decorated one.
         if type(obj) is weakref.ref and obj() is not None:

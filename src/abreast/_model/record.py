@@ -1,5 +1,6 @@
 """The caller's record of the user's model is a snapshot, with a watch on what has changed since."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
@@ -13,6 +14,7 @@ from .._batch.leaves import is_atom
 from .._errors import CannotSplit
 from .._torch.private import BACKWARD_HOOK_TABLES
 from .lazy import is_lazy
+from .overrides import alias_of
 from .scopes import imported_names, is_importable, shares_variable
 from .slots import BoundSlot, Slot
 from .snapshot import Snapshot
@@ -42,6 +44,8 @@ class ModelRecord:
         self.weights: list[Tensor] = [] if self.obstacle else [self.tensors[index] for index in snapshot.weights]
         self.lazy_modules = {id(module) for module in model.modules() if is_lazy(module)}
         adopt([self.tensors[index] for index in self.shared])
+        self._model = weakref.ref(model)
+        snapshot.replace_root(alias_of(model))
         self._watch = Watch(snapshot.objects, self.tensors, range(len(self.tensors)) if self.obstacle else self.shared)
 
     def _stray_tensor(self) -> CannotSplit | None:
@@ -93,7 +97,7 @@ class ModelRecord:
 
     @cached_property
     def _indices(self) -> dict[int, int]:
-        return {id(obj): index for index, obj in enumerate(self.snapshot.objects)}
+        return {id(obj): index for index, obj in enumerate(self.snapshot.objects)} | {id(self._model()): 0}
 
     def holds(self, slot: BoundSlot) -> bool:
         return id(slot.holder) in self._indices and (is_atom(slot.key) or id(slot.key) in self._indices)
@@ -102,7 +106,8 @@ class ModelRecord:
         return slot.unbind(self._indices)
 
     def bind(self, slot: Slot) -> BoundSlot:
-        return slot.bind(self.snapshot.objects)
+        bound = slot.bind(self.snapshot.objects)
+        return bound._replace(key=self._model()) if bound.key is self.snapshot.objects[0] else bound
 
     def is_shared_variable(self, slot: BoundSlot) -> bool:
         holder = slot.holder

@@ -90,6 +90,11 @@ class Snapshot:
             return CannotSplit(f"{name} is {kind}", "Workers can take only plain, dense tensors.")
         return None
 
+    def replace_root(self, alias: nn.Module) -> None:
+        """Hold an object with the model's `__dict__` instead of the model, so as not to keep that alive."""
+        self._root, self.objects[0] = None, alias
+        vars(self).pop("names", None)
+
     @cached_property
     def names(self) -> Names:
         return Names(self.objects)

@@ -15,6 +15,7 @@ from .._errors import Lesson
 from .._integrations.transformers import install_hooks
 from .._model.lazy import initialize_lazy_modules
 from .._model.record import ModelRecord
+from .._model.reference import ModelReference
 from .._model.slot_table import SlotTable
 from .._model.watch import Edits
 from .._workers.launcher import Launcher
@@ -27,9 +28,9 @@ _log = logging.getLogger("abreast")
 class ReplicaManager:
     """The manager owns the worker pool, the record and the replica group of one model, and renews each when it must."""
 
-    def __init__(self, model: nn.Module, launcher: Launcher, refuses_hooks: bool, timeout: float) -> None:
+    def __init__(self, model: ModelReference, launcher: Launcher, refuses_hooks: bool, timeout: float) -> None:
         self.slots = SlotTable()
-        self._model = model
+        self._reference = model
         self._launcher = launcher
         self._refuses_hooks = refuses_hooks
         self._timeout = timeout
@@ -40,6 +41,10 @@ class ReplicaManager:
         self._group: ReplicaGroup | None = None
         # A group holds its record weakly, so that this keeps it alive for as long as both the group and the model are.
         self._records: weakref.WeakKeyDictionary[ReplicaGroup, ModelRecord] = weakref.WeakKeyDictionary()
+
+    @property
+    def _model(self) -> nn.Module:
+        return self._reference.get()
 
     @property
     def worker_pids(self) -> tuple[int, ...]:
@@ -64,6 +69,8 @@ class ReplicaManager:
         """Use a launcher with more replicas from now on. The old workers stop with the last graph that needs them."""
         if self._pool is not None:
             self._outgrown.add(self._pool)
+        launcher.prepare(_modules_of(self._model))  # First, so that a template which suits both keeps running.
+        self._launcher.release()
         self._launcher, self._pool, self._group = launcher, None, None
 
     def catch_up(self, method: str, arguments: Arguments) -> bool:
@@ -136,6 +143,10 @@ class ReplicaManager:
         self._pool = self._record = self._group = None
         self._launcher.transport.release_parameters(filter(is_ordinary, tensors))
 
+    def forget_records(self) -> None:
+        self._record = self._group = None
+        self._records.clear()
+
     def _is_current(self) -> bool:
         return self._group is not None and self._group.is_current
 
@@ -144,7 +155,7 @@ class ReplicaManager:
             if self._pool is not None:
                 self._pool.close()
             self._group = None
-            self._launcher.prepare(base.__module__ for it in self._model.modules() for base in type(it).__mro__)
+            self._launcher.prepare(_modules_of(self._model))
             self._pool = WorkerPool(self._launcher, self._timeout)
         return self._pool
 
@@ -153,3 +164,8 @@ class ReplicaManager:
         adopt = launcher.transport.adopt_parameters
         self._record = ModelRecord(self._model, launcher.model_device, self._refuses_hooks, adopt)
         return self._record
+
+
+def _modules_of(model: nn.Module) -> list[str]:
+    """Return the names of the Python modules that define the classes of a model's layers."""
+    return [base.__module__ for kind in dict.fromkeys(map(type, model.modules())) for base in kind.__mro__]

@@ -1,0 +1,198 @@
+"""Workers are forked from a template, and are what a newly started process would be."""
+
+import contextlib
+import importlib
+import os
+import random
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from torch import nn
+
+import abreast
+from abreast._workers import template as templates
+from abreast._workers.local_launcher import LocalLauncher
+from tests.support import Function, Twins, is_running, lopsided, mlp, run_script, wait_until
+
+pytestmark = [pytest.mark.own_workers, pytest.mark.only_on("shared")]
+
+
+@pytest.fixture(autouse=True)
+def running_template(spare_pools):
+    spare_pools.lease(os.environ | LocalLauncher.of([torch.device("cpu")] * 2)._variables(torch.device("cpu"))).end()
+
+
+def worker_and_template(model):
+    worker = psutil.Process(abreast.status(model).worker_pids[0])
+    return worker, worker.parent()
+
+
+class Probe(nn.Linear):
+    """Has each worker run `action` when it loads the model, and keeps what that returns in a folder."""
+
+    def __init__(self, folder, action):
+        super().__init__(4, 2)
+        self.folder, self.action, self.caller = str(folder), action, os.getpid()
+
+    def __setstate__(self, state):
+        super().__setstate__(state)
+        if os.getpid() != self.caller:
+            Path(self.folder, f"{os.getpid()}.found").write_text(repr(self.action()))
+
+    def findings(self, replicas=2):
+        abreast.parallelize(self, replicas)(lopsided(6, 4))
+        return [Path(self.folder, f"{pid}.found").read_text() for pid in abreast.status(self).worker_pids]
+
+
+def test_models_share_one_template_which_ends_with_the_last(monkeypatch):
+    monkeypatch.setenv("ONLY_THIS_TEST", "1")
+    descriptors = psutil.Process().num_fds()
+    first, second = Twins(mlp()), Twins(mlp())
+    worker, template = worker_and_template(first.model)
+    assert worker_and_template(second.model)[1] == template
+    assert template.ppid() == os.getpid()
+    assert len({os.getpgid(it) for it in (0, worker.pid, template.pid)}) == 3
+    abreast.release(first.model)
+    second.step(lopsided(6, 4))
+    assert (worker.is_running(), template.num_threads()) == (False, 1)
+    abreast.release(second.model)
+    assert not template.is_running()
+    del first, second
+    assert psutil.Process().num_fds() <= descriptors
+
+
+def test_a_lost_worker_is_replaced_from_the_same_template():
+    twins = Twins(mlp())
+    worker, template = worker_and_template(twins.model)
+    worker.kill()
+    wait_until(lambda: not worker.is_running())
+    with contextlib.suppress(abreast.WorkerError):
+        twins.model(lopsided(6, 4))
+    twins.step(lopsided(6, 4))
+    assert worker_and_template(twins.model)[1] == template
+
+
+def test_a_killed_template_is_reported_and_replaced(monkeypatch):
+    monkeypatch.setenv("ONLY_THIS_TEST", "1")
+    caller = os.getpid()
+
+    def forward(self, x):
+        if os.getpid() != caller and len(x) > 6:
+            os.kill(os.getppid(), signal.SIGKILL)
+            sum(range(10**15))
+        return self.net(x)
+
+    twins = Twins(Function(forward, net=mlp()))
+    with pytest.raises(abreast.WorkerError, match=r"replica 1 .* forked from, which was killed by SIGKILL"):
+        twins.model(lopsided(12, 4))
+    twins.step(lopsided(6, 4))
+
+
+def test_a_stopped_template_still_forks_and_reports():
+    caller = os.getpid()
+
+    def forward(self, x):
+        if os.getpid() != caller and len(x) > 6:
+            os.kill(os.getppid(), signal.SIGSTOP)
+            os._exit(7)
+        return self.net(x)
+
+    twins = Twins(Function(forward, net=mlp()))
+    _, template = worker_and_template(twins.model)
+    with pytest.raises(abreast.WorkerError, match="exited with code 7"):
+        twins.model(lopsided(12, 4))
+    template.suspend()
+    twins.step(lopsided(6, 4))
+
+
+def test_workers_have_generators_of_their_own(tmp_path):
+    draws = Probe(tmp_path, lambda: (torch.rand(()).item(), np.random.random(), random.random())).findings(3)
+    assert all(ours != theirs for ours, theirs in zip(*(it.split() for it in draws), strict=True))
+
+
+def test_a_worker_has_the_callers_present_directory_path_and_streams(tmp_path, monkeypatch, capfd):
+    (tmp_path / "only_here.py").touch()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    probe = Probe(tmp_path, lambda: (os.write(1, b"out"), os.write(2, b"err"), os.getcwd(), __import__("only_here")))
+    assert probe.findings()[0].count(str(tmp_path)) == 2
+    assert capfd.readouterr() == ("out", "err")
+
+
+@pytest.mark.parametrize("ending", ["release", "death"])
+def test_a_workers_children_end_with_it(tmp_path, ending):
+    probe = Probe(tmp_path, lambda: subprocess.Popen(["sleep", "600"]).pid)
+    (child,) = probe.findings()
+    abreast.release(probe) if ending == "release" else worker_and_template(probe)[0].kill()
+    wait_until(lambda: not is_running(int(child)))
+
+
+LIBRARY = """
+import os, pathlib, threading, time, torch
+IMPORTER = os.getpid()
+class Layer(torch.nn.Tanh): pass
+if __name__ == "restless" and IMPORTER != {caller}:
+    threading.Thread(target=time.sleep, args=[600], daemon=True).start()
+    pathlib.Path(__file__).with_name("importing").touch()
+    while not pathlib.Path(__file__).with_name("go").exists():
+        time.sleep(0.01)
+"""
+
+
+def test_a_librarys_import_is_shared_unless_it_starts_a_thread_and_holds_up_no_report(tmp_path, monkeypatch):
+    def probe_with(name):
+        (tmp_path / f"{name}.py").write_text(LIBRARY.format(caller=os.getpid()))
+        importlib.invalidate_caches()
+        probe = Probe(tmp_path, lambda: os.getpid() == sys.modules[name].IMPORTER)
+        probe.layer = importlib.import_module(name).Layer()
+        return probe
+
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("MALLOC_ARENA_MAX", "3")
+    monkeypatch.setattr(templates, "_LIBRARIES", {"calm", "restless"})
+    calm, restless = probe_with("calm"), probe_with("restless")
+    assert calm.findings() == ["False"]
+    worker, _ = worker_and_template(calm)
+    assert worker.environ()["MALLOC_ARENA_MAX"] == "3"
+
+    loss = calm(lopsided(6, 4)).sum()
+    abreast.parallelize(restless, 2)  # It does not wait for the import, which has yet to be let go.
+    wait_until((tmp_path / "importing").exists)
+    worker.terminate()
+    with pytest.raises(abreast.WorkerError, match="SIGTERM"):
+        loss.backward()
+    (tmp_path / "go").touch()
+    assert restless.findings() == ["True"]
+
+
+def test_where_forking_is_not_safe_workers_are_started_by_exec(monkeypatch):
+    monkeypatch.setattr(LocalLauncher, "_forks", False)
+    twins = Twins(mlp())
+    twins.step(lopsided(6, 4))
+    assert worker_and_template(twins.model)[1].pid == os.getpid()
+
+
+def test_a_forked_child_gets_a_template_of_its_own_and_neither_outlives_its_caller(tmp_path):
+    source = """
+        import os, signal, sys, psutil, torch, abreast
+        torch.set_num_threads(1)
+        model, x = abreast.parallelize(torch.nn.Linear(4, 2), 2), torch.ones(6, 4)
+        if not os.fork():
+            del model
+            abreast.parallelize(own := torch.nn.Linear(4, 2), 2)(x)
+            print(abreast.status(own).split_calls, *[it.pid for it in psutil.Process().children(True)], flush=True)
+            os.kill(os.getpid(), signal.SIGKILL)
+        pids = abreast.status(model).worker_pids
+        os.wait()
+        model(x)
+        print(abreast.status(model).split_calls, abreast.status(model).worker_pids == pids)
+    """
+    (calls, *family), parent = map(str.split, run_script(tmp_path, source).splitlines())
+    assert (calls, len(family), parent) == ("1", 2, ["1", "True"])
+    wait_until(lambda: not any(is_running(int(pid)) for pid in family))
