@@ -279,3 +279,16 @@ def test_complex_parameters():
 def test_large_gradients_are_summed_in_pieces(replicas):
     model = nn.Sequential(nn.Linear(4, 301), nn.Tanh(), nn.Linear(301, 203), nn.Tanh(), nn.Linear(203, 1))
     assert_split_like_plain(model, lopsided(7, 4), devices=replicas)
+
+
+@pytest.mark.only_on("shared", "gloo")
+def test_differentiating_for_the_input_alone_computes_no_weight_gradient():
+    def products(action):
+        with torch.profiler.profile() as profile:
+            action()
+        return sum(event.name == "aten::mm" for event in profile.events())
+
+    twins, x = Twins(mlp()), lopsided(6, 4).requires_grad_()
+    twins.compare(lambda model: torch.autograd.grad(loss_of(model(x)), x))
+    assert products(lambda: torch.autograd.grad(twins.model(x).sum(), x)) == 2
+    assert products(lambda: twins.model(x).sum().backward()) == 4

@@ -347,3 +347,34 @@ def test_nccl_backend():
     group.reduce([total := torch.ones(2, device="cuda")]).wait()
     assert total.tolist() == [1, 1]
     group.abort()
+
+
+def test_is_differentiating_for_any():
+    x, weight, answers = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True), []
+    (y := x * weight).register_hook(lambda _: answers.append(private.is_differentiating_for_any([weight])))
+    for inputs in ([x], [x, weight]):
+        torch.autograd.grad(y.sum(), inputs, retain_graph=True)
+        y.sum().backward(inputs=inputs, retain_graph=True)
+    y.sum().backward()
+    assert answers == [False, False, True, True, True]
+
+
+def test_what_a_node_has_saved_and_its_hooks():
+    x, weight = torch.randn(3, 2), torch.ones(2, 4, requires_grad=True)
+    node = (x @ weight).grad_fn
+    assert private.saved(node, "self").equal(x)
+    assert private.is_saved_plainly(node, "self")
+    assert list(private.output_shape(node)) == [3, 4]
+    for register in (node.register_hook, node.register_prehook):
+        assert not private.has_node_hooks(node)
+        with register(print):
+            assert private.has_node_hooks(node)
+    with torch.autograd.graph.save_on_cpu():
+        assert not private.is_saved_plainly((x @ weight).grad_fn, "self")
+
+
+def test_sparse_bag_gradient():
+    bags, gradient = nn.EmbeddingBag(5, 2), torch.randn(2, 2)
+    output = bags(torch.tensor([[1, 1, 4], [0, 1, 2]]))
+    found = private.sparse_bag_gradient(output.grad_fn, gradient).to_dense()
+    torch.testing.assert_close(found, *torch.autograd.grad(output, bags.weight, gradient))

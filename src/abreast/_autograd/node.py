@@ -19,7 +19,14 @@ from .._sharding.provenance import uses_foreign_gradient
 from .._system.interrupts import run_interruptibly
 from .._torch.hooks import spare_hooks_from_none
 from .._torch.phases import phase
-from .._torch.private import after_backward, backward_keeps_graph, backward_task, is_vmapped, versions
+from .._torch.private import (
+    after_backward,
+    backward_keeps_graph,
+    backward_task,
+    is_differentiating_for_any,
+    is_vmapped,
+    versions,
+)
 from .outputs import Output, OutputGradients
 
 _log = logging.getLogger("abreast")
@@ -100,7 +107,10 @@ class SplitCall:
                 self._pass = None
             stops = tuple(at for at, it in enumerate(self._earlier) if it is not None and it[0].is_observed(arrived))
             index = None if wanted is None else wanted.index
-            task = Differentiation(given, len(arrived.direct), index, before_hooks, stops, keep_graph, create_graph)
+            with_weights = wanted is None and (bool(stops) or is_differentiating_for_any(inputs[: self._weights]))
+            task = Differentiation(
+                given, len(arrived.direct), index, before_hooks, stops, keep_graph, create_graph, with_weights
+            )
             _log.debug("backward pass from %d outputs, for %s", len(given), "one output" if wanted else "all inputs")
             try:
                 gradients = group.backward(graph, task) if given else None

@@ -13,12 +13,15 @@ from .._errors import CannotSplit
 from .._integrations.torch_geometric import is_graph, is_graph_batch
 from .arguments import ITEMS, PASS_ROWS, STATE, Arguments, Axis, Batch, sizes_of
 from .dims import Dims, stated_axes
-from .tree import KeyPath, is_branch, members_of
+from .library_batches import is_library_batch
+from .tree import KeyPath, Met, flatten, is_branch, members_of
 
 _SHORT = 4
 """A list this short is more often a group of batches, like `(h, c)`, than a batch."""
 
 _MOST_LEARNED = 64
+_SHAPELESS = frozenset([type(None), bool, int, float, str])
+_NONE = Arguments((), {}, {})
 
 
 class _Node(NamedTuple):
@@ -50,9 +53,27 @@ class RowAxisGuesser:
         self._in_dims = in_dims
         self._is_tracked = is_tracked
         self._learned: dict[Hashable, tuple[KeyPath, int]] = {}
+        self._recent: dict[Hashable, Guess] = {}
+        """Guesses by the nesting and the shapes of their arguments, without those arguments."""
 
     def guess(self, arguments: Arguments) -> Guess:
         """Choose the row axes: by `in_dims`, else by what `learn` was told, else by the arguments' sizes."""
+        leaves, tree_spec = flatten(arguments.tree, met=(met := Met()))
+        if not all((not leaf.is_nested if type(leaf) is Tensor else type(leaf) in _SHAPELESS) for leaf in leaves):
+            return self._guess_anew(arguments)
+        key = tree_spec, *[getattr(leaf, "shape", None) for leaf in leaves]
+        if (known := self._recent.get(key)) is not None:
+            batch = known.batch._replace(arguments=arguments, tree_spec=tree_spec, leaves=leaves, met=met)
+            return known._replace(batch=batch)
+        guess = self._guess_anew(arguments)
+        # The rows of other libraries' batches, of lists and of packed sequences do not follow from shapes alone.
+        if guess.batch.tree_spec == tree_spec and not any(map(is_library_batch, guess.batch.containers)):
+            if len(self._recent) == _MOST_LEARNED:
+                self._recent.clear()
+            self._recent[key] = guess._replace(batch=guess.batch._replace(arguments=_NONE, leaves=[], met={}))
+        return guess
+
+    def _guess_anew(self, arguments: Arguments) -> Guess:
         stated, met = stated_axes(self._in_dims, arguments), set[int]()
         nodes = [
             node
@@ -81,6 +102,7 @@ class RowAxisGuesser:
         """From now on, shard such arguments on the alternative axis that has `size` indices in this call."""
         if len(self._learned) == _MOST_LEARNED:
             self._learned.clear()
+        self._recent.clear()
         self._learned[guess.kind] = guess.alternatives[size]
 
     def _sharded(

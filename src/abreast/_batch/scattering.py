@@ -1,6 +1,7 @@
 """This module scatters the arguments of a tracked call, in which the replicas get sharded tensors."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import Any
 
 from torch import Tensor
@@ -11,7 +12,7 @@ from .._sharding.placement import Partition, Placement, dense_strides, share_siz
 from .arguments import ITEMS, Batch, ReplicaArguments, ScatteredArguments
 from .per_rank import Scattered
 from .placements import Partial, Sharding, TensorPlacement
-from .tree import Met, flatten
+from .tree import Met, flatten, is_branch
 
 
 def scatter_tracked(batch: Batch, rows: tuple[int, ...]) -> ScatteredArguments:
@@ -20,14 +21,13 @@ def scatter_tracked(batch: Batch, rows: tuple[int, ...]) -> ScatteredArguments:
     A tensor within a list of one item for each row goes to that row's replica. Arrays, strings and packed sequences go
     to all, since Python code reads them. The features of a batch of graphs are sharded between the graphs.
     """
-    placements, met = _placements(batch, Partition.of_shares(rows)), Met()
-    leaves, tree_spec = flatten(batch.arguments.tree, met=met)
+    placements, leaves, tree_spec, met = _placements(batch, _partition(rows)), batch.leaves, batch.tree_spec, batch.met
+    if any(map(is_branch, leaves)):
+        leaves, tree_spec = flatten(batch.arguments.tree, met=(met := Met()))
     leaf_placements: dict[int, TensorPlacement] = {}
     for index, leaf in enumerate(leaves):
         if (placement := placements.get(id(leaf))) is not None:
-            leaf_placements[index] = Sharding(
-                placement, tuple(leaf.shape), dense_strides(leaf.shape, leaf.stride()), len(rows)
-            )
+            leaf_placements[index] = _sharding(placement, leaf.shape, leaf.stride(), len(rows))
         elif isinstance(leaf, Tensor):
             leaf_placements[index] = Partial.sum(rows)
     sent = [
@@ -49,6 +49,14 @@ def scatter_tracked(batch: Batch, rows: tuple[int, ...]) -> ScatteredArguments:
         [leaf_placements[it] for it in inputs],
         [*containers.values()],
     )
+
+
+_partition = lru_cache(maxsize=256)(Partition.of_shares)
+
+
+@lru_cache(maxsize=1024)
+def _sharding(placement: Placement, shape: Sequence[int], strides: Sequence[int], replicas: int) -> Sharding:
+    return Sharding(placement, tuple(shape), dense_strides(shape, strides), replicas)
 
 
 def _for_replicas(tensor: Tensor, placement: TensorPlacement) -> Tensor | Scattered:

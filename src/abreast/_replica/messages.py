@@ -173,8 +173,8 @@ class Backward(NamedTuple):
     """With `create_graph`: the gradients that require grad, with `None` for those that this replica has no part in."""
     roots: tuple[int | None, ...]
     """With `create_graph`: the leaves that become earlier roots of the new graph."""
-    buffer: int
-    """Where the weights' gradients are summed."""
+    buffer: int | None
+    """Where the weights' gradients are summed, unless they are not wanted."""
     rng: RngState | None
     """For a pass that runs code of the user's, which may draw."""
 

@@ -139,7 +139,8 @@ class Replica:
             with phase("transfer"):
                 self._write_outputs(request.buffer, layouts, shardings, leaves, communicator.rank)
             leaves = [None if index in shardings else leaf for index, leaf in enumerate(leaves)]
-        if communicator.rank:  # Replica 0's replicated values stand for all.
+        if communicator.rank:  # Replica 0's containers and replicated values stand for all.
+            result = result._replace(tree_spec=None)
             leaves = [leaf if index in shardings else None for index, leaf in enumerate(leaves)]
         report = Tracked(shardings, layouts, survivors, tracker.work.report(), tracker.has_backward_code)
         return result._replace(outputs=outputs._replace(leaves=leaves)), None if communicator.rank else report
@@ -200,15 +201,19 @@ class Replica:
         if request.rng is not None:
             request.rng.restore(self._device)
         weights = [] if request.wanted else [it for it in self._weights if it.requires_grad]
-        total = None if request.wanted else self._transport.gradient_sum(self._summed, tape.trainable, peers.size)
+        total = (
+            None if request.buffer is None else self._transport.gradient_sum(self._summed, tape.trainable, peers.size)
+        )
         of_weights = Contribution([], {})
-        with total.reducing(weights, request.buffer) if total else nullcontext():
+        with total.reducing(weights, request.buffer or 0) if total else nullcontext():
             with factoring(tape, weights, total) if total and not request.create_graph else nullcontext(()) as ends:
                 gradients, new_inputs, writes, stored = self._gradients(tape, request, ends)
             with phase("transfer"), torch.no_grad():
                 if total:
                     are_own = not request.create_graph
                     of_weights = total.contribute(gradients[: len(weights)], are_own)
+                else:
+                    gradients = [*[None] * len(weights), *gradients[len(weights) :]]
         of_inputs = [None if gradient is None else gradient.detach() for gradient in gradients[len(weights) :]]
         rng = None if request.rng is None or peers.rank else RngState.capture(self._device)
         roots = edges_of(gradients) if request.create_graph else []

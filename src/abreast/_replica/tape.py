@@ -152,6 +152,14 @@ def differentiate(
             intercept(tape.earlier_roots[index], partial(_catch, caught, index, False))
         if not given or not leaves:
             return [*[None] * len(leaves), *caught]
+        # Where the replicas' graphs may differ, leaving out a part could leave out a collective in only some of them.
+        if (
+            request.buffer is None
+            and tape.tracker
+            and not (tape.may_have_hidden_code or tape.tracker.has_idle_replicas)
+        ):
+            of_inputs = run(request.keep_graph, tape.inputs, request.create_graph) if tape.inputs else ()
+            return [*[None] * (len(leaves) - len(tape.inputs)), *of_inputs, *caught]
         if request.create_graph:
             return [*run(True, leaves, True), *caught]
         # Into `.grad`, since reentrant checkpointing delivers gradients in no other way.

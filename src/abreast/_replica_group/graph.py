@@ -79,6 +79,8 @@ class Differentiation(NamedTuple):
     """Those of `Graph.earlier` at which the pass is to stop, and return the gradient."""
     keep_graph: bool
     create_graph: bool
+    with_weights: bool
+    """Whether the weights' gradients are wanted."""
 
 
 class Gradients(NamedTuple):

@@ -151,14 +151,16 @@ class ReplicaGroup:
     def backward(self, graph: Graph, task: Differentiation) -> Gradients:
         replicas, device = len(graph.shares), self.pool.launcher.model_device
         total = None
-        if task.wanted is None:
+        if task.with_weights:
             total = self.pool.transport.gradient_sum(self._weights, graph.trainable, replicas)
-        buffer, rng = total.reserve() if total else 0, RngState.capture(device) if graph.has_backward_code else None
+        buffer, rng = total.reserve() if total else None, RngState.capture(device) if graph.has_backward_code else None
         tapes = self.pool.new_handle(replicas) if task.create_graph else None
         request = self._backward_request(graph, task, buffer, rng)
         replies: list[Backwarded] = self._run(request, replicas, graph.tapes, tapes, total)
 
-        of_weights = _weights_gradients(total, buffer, replies) if total else []
+        of_weights: list[Tensor | None] = [None] * (sum(graph.trainable) if task.wanted is None else 0)
+        if total and buffer is not None:
+            of_weights = _weights_gradients(total, buffer, replies)
         placements = [*graph.inputs, *(output.of_gradient for output in graph.earlier)]
         placements = placements if task.wanted is None else [graph.outputs[task.wanted].of_gradient]
         of_others = [it.gather([reply.inputs[index] for reply in replies]) for index, it in enumerate(placements)]
@@ -166,7 +168,7 @@ class ReplicaGroup:
         if any(reply.writes != writes for reply in replies):
             raise CannotSplit("a checkpointed layer writes a value that depends on the rows", USE_A_SUBMODULE)
         # After a pass for one output, the complete pass is to draw the same.
-        if (rng := replies[0].rng if total else rng) is not None:
+        if (rng := replies[0].rng if task.wanted is None else rng) is not None:
             rng.restore(device)
         if tapes is None:
             return Gradients([*of_weights, *of_others], writes, stored, None)
@@ -182,7 +184,9 @@ class ReplicaGroup:
         )
         return Gradients([*of_weights, *of_others], writes, stored, graph)
 
-    def _backward_request(self, graph: Graph, task: Differentiation, buffer: int, rng: RngState | None) -> Backward:
+    def _backward_request(
+        self, graph: Graph, task: Differentiation, buffer: int | None, rng: RngState | None
+    ) -> Backward:
         given, ranks = task.output_gradients, range(len(graph.shares))
 
         def own_leaves(outputs: Sequence[OutputPlacement]) -> Any:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import GradientEdge, _engine_run_backward
+from torch.autograd.graph import GradientEdge, _engine_run_backward, get_gradient_edge
 
 FORWARD_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
 BACKWARD_HOOK_TABLES = ("_backward_pre_hooks", "_backward_hooks")
@@ -102,6 +102,15 @@ def differentiated_nodes() -> list[Any] | None:
         if frame.f_code is _engine_run_backward.__code__:
             return [it.grad_fn if isinstance(it, Tensor) else it.node for it in frame.f_locals["args"][3]]
     return None
+
+
+def is_differentiating_for_any(leaves: Sequence[Tensor]) -> bool:
+    """Tell whether the running backward pass wants the gradient of one of these leaves."""
+    try:
+        nodes = (get_gradient_edge(leaf).node for leaf in leaves)
+        return torch.autograd._is_checkpoint_valid() or any(map(torch._C._will_engine_execute_node, nodes))
+    except RuntimeError:  # That is torch's answer for a leaf whose gradient `autograd.grad` is to return.
+        return True
 
 
 def leave_out_of_pickles(hook: Any) -> Any:

@@ -6,7 +6,7 @@ import pickle
 import struct
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -14,9 +14,12 @@ import torch
 from torch import Tensor
 
 from .._batch.per_rank import PerRank, Scattered
+from .._batch.placements import Partial, Sharding
+from .._batch.tree import Branch, walk
 from .._integrations.torch_geometric import reduce_generated
 from .._model.pickling import ByValuePickler
 from .._model.scopes import is_importable
+from .._model.watch import Edits
 from .._torch.phases import phase
 from .._torch.private import copy_each
 from .._torch.storage import aligned, contents_of, storage_from, strides_of_clone
@@ -27,6 +30,7 @@ from .protocol import DONE
 _DTYPES = sorted({value for value in vars(torch).values() if isinstance(value, torch.dtype)}, key=str)
 _DTYPE_NUMBERS = {dtype: number for number, dtype in enumerate(_DTYPES)}
 _PYTHONS_CONTAINERS = frozenset([tuple, list, dict])
+_CONSTANTS = frozenset([Branch, Sharding, Partial])
 _HEADER = struct.Struct("<cQ")
 """The kind of frame, and the size of its packet."""
 
@@ -109,6 +113,10 @@ class _Encoder(ByValuePickler):
     def reducer_override(self, obj: Any) -> Any:
         if (kind := type(obj)) is Tensor:
             return self._reduce_tensor(obj)
+        if kind in _CONSTANTS and (pickled := _pickled_constant(obj)) is not None:
+            return _constant, (pickled,)
+        if kind is Edits:
+            return Edits, tuple(vars(obj).values())
         # Nearly all that a step sends is ours or Python's, and needs none of cloudpickle's slow questions.
         if kind is type or kind is FunctionType:
             if obj in _PYTHONS_CONTAINERS or (obj.__module__ or "").startswith("abreast."):
@@ -139,6 +147,22 @@ class _Encoder(ByValuePickler):
         self.tensors.append(tensor)
         self.places.append((offset, tensor.dtype, shape, strides))
         return _tensor, (offset, _DTYPE_NUMBERS[tensor.dtype], shape, strides)
+
+
+@lru_cache(maxsize=1024, typed=True)
+def _pickled_constant(value: Any) -> bytes | None:
+    """Pickle once what every step sends again. A tree spec counts only if it holds nothing of the user's."""
+    is_plain = type(value) is not Branch or all(
+        branch.cls in _PYTHONS_CONTAINERS and {*map(type, branch.keys)} <= {int, str}
+        for _, branch in walk(value)
+        if branch is not None
+    )
+    return pickle.dumps(value) if is_plain else None
+
+
+@lru_cache(maxsize=1024)
+def _constant(pickled: bytes) -> Any:
+    return pickle.loads(pickled)
 
 
 _found: dict[tuple[str, str], Any] = {}
