@@ -44,6 +44,10 @@ class Lesson(NamedTuple):
     """`forward` has read this slot, whose tensors were withheld."""
     edited_slot: str | None = None
     """`forward` has edited the container in this slot, so the snapshot had better include it."""
+    read_place: str | None = None
+    """`forward` has reached for cargo, which the snapshot has withheld at this place."""
+    grows_lent_buffer: bool = False
+    """`forward` has tried to enlarge a buffer in place, which one that is lent to the replicas does not allow."""
     needs_snapshot: bool = False
     is_doubtful: bool = False
     """Whether another attempt is worth it only if this kind of call has not just failed."""

@@ -24,6 +24,7 @@ def test_the_tables_of_a_module():
         getattr(module, f"register_{kind}_hook")(print)
     assert all(vars(module)[table] for table in private.HOOK_TABLES)
     assert all(vars(module)[table] or vars(module[0])[table] for table in private.MEMBER_TABLES)
+    assert "running_mean" in vars(nn.BatchNorm1d(1))[private.BUFFER_TABLE]
 
 
 def test_data_parallel_copies_by_the_method_that_a_parallelized_model_refuses():

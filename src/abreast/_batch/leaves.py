@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from .._integrations.transformers import is_encoding
 from .._sharding.tensor import local_of
+from .tree import SCALARS
 
 _ATOMS = (
     *(NoneType, bool, int, float, complex, str, bytes, range, EllipsisType, Enum, type),
@@ -54,6 +55,8 @@ def is_ordinary(tensor: Tensor) -> bool:
 
 def is_portable(leaf: object, device: torch.device | None = None) -> bool:
     """Tell whether a leaf can be sent to a replica. With the model's `device`, a tensor must be there or on the CPU."""
+    if type(leaf) in SCALARS:
+        return True
     if isinstance(leaf := local_of(leaf), Tensor):
         return is_ordinary(leaf) and (leaf.is_cpu or device is None or leaf.device == device)
     if type(leaf) is np.ndarray:

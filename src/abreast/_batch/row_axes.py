@@ -14,7 +14,7 @@ from .._integrations.torch_geometric import is_graph, is_graph_batch
 from .arguments import ITEMS, PASS_ROWS, STATE, Arguments, Axis, Batch, sizes_of
 from .dims import Dims, stated_axes
 from .library_batches import is_library_batch
-from .tree import KeyPath, Met, flatten, is_branch, members_of
+from .tree import SCALARS, KeyPath, Met, flatten, is_branch, members_of
 
 _SHORT = 4
 """A list this short is more often a group of batches, like `(h, c)`, than a batch."""
@@ -169,9 +169,10 @@ def _nodes_in(value: Any, key_path: KeyPath, met: set[int], penalty: int = 0) ->
     members = members_of(value) if is_branch(value) and 0 not in sizes else {}
     if sizes or members:
         met.add(id(value))
+    count, members = len(members), {step: it for step, it in members.items() if type(it) not in SCALARS}
     firsts = {next(iter(own.values())) for member in members.values() if (own := sizes_of(member))}
     common_size = firsts.pop() if ITEMS in sizes and len(firsts) == 1 and not _are_samples(value) else None
-    is_group = common_size is not None and len(members) <= _SHORT
+    is_group = common_size is not None and count <= _SHORT
     if sizes and sizes != {ITEMS: 0}:
         yield _Node(key_path, sizes, isinstance(value, Tensor), common_size, penalty + is_group)
     for step, member in members.items():

@@ -50,6 +50,9 @@ Met: TypeAlias = dict[int, tuple[int, Any]]
 
 NOWHERE = object()
 
+SCALARS = frozenset([str, int, float, bool, bytes, type(None)])
+"""Most leaves of a large value are of these types, about which no further question need be asked."""
+
 
 def flatten(
     value: object, opens: Callable[[Any], bool] | None = None, met: Met | None = None
@@ -68,6 +71,9 @@ def already_met(branches: Iterable[Any]) -> Met:
 
 
 def _take_apart(value: Any, leaves: list[Any], met: Met, opens: Callable[[Any], bool]) -> TreeSpec:
+    if type(value) in SCALARS:
+        leaves.append(value)
+        return None
     is_tensor = isinstance(value, Tensor)
     if not is_tensor and not opens(value):
         leaves.append(value)
@@ -92,6 +98,8 @@ def open_branch(value: object) -> tuple[list[Any], Branch]:
 
 def _members(value: Any) -> tuple[tuple[Any, ...], tuple[str, ...], list[Any]]:
     cls = type(value)
+    if cls is dict:
+        return tuple(value), (), list(value.values())
     keys: tuple[Any, ...] = ()
     items: list[Any] = []
     if isinstance(value, dict):
@@ -131,6 +139,12 @@ def _attributes(value: object) -> dict[str, Any]:
     return {**(in_dict or {}), **in_slots}
 
 
+def _attribute(value: object, name: str) -> Any:
+    """Return one of `_attributes`, without copying all of them where that can be helped."""
+    is_in_dict = not is_library_batch(value) and name in getattr(value, "__dict__", ())
+    return vars(value)[name] if is_in_dict else _attributes(value).get(name, NOWHERE)
+
+
 def unflatten(leaves: Iterable[Any], tree_spec: TreeSpec, met: list[Any] | None = None) -> Any:
     """Rebuild the value that `flatten` took apart.
 
@@ -162,11 +176,13 @@ def _build(tree_spec: TreeSpec, leaves: Iterator[Any], met: list[Any]) -> Any:
     else:
         value = cls.__new__(cls)
         met.append(value)
-        for key, child in zip(keys, children, strict=False):
-            if isinstance(value, list):
-                list.append(value, _build(child, leaves, met))
-            else:
-                _dict_base(cls).__setitem__(value, key, _build(child, leaves, met))
+        members = [_build(child, leaves, met) for child in children[: len(keys)]]
+        if isinstance(value, list):
+            list.extend(value, members)
+        elif keys:
+            assign = _dict_base(cls).__setitem__
+            for key, member in zip(keys, members, strict=True):
+                assign(value, key, member)
     for name, child in zip(attributes, children[len(keys) :], strict=True):
         if isinstance(getattr(cls, name, None), MemberDescriptorType):
             object.__setattr__(value, name, _build(child, leaves, met))
@@ -213,7 +229,7 @@ def follow(value: Any, key_path: KeyPath) -> Any:
     """Return the member at the end of `key_path`, or `NOWHERE` if there is none."""
     for key, is_attribute in key_path:
         if is_attribute:
-            value = _attributes(value).get(key, NOWHERE) if is_branch(value) else NOWHERE
+            value = _attribute(value, key) if is_branch(value) else NOWHERE
         elif isinstance(value, dict):
             value = dict.get(value, key, NOWHERE)
         else:

@@ -4,6 +4,7 @@ A plain copy would compute with a default instead, as a `LightningModule` withou
 replica would do the same, so no comparison between them would show it.
 """
 
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from torch import nn
@@ -53,13 +54,13 @@ def _customizes(cls: type, methods: tuple[str, ...]) -> bool:
     return any(name in vars(owner) for owner in owners for name in methods)
 
 
-def with_omissions(obj: object, reduced: Any) -> Any:
+def with_omissions(obj: object, reduced: Any, withheld: Mapping[str, Any]) -> Any:
     """Extend `reduced` so that the copy gets `obj`'s tensors and numbers, and a stand-in for what else it lacks."""
     if isinstance(reduced, str) or any(it is not None for it in reduced[3:]):
         return reduced
     state = reduced[2] if len(reduced) > 2 else None
     attributes = {
-        name: value if _is_data(value) else Omitted(f"{type(obj).__name__}.{name}")
+        name: withheld.get(name) or (value if _is_data(value) else Omitted(f"{type(obj).__name__}.{name}"))
         for name, value in vars(obj).items()
         if name not in _TORCHS_OWN
     }
@@ -79,5 +80,5 @@ def _set_state(obj: Any, state_and_attributes: tuple[Any, dict[str, Any]]) -> No
     if state is not None:
         getattr(obj, "__setstate__", vars(obj).update)(state)
     for name, value in attributes.items():
-        if not isinstance(value, Omitted) or vars(obj).get(name) is None:
+        if type(value) is not Omitted or vars(obj).get(name) is None:
             vars(obj)[name] = value

@@ -11,7 +11,7 @@ import sys
 import warnings
 import weakref
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -21,14 +21,17 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from .._batch.leaves import is_atom, is_running_script
+from .._batch.tree import SCALARS
 from .._integrations.accelerate import reduce_wrapper
 from .._integrations.torch_geometric import reduce_generated, regenerates_on_loading
 from .._torch.compilers import compiler_of, is_compiler, reduce_compiler, uncompiled
 from .._torch.private import COMPILED_CALL, FORWARD_HOOK_TABLES, HOOK_TABLES, is_operator
+from .cargo import Manifest
 from .omissions import may_omit, with_omissions
 from .overrides import Overrides, plain_function
 from .reference import LooseMethod
 from .scopes import has_own_globals, is_importable, is_installed
+from .stand_ins import Placeholder, Tripwire
 
 COMPILER = "_abreast_compiler"
 """In a replica, the attribute of a module whose original has been compiled in place."""
@@ -71,8 +74,12 @@ def _load_script(saved: bytes) -> Any:
 class _ModelPickler(ByValuePickler):
     """This pickles modules as their plain selves. `root`, if given, is the parallelized one, and loses its hooks."""
 
-    def __init__(self, root: nn.Module | None, restores_omissions: bool) -> None:
+    def __init__(self, root: nn.Module | None, restores_omissions: bool, manifest: Manifest | None) -> None:
         super().__init__()
+        self._manifest = manifest = manifest or Manifest()
+        self._withheld, self._copies = manifest.entries, manifest.copies
+        self.temporary: dict[int, Any] = {}
+        """The dicts that were made only to be pickled, which nobody can change."""
         self._root = root
         self._restores_omissions = restores_omissions
 
@@ -88,11 +95,29 @@ class _ModelPickler(ByValuePickler):
         if type(obj) is FunctionType and (plain := plain_function(obj)) is not None:
             return _itself, (plain,)
         if self._restores_omissions and may_omit(obj):
-            return with_omissions(obj, obj.__reduce_ex__(pickle.HIGHEST_PROTOCOL))
-        return reduce_wrapper(obj) or super().reducer_override(obj)
+            reduced = self._withholding(obj, obj.__reduce_ex__(pickle.HIGHEST_PROTOCOL))
+            return with_omissions(obj, reduced, self._withheld.get(id(obj), {}))
+        if (wrapper := reduce_wrapper(obj)) or id(obj) not in self._withheld:
+            return wrapper or super().reducer_override(obj)
+        return self._withholding(obj, obj.__reduce_ex__(pickle.HIGHEST_PROTOCOL))
+
+    def _withholding(self, obj: Any, reduced: Any) -> Any:
+        """Put placeholders for an object's withheld attributes and items into the recipe that rebuilds it."""
+        if not (withheld := self._withheld.get(id(obj))) or isinstance(reduced, str):
+            return reduced
+        own, parts = obj if isinstance(obj, dict) else vars(obj), list(reduced)
+
+        def replaced(items: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+            return {key: withheld[key] if key in withheld and it is dict.get(own, key) else it for key, it in items}
+
+        if len(parts) > 2 and isinstance(parts[2], dict) and parts[2] is not obj:
+            parts[2] = replaced(parts[2].items())
+        if len(parts) > 4 and parts[4] is not None:
+            parts[4] = iter(replaced(parts[4]).items())
+        return tuple(parts)
 
     def _reduce_module(self, module: nn.Module) -> Any:
-        is_root = module is self._root
+        is_root, original = module is self._root, module
         if is_root and (overrides := Overrides.of(module)):
             module = overrides.unwrapped_twin()
         # A parametrized module refuses pickling only because its class has no name to import it by.
@@ -101,6 +126,7 @@ class _ModelPickler(ByValuePickler):
             if parametrize.is_parametrized(module)
             else module.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         )
+        reduced = self._withholding(original, reduced)
         if len(reduced) > 2 and isinstance(reduced[2], dict):
             state = dict(reduced[2].items())
             if is_root:  # Its own hooks run around the split call, on the whole batch.
@@ -108,32 +134,42 @@ class _ModelPickler(ByValuePickler):
             elif compiler := compiler_of(vars(module).get(COMPILED_CALL)):  # Pickling drops what `compile()` sets.
                 state[COMPILER] = compiler
             reduced = *reduced[:2], state, *reduced[3:]
+            if type(module).__setstate__.__module__.startswith("torch."):  # Another may keep the dict.
+                self.temporary[id(state)] = state
         if regenerates_on_loading(module):
             return *reduced[:3], None, None, nn.Module.__setstate__
-        return with_omissions(module, reduced) if self._restores_omissions and may_omit(module) else reduced
+        if self._restores_omissions and may_omit(module):
+            return with_omissions(module, reduced, self._withheld.get(id(original), {}))
+        return reduced
 
 
 class WorkerPickler(_ModelPickler):
     """This pickles for another process, and lists the tensors and other objects that it reaches on the way."""
 
-    def __init__(self, root: nn.Module | None, restores_omissions: bool = True) -> None:
-        super().__init__(root, restores_omissions)
+    def __init__(
+        self, root: nn.Module | None, restores_omissions: bool = True, manifest: Manifest | None = None
+    ) -> None:
+        super().__init__(root, restores_omissions, manifest)
         self.tensors: list[Tensor] = []
         self.objects: list[Any] = []
         self.indices: dict[int, int] = {}
         self._met: set[int] = set()
         self._hooks: set[int] = set()
 
-    def persistent_id(self, obj: Any) -> int | None:
+    def persistent_id(self, obj: Any) -> Any:
+        if type(obj) in SCALARS:
+            return None
+        if type(obj) is Placeholder:
+            return tuple(obj)
         if isinstance(obj, Tensor):
             if id(obj) not in self.indices:
                 self.indices[id(obj)] = len(self.tensors)
                 self.tensors.append(obj)
             return self.indices[id(obj)]
-        if id(obj) not in self._met and _can_change(obj):
+        if id(obj) not in self._met and id(obj) not in self.temporary and _can_change(obj):
             self._met.add(id(obj))
             self.objects.append(obj)
-        return None
+        return self._copies.get(id(obj))
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, nn.Module) and obj is not self._root:
@@ -149,7 +185,18 @@ class WorkerPickler(_ModelPickler):
             home = obj.__globals__.get("__name__", "")
             if is_installed(home) and vars(sys.modules[home]) is obj.__globals__:
                 return _library_function, (obj.__code__, home), _state_of(obj), None, None, _fill_function
-        return super().reducer_override(obj)
+        reduced = super().reducer_override(obj)
+        if type(obj) is FunctionType and obj.__name__ == "__init__" and isinstance(reduced, tuple) and reduced[2:]:
+            self._withhold_variables(reduced[2][1])
+        return reduced
+
+    def _withhold_variables(self, state: dict[str, Any]) -> None:
+        """A constructor that is sent by value would bring along the cargo that it takes from a global or a closure."""
+        withheld = self._manifest.values
+        state["__globals__"] = {name: withheld.get(id(it), it) for name, it in state["__globals__"].items()}
+        if cells := state["__closure__"]:
+            found = [withheld.get(id(cell.cell_contents)) if is_set(cell) else None for cell in cells]
+            state["__closure__"] = tuple([CellType(it) if it else cell for it, cell in zip(found, cells, strict=True)])
 
 
 def _can_change(obj: object) -> bool:
@@ -163,8 +210,14 @@ class InProcessPickler(_ModelPickler):
     Loading a `WorkerPickler`'s pickle here instead would rewrite the methods of every class that the script defines.
     """
 
-    def __init__(self, root: nn.Module | None, indices: dict[int, int], restores_omissions: bool = True) -> None:
-        super().__init__(root, restores_omissions)
+    def __init__(
+        self,
+        root: nn.Module | None,
+        indices: dict[int, int],
+        restores_omissions: bool = True,
+        manifest: Manifest | None = None,
+    ) -> None:
+        super().__init__(root, restores_omissions, manifest)
         self.kept: list[Any] = []
         self.tensors_met: set[int] = set()
         self._indices = indices
@@ -175,17 +228,19 @@ class InProcessPickler(_ModelPickler):
         """From now on, refer to every object that has not been copied already."""
         self._copying = False
 
-    def persistent_id(self, obj: Any) -> int | None:
-        """Return a tensor's index, the complement of an index into `kept`, or `None` for what is to be copied."""
+    def persistent_id(self, obj: Any) -> Any:
+        """Return `None` for what is to be copied, and otherwise what `Loader.persistent_load` takes."""
+        if type(obj) is tuple or type(obj) in SCALARS:
+            return None
+        if type(obj) is Placeholder:
+            return tuple(obj)
         if isinstance(obj, Tensor) and id(obj) in self._indices:
             if self._copying:
                 self.tensors_met.add(self._indices[id(obj)])
             return self._indices[id(obj)]
-        if id(obj) in self._copied or type(obj) in (tuple, str, int, float, bool, bytes, type(None)):
-            return None
-        if self._copying and not _is_identity(obj):
+        if id(obj) in self._copied or (self._copying and not _is_identity(obj)):
             self._copied[id(obj)] = obj
-            return None
+            return self._copies.get(id(obj))
         self.kept.append(obj)
         return ~(len(self.kept) - 1)
 
@@ -256,10 +311,18 @@ def _fill_function(function: FunctionType, state: tuple[dict[int, Any], Any, Any
 class Loader(pickle.Unpickler):
     """This loads what the two model picklers have dumped, one `load` for each `dump`, around other tensors."""
 
-    def __init__(self, pickled: bytes, tensors: Sequence[Tensor], kept: Sequence[Any]) -> None:
+    def __init__(
+        self, pickled: bytes, tensors: Sequence[Tensor], kept: Sequence[Any], wire: Tripwire | None = None
+    ) -> None:
         super().__init__(io.BytesIO(pickled))
+        self._wire = wire or Tripwire()
         self._tensors = tensors
         self._kept = kept
 
-    def persistent_load(self, index: int) -> Any:
+    def persistent_load(self, index: Any) -> Any:
+        """Take a tensor's index, the complement of one into `kept`, a place in a tuple, or a container's substitute."""
+        if type(index) is tuple:
+            return self._wire.stand_in(*index)
+        if type(index) is not int:
+            return index
         return self._tensors[index] if index >= 0 else self._kept[~index]

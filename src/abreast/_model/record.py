@@ -1,7 +1,7 @@
 """The caller's record of the user's model is a snapshot, with a watch on what has changed since."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from functools import cached_property
 from types import FunctionType
@@ -13,10 +13,12 @@ from torch import Tensor, nn
 from .._batch.leaves import is_atom
 from .._errors import CannotSplit
 from .._torch.private import BACKWARD_HOOK_TABLES
+from .._transport.interface import Transport
+from .cargo import Cargo
 from .lazy import is_lazy
 from .overrides import alias_of
 from .scopes import imported_names, is_importable, shares_variable
-from .slots import BoundSlot, Slot
+from .slots import BoundSlot, Slot, logs_among
 from .snapshot import Snapshot
 from .tensors import is_weight
 from .watch import Changes, Edits, Watch
@@ -29,10 +31,18 @@ class ModelRecord:
     """A record is the model as far as the replicas that are built from it know it."""
 
     def __init__(
-        self, model: nn.Module, device: torch.device, refuses_hooks: bool, adopt: Callable[[Sequence[Tensor]], None]
+        self,
+        model: nn.Module,
+        device: torch.device,
+        refuses_hooks: bool,
+        transport: type[Transport],
+        cargo: Cargo,
+        slots: Mapping[str, BoundSlot],
     ) -> None:
-        """Take a snapshot. `adopt` may move the weights to other memory, before the watch on them begins."""
-        self.snapshot = snapshot = Snapshot(model)
+        """Take a snapshot without the cargo. The transport may move tensors, before the watch on them begins."""
+        self._cargo, manifest = cargo, cargo.manifest(model, slots)
+        self._searched = manifest.searched
+        self.snapshot = snapshot = Snapshot(model, manifest=manifest)
         self.tensors = snapshot.tensors
         self.device = device
         self.obstacle = (
@@ -40,13 +50,19 @@ class ModelRecord:
         )
         """Why no replica can be made of the model, if that is so."""
         self.shared = [] if self.obstacle else snapshot.shared_indices()
-        """The indices of the tensors on a weight's memory, which reach the replicas through a parameter buffer."""
+        """The indices of the tensors that reach the replicas through a parameter buffer: weights and lent buffers."""
         self.weights: list[Tensor] = [] if self.obstacle else [self.tensors[index] for index in snapshot.weights]
         self.lazy_modules = {id(module) for module in model.modules() if is_lazy(module)}
-        adopt([self.tensors[index] for index in self.shared])
         self._model = weakref.ref(model)
         snapshot.replace_root(alias_of(model))
-        self._watch = Watch(snapshot.objects, self.tensors, range(len(self.tensors)) if self.obstacle else self.shared)
+        transport.adopt_parameters([self.tensors[index] for index in self.shared])
+        large = [] if self.obstacle or not cargo.lends_buffers else snapshot.large_buffers()
+        self.lent = [self.tensors[index] for index in large]
+        if not (large and transport.lend_buffers(self.lent)):
+            large, self.lent = [], []
+        unwatched = range(len(self.tensors)) if self.obstacle else self.shared
+        self._watch = Watch(snapshot.objects, self.tensors, unwatched, dict.fromkeys(large))
+        self.shared = [*self.shared, *large]
 
     def _stray_tensor(self) -> CannotSplit | None:
         for tensor in self.tensors:
@@ -113,11 +129,19 @@ class ModelRecord:
         holder = slot.holder
         return isinstance(holder, FunctionType) and shares_variable(holder, slot.key, self.snapshot.objects)
 
-    def take_changes(self) -> Changes:
-        """Return what has changed in the model since this was last called."""
+    def take_changes(self, slots: Mapping[str, BoundSlot]) -> Changes:
+        """Return what has changed in the model since this was last called. Logs change by edits where they can."""
+        lists = {}
+        for name, log in logs_among(slots).items():
+            if id(log) in self._indices and (start := self._watch.first_change(log)) is not None:
+                items = self._cargo.items_to_send(name, log[start:], id(log) in self._searched)
+                if items is not None:
+                    lists[self._indices[id(log)]] = start, items
+                    self._watch.overlook(log)
         changes = self._watch.changes()
+        changes.edits.lists = lists
         if changes.edited or changes.others or changes.edits.contents or changes.edits.generators:
-            self._watch.accept()
+            self._watch.accept(changes)
         return changes
 
     def saved_contents(self, index: int) -> bytes:

@@ -5,6 +5,7 @@ import dis
 import sys
 from collections.abc import Iterable, Iterator, MutableMapping
 from functools import lru_cache
+from itertools import repeat
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -41,6 +42,20 @@ class Variables(MutableMapping[str, Any]):
     def __len__(self) -> int:
         return len(self._names)
 
+    def live_values(self) -> Iterable[Any]:
+        """Return a view like `values()`, which is quicker to go through."""
+        return _LiveValues(self._namespace, self._names)
+
+
+class _LiveValues:
+    """Each iteration over this reads some globals anew."""
+
+    def __init__(self, namespace: dict[str, Any], names: list[str]) -> None:
+        self._get, self._names = namespace.get, names
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self._get, self._names, repeat(_UNSET))
+
 
 class Closure(Variables):
     """This is a live view of the variables in a function's closure."""
@@ -61,6 +76,9 @@ class Closure(Variables):
             del self._cells[name].cell_contents
         else:
             self._cells[name].cell_contents = value
+
+    def live_values(self) -> Iterable[Any]:
+        return self.values()
 
 
 def scopes_of(functions: list[FunctionType]) -> list[Variables]:

@@ -50,6 +50,9 @@ class SlotTable:
     def __len__(self) -> int:
         return len(self._slots)
 
+    def by_name(self) -> dict[str, BoundSlot]:
+        return {name: usage.slot for name, usage in self._slots.items()}
+
     def add(self, slot: BoundSlot, name: str, is_read: bool = False) -> None:
         if (id(slot.holder), slot.key) not in self._keys:
             while name in self._slots:
@@ -90,9 +93,9 @@ class SlotTable:
         self._keys.remove((id(slot.holder), slot.key))
 
     def state(self) -> SlotState:
-        state = SlotState({name: usage.slot for name, usage in self._slots.items()}, {}, {})
+        state = SlotState(self.by_name(), {}, {})
         for name, usage in self._slots.items():
-            if usage.slot.key is None:  # A list, which is in the snapshot.
+            if usage.slot.key is None:  # A log, of which each replica has a copy.
                 state.withheld[name] = Withheld(None, [Mark.UNCHANGED])
                 continue
             value = usage.slot.get()

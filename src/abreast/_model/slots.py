@@ -70,6 +70,11 @@ class Edited(NamedTuple):
     value: Tensor
 
 
+def logs_among(slots: Mapping[str, BoundSlot]) -> dict[str, list[Any]]:
+    """Return the *logs*: the slots that are whole lists."""
+    return {name: slot.holder for name, slot in slots.items() if slot.key is None}
+
+
 def fits_a_slot(change: Change) -> bool:
     if isinstance(change.holder, type):
         return False

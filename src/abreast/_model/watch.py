@@ -10,8 +10,7 @@ from collections import OrderedDict, deque
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from itertools import chain
-from operator import delitem, is_, setitem
+from operator import attrgetter, delitem, is_, setitem
 from types import FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -19,10 +18,11 @@ import numpy as np
 from torch import Tensor
 
 from .._batch.leaves import Mark, is_atom, is_ordinary
+from .._system.identity import starts_with
 from .._torch.private import is_operator
 from .._torch.rng import is_generator, set_state_of, state_of
-from .._torch.storage import saved_contents
-from .hidden import Attributes
+from .contents import Contents, Loans
+from .references import SavedReferences
 from .scopes import is_importable, scopes_of
 from .tensors import first_users, is_weight
 
@@ -31,6 +31,9 @@ _PYTHONS_OWN = ("__slotnames__", "__annotations__", "__warningregistry__")
 """Python adds these to classes and globals by itself."""
 _NO_STATE_IN_ATTRIBUTES = (FunctionType, MethodType, OrderedDict)
 _OPAQUE = (np.ndarray, bytearray, array, Iterator)
+_PLAIN_ARRAYS = (np.ndarray, np.memmap, bytearray, array)
+_GEOMETRY = (Tensor.data_ptr, attrgetter("shape"), Tensor.stride, attrgetter("dtype"))
+_requires_grad = attrgetter("requires_grad")
 
 
 @dataclass
@@ -43,8 +46,13 @@ class Edits:
     """The new bytes of buffers, by the index of the first tensor on their storage."""
     generators: dict[int, bytes] = field(default_factory=dict)
     """The new states of the model's own random generators, by the index of their object."""
+    lists: dict[int, tuple[int, list[Any]]] = field(default_factory=dict)
+    """By the index of each log, a position and all the items from there on. Only the caller sends these."""
 
     def update(self, later: "Edits") -> None:
+        for index, (start, items) in later.lists.items():
+            first, earlier = self.lists.get(index, (start, []))
+            self.lists[index] = min(first, start), earlier[: max(start - first, 0)] + items
         self.attributes.update(later.attributes)
         self.contents.update(later.contents)
         self.generators.update(later.generators)
@@ -86,53 +94,52 @@ class _Container(NamedTuple):
 class Watch:
     """A watch detects changes to `tensors`, and to the containers and attributes among `objects`.
 
-    It does not read the contents of the tensors whose indices are in `shared`.
+    It does not read the contents of the tensors whose indices are in `shared`, or in `loans`.
     """
 
-    def __init__(self, objects: Sequence[Any], tensors: Sequence[Tensor], shared: Collection[int]) -> None:
+    def __init__(
+        self, objects: Sequence[Any], tensors: Sequence[Tensor], shared: Collection[int], loans: Loans | None = None
+    ) -> None:
         self._objects = objects
         containers = {id(container.entries): container for container in reversed(list(_containers_in(objects)))}
         self._containers = list(containers.values())
+        self._positions = {key: position for position, key in enumerate(containers)}
+        self._references = SavedReferences([container.entries for container in self._containers])
         self._generators = {index: obj for index, obj in enumerate(objects) if is_generator(obj)}
         self._opaque = [obj for obj in objects if _has_hidden_state(obj)]
+        self._states = list(map(_hidden_state, self._opaque))
         self._tensors = [tensor for tensor in tensors if is_ordinary(tensor)]
         self._constants = [tensor for tensor in self._tensors if not is_weight(tensor)]
-        self._storages = {}
+        storages = {}
         if len(self._tensors) == len(tensors):
-            self._storages = {i: tensors[i].untyped_storage() for i in set(first_users(tensors)).difference(shared)}
-        self.accept()
-
-    def accept(self) -> None:
-        """Take the model as it is now for the state to compare with."""
-        self._accept_references()
-        self._states = list(map(_hidden_state, self._opaque))
+            storages = {i: tensors[i].untyped_storage() for i in set(first_users(tensors)).difference(shared)}
+        self._contents = Contents(storages, loans or {})
         self._generator_states = {index: state_of(generator) for index, generator in self._generators.items()}
-        self._contents = saved_contents(self._storages)
-        self._geometry = self._read_geometry()  # Last, since it vouches for the memory that `_contents` reads.
+        self._geometry = self._read_geometry()
 
-    def _accept_references(self) -> None:
-        # Most of a module's dicts are hook tables that stay empty.
-        self._empty = [container.entries for container in self._containers if not container.entries]
-        self._filled = [container.entries for container in self._containers if container.entries]
-        self._iterables = [view for entries in self._filled for view in _live_views(entries)]
-        self._lengths = list(map(len, self._filled))
-        self._references = list(chain.from_iterable(self._iterables))
-        self._saved = {id(entries): _contents_of(entries) for entries in self._filled}
+    def accept(self, changes: Changes) -> None:
+        """Take the model as it is now, with the `changes` that were just found, for the state to compare with."""
+        self.overlook_references()
+        self._generator_states.update(changes.edits.generators)
+        if changes.edits.contents or not changes.can_be_undone:
+            self._contents.accept()
+        if not changes.can_be_undone:
+            self._states = list(map(_hidden_state, self._opaque))
+            self._geometry = self._read_geometry()  # Last, since it vouches for the memory that `_contents` reads.
 
-    def _read_geometry(self) -> tuple[list[Any], list[bool]]:
-        geometry = [(tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype) for tensor in self._tensors]
-        return geometry, [tensor.requires_grad for tensor in self._constants]
+    def _read_geometry(self) -> list[list[Any]]:
+        return [*(list(map(read, self._tensors)) for read in _GEOMETRY), list(map(_requires_grad, self._constants))]
 
     def changes(self) -> Changes:
         """Return what differs from the state that was last accepted."""
         changes = Changes()
-        if not self._references_are_same():
-            for container in self._containers:
-                self._compare(container, changes)
+        if positions := self._references.changed():
+            for position in positions:
+                self._compare(self._containers[position], self._references.saved[position], changes)
             if not (changes.edited or changes.others):
-                self._accept_references()  # Only equal values were assigned.
+                self._references.accept(positions)  # Only equal values were assigned.
         for obj, state in zip(self._opaque, self._states, strict=True):
-            if _hidden_state(obj) != state:
+            if not _has_state(obj, state):
                 changes.others.append(Change(obj))
                 changes.can_be_undone = False
         for index, generator in self._generators.items():
@@ -140,32 +147,36 @@ class Watch:
                 changes.edits.generators[index] = state
         if (geometry := self._read_geometry()) != self._geometry:
             changes.can_be_undone = False
-            for tensors, now, before in zip((self._tensors, self._constants), geometry, self._geometry, strict=True):
-                changes.others += [Change(tensor) for tensor, a, b in zip(tensors, now, before, strict=True) if a != b]
+            columns = zip([*[self._tensors] * len(_GEOMETRY), self._constants], geometry, self._geometry, strict=True)
+            changed = {id(it): it for column in columns for it, a, b in zip(*column, strict=True) if a != b}
+            changes.others += map(Change, changed.values())
         else:  # Otherwise the memory may be gone.
-            changes.edits.contents = self.changed_contents()
+            changes.edits.contents = self._contents.changed()
         return changes
 
     def changed_contents(self) -> dict[int, bytes]:
         """Return the new bytes of each storage that has changed, by the index of the first tensor on it."""
-        return {index: new for saved in self._contents for index, new in saved.changed().items()}
+        return self._contents.changed()
 
     def saved_contents(self, index: int) -> bytes:
         """Return the bytes that a storage is compared with."""
-        return next(contents for saved in self._contents if (contents := saved.saved(index)) is not None)
+        return self._contents.saved(index)
 
-    def _references_are_same(self) -> bool:
-        return (
-            not any(self._empty)
-            and list(map(len, self._filled)) == self._lengths
-            and all(map(is_, chain.from_iterable(self._iterables), self._references))
-        )
+    def first_change(self, items: list[Any]) -> int | None:
+        """Return the position from which on a list is not as it was, or `None` if all of it is."""
+        saved = self._references.saved[self._positions[id(items)]]
+        if not starts_with(items, saved):
+            return 0
+        return len(saved) if len(items) > len(saved) else None
 
-    def _compare(self, container: _Container, changes: Changes) -> None:
-        entries, before = container.entries, self._saved.get(id(container.entries), {})
+    def overlook(self, items: list[Any]) -> None:
+        """Do not count as a change what has happened to a list so far."""
+        self._references.accept([self._positions[id(items)]])
+
+    def _compare(self, container: _Container, before: Any, changes: Changes) -> None:
+        entries = container.entries
         if not isinstance(entries, Mapping):
-            if len(entries) != len(before) or not all(map(is_, entries, before)):
-                changes.others.append(Change(container.holder, None, list(before), list(entries)))
+            changes.others.append(Change(container.holder, None, list(before), list(entries)))
             return
         keys = [key for key, value in entries.items() if before.get(key, _MISSING) is not value]
         keys += [key for key in before if key not in entries]
@@ -186,15 +197,14 @@ class Watch:
     @contextmanager
     def unnoticed(self) -> Iterator[None]:
         """Ignore the references that change within this context, unless earlier changes are waiting to be noticed."""
-        was_unchanged = self._references_are_same()
+        was_unchanged = not self._references.changed()
         yield
         if was_unchanged:
-            self._accept_references()
+            self.overlook_references()
 
     def overlook_references(self) -> None:
         """Do not count as changes the references that have changed so far."""
-        if not self._references_are_same():
-            self._accept_references()
+        self._references.accept(self._references.changed())
 
     def apply(self, edits: Edits) -> None:
         """Make edits that were seen in another copy. They do not count as changes."""
@@ -202,8 +212,8 @@ class Watch:
             with self.unnoticed():
                 for (instance, name), value in edits.attributes.items():
                     vars(self._objects[instance])[name] = value
-        for saved in self._contents if edits.contents else ():
-            saved.write(edits.contents)
+        if edits.contents:
+            self._contents.write(edits.contents)
         for index, state in edits.generators.items():
             set_state_of(self._generators[index], state)
             self._generator_states[index] = state_of(self._generators[index])
@@ -212,13 +222,12 @@ class Watch:
         """Put back the references and contents that have changed."""
         for change in changes.edited:
             vars(change.holder)[change.key] = change.before
-        for saved in self._contents if changes.edits.contents else ():
-            saved.restore(changes.edits.contents.keys())
+        if changes.edits.contents:
+            self._contents.restore(changes.edits.contents.keys())
         for index in changes.edits.generators:
             set_state_of(self._generators[index], self._generator_states[index])
-        if changes.others:
-            for container in self._containers:
-                _put_back(container, self._saved.get(id(container.entries), {}))
+        for position in self._references.changed() if changes.others else ():
+            _put_back(self._containers[position], self._references.saved[position])
 
 
 def _containers_in(objects: Sequence[Any]) -> Iterator[_Container]:
@@ -241,16 +250,6 @@ def _containers_in(objects: Sequence[Any]) -> Iterator[_Container]:
     functions = [obj for obj in objects if isinstance(obj, FunctionType) and not is_importable(obj)]
     for scope in scopes_of(functions):
         yield _Container(scope, scope.function)
-
-
-def _live_views(entries: Any) -> list[Any]:
-    if isinstance(entries, Attributes):
-        return [dict.keys(entries), dict.values(entries)]
-    return [entries, entries.values()] if isinstance(entries, Mapping) else [entries]
-
-
-def _contents_of(entries: Any) -> Any:
-    return dict(entries.items()) if isinstance(entries, Mapping) else list(entries)
 
 
 def _put_back(container: _Container, before: Any) -> None:
@@ -277,7 +276,27 @@ def _has_hidden_state(obj: object) -> bool:
     return not (isinstance(obj, type | tuple) or is_generator(obj)) and bool(getattr(type(obj), "__slots__", None))
 
 
+def _has_state(obj: Any, state: Any) -> bool:
+    """Compare an array with its saved bytes where it lies, which spares a copy."""
+    if type(obj) not in _PLAIN_ARRAYS:
+        return bool(_hidden_state(obj) == state)
+    values = _in_memory_order(obj)
+    if (values.shape, values.strides, values.dtype) != state[0]:
+        return False
+    if values.dtype.hasobject or not values.flags.c_contiguous:
+        return bool(values.tobytes() == state[1])
+    return bool(state[1].startswith(values.reshape(-1).view(np.uint8)))
+
+
+def _in_memory_order(obj: Any) -> np.ndarray:
+    values = np.asarray(obj)
+    return values.T if values.flags.f_contiguous else values
+
+
 def _hidden_state(obj: Any) -> object:
+    if type(obj) in _PLAIN_ARRAYS:
+        values = _in_memory_order(obj)
+        return (values.shape, values.strides, values.dtype), values.tobytes()
     if isinstance(obj, np.ndarray):
         return obj.shape, obj.tobytes()
     if isinstance(obj, _OPAQUE):

@@ -16,6 +16,7 @@ from .._errors import USE_A_SUBMODULE, CannotSplit, Lesson
 from .._integrations.transformers import register_outputs
 from .._model.names import Names
 from .._model.slots import Edited, Slot, fits_a_slot
+from .._model.stand_ins import EVERYTHING, Placeholder, Tripwire
 from .._model.watch import Change, Changes, Edits, Watch
 from .._sharding.collectives import Communicator, communicating_through
 from .._sharding.provenance import ModelTensors, edits_parameter, uses_foreign_gradient
@@ -29,6 +30,7 @@ from .._transport.interface import Contribution, ModelWeights, TensorLayout, Tra
 from .._transport.peers import Peers
 from . import tracked
 from .arguments import OwnArguments, own_copies
+from .borrowing import borrow_buffers, refusing_growth
 from .compiled import CompiledParts
 from .factors import factoring
 from .fast_paths import keep_fast_paths
@@ -56,12 +58,14 @@ class Replica:
     def __init__(self, load: Load, transport: Transport) -> None:
         self._transport, self._device, (pickled,) = transport, transport.device, load.models
         storages = {index: transport.storage_at(location) for index, location in load.locations.items()}
+        self._loans, self._wire = borrow_buffers(load, transport, storages), Tripwire()
         for index, (contents, is_with_weights) in load.copies.items():
             storages[index] = storage_from(contents, self._device if is_with_weights else "cpu")
-        shared = {index for index, spec in enumerate(load.specs) if spec.storage in load.locations}
+        of_weights = load.locations.keys() - self._loans
+        shared = {index for index, spec in enumerate(load.specs) if spec.storage in of_weights}
         with torch.inference_mode(False):
             self._tensors = [spec.wrap(spec.data(storages)) for spec in load.specs]
-            self._model, self._objects = pickled.build(self._tensors)
+            self._model, self._objects = pickled.build(self._tensors, self._wire)
         modules = list(self._model.modules())
         register_outputs(modules)
         keep_promises(modules)
@@ -79,9 +83,10 @@ class Replica:
         self._trainable = tuple(weight.requires_grad for weight in self._weights)
         own = [self._tensors[it] for it in load.own_tensors if it not in foreign or not load.specs[it].requires_grad]
         self._known = ModelTensors.of(own, self._shared, self._device)
-        self._watch = Watch(self._objects, self._tensors, shared)
+        self._watch = Watch(self._objects, self._tensors, shared, self._loans)
         self._compiled = CompiledParts(modules, self._watch)
         self._has_users_globals = bool(pickled.kept)
+        self._users_lists = {id(obj) for obj in pickled.kept if type(obj) is list}
         self._is_spoiled = False
 
     def forward(self, request: Forward, peers: Peers) -> tuple[Forwarded, Tape]:
@@ -98,10 +103,12 @@ class Replica:
         elif rng is not None:
             reseed(rng, self._device)
 
-        if request.tracking is None:
-            result, report = self._run_forward(request, communicator, None), None
-        else:
-            result, report = self._run_tracked(request, communicator, request.tracking)
+        with refusing_growth(self._loans):
+            if request.tracking is None:
+                with self._wire.armed():
+                    result, report = self._run_forward(request, communicator, None), None
+            else:
+                result, report = self._run_tracked(request, communicator, request.tracking)
 
         leaves, roots, retained, hooked = result.outputs
         reply = Forwarded(
@@ -127,7 +134,8 @@ class Replica:
             self._compiled.during_pass(bool(request.slots)),
             tracked.forward_pass(communicator, tracking, self._known) as tracker,
         ):
-            result = self._run_forward(request, communicator, tracker)
+            with self._wire.armed():
+                result = self._run_forward(request, communicator, tracker)
             survivors = tracked.agree(tracker, result.summary.digest, is_remote=tracking.imported is not None)
             self._compiled.restart_if_new()
         outputs = result.outputs.followed_by(Outputs.of(list(map(local_of, survivors)), self._weights))
@@ -192,6 +200,10 @@ class Replica:
             tracker.provenance.hold(flatten(slots.after)[0])
         returned = share.returned(leaves) if tracker else {}
         outputs = Outputs.of([None if at in returned else local_of(it) for at, it in enumerate(leaves)], self._weights)
+        # A backward pass cannot be done again, so the user's code in one must find nothing withheld.
+        may_run_code = tracker is None or tracker.has_backward_code or tracker.has_unseen_code
+        if self._wire.has_stand_ins and may_run_code and (torch.is_grad_enabled() or any(outputs.roots)):
+            self._wire.trip(EVERYTHING)
         tape = Tape(outputs.roots, share.inputs, request.trainable, communicator, tracker, slots, stored, [])
         return _ForwardResult(tree_spec, outputs, returned, changes.edits, summary, tape)
 
@@ -268,6 +280,10 @@ class Replica:
 
     def _catch_up(self, update: Update, trainable: tuple[bool, ...]) -> None:
         self._watch.apply(update.edits)
+        for index, (start, items) in update.edits.lists.items():
+            if id(log := self._objects[index]) not in self._users_lists:
+                log[start:] = [self._wire.stand_in(*it) if type(it) is Placeholder else it for it in items]
+            self._watch.overlook(log)
         self._compiled.note_settings(update.edits.attributes, trainable)
         # Our aliases have counters of their own. With these bumps autograd objects to the same edits as it would
         # in the plain model.

@@ -71,6 +71,7 @@ class _Rowwise:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or (tracker := current.tracker) is None:
             return self._function(*args, **kwargs)
+        tracker.has_unseen_code = True
         return OnPlainShares(tracker, self._function, *self._dims).run(args, kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:

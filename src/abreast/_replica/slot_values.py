@@ -14,6 +14,7 @@ from .._batch.tree import TreeSpec, flatten, unflatten
 from .._errors import USE_A_SUBMODULE, CannotSplit, Lesson
 from .._model.slots import BoundSlot, Slot, Withheld, fits_a_slot, is_storable, put
 from .._model.watch import Change
+from .._system.identity import starts_with
 
 
 def new_slots(
@@ -81,7 +82,7 @@ class SlotValues:
         self._places = {name: (place.entries, place.key) for name, place in places.items()}
         self._read: list[str] = []
         self.after: dict[str, Any] = {}
-        """The values at the end of the last `holding`."""
+        """The values at the end of the last `holding`. For a list, whether it kept its items, and the new ones."""
 
     def unreadable(self, name: str, withheld: Withheld) -> Any:
         leaves = [_Unreadable(name, self._read) if leaf is Mark.ABSENT else leaf for leaf in withheld.leaves]
@@ -98,21 +99,15 @@ class SlotValues:
         try:
             yield
         finally:
-            self.after = {name: _get(*place) for name, place in places.items()}
-            for name, place in places.items():
-                put(*place, resting[name])
+            self.after = {name: _take_back(*place, resting[name]) for name, place in places.items()}
             if self._read:  # Even if `forward` has caught the error.
                 _Unreadable(self._read[0], []).refuse()
 
     def written(self, given: Mapping[str, Any], edited: Mapping[str, Any]) -> dict[str, Any]:
-        """Return what has become of the `given` values. For a list, that is whether it kept its items, and the new."""
+        """Return what has become of the `given` values."""
         written: dict[str, Any] = {}
         for name, value in self.after.items():
-            entries, key = self._places[name]
-            if key is None:
-                is_kept = len(value) >= len(entries) and all(map(is_, value, entries))
-                written[name] = is_kept, value[len(entries) if is_kept else 0 :]
-            elif value is not given[name] or is_atom(value):
+            if self._places[name][1] is None or value is not given[name] or is_atom(value):
                 written[name] = value
             else:
                 written[name] = edited.get(name, Mark.UNCHANGED)
@@ -130,8 +125,8 @@ class SlotValues:
         rewritten = []
         for name, old in before.items():
             (entries, key), value = self._places[name], self.after[name]
-            if key is None and len(value) > len(entries):
-                rewritten.append((self._slots[name], value[len(entries) :]))
+            if key is None and (more := value[1][0 if value[0] else len(entries) :]):
+                rewritten.append((self._slots[name], more))
             elif key is not None and _has_changed(value, *old):
                 rewritten.append((self._slots[name], value))
         return rewritten
@@ -150,6 +145,17 @@ def refuse_unreadable(leaves: Collection[Any]) -> None:
 
 def _get(entries: Any, key: Any) -> Any:
     return list(entries) if key is None else entries.get(key, Mark.ABSENT)
+
+
+def _take_back(entries: Any, key: Any, resting: Any) -> Any:
+    """Put back a slot's resting value, and return what the pass has left there."""
+    if key is not None:
+        value = entries.get(key, Mark.ABSENT)
+        put(entries, key, resting)
+        return value
+    start = len(resting) if (is_kept := starts_with(entries, resting)) else 0
+    new, entries[start:] = entries[start:], resting[start:]
+    return is_kept, new
 
 
 class _Unreadable(Tensor):

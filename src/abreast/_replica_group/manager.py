@@ -13,6 +13,7 @@ from .._batch.arguments import Arguments
 from .._batch.leaves import is_ordinary
 from .._errors import Lesson
 from .._integrations.transformers import install_hooks
+from .._model.cargo import Cargo
 from .._model.lazy import initialize_lazy_modules
 from .._model.record import ModelRecord
 from .._model.reference import ModelReference
@@ -31,6 +32,7 @@ class ReplicaManager:
     def __init__(self, model: ModelReference, launcher: Launcher, refuses_hooks: bool, timeout: float) -> None:
         self.slots = SlotTable()
         self._reference = model
+        self._cargo = Cargo()
         self._launcher = launcher
         self._refuses_hooks = refuses_hooks
         self._timeout = timeout
@@ -77,11 +79,13 @@ class ReplicaManager:
         """Take in what the user has changed since the last call, and tell whether a setting is among it."""
         record, group = self._record or self._take_snapshot(), self._group
         with group.updating() if group else nullcontext():
-            changes = record.take_changes()
+            changes = record.take_changes(self.slots.by_name())
             others = [change for change in changes.others if not self.slots.claims(record, change)]
             if others:
                 _log.debug("%r of a %s has changed", others[0].key, type(others[0].holder).__name__)
                 self._group = None
+                for change in others if group else ():
+                    self._cargo.note_edit(change.holder)
             elif group:
                 group.queue(changes.edits)
         if not self._is_current() and (self.slots or record.lazy_modules):
@@ -106,12 +110,14 @@ class ReplicaManager:
                 raise record.obstacle.without_traceback()
             self._group = ReplicaGroup(pool, record)
             self._records[self._group] = record
+            record.snapshot.drop_pickles()
             _log.debug("built the replicas of %s, with %d tensors", type(self._model).__name__, len(record.tensors))
         return self._group
 
     def commit(self, edits: Edits, stored: Mapping[str, Any]) -> None:
         """Make what a forward pass has written count: its edits of buffers, and the values of its slots."""
         assert self._group is not None
+        self._cargo.note_success()
         with self._group.updating():
             self._group.commit(edits)
             if stored:
@@ -123,9 +129,14 @@ class ReplicaManager:
             self.slots.note_reading(lesson.read_slot)
         if lesson.edited_slot is not None:
             self.slots.drop(lesson.edited_slot)
+        if lesson.read_place is not None:
+            self._cargo.note_reading(lesson.read_place)
         if lesson.needs_snapshot or lesson.edited_slot is not None:
             self._group = None
         assert self._record is not None
+        if lesson.grows_lent_buffer:
+            self._cargo.lends_buffers = False
+            self._launcher.transport.release_parameters(self._record.lent)
         written = {slot: self._record.bind(slot) for slot in lesson.written_slots}
         if install_hooks([(slot.holder, slot.key) for slot in written.values()]):
             return True
@@ -139,7 +150,7 @@ class ReplicaManager:
         for pool in filter(None, [self._pool, *self._outgrown]):
             pool.close()
         self._launcher.release()
-        tensors = [*self._model.parameters(), *(self._record.tensors if self._record else ())]
+        tensors = [*self._model.parameters(), *self._model.buffers(), *(self._record.tensors if self._record else ())]
         self._pool = self._record = self._group = None
         self._launcher.transport.release_parameters(filter(is_ordinary, tensors))
 
@@ -161,8 +172,14 @@ class ReplicaManager:
 
     def _take_snapshot(self) -> ModelRecord:
         self._group, launcher = None, self._launcher
-        adopt = launcher.transport.adopt_parameters
-        self._record = ModelRecord(self._model, launcher.model_device, self._refuses_hooks, adopt)
+        self._record = ModelRecord(
+            self._model,
+            launcher.model_device,
+            self._refuses_hooks,
+            launcher.transport,
+            self._cargo,
+            self.slots.by_name(),
+        )
         return self._record
 
 

@@ -47,11 +47,13 @@ class UntrackedReplies:
         self._shares = shares
         self._replies = replies
         self._results = [unflatten(reply.leaves, reply.tree_spec, batch.containers) for reply in replies]
+        self._containers = set(map(id, batch.containers))
+        self._packed = [leaf for leaf in batch.leaves if isinstance(leaf, PackedSequence)]
 
     def gather(self, out_dims: Dims) -> Result:
         """Return the whole batch's result."""
         stated = stated_gathers(out_dims, self._results[0][0], (OUTPUT,))
-        tree_spec, columns = self._columns(list(self._lists(self._results, (), self._batch.containers, stated)))
+        tree_spec, columns = self._columns(list(self._lists(self._results, (), (), stated)))
         axis = next((axis for axis in self._batch.axes if isinstance(axis, int)), 0)
         leaves, tensors = [], []
         for index, (key_path, values) in enumerate(zip(leaf_key_paths(tree_spec), columns, strict=True)):
@@ -75,7 +77,8 @@ class UntrackedReplies:
     ) -> Iterator[KeyPath]:
         """Yield where the results have packed sequences, or lists with one item for each row."""
         first = values[0]
-        if any(type(value) is not type(first) for value in values) or any(first is end for end in ends):
+        is_met = id(first) in self._containers or any(first is end for end in ends)
+        if is_met or any(type(value) is not type(first) for value in values):
             return
         if len(values) > 1:
             refuse_untracked(first)
@@ -111,8 +114,7 @@ class UntrackedReplies:
         is_slot = key_path[0] == STORED
         before = follow(self._batch.arguments.state, key_path[1:]) if is_slot else NOWHERE
         before = None if before is NOWHERE else before.detach() if isinstance(before, Tensor) else before
-        packed = [leaf for leaf in self._batch.leaves if isinstance(leaf, PackedSequence)]
-        return Parts(values, self._shares, before, packed, any(any(reply.drew) for reply in self._replies))
+        return Parts(values, self._shares, before, self._packed, any(any(reply.drew) for reply in self._replies))
 
     def _buffers(self) -> dict[int, bytes]:
         """Return the new contents of the written buffers. Values that differ are averaged, and counts are added."""

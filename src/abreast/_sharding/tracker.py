@@ -68,6 +68,8 @@ class Tracker(TorchFunctionMode):
         self.has_run_untracked_code = False
         self.has_backward_code = False
         """Whether the user's code may run in a backward pass, as a hook or a custom function."""
+        self.has_unseen_code = False
+        """Whether the user's code has run untracked, and so may have left such code behind unnoticed."""
         self.has_idle_replicas = False
         """Whether some replica has had no part in a call. A gradient may then be `None` there and not elsewhere."""
         self.last_checkpoint: Callable[[], Any] | None = None

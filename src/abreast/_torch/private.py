@@ -18,6 +18,7 @@ FORWARD_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
 BACKWARD_HOOK_TABLES = ("_backward_pre_hooks", "_backward_hooks")
 HOOK_TABLES = (*FORWARD_HOOK_TABLES, *BACKWARD_HOOK_TABLES)
 MEMBER_TABLES = ("_modules", "_parameters", "_buffers")
+BUFFER_TABLE = "_buffers"
 COMPILED_CALL = "_compiled_call_impl"
 """The attribute that `module.compile()` sets, and pickling leaves out."""
 CALL_IMPLEMENTATION = "_call_impl"

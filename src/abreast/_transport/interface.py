@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, UntypedStorage
 
+from .._system.pages import PrivateMapping
 from .._system.waiting import WaitCheck
 from .peers import Peers, Relay
 
@@ -192,6 +193,15 @@ class Transport(ABC):
     @abstractmethod
     def storage_at(self, location: Any) -> UntypedStorage:
         """Return this process's storage for one of a parameter buffer's locations."""
+
+    @staticmethod
+    def lend_buffers(tensors: Sequence[Tensor]) -> bool:
+        """Prepare large buffers to be read from a parameter buffer with `borrow`, and tell whether that is possible."""
+        return False
+
+    def borrow(self, location: Any) -> PrivateMapping:
+        """Return a lent buffer's memory, in which a replica's writes stay its own."""
+        raise NotImplementedError
 
     # Jobs
 

@@ -1,8 +1,10 @@
 """The model's parameters are moved into shared memory, where every replica reads the one copy, and out again."""
 
+import os
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import cache
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -10,6 +12,7 @@ import psutil
 import torch
 from torch import Tensor, UntypedStorage
 
+from ..._system.pages import can_map_privately
 from ..._torch.private import can_swap_memory, swap_memory, tensors_using
 from ..._torch.storage import aligned
 from .lending import is_on_loan
@@ -42,6 +45,7 @@ class _Moved(NamedTuple):
 # For the whole process, since two parallelized models may hold the same parameter.
 _moved: weakref.WeakKeyDictionary[UntypedStorage, _Moved] = weakref.WeakKeyDictionary()
 _former_memory: weakref.WeakKeyDictionary[UntypedStorage, list[UntypedStorage]] = weakref.WeakKeyDictionary()
+_lent: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
 
 
 def _location_of(storage: UntypedStorage) -> SharedLocation | None:
@@ -62,6 +66,31 @@ def move_to_shared_memory(tensors: Sequence[Tensor]) -> None:
         offset += aligned(location.size)
         storage = _move(unmoved.pop(storage), location.storage())
         _moved[storage] = _Moved(location, storage.data_ptr())
+
+
+def lend(buffers: Sequence[Tensor]) -> bool:
+    """Move large buffers into shared memory, if replicas can map that privately, and tell whether they can."""
+    if not (can_map_privately() and can_swap_memory()):
+        return False
+    # Any other memory may be written to through a NumPy array or a file, so it stays, and is copied for each call.
+    movable = [it for it in buffers if it.untyped_storage().resizable()]
+    move_to_shared_memory(movable)
+    _guard_forks()
+    _lent.update(map(Tensor.untyped_storage, movable))
+    return True
+
+
+def _keep_buffers_from_child() -> None:
+    """A forked child runs the plain model, whose writes to its buffers must not reach the parent's."""
+    for storage in list(_lent):
+        if (location := _location_of(storage)) and not _moved[storage].is_for_good:
+            location.segment.copy_on_write(location.segment.memory(0))
+            del _moved[storage]
+
+
+@cache
+def _guard_forks() -> None:
+    os.register_at_fork(after_in_child=_keep_buffers_from_child)
 
 
 class SharedParameters:

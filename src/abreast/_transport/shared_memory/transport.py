@@ -9,13 +9,14 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from ..._system.memory import require_memory
+from ..._system.pages import PrivateMapping
 from ..._system.waiting import WaitCheck
 from ..interface import Endpoint, GradientSum, Transport, View, WorkerEnds
 from ..peers import Peers, Relay
 from .collectives import SharedPeers, close_all, open_doorbells
 from .gradients import TOTALS, SharedGradientSum
 from .outputs import SEGMENTS, SharedOutputs
-from .parameters import SharedLocation, SharedParameters, make_private, move_to_shared_memory
+from .parameters import SharedLocation, SharedParameters, lend, make_private, move_to_shared_memory
 from .scratch import Region
 from .segment import KEPT_BYTES, Segment, tensor_in
 
@@ -85,6 +86,13 @@ class SharedMemoryTransport(Transport):
 
     def storage_at(self, location: SharedLocation) -> UntypedStorage:
         return location.storage()
+
+    @staticmethod
+    def lend_buffers(tensors: Sequence[Tensor]) -> bool:
+        return lend(tensors)
+
+    def borrow(self, location: SharedLocation) -> PrivateMapping:
+        return PrivateMapping(location.segment.descriptor, location.offset, location.size)
 
     def mailbox(self, number: int) -> SharedMailbox:
         return self._mailboxes[number]
