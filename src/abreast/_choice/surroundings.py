@@ -16,6 +16,7 @@ from torch import nn
 from .._batch.leaves import Mark
 from .._errors import CannotSplit
 from .._model.scopes import is_installed, scopes_of
+from .._model.stand_ins import StandIn
 from .._torch.rng import is_generator, set_state_of, state_of
 
 _MOST_MEMBERS = 256
@@ -46,6 +47,8 @@ def is_users(module: object) -> bool:
 def _save(obj: Any, later: Callable[..., Any]) -> Iterable[Any]:
     """Have `later` put one object back, and return the objects that it leads to."""
     cls = type(obj)
+    if cls is StandIn:
+        return ()
     if issubclass(cls, dict):
         later(_restore_entries, obj, before := dict(obj.items()))
         return islice(before.values(), _MOST_MEMBERS)

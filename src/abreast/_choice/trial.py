@@ -19,7 +19,9 @@ from torch import Tensor, nn
 from .._batch.leaves import is_ordinary
 from .._batch.tree import flatten
 from .._errors import CannotSplit
+from .._model.cargo import Cargo
 from .._model.copying import copy_of_tensor, private_copy
+from .._model.stand_ins import Tripwire
 from .._model.tensors import is_weight
 from .._torch.compilers import stance
 from .._torch.private import FORWARD_HOOK_TABLES
@@ -51,18 +53,29 @@ class Trial(NamedTuple):
 
 def run_trial(model: nn.Module, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trial:
     """Try a call. Raise `CannotSplit` if the model or the arguments cannot be copied."""
+    cargo = Cargo()
+    while True:  # Each round withholds less.
+        try:
+            return _try(model, cargo, method, args, kwargs)
+        except CannotSplit as obstacle:
+            if obstacle.lesson is None or obstacle.lesson.read_place is None:
+                raise
+            cargo.note_reading(obstacle.lesson.read_place)
+
+
+def _try(model: nn.Module, cargo: Cargo, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trial:
     is_generating = method == "generate" and hasattr(model, "generation_config")
     holder = nn.Module()  # As part of a model, even a callback's closure is copied.
     vars(holder)["arguments"] = args, kwargs | ({"min_new_tokens": _LEAST_TOKENS} if is_generating else {})
     with preserved(), warnings.catch_warnings(action="ignore"):
-        twin = private_copy(model, _hollow, keeps_hooks=False)
+        twin = private_copy(model, _hollow, False, cargo.manifest(model, {}), wire := Tripwire())
         args, kwargs = vars(private_copy(holder, _detached))["arguments"]
         _remove_users_hooks(twin)
         inputs, outputs, has_failed, is_cut_short = _tensors_in((args, kwargs)), list[Tensor](), False, False
-        counter = KernelCounter([*twin.parameters(), *twin.buffers()], inputs)
+        counter = KernelCounter([*twin.parameters(), *filter(torch.is_tensor, twin.buffers())], inputs)
         reseed((0, 0, 0), _CPU)
         before = RngState.capture()
-        with restored([twin, args, kwargs]), stance("force_eager"), _muted():
+        with restored([twin, args, kwargs]), stance("force_eager"), _muted(), wire.armed():
             try:
                 with counter:
                     output = getattr(twin, method)(*args, **kwargs)

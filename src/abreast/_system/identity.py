@@ -7,6 +7,7 @@ Any other interpreter gets the same answers more slowly.
 import ctypes
 import sys
 from collections.abc import Sequence
+from functools import cache
 from operator import is_
 from types import SimpleNamespace
 from typing import Any
@@ -17,9 +18,6 @@ _WORD = ctypes.sizeof(ctypes.c_void_p)
 _LENGTH, _ITEMS, _VERSION = 2 * _WORD, 3 * _WORD, 3 * _WORD
 """These are the offsets of a list's length and its array of items, and of a dict's version."""
 _SHORT = 64
-
-_memcmp = ctypes.PyDLL(None).memcmp
-_memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
 
 
 class DictVersions:
@@ -63,7 +61,14 @@ def _has_same_array(items: list[Any], length: int, start: list[Any]) -> bool:
     ours, theirs = (ctypes.c_void_p.from_address(id(it) + _ITEMS) for it in (items, start))
     # No other thread runs within `any`, so the list cannot shrink between the check of its length and the reading.
     sizes = _WORD, len(start) * _WORD
-    return not any(map(_memcmp, (id(items) + _LENGTH, ours), (ctypes.addressof(expected), theirs), sizes))
+    return not any(map(_memcmp(), (id(items) + _LENGTH, ours), (ctypes.addressof(expected), theirs), sizes))
+
+
+@cache
+def _memcmp() -> Any:
+    memcmp = ctypes.PyDLL(None).memcmp  # Unlike a `CDLL`'s, this keeps the interpreter's lock.
+    memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
+    return memcmp
 
 
 def _has_usual_objects() -> bool:
