@@ -9,14 +9,16 @@ PORTABLE := $(CORE) tests/autograd tests/batch tests/engine tests/model tests/re
 CHOSEN := -m "not slow"
 ELSEWHERE := $(CORE)
 
-.PHONY: demo test test-all bench lint on-simulated on-gloo on-ray
+.PHONY: demo test test-all bench lint on-shared on-simulated on-gloo on-ray
 
 demo: $(READY)
 	$(BIN)/python examples/digits.py
 
+# The bytecode is for the hundred processes that tests start, where they may not write any. The other runs go beside the
+# main one, whose tests of timeouts leave cores idle.
 test: $(READY)
-	$(BIN)/pytest --numprocesses 2 $(CHOSEN)
-	$(MAKE) --jobs 2 --output-sync on-ray lint on-simulated on-gloo
+	$(BIN)/python -m compileall -q src
+	$(MAKE) --jobs 2 --output-sync on-shared on-ray lint on-simulated on-gloo
 
 test-all:
 	$(MAKE) test CHOSEN= ELSEWHERE="$(PORTABLE)"
@@ -25,6 +27,9 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+on-shared: $(READY)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(CHOSEN)
 
 on-simulated: $(READY)
 	$(BIN)/pytest --simulated $(CHOSEN) tests/data_parallel tests/test_gpus.py

@@ -25,6 +25,17 @@ def pytest_configure(config):
         simulator.install()
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The imports make most of a million objects, which every full collection would take half a second to walk."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """The simulated devices would be every test's accelerator, so they get a run of their own."""
@@ -49,6 +60,16 @@ def seeded_float64():
     torch.set_default_dtype(torch.float64)
     yield
     torch.set_default_dtype(torch.float32)
+
+
+@pytest.fixture(autouse=True)
+def same_environment():
+    """Libraries leave variables behind, for which later tests would each need a new template."""
+    before = dict(os.environ)
+    yield
+    for name in os.environ.keys() - before.keys():
+        del os.environ[name]
+    os.environ.update(before.items() - os.environ.items())
 
 
 @pytest.fixture(scope="session")

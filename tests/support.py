@@ -1,6 +1,7 @@
 """The oracle of every test: a plain copy of the model, run on the whole batch."""
 
 import copy
+import os
 import random
 import subprocess
 import sys
@@ -22,6 +23,8 @@ from abreast._workers.template import Lease
 
 IGNORE = -100
 ROOT = Path(__file__).parents[1]
+SLOW_IMPORTS = ["torch._dynamo", "torch._inductor.compile_fx", "transformers.modeling_utils", "peft", "torch_geometric"]
+"""The template imports those that the tests have imported, so that no new worker has to."""
 
 
 class SparePools:
@@ -29,14 +32,15 @@ class SparePools:
 
     def __init__(self):
         self._idle, self._lent, self._leases = [], [], {}
+        self._environment = dict(os.environ)
 
     def lease(self, environment, usual=Lease.for_environment):
-        lease = usual(environment)
-        lease.template.preload(["torch._dynamo"])
-        self._leases[lease.template] = self._leases.pop(lease.template, None) or Lease(lease.template)
-        if len(self._leases) > 3:
-            self._leases.pop(next(iter(self._leases))).end()
-        return lease
+        """A test that borrows workers gets the session's template too, whatever it has done to the environment."""
+        threads = environment["OMP_NUM_THREADS"]
+        if threads not in self._leases or not self._leases[threads].template.is_usable():
+            self._leases[threads] = usual(self._environment | {"OMP_NUM_THREADS": threads})
+        self._leases[threads].template.preload(SLOW_IMPORTS)
+        return Lease(self._leases[threads].template)
 
     def lend(self, launcher, timeout):
         fitting = [pair for pair in self._idle if pair[0] == (launcher, timeout) and pair[1].is_usable()]
@@ -54,7 +58,7 @@ class SparePools:
 
     def strays(self):
         """The processes that are neither spare workers, nor theirs, nor templates that are meant to be running."""
-        spare, templates = self.pids(), {template.process.pid for template in self._leases}
+        spare, templates = self.pids(), {lease.template.process.pid for lease in self._leases.values()}
         templates |= {psutil.Process(pid).ppid() for pid in spare if is_running(pid)}
         family = psutil.Process().children()
         family += [worker for child in family if child.pid in templates for worker in child.children()]
