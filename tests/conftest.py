@@ -103,7 +103,7 @@ def workers(request, replicas_on, spare_pools, monkeypatch):
     monkeypatch.setattr("abreast._api.launcher_for", launchers.launcher_for(replicas_on))
     if not request.node.get_closest_marker("own_workers"):
         monkeypatch.setattr("abreast._replica_group.manager.WorkerPool", spare_pools.lend)
-        monkeypatch.setattr("abreast._workers.template.Lease.for_environment", spare_pools.lease)
+        monkeypatch.setattr("abreast._workers.template.TemplateLease.for_environment", spare_pools.lease)
     yield
     spare_pools.take_back()
     if replicas_on != "ray" and spare_pools.strays():

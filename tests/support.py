@@ -19,7 +19,7 @@ from torch import nn
 import abreast
 from abreast._batch.tree import flatten, map_tensors, unflatten
 from abreast._workers.pool import WorkerPool
-from abreast._workers.template import Lease
+from abreast._workers.template import TemplateLease
 
 IGNORE = -100
 ROOT = Path(__file__).parents[1]
@@ -34,13 +34,13 @@ class SparePools:
         self._idle, self._lent, self._leases = [], [], {}
         self._environment = dict(os.environ)
 
-    def lease(self, environment, usual=Lease.for_environment):
+    def lease(self, environment, usual=TemplateLease.for_environment):
         """A test that borrows workers gets the session's template too, whatever it has done to the environment."""
         threads = environment["OMP_NUM_THREADS"]
         if threads not in self._leases or not self._leases[threads].template.is_usable():
             self._leases[threads] = usual(self._environment | {"OMP_NUM_THREADS": threads})
         self._leases[threads].template.preload(SLOW_IMPORTS)
-        return Lease(self._leases[threads].template)
+        return TemplateLease(self._leases[threads].template)
 
     def lend(self, launcher, timeout):
         fitting = [pair for pair in self._idle if pair[0] == (launcher, timeout) and pair[1].is_usable()]

@@ -21,6 +21,7 @@ pytestmark = pytest.mark.only_on("shared", "gloo")
 
 @pytest.fixture
 def without_collector():
+    torch.optim.SGD(mlp().parameters())  # The first imports the compiler, which leaves its callers' frames in a cycle.
     gc.collect()
     gc.disable()
     yield

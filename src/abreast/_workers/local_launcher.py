@@ -17,7 +17,7 @@ from .._transport.distributed.transport import DistributedTransport
 from .._transport.interface import Endpoint, Transport
 from .._transport.shared_memory.transport import SharedMemoryTransport
 from .process import WorkerProcess, start_by_exec
-from .template import Lease
+from .template import TemplateLease
 
 _IMPORT_BYTES = 120_000_000
 """A process that imports torch takes at least this much."""
@@ -33,7 +33,7 @@ class LocalLauncher:
     devices: tuple[torch.device, ...]
     transport: type[Transport]
     fast_backend: OpenGroup | None = None
-    _leases: list[Lease] = field(default_factory=list, init=False, repr=False, compare=False)
+    _leases: list[TemplateLease] = field(default_factory=list, init=False, repr=False, compare=False)
     """It keeps the template between two pools, so that lost workers are replaced at once."""
     in_process_replicas = 1
 
@@ -91,8 +91,8 @@ class LocalLauncher:
             on_failure.pop_all()
         return workers
 
-    def _lease(self) -> Lease:
-        lease = Lease.for_environment(os.environ | self._variables(self.model_device))
+    def _lease(self) -> TemplateLease:
+        lease = TemplateLease.for_environment(os.environ | self._variables(self.model_device))
         self.release()
         self._leases.append(lease)
         return lease

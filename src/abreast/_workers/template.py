@@ -32,7 +32,7 @@ _IMPORT_SECONDS = 600.0
 _templates: dict[Hashable, "Template"] = {}
 
 
-class Lease:
+class TemplateLease:
     """A lease keeps a template running until it is ended or dropped."""
 
     def __init__(self, template: "Template") -> None:
@@ -41,7 +41,7 @@ class Lease:
         self.end = weakref.finalize(self, template.count_leases, -1)
 
     @classmethod
-    def for_environment(cls, environment: Mapping[str, str]) -> "Lease":
+    def for_environment(cls, environment: Mapping[str, str]) -> "TemplateLease":
         """Lease a template that is like a process started now with `environment`. Start one if there is none."""
         key = _inheritance(environment)
         if (template := _templates.get(key)) is not None:
@@ -183,7 +183,7 @@ class ForkedProcess:
 
     def __init__(self, template: Template) -> None:
         self._template = template
-        self._lease = Lease(template)
+        self._lease = TemplateLease(template)
         self._due = time.monotonic() + _IMPORT_SECONDS
         self._pid: int | None = None
         self._ending: str | None = None
