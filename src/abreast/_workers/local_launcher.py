@@ -22,7 +22,7 @@ from .template import TemplateLease
 _IMPORT_BYTES = 120_000_000
 """A process that imports torch takes at least this much."""
 
-_WORKER_BYTES = 15_000_000
+_WORKER_BYTES = 12_000_000
 """A forked worker takes at least this much, once it has run a step."""
 
 
