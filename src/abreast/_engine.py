@@ -88,7 +88,7 @@ class Engine:
         self._status = Status(launcher.devices)
         self._lock = CallLock()
         self._backoff = Backoff()
-        self._launcher, self._replicas = launcher, len(launcher.devices)
+        self._launcher = launcher
         self._thread, self._chooser = Inside(), None
         if chooses and isinstance(launcher, LocalLauncher):
             self._chooser = Chooser(launcher.devices, self._methods, self._lock, self._thread)
@@ -187,7 +187,6 @@ class Engine:
         self._refuse_circumstances(entry, arguments)
         guesser = self._methods[entry.method].guesser
         with self._lock.held(), phase("forward"):
-            self._replicas = replicas
             if replicas > self._manager.replicas and isinstance(self._launcher, LocalLauncher):
                 self._manager.grow(self._launcher.first(replicas))
             for attempts_left in reversed(range(_MOST_ATTEMPTS)):
@@ -201,7 +200,7 @@ class Engine:
                 kind = entry.method, guess.kind, torch.is_grad_enabled()
                 self._backoff.raise_if_pausing(kind)
                 try:
-                    output = self._commit(self._attempt(entry, guess, state))
+                    output = self._commit(self._attempt(entry, guess, state, replicas))
                 except CannotSplit as obstacle:
                     _log.debug("%s: an attempt was abandoned: %s", self._name, obstacle.cause)
                     lesson = obstacle.lesson if attempts_left else None
@@ -228,9 +227,9 @@ class Engine:
             self._overrides.refuse_wrappers(entry.method)
         arguments.refuse_unusual_leaves(self._device)
 
-    def _attempt(self, entry: EntryPoint, guess: Guess, state: SlotState) -> _Attempt:
+    def _attempt(self, entry: EntryPoint, guess: Guess, state: SlotState, replicas: int) -> _Attempt:
         group, method = self._manager.current_group(), self._methods[entry.method]
-        rows, rng = share_sizes(guess.batch.rows, self._replicas), RngState.capture(self._device)
+        rows, rng = share_sizes(guess.batch.rows, replicas), RngState.capture(self._device)
         try:
             if method.is_tracked and len(rows) > 1:
                 scattered = scatter_tracked(guess.batch, rows)

@@ -175,7 +175,6 @@ class _Part:
         args, kwargs = unflatten(list(map(local_of, leaves)), tree_spec)
         fingerprints = [tracker.fingerprint_of(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
         masks = own_masks(tracker.rank, tracker.device) if proof.has_dropout else nullcontext()
-        tracker.has_run_untracked_code = True
         graphs, layers = graphs_compiled(), CompiledLayers(is_tracked=True)
         with stance("default"), masks, layers if proof.diversions else nullcontext():
             output = self._compiled(*args, **kwargs)

@@ -88,7 +88,6 @@ class OnPlainShares:
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], may_draw: bool = True) -> Any:
         tracker = self._tracker
-        tracker.has_run_untracked_code = True
         leaves, tree_spec = flatten((args, kwargs, {}))
         stated = stated_axes(self._in_dims, Arguments(args, kwargs, {}, self._parameters()))
         axes = [stated.get(key_path) for key_path in leaf_key_paths(tree_spec)]

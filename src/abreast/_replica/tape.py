@@ -37,7 +37,7 @@ class Tape(NamedTuple):
     @property
     def may_have_hidden_code(self) -> bool:
         """Whether the graph may hold hooks or custom functions of the user's."""
-        return self.tracker is None or self.tracker.has_backward_code or self.tracker.has_run_untracked_code
+        return self.tracker is None or self.tracker.has_backward_code or self.tracker.has_unseen_code
 
 
 def edges_of(values: Sequence[Any]) -> Edges:

@@ -65,7 +65,6 @@ class Tracker(TorchFunctionMode):
         self.shards_layer_inputs = True
         self.is_recomputing = False
         self.has_failed_on_share = False
-        self.has_run_untracked_code = False
         self.has_backward_code = False
         """Whether the user's code may run in a backward pass, as a hook or a custom function."""
         self.has_unseen_code = False
