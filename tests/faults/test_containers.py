@@ -88,7 +88,9 @@ def test_a_cpu_quota_and_a_memory_limit(tmp_path):
         address = huge.table.data_ptr()
         refused(huge)
         assert huge.table.data_ptr() == address and "forward" not in vars(huge)
-        huge.table = nn.Parameter(torch.empty(50_000_000))
+        huge.table = nn.Parameter(torch.empty(75_000_000))
+        abreast.parallelize(huge, 2)
+        huge.other = nn.Parameter(torch.empty(75_000_000))
         refused(huge)
         with torch.no_grad():
             huge(torch.ones(6, 4))
@@ -97,7 +99,7 @@ def test_a_cpu_quota_and_a_memory_limit(tmp_path):
     cores, to_share, to_train, shares = run_in_container(tmp_path, limits(cores=1, megabytes=500), source)
     assert (cores, shares) == ("1", "(3, 3)")
     assert "needs 1,000 MB more of shared memory, but only 500 MB are available" in to_share
-    assert "needs 600 MB more for the gradients of 2 replicas" in to_train
+    assert "needs 600 MB more for the gradients" in to_train
 
 
 def test_without_memory_files_temporary_files_serve_and_a_full_disk_is_no_bus_error(tmp_path):
