@@ -34,8 +34,9 @@ def test_an_output_outlives_its_workers_and_can_be_edited():
 
 
 @pytest.mark.own_workers
-def test_the_memory_of_a_large_output_is_given_back(monkeypatch):
-    monkeypatch.setattr(outputs, "KEPT_BYTES", 1 << 20)
+@pytest.mark.parametrize(("kept_bytes", "small_calls"), [(1 << 20, 0), (1 << 30, 8)])
+def test_the_memory_of_a_large_output_is_given_back(monkeypatch, kept_bytes, small_calls):
+    monkeypatch.setattr(outputs, "KEPT_BYTES", kept_bytes)
     model = abreast.parallelize(wide(), 2)
     output = model(torch.ones(64, 4))
     segments = Engine.of(model)._manager._pool.transport.outputs.segments
@@ -45,7 +46,9 @@ def test_the_memory_of_a_large_output_is_given_back(monkeypatch):
 
     assert used() >= output[0].nbytes
     del output
-    assert used() <= 4096
+    for _ in range(small_calls):
+        model(torch.ones(2, 4))
+    assert used() <= (500_000 if small_calls else 4096)
     abreast.release(model)
 
 

@@ -16,20 +16,19 @@ from ..._errors import Disagreement
 from ..._system.waiting import spin_seconds
 from ..._torch.phases import phase
 from ..peers import Relay
-from .scratch import Region
+from .scratch import TABLE_BYTES, Region
 from .segment import Segment
 
 _RUNNING, _SPINNING, _ASLEEP, _FINISHED = range(4)
 _COLUMNS = 7
-_fence = threading.Lock()
 
 
 def fence() -> None:
     """Keep this process's earlier reads and writes of shared memory before its later ones, as a lock does."""
-    with _fence:
-        pass
-    with _fence:
-        pass
+    lock = threading.Lock()
+    lock.acquire()
+    lock.release()
+    lock.acquire()
 
 
 class SharedPeers:
@@ -43,16 +42,11 @@ class SharedPeers:
         """It is called when `wake` reaches this replica in a wait, to do work that others may be waiting for."""
         self._doorbell, self._bell_pushes = doorbell, bell_pushes
         weakref.finalize(self, close_all, [doorbell, *bell_pushes])
-        self._table = scratch.memory(size := self.table_bytes(self.size))[:size].cast("q")
+        self._table = scratch.memory(TABLE_BYTES)[: 8 * _COLUMNS * self.size].cast("q")
         # A replica that has gone on writes its next payload while a slower one still reads its last.
-        self._regions = Region(scratch), Region(scratch)
+        self._regions = [Region(scratch, rank, self.size, use) for use in range(2)]
         self._relay: Relay | None = None
         self._count = 0
-
-    @staticmethod
-    def table_bytes(replicas: int) -> int:
-        """Return the size of the table, which lies at the start of the scratch segment."""
-        return 8 * _COLUMNS * replicas
 
     def reset(self) -> None:
         """In the caller, clear the table between two passes."""
@@ -65,7 +59,7 @@ class SharedPeers:
         self._arrivals, self._states, self._news, *places = columns
         self._offsets, self._lengths = places[:2], places[2:]
         for region in self._regions:
-            region.trim()
+            region.trim(0)
         try:
             yield self
         finally:
@@ -112,7 +106,6 @@ class SharedPeers:
 
     def wait_until(self, condition: Callable[[], bool]) -> None:
         """Wait for something that another replica does. That one must then call `wake`."""
-
         assert self._relay is not None
         with phase("waiting"):
             give_up = time.perf_counter() + spin_seconds(self.size)

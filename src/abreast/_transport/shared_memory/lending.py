@@ -24,6 +24,10 @@ def first_free(segments: Sequence[Segment]) -> int | None:
     return next((index for index, segment in enumerate(segments) if segment not in _loans), None)
 
 
+def is_lent(segment: Segment) -> bool:
+    return segment in _loans
+
+
 def is_inherited(segment: Segment) -> bool:
     """Tell whether a forked child has tensors on a segment, so that it must be replaced and never written again."""
     return segment in _inherited

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..._torch.storage import aligned
 from ..interface import TensorLayout, WorkerEnds
 from . import lending
-from .segment import KEPT_BYTES, Segment, tensor_in
+from .segment import KEPT_BYTES, HighWaterMark, Segment, tensor_in
 
 SEGMENTS = 3
 """The user's loop holds the last call's outputs while it makes the next. The third segment is only copied from."""
@@ -22,6 +22,7 @@ class SharedOutputs:
 
     def __init__(self, segments: Sequence[Segment]) -> None:
         self.segments = list(segments)
+        self._marks = [HighWaterMark() for _ in segments]
 
     def reserve(self, workers: WorkerEnds) -> int:
         buffer = lending.first_free(self.segments) or 0
@@ -37,6 +38,9 @@ class SharedOutputs:
 
     def collect(self, buffer: int, layouts: Sequence[TensorLayout]) -> list[Tensor]:
         segment, (*offsets, size) = self.segments[buffer], _offsets(layouts)
+        for other, mark in zip(self.segments, self._marks, strict=True):
+            if not (lending.is_lent(other) or lending.is_inherited(other)):
+                other.give_back(used := size if other is segment else 0, mark.surplus_after(used))
         # For the third segment too, so that its memory is given back once the copies have been made.
         memory = segment.memory(size) if size < _SMALLEST_LENT_BYTES else lending.lend(segment, size, size > KEPT_BYTES)
         outputs = [tensor_in(memory, offset, *layout) for offset, layout in zip(offsets, layouts, strict=True)]

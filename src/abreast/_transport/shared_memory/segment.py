@@ -4,7 +4,6 @@ import ctypes
 import mmap
 import os
 import tempfile
-import threading
 import weakref
 from contextlib import suppress
 from typing import Any, ClassVar
@@ -19,10 +18,10 @@ from ..interface import SharedFile
 KEPT_BYTES = 64 << 20
 """Memory of up to this size is kept for the next step. Anything larger goes back to the system after its use."""
 
+_MOST_SMALL_USES = 8
 _MAP_FIXED = 0x10
 _WORTH_CHECKING = 1 << 20
 _WAY_OUT = "Use fewer replicas, a smaller batch or a smaller model."
-_appending = threading.Lock()  # A lock on a file keeps out only other processes.
 
 
 def address_of(memory: memoryview) -> int:
@@ -71,16 +70,15 @@ class Segment(SharedFile):
         except OSError as error:
             raise _over_a_limit(size, error) from None
 
-    def append(self, size: int, used: int) -> int:
-        """Add `size` bytes at the end, of which `used` will be filled, and return their offset. Any process may."""
-        with _appending:
-            os.lockf(self.descriptor, os.F_LOCK, 0)
-            try:
-                offset = aligned(os.fstat(self.descriptor).st_size, mmap.PAGESIZE)
-                self.grow(offset + size, freeing=size - used)
-            finally:
-                os.lockf(self.descriptor, os.F_ULOCK, 0)
-        return offset
+    def reach(self, end: int, filled: int) -> None:
+        """Make it extend to `end`, whatever others do meanwhile, in order to fill so many bytes that are unused."""
+        if filled >= _WORTH_CHECKING:
+            require_memory(filled, "of shared memory", _WAY_OUT)
+        _require_room(self.descriptor, filled)
+        try:
+            os.pwrite(self.descriptor, b"\0", end - 1)  # Unlike truncating, this can never shorten it.
+        except OSError as error:
+            raise _over_a_limit(end, error) from None
 
     def give_back(self, offset: int, size: int) -> None:
         """Return the whole pages of a stretch to the system, where it allows that. They then read as zeros."""
@@ -105,6 +103,22 @@ class Segment(SharedFile):
             place = ctypes.c_void_p(address_of(memory)), ctypes.c_size_t(len(memory))
             access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED
             ctypes.CDLL(None).mmap(*place, access, flags, self.descriptor, ctypes.c_long(0))
+
+
+class HighWaterMark:
+    """This follows how much of some reused memory has been filled, and says when the surplus should be given back."""
+
+    def __init__(self) -> None:
+        self.used = self._small_uses = 0
+
+    def surplus_after(self, size: int) -> int:
+        """Take note of a new use, and return how many bytes beyond it to give back: a lot at once, a little later."""
+        self._small_uses = self._small_uses + 1 if 2 * size < self.used else 0
+        if self._small_uses < (1 if self.used > KEPT_BYTES else _MOST_SMALL_USES):
+            self.used = max(self.used, size)
+            return 0
+        surplus, self.used, self._small_uses = self.used - size, size, 0
+        return surplus
 
 
 def _require_room(descriptor: int, missing: int) -> None:

@@ -17,8 +17,8 @@ from .collectives import SharedPeers, close_all, open_doorbells
 from .gradients import TOTALS, SharedGradientSum
 from .outputs import SEGMENTS, SharedOutputs
 from .parameters import SharedLocation, SharedParameters, lend, make_private, move_to_shared_memory
-from .scratch import Region
-from .segment import KEPT_BYTES, Segment, tensor_in
+from .scratch import TABLE_BYTES, Region
+from .segment import HighWaterMark, Segment, tensor_in
 
 
 class SharedMailbox:
@@ -28,14 +28,11 @@ class SharedMailbox:
 
     def __init__(self, outbox: Segment, inbox: Segment) -> None:
         self.outbox, self.inbox = outbox, inbox
-        self._used = 0
+        self._mark = HighWaterMark()
 
     def prepare(self, size: int) -> tuple[View, Callable[[], None]]:
-        if self._used > max(KEPT_BYTES, 2 * size):
-            self.outbox.give_back(size, self._used - size)
-            self._used = 0
+        self.outbox.give_back(size, self._mark.surplus_after(size))
         self.outbox.grow(size)
-        self._used = max(self._used, size)
         return partial(tensor_in, self.outbox.memory(size)), lambda: None
 
     def accept(self, size: int) -> View:
@@ -57,13 +54,13 @@ class SharedMemoryTransport(Transport):
             self._mailboxes = {0: SharedMailbox(outbox, requests)}
         else:
             requests, scratch, *others = self._segments = [Segment() for _ in range(common)]
-            scratch.grow(SharedPeers.table_bytes(replicas))
+            scratch.grow(TABLE_BYTES)
             self._mailboxes = {number: SharedMailbox(requests, Segment()) for number in range(1, replicas)}
             (doorbell, *self._doorbells), self._bell_pushes = open_doorbells(replicas)
             weakref.finalize(self, close_all, self._doorbells)
         self._totals, self.outputs = others[:TOTALS], SharedOutputs(others[TOTALS:])
         self._peers = SharedPeers(endpoint.number, scratch, doorbell, self._bell_pushes)
-        self._factors = Region(scratch)
+        self._factors = Region(scratch, endpoint.number, replicas, use=2)
         self._has_room_to_train = False
 
     def descriptors_for(self, number: int) -> Sequence[int]:
