@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import abreast
+from abreast._torch.compilers import stance
 from tests.sharding.architectures import build
 from tests.support import IGNORE, Function, Twins, assert_same, lopsided, loss_of, mlp
 
@@ -268,3 +269,12 @@ def test_a_step_that_must_be_one_graph_runs_whole(log):
     with pytest.warns(abreast.NotSplitWarning, match="Compile the model itself"):
         found = torch.compile(lambda: twins.model(x).sin(), backend=log.backend(), fullgraph=True)()
     assert_same(found, twins.plain(x).sin())
+
+
+def test_calls_that_overlap_in_two_threads_leave_the_compiler_on(log):
+    """The first to begin is the first to end, so neither may put back what it found."""
+    first, second = stance("force_eager"), stance("force_eager")
+    first.__enter__(), second.__enter__()
+    first.__exit__(None, None, None), second.__exit__(None, None, None)
+    torch.compile(lambda x: x.sin(), backend=log.backend())(torch.ones(2))
+    assert log.counts("ran") == [1]

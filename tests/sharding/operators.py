@@ -7,6 +7,7 @@ import random
 import warnings
 from collections import Counter
 from functools import cache
+from unittest import mock
 
 import torch
 
@@ -21,7 +22,8 @@ UNINITIALIZED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_
 
 @cache
 def operators():
-    from torch.testing._internal.common_methods_invocations import op_db
+    with mock.patch("torch.backends.disable_global_flags"):  # Or no later test could set `cudnn.benchmark`.
+        from torch.testing._internal.common_methods_invocations import op_db
 
     usable = [op for op in op_db if torch.float64 in op.supported_dtypes("cpu") and "jiterator" not in op.name]
     return {op.full_name: op for op in usable if op.name not in UNINITIALIZED}

@@ -5,11 +5,12 @@ Nothing here imports the compiler before the user has. Like `private.py`, it rel
 
 import inspect
 import sys
+import threading
 import traceback
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import cache
 from types import FunctionType
 from typing import Any, TypeAlias, TypeVar
@@ -28,6 +29,9 @@ _frames: Any = torch._C._dynamo.eval_frame
 _WRAPPER = "compile_wrapper"
 _pickled = weakref.WeakKeyDictionary[Any, bytes]()
 _loaded: dict[tuple[bytes, bool, bool | None], Compiler] = {}
+_stances: list[Any] = []
+"""These are the user's stance and then those that we have taken and not yet left. With none of ours, it is empty."""
+_stances_lock = threading.RLock()
 
 
 def is_compiler_imported() -> bool:
@@ -117,9 +121,27 @@ def _must_stay_in_graph() -> bool:
 vars(_must_stay_in_graph)["_dynamo_marked_constant"] = True  # The compiler calls it while it traces.
 
 
-def stance(name: str) -> Any:
-    """Return the context in which compiled functions run as `torch.compiler.set_stance(name)` has them."""
-    return torch.compiler.set_stance(name) if is_compiler_imported() else nullcontext()
+@contextmanager
+def stance(name: str) -> Iterator[None]:
+    """Have compiled functions run as `torch.compiler.set_stance(name)` has them.
+
+    The stance belongs to the process. Threads may leave this context in any order, and the last puts back the user's.
+    """
+    if not is_compiler_imported():
+        yield
+        return
+    frames: Any = torch._dynamo.eval_frame
+    own = frames.DynamoStance(name)
+    try:
+        with _stances_lock:
+            _stances.extend([own] if _stances else [frames._stance, own])
+            frames._set_stance(own)
+        yield
+    finally:
+        with _stances_lock:
+            _stances[:] = [it for it in _stances if it is not own]
+            if _stances:
+                frames._stance = _stances.pop() if len(_stances) == 1 else _stances[-1]
 
 
 @cache
