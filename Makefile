@@ -37,8 +37,9 @@ on-simulated: $(READY)
 on-gloo: $(READY)
 	$(BIN)/pytest --replicas-on gloo $(CHOSEN) $(ELSEWHERE)
 
+# Ray lowers its workers' priority, so beside another run they would hardly get a core.
 on-ray: $(READY)
-	$(BIN)/pytest --replicas-on ray $(CHOSEN) $(ELSEWHERE) tests/workers/test_ray.py tests/workers/test_namespaces.py
+	RAY_worker_niceness=0 $(BIN)/pytest --replicas-on ray $(CHOSEN) $(ELSEWHERE) tests/workers/test_ray.py tests/workers/test_namespaces.py
 
 # For example: make bench OPTIONS="--cores 8 --parts training"
 bench: $(READY)
