@@ -55,11 +55,13 @@ def prepare(load: Callable[[Carrier, dict], object], replicas: int) -> tuple[Car
     before = total_pss(family_of(os.getpid()))
     model, settings, (inputs, labels) = Carrier(), {"scale": 1.0}, MLP.batch()
     load(model, settings)
-    call = partial(abreast.parallelize(model, replicas), settings=settings)
+    call = partial(model, settings=settings)
+    # A process's first optimizer sets an environment variable, for which the next model would start a new template.
+    step = MLP._replace(loss=lambda _, x, y: MLP.loss(call, x, y)).step(model, inputs, labels)
+    abreast.parallelize(model, replicas)
     with torch.no_grad():
         for _ in range(0 if model.history is None else EARLIER_CALLS):
             call(inputs[:replicas])
-    step = MLP._replace(loss=lambda _, x, y: MLP.loss(call, x, y)).step(model, inputs, labels)
     for _ in range(3):
         step()
     return model, step, total_pss(family_of(os.getpid())) - before

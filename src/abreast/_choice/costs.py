@@ -27,7 +27,7 @@ GRAIN = 40e-6
 SERIAL_PART = 0.1
 """This part of a kernel does not get faster with more threads."""
 RECURRENT_SERIAL_PART = 0.25
-"""A recurrent layer is many small kernels in one call."""
+"""A recurrent layer is many small kernels in one call. Without gradients, threads divide it as well as any other."""
 CELL_KERNELS = 12
 """Besides its products, a recurrent cell runs about so many elementwise kernels of its output's size."""
 

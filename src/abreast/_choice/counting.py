@@ -113,5 +113,5 @@ def _pieces(name: str, call: Call, result: Any) -> list[tuple[float, float]]:
         dense, gates = count * product, each * costs.CELL_KERNELS
         serial = dense * costs.RECURRENT_SERIAL_PART + gates * (1 if each < costs.GRAIN else costs.SERIAL_PART)
         return [(dense + gates, serial / (dense + gates))]
-    serial_part = costs.RECURRENT_SERIAL_PART if name in _RECURRENT else costs.SERIAL_PART
+    serial_part = costs.RECURRENT_SERIAL_PART if name in _RECURRENT and outputs[0].requires_grad else costs.SERIAL_PART
     return [(count * (product if is_product(name) else costs.ELEMENT), serial_part)]
