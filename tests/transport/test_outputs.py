@@ -67,3 +67,17 @@ def test_a_forked_child_keeps_its_outputs_whatever_the_parent_does_next(tmp_path
         print(os.waitpid(child, 0)[1], set(sums))
     """
     assert run_script(tmp_path, source) == "0 {1600000.0}\n"
+
+
+def test_small_calls_follow_a_large_output_that_a_forked_child_has_inherited(tmp_path):
+    source = """
+        import os, torch, abreast
+        model = abreast.parallelize(torch.nn.ReLU(), 2)
+        output = model(torch.ones(8, 100_000))
+        if not (child := os.fork()):
+            os._exit(0)
+        os.waitpid(child, 0)
+        del output
+        print({model(torch.ones(8, 2)).sum().item() for _ in range(20)}, abreast.status(model).split_calls)
+    """
+    assert run_script(tmp_path, source) == "{16.0} 21\n"

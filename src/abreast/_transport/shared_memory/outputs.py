@@ -28,6 +28,7 @@ class SharedOutputs:
         buffer = lending.first_free(self.segments) or 0
         if lending.is_inherited(self.segments[buffer]):
             workers.call_everywhere("replace_output_segment", buffer, Segment())
+            self._marks[buffer] = HighWaterMark()
         return buffer
 
     def open(self, buffer: int, layouts: Sequence[TensorLayout]) -> list[Tensor]:

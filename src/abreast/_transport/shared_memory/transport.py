@@ -31,8 +31,8 @@ class SharedMailbox:
         self._mark = HighWaterMark()
 
     def prepare(self, size: int) -> tuple[View, Callable[[], None]]:
+        self.outbox.grow(size)  # If that is refused, the size must not count as used.
         self.outbox.give_back(size, self._mark.surplus_after(size))
-        self.outbox.grow(size)
         return partial(tensor_in, self.outbox.memory(size)), lambda: None
 
     def accept(self, size: int) -> View:
