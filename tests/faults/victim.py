@@ -160,11 +160,20 @@ class Run:
         time.sleep(0.3)
 
     def from_outside(self, fault):
+        worker = abreast.status(self.model).worker_pids[-1]
+
+        def interrupt():
+            os.killpg(CALLER, signal.SIGINT)
+            with suppress(ProcessLookupError):
+                os.kill(worker, signal.SIGCONT)
+
         if fault in SIGNALS:
-            os.kill(abreast.status(self.model).worker_pids[-1], SIGNALS[fault])
+            os.kill(worker, SIGNALS[fault])
+        elif fault == "Ctrl-C":
+            os.kill(worker, signal.SIGSTOP)  # Or a forked worker would have taken the whole step by then.
+            threading.Timer(0.1, interrupt).start()
         else:
-            number = signal.SIGINT if fault == "Ctrl-C" else signal.SIGKILL
-            threading.Timer(0.1, os.killpg, (CALLER, number)).start()
+            threading.Timer(0.1, os.killpg, (CALLER, signal.SIGKILL)).start()
         ARMED.rename("struck")
 
     def suffer(self, fault, moment):
