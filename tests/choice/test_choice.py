@@ -9,6 +9,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import abreast
@@ -254,7 +255,6 @@ def test_a_compiled_model_that_stays_plain_is_compiled_once():
 
 @pytest.mark.parametrize("is_worth_it", [False, True])
 def test_generate_is_one_call_with_one_choice(slow_cores, monkeypatch, trials, is_worth_it):
-    transformers = pytest.importorskip("transformers")
     monkeypatch.setattr(costs, "LEAST_GAIN", 1.06 if is_worth_it else 100)
     config = transformers.GPT2Config(vocab_size=11, n_embd=8, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
     twins, tokens = Twins(transformers.GPT2LMHeadModel(config).eval(), None), torch.randint(1, 11, (2, 5))
@@ -271,3 +271,12 @@ def test_more_cores_favour_replicas_and_meetings_count_against_them():
     assert costs.best_count(costs.speed_ups(work, 16, 16)) >= 8
     assert costs.best_count(costs.speed_ups(work._replace(meetings=200), 16, 16)) == 1
     assert max(costs.speed_ups(work._replace(rows=3), 16, 16)) == 3
+
+
+def test_on_two_cores_a_recurrent_layer_is_split_only_for_training(monkeypatch):
+    monkeypatch.setattr("abreast._torch.devices.usable_cores", lambda: 2)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    model, steps = abreast.parallelize(nn.LSTM(256, 256, 2, batch_first=True)), torch.zeros(64, 64, 256)
+    assert chosen(model, steps) == 2
+    with torch.no_grad():
+        assert chosen(model, steps) == 1

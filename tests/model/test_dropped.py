@@ -11,6 +11,7 @@ import weakref
 import psutil
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import abreast
@@ -38,7 +39,6 @@ class Storing(nn.Linear):
 
 
 def gpt2():
-    transformers = pytest.importorskip("transformers")
     return transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=9, n_embd=8, n_layer=1, n_head=2))
 
 
