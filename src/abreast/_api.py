@@ -13,7 +13,7 @@ from ._options import TIMEOUT, Options
 from ._status import Status
 from ._system.allocator import keep_freed_memory
 from ._system.support import require_support
-from ._torch.devices import Devices, resolve
+from ._torch.devices import GPU, Devices, resolve
 from ._workers.launcher import Launcher
 from ._workers.local_launcher import LocalLauncher
 from ._workers.ray_launcher import RayCluster, RayLauncher
@@ -112,7 +112,7 @@ def device_of(model: nn.Module, function: str) -> torch.device:
     named: list[tuple[str, torch.Tensor]] = [*model.named_parameters()] or [*model.named_buffers()]
     places = {tensor.device: path for path, tensor in reversed(named)}
     for device, path in places.items():
-        if device.type not in ("cpu", "cuda"):
+        if device.type not in ("cpu", GPU):
             raise ValueError(f"{name}.{path} is on {device}, but {function}() needs the CPU or a CUDA GPU. Move it.")
     if len(places) > 1:
         spread = " and ".join(f"{path} on {device}" for device, path in places.items())

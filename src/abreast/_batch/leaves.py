@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from .._integrations.transformers import is_encoding
 from .._sharding.tensor import local_of
+from .._torch.devices import GPU
 from .tree import SCALARS
 
 _ATOMS = (
@@ -47,7 +48,7 @@ def is_ordinary(tensor: Tensor) -> bool:
     """Tell whether a tensor is no more than a strided view of a CPU's or GPU's memory."""
     return (
         type(tensor) in (Tensor, nn.Parameter)
-        and (tensor.is_cpu or tensor.is_cuda)
+        and (tensor.is_cpu or tensor.device.type == GPU)
         and tensor.layout == torch.strided
         and not (tensor.is_quantized or tensor.is_nested)
     )
@@ -68,6 +69,6 @@ def describe(leaf: object) -> str:
     """Return a phrase that says what keeps a leaf from being portable, such as "quantized"."""
     if not isinstance(leaf := local_of(leaf), Tensor) or type(leaf) not in (Tensor, nn.Parameter):
         return f"of type {type(leaf).__name__}"
-    if is_ordinary(leaf) or not (leaf.is_cpu or leaf.is_cuda):
+    if is_ordinary(leaf) or leaf.device.type not in ("cpu", GPU):
         return f"on {leaf.device}"
     return "quantized" if leaf.is_quantized else "nested" if leaf.is_nested else f"of layout {leaf.layout}"

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._torch.devices import GPU
+
 _SMALL = 1e-2
 """A value that is smaller than this part of its neighbours' size, such as a gradient that cancels, is all rounding."""
 
@@ -25,7 +27,7 @@ def relative_errors(found: Mapping[str, Any], expected: Mapping[str, Any]) -> di
 def is_rounding(error: float, values: Iterable[Any]) -> bool:
     """Tell whether a relative error is within what the least precise dtype of a computation can explain."""
     dtypes = {value.dtype for value in values if isinstance(value, Tensor) and _is_inexact(value)}
-    dtypes |= {torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)}
+    dtypes |= {torch.get_autocast_dtype(kind) for kind in ("cpu", GPU) if torch.is_autocast_enabled(kind)}
     return error <= math.sqrt(max(torch.finfo(dtype).eps for dtype in dtypes or [torch.float32]))
 
 

@@ -20,7 +20,7 @@ from .._errors import CannotSplit, NotSplitWarning
 from .._model.copying import private_copy
 from .._options import Options
 from .._system.allocator import keep_freed_memory
-from .._torch.devices import resolve
+from .._torch.devices import gpus, resolve
 from .._torch.phases import recorded
 from .._torch.rng import preserved
 from .._workers.local_launcher import LocalLauncher
@@ -188,7 +188,7 @@ def _time(
 def _memory(model_device: torch.device, workers: tuple[int, ...]) -> int:
     """Return the bytes in use, with a shared page counted once. The heap still holds most of the last step's."""
     if model_device.type != "cpu":
-        return torch.cuda.memory_reserved(model_device)
+        return int(gpus.memory_reserved(model_device))
     processes = map(psutil.Process, (os.getpid(), *workers))
     if psutil.LINUX:
         return sum(process.memory_full_info().pss for process in processes)

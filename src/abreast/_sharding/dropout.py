@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._torch.devices import GPU, gpus
 from .._torch.private import active_functorch_transform
 from .calls import Call
 from .masks import CHEAPER_FORMS
@@ -70,7 +71,7 @@ def own_masks(rank: int, device: torch.device, advance: bool = True) -> Iterator
     which activation checkpointing relies on. Without `advance`, the generator is left just as it was.
     """
     seed = _next_seed() if advance else 0
-    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+    generator = gpus.default_generators[device.index] if device.type == GPU else torch.default_generator
     state = generator.get_state()
     generator.manual_seed(seed + rank)
     try:

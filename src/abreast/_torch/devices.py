@@ -1,8 +1,10 @@
 """This module parses the arguments that name devices, and makes a device current."""
 
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from numbers import Integral
+from typing import Any
 
 import torch
 
@@ -10,6 +12,11 @@ from .._system.cores import usable_cores
 
 Device = int | str | torch.device
 Devices = int | Sequence[Device] | None
+
+GPU = os.environ.get("ABREAST_GPU_TYPE", "cuda")
+"""The device type of GPUs. The variable is for the tests, since torch lets no simulated device be named cuda."""
+
+gpus: Any = getattr(torch, GPU)
 
 _CPU = torch.device("cpu")
 _FORMS = "Pass None for all that there are, a count such as 2, or a list such as ['cpu', 'cpu'] or [0, 1]."
@@ -38,21 +45,21 @@ def resolve(devices: Devices, home: torch.device) -> tuple[torch.device, ...]:
 def _so_many(count: int | None, home: torch.device) -> list[torch.device]:
     if home.type == "cpu":
         return [_CPU] * (usable_cores() if count is None else count)
-    gpus = sorted((torch.device("cuda", index) for index in range(torch.cuda.device_count())), key=home.__ne__)
-    if count is not None and count > len(gpus):
-        raise ValueError(f"devices={count}, but torch finds {len(gpus)} GPUs. To use one twice, list it: [0, 0].")
-    return gpus[:count]
+    found = sorted((torch.device(GPU, index) for index in range(gpus.device_count())), key=home.__ne__)
+    if count is not None and count > len(found):
+        raise ValueError(f"devices={count}, but torch finds {len(found)} GPUs. To use one twice, list it: [0, 0].")
+    return found[:count]
 
 
 def _one_device(name: Device) -> torch.device:
     try:
         is_index = isinstance(name, Integral) and not isinstance(name, bool)
-        device = torch.device("cuda", int(name)) if isinstance(name, Integral) and is_index else torch.device(name)
+        device = torch.device(GPU, int(name)) if isinstance(name, Integral) and is_index else torch.device(name)
     except (RuntimeError, TypeError):
         raise ValueError(f"devices holds {name!r}, which is not a device. {_FORMS}") from None
-    if device.type not in ("cpu", "cuda"):
+    if device.type not in ("cpu", GPU):
         raise ValueError(f"devices holds {name!r}, but parallelize() runs on CPU cores and CUDA GPUs only. {_FORMS}")
-    if device.type == "cuda" and (device.index or 0) >= (count := torch.cuda.device_count()):
+    if device.type == GPU and (device.index or 0) >= (count := gpus.device_count()):
         shown = f"{name!r}, a GPU index" if is_index else repr(name)
         raise ValueError(f"devices holds {shown}, but torch finds {count or 'no'} GPUs. {_FORMS}")
     return as_device(device)

@@ -17,6 +17,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from .devices import GPU, gpus
+
 Seeds = tuple[int, ...]
 """There is one seed each for torch, NumPy and `random`."""
 
@@ -65,10 +67,10 @@ class RngState(NamedTuple):
 
 
 def _gpu_generators(device: torch.device) -> list[torch.Generator]:
-    if device.type != "cuda":
+    if device.type != GPU:
         return []
-    torch.cuda.init()
-    return [torch.cuda.default_generators[device.index]]
+    gpus.init()
+    return [gpus.default_generators[device.index]]
 
 
 def _numpy_state() -> dict[str, Any]:

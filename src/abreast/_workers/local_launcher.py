@@ -11,6 +11,7 @@ import torch
 
 from .._system.cores import usable_cores
 from .._system.memory import require_memory
+from .._torch.devices import gpus
 from .._transport.distributed.backends import open_nccl
 from .._transport.distributed.process_groups import OpenGroup
 from .._transport.distributed.transport import DistributedTransport
@@ -111,6 +112,6 @@ def swapped_gpus(models: int, own: int) -> str:
     which NCCL needs to find the fast paths between them.
     """
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    names = listed.split(",") if listed else list(map(str, range(torch.cuda.device_count())))
+    names = listed.split(",") if listed else list(map(str, range(gpus.device_count())))
     names[models], names[own] = names[own], names[models]
     return ",".join(names)

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from .._errors import WorkerError, summarize
+from .._torch.devices import GPU
 from .._transport.distributed.backends import open_nccl
 from .._transport.distributed.process_groups import listen_at
 from .._transport.distributed.transport import DistributedTransport
@@ -75,7 +76,7 @@ class RayLauncher:
 
     @property
     def devices(self) -> tuple[torch.device, ...]:
-        return (torch.device("cuda:0" if self.cluster.gpus_per_replica else "cpu"),) * self.cluster.replicas
+        return (torch.device(f"{GPU}:0" if self.cluster.gpus_per_replica else "cpu"),) * self.cluster.replicas
 
     def endpoint(self) -> Endpoint:
         host = str(_connected_ray(self.cluster.address).util.get_node_ip_address())

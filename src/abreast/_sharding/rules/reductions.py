@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from ..._torch.devices import GPU
 from ..placement import Partition, Placement
 from ..registry import Labels, Operand, handler, labels
 from ..tensor import Sharded
@@ -47,7 +48,7 @@ def _total(tracker: "Tracker", input: Sharded, axes: list[int], dtype: Any = Non
     wide = torch.promote_types(local.dtype, torch.float32) if is_inexact else None
     total = tracker.communicator.all_reduce("sum", local.sum(axes, keepdim=True, dtype=wide))
     total = total if divisor == 1 else total / divisor
-    if local.is_cuda and torch.is_autocast_enabled("cuda") and divisor == 1 and dtype is None:
+    if local.device.type == GPU and torch.is_autocast_enabled(GPU) and divisor == 1 and dtype is None:
         return total  # Autocast sums in float32 there.
     return total.to(local.dtype) if is_inexact or dtype is not None else total
 
