@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .reference_models import convolution
+
 VOCABULARY = 1000
 
 
@@ -34,10 +36,6 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return F.relu(self.body(x) + self.shortcut(x))
-
-
-def convolution(before: int, after: int, size: int, stride: int) -> list[nn.Module]:
-    return [nn.Conv2d(before, after, size, stride, size // 2, bias=False), nn.BatchNorm2d(after)]
 
 
 def resnet20() -> nn.Module:
