@@ -9,7 +9,16 @@ PORTABLE := $(CORE) tests/autograd tests/batch tests/engine tests/model tests/re
 CHOSEN := -m "not slow"
 ELSEWHERE := $(CORE)
 
-.PHONY: demo test test-all bench lint on-shared on-simulated on-gloo on-ray
+# Where `on-torch` keeps an environment for each version of torch, and the tests that it runs there.
+VENVS := .venvs
+OTHER := $(VENVS)/torch-$(VERSION)
+VERSIONED := tests/torch_layer tests/test_zoo.py tests/sharding/test_rows.py tests/autograd tests/replica/test_compile.py \
+	tests/replica/test_batch_norm.py tests/batch/test_layouts.py tests/choice tests/data_parallel/test_replicas.py \
+	tests/engine/test_whole.py tests/faults/test_errors.py tests/model/test_large_buffers.py tests/model/test_model.py \
+	tests/reports/test_check.py tests/sharing/test_parcels.py tests/transport/test_parameters.py \
+	tests/workers/test_serialization.py
+
+.PHONY: demo test test-all bench lint on-shared on-simulated on-gloo on-ray on-torch
 
 demo: $(READY)
 	$(BIN)/python examples/digits.py
@@ -41,6 +50,12 @@ on-gloo: $(READY)
 on-ray: $(READY)
 	RAY_worker_niceness=0 $(BIN)/pytest --replicas-on ray $(CHOSEN) $(ELSEWHERE) tests/workers/test_ray.py tests/workers/test_namespaces.py
 
+# For example: make on-torch VERSION=2.11.0. With VERSIONED=tests, it runs every folder.
+on-torch: export PYTHONPATH := $(CURDIR)/src
+on-torch: $(OTHER)/.ready
+	$(OTHER)/bin/pytest $(CHOSEN) $(VERSIONED)
+	$(OTHER)/bin/pytest --replicas-on gloo $(CHOSEN) tests/transport/test_distributed.py
+
 # For example: make bench OPTIONS="--cores 8 --parts training"
 bench: $(READY)
 	$(BIN)/python -m benchmarks $(OPTIONS)
@@ -50,4 +65,11 @@ $(READY): requirements-dev.txt pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet "$$(grep '^torch==' requirements-dev.txt)"
 	$(BIN)/pip install --quiet --requirement requirements-dev.txt --editable .
+	touch $@
+
+$(OTHER)/.ready: requirements-dev.txt
+	$(if $(VERSION),,$(error Name a version of torch, as in: make on-torch VERSION=2.11.0))
+	$(PYTHON) -m venv $(OTHER)
+	sed 's/^torch==.*/torch==$(VERSION)/' requirements-dev.txt > $(OTHER)/requirements.txt
+	$(OTHER)/bin/pip install --quiet --requirement $(OTHER)/requirements.txt
 	touch $@
