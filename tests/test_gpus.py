@@ -17,7 +17,6 @@ from abreast._replica.arguments import OwnArguments
 from abreast._replica.untracked import WholeBatchLayers
 from abreast._torch.devices import resolve
 from abreast._torch.private import PACK_PADDED
-from abreast._torch.settings import Settings
 from abreast._torch.storage import DeviceContents, HostContents, as_bytes, contents_of
 from abreast._transport.distributed.transport import DistributedTransport
 from abreast._workers.local_launcher import LocalLauncher, swapped_gpus
@@ -215,16 +214,40 @@ def test_the_models_gpu_comes_first_and_only_distinct_ones_get_nccl(monkeypatch,
     assert (launcher.fast_backend is not None) == (len(set(expected)) == len(expected))
 
 
-def test_a_worker_sees_its_gpu_under_the_callers_number(monkeypatch):
-    monkeypatch.setitem(os.environ, "CUDA_VISIBLE_DEVICES", "4,GPU-ab,7")
-    assert swapped_gpus(models=0, own=2) == "7,GPU-ab,4"
+def pretend_to_have(monkeypatch, name, listed, counted=3, hip=None):
+    """Three GPUs, which CUDA found before the variable was set to `listed`."""
+    found = [SimpleNamespace(name=name, uuid=uuid) for uuid in "abc"]
+    module = SimpleNamespace(
+        init=lambda: None,
+        device_count=lambda: counted,
+        default_generators=found,
+        get_device_properties=found.__getitem__,
+    )
+    monkeypatch.setattr("abreast._workers.local_launcher.gpus", module)
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setitem(os.environ, "CUDA_VISIBLE_DEVICES", listed)
 
 
-def test_gpu_replicas_take_over_a_cpu_callers_autocast_and_its_gpu_settings(monkeypatch):
-    with torch.autocast("cpu"), monkeypatch.context() as patch:
-        patch.setattr(torch.backends.cudnn, "benchmark", True)
-        settings = Settings.capture("cpu", "cuda")
-    assert dict(settings.thread.autocast) == {"cpu": torch.bfloat16, "cuda": torch.bfloat16}
-    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
-    settings.adopt_process_wide()
-    assert torch.backends.cudnn.benchmark
+@pytest.mark.parametrize(("listed", "counted"), [("4,5,7", 3), ("4", 3), ("7,5,4", 3), ("0,1,2,3", 4), ("", 3)])
+def test_a_worker_sees_its_gpu_under_the_callers_number_whatever_the_variable_says_by_now(monkeypatch, listed, counted):
+    pretend_to_have(monkeypatch, "NVIDIA H100", listed, counted)
+    assert swapped_gpus(models=0, own=2) == "GPU-c,GPU-b,GPU-a"
+
+
+@pytest.mark.parametrize(
+    ("name", "hip", "listed", "expected"),
+    [
+        ("NVIDIA A100 MIG 1g.5gb", None, "MIG-x,MIG-y,MIG-z", "MIG-z,MIG-y,MIG-x"),
+        ("AMD Instinct MI300X", "7.0", "4,5,7", "7,5,4"),
+        ("AMD Instinct MI300X", "7.0", "", "2,1,0"),
+    ],
+)
+def test_mig_instances_and_amd_gpus_keep_the_variables_names(monkeypatch, name, hip, listed, expected):
+    pretend_to_have(monkeypatch, name, listed, hip=hip)
+    assert swapped_gpus(models=0, own=2) == expected
+
+
+def test_a_gpu_that_can_no_longer_be_named_gives_an_error_with_the_way_out(monkeypatch):
+    pretend_to_have(monkeypatch, "AMD Instinct MI300X", "4", hip="7.0")
+    with pytest.raises(RuntimeError, match=r"GPU 2 cannot be named.*before torch first uses a GPU"):
+        swapped_gpus(models=0, own=2)

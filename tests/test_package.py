@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
+from torch.utils._device import _device_constructors
 
 from tests.support import ROOT, output_of, run_script
 from tests.test_docs import BLOCK
@@ -63,6 +64,19 @@ def test_every_module_and_class_has_a_docstring_and_no_two_classes_share_a_name(
     assert all(map(ast.get_docstring, trees))
     assert [it.name for it in classes if not ast.get_docstring(it)] == []
     assert [name for name, count in Counter(it.name for it in classes).items() if count > 1] == []
+
+
+def test_every_new_tensor_names_its_device_since_the_user_may_have_set_a_default():
+    factories = {f"torch.{it.__name__}" for it in _device_constructors()}
+    lacking = [
+        f"{file.relative_to(ROOT)}:{node.lineno}"
+        for file in (ROOT / "src").rglob("*.py")
+        for node in ast.walk(ast.parse(file.read_text()))
+        if isinstance(node, ast.Call)
+        and ast.unparse(node.func) in factories
+        and "device" not in {keyword.arg for keyword in node.keywords}
+    ]
+    assert lacking == []
 
 
 def as_a_wheel(source):

@@ -23,7 +23,15 @@ from ._batch.row_axes import Guess
 from ._batch.scattering import scatter_tracked
 from ._choice.chooser import Chooser
 from ._choice.shortcut import Choice, Inside
-from ._errors import CannotSplit, NotSplitWarning, nothing_to_split, summarize, users_line_in, users_stack_level
+from ._errors import (
+    CannotSplit,
+    NotSplitWarning,
+    is_out_of_memory,
+    nothing_to_split,
+    summarize,
+    users_line_in,
+    users_stack_level,
+)
 from ._integrations.transformers import generating_methods
 from ._model.bypass import Bypass, count_weights
 from ._model.overrides import Overrides
@@ -272,7 +280,7 @@ class Engine:
         if replies[0].rng is not None:
             replies[0].rng.restore(self._device)
         if drew := [reply.drew for reply in replies if reply.drew]:
-            advance(map(any, zip(*drew, strict=True)))
+            advance([*map(any, zip(*drew, strict=True))], self._device)
         self._manager.commit(result.edits, result.stored)
         for number, changed in result.entries.items():
             update_entries(scattered.containers[number], changed)
@@ -339,6 +347,8 @@ def _blame(error: Exception, rank: int, on_whole_batch: Exception | None) -> NoR
         )
     try:
         # If both are of one kind, the worker's says which replica has the rows that are to blame.
-        raise error if rank and type(on_whole_batch) is type(error) else on_whole_batch from None
+        is_alike = rank and type(on_whole_batch) is type(error)
+        # A batch that is too large for one device never gets as far as the mistake.
+        raise error if is_alike or is_out_of_memory(on_whole_batch) else on_whole_batch from None
     finally:
         del error, on_whole_batch  # Or this frame and the traceback would hold each other, and the workers.

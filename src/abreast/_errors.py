@@ -5,13 +5,15 @@ import copy
 import os
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import Any, NamedTuple, Self
 
 import torch
 
 _NOT_THE_USERS = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep, contextlib.__file__)
+_OUT_OF_MEMORY = ("can't allocate memory", "CUDA out of memory", "CUDA error: out of memory", "_STATUS_ALLOC_FAILED")
+"""These are the words of the CPU's allocator, of TorchScript's wrapper, of CUDA itself, and of cuBLAS and its kin."""
 
 
 class NotSplitWarning(UserWarning):
@@ -100,7 +102,31 @@ def nothing_to_split() -> CannotSplit:
     return CannotSplit("there is only one replica or one row", "")
 
 
-def not_rebuilt(what: str, error: Exception) -> CannotSplit:
+def is_out_of_memory(error: BaseException) -> bool:
+    """Tell whether an error says that memory has run out, on the host or on a GPU.
+
+    Such an error says nothing about the model, so no handler may take it for a reason to run a call in another way.
+    torch has a class for it only in its GPU allocator, and that is a `RuntimeError` and no `MemoryError`.
+    """
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError) and any(words in str(error) for words in _OUT_OF_MEMORY)
+
+
+@contextlib.contextmanager
+def tolerating(*kinds: type[Exception]) -> Iterator[None]:
+    """Suppress errors of these kinds, unless memory has run out."""
+    try:
+        yield
+    except kinds as error:
+        if is_out_of_memory(error):
+            raise
+
+
+def not_rebuilt(what: str, error: Exception) -> Exception:
+    """Return what to raise when unpickling has failed with `error`."""
+    if is_out_of_memory(error):
+        return error
     return (MissingImport if isinstance(error, ImportError) else CannotSplit)(
         f"{what} could not be unpickled in another process",
         "Make sure that a new interpreter can import its classes, or define them in the script.",

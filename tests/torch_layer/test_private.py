@@ -178,6 +178,7 @@ def test_is_tracing():
     [
         (contextlib.nullcontext, "None"),
         (lambda: torch.device("cpu"), "None"),
+        (lambda: torch.device("cuda"), "None"),
         (lambda: torch.device("meta"), "DeviceContext"),
         (forward_ad.dual_level, "forward-mode"),
         (TorchDispatchMode, "TorchDispatchMode"),

@@ -65,7 +65,8 @@ class SplitCall:
         with torch.enable_grad():  # `forward` may have turned it on for itself.
             stand_ins = [it and it[1] for it in self._earlier]
             # `forward` may have made a leaf of its own, which the outputs lead to.
-            anchor = None if any(x.requires_grad for x in self._pass[2]) else torch.empty(0, requires_grad=True)
+            has_leaf = any(x.requires_grad for x in self._pass[2])
+            anchor = None if has_leaf else torch.empty(0, device="cpu", requires_grad=True)
             token = _Replicas.apply(self, anchor, *self._pass[2], *stand_ins)  # type: ignore[no-untyped-call]
             for index in order if parents else range(len(tensors)):
                 outputs[index] = Output(self, index, tensors[index], [outputs[it] for it in parents.get(index, ())])

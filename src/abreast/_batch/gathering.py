@@ -118,7 +118,7 @@ class Gather(NamedTuple):
     def _gather_arrays(self, parts: Parts) -> Any:
         arrays = parts.values
         if arrays[0].dtype.kind in "biufc":
-            before = torch.tensor(parts.before) if isinstance(parts.before, np.ndarray) else parts.before
+            before = torch.tensor(parts.before, device="cpu") if isinstance(parts.before, np.ndarray) else parts.before
             tensors = [torch.from_numpy(array.copy()) for array in arrays]
             return self._gather_tensors(parts._replace(values=tensors, before=before)).whole.numpy()
         if self.kind == "same" and all(np.array_equal(array, arrays[0]) for array in arrays):

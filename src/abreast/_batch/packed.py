@@ -23,9 +23,11 @@ def take(packed: PackedSequence, rows: Sequence[int]) -> tuple[PackedSequence, T
     positions, order = _sorted_positions(packed)[list(rows)].sort(stable=True)
     index = _data_indices(packed.batch_sizes, positions)
     sizes = (positions < packed.batch_sizes[:, None]).sum(1)
-    data = packed.data.detach()[index].requires_grad_(packed.data.requires_grad)
+    data = packed.data.detach()[index.to(packed.data.device, non_blocking=True)].requires_grad_(
+        packed.data.requires_grad
+    )
     return PackedSequence(
-        data, sizes[sizes > 0], None if packed.sorted_indices is None else order.to(data.device)
+        data, sizes[sizes > 0], None if packed.sorted_indices is None else order.to(data.device, non_blocking=True)
     ), index
 
 
@@ -42,9 +44,9 @@ def gather(
         return None
     alike = (it for it in inputs if (it.sorted_indices is None) == is_sorted and lengths_of(it).equal(lengths))
     if (whole := next(alike, None)) is None:
-        sizes = (torch.arange(int(lengths.max()))[:, None] < lengths).sum(1)
-        order = lengths.sort(descending=True).indices.to(parts[0].data.device)
-        whole = PackedSequence(torch.empty(0), sizes, None if is_sorted else order)
+        sizes = (torch.arange(int(lengths.max()), device="cpu")[:, None] < lengths).sum(1)
+        order = lengths.sort(descending=True).indices.to(parts[0].data.device, non_blocking=True)
+        whole = PackedSequence(torch.empty(0, device="cpu"), sizes, None if is_sorted else order)
     positions = _sorted_positions(whole)
     indices = []
     for part, span in zip(parts, spans(list(map(rows_in, parts))), strict=True):
@@ -59,7 +61,8 @@ def gather(
 
 def _sorted_positions(packed: PackedSequence) -> Tensor:
     """Return each row's position among the rows of a time step."""
-    return torch.arange(rows_in(packed)) if packed.unsorted_indices is None else packed.unsorted_indices.cpu()
+    positions = packed.unsorted_indices
+    return torch.arange(rows_in(packed), device="cpu") if positions is None else positions.cpu()
 
 
 def _data_indices(batch_sizes: Tensor, positions: Tensor) -> Tensor:

@@ -79,10 +79,13 @@ class IndexedShard(NamedTuple):
     indices: tuple[Tensor, ...]
 
     def scatter(self, whole: Tensor) -> Sequence[Tensor]:
-        return [whole.to_dense().index_select(self.axis, index.to(whole.device)) for index in self.indices]
+        return [
+            whole.to_dense().index_select(self.axis, index.to(whole.device, non_blocking=True))
+            for index in self.indices
+        ]
 
     def part(self, whole: Tensor, rank: int) -> Tensor:
-        return whole.to_dense().index_select(self.axis, self.indices[rank].to(whole.device))
+        return whole.to_dense().index_select(self.axis, self.indices[rank].to(whole.device, non_blocking=True))
 
     def gather(self, parts: Sequence[Tensor | None]) -> Tensor | None:
         """Copy each part to its indices in a new tensor. A missing part counts as zeros."""
@@ -93,7 +96,7 @@ class IndexedShard(NamedTuple):
                     shape = list(part.shape)
                     shape[self.axis] = sum(map(len, self.indices))
                     whole = torch.zeros(shape, dtype=part.dtype, device=part.device)
-                whole.index_copy_(self.axis, index.to(part.device), part.to_dense())
+                whole.index_copy_(self.axis, index.to(part.device, non_blocking=True), part.to_dense())
         return whole
 
 

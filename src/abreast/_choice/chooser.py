@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from .._batch.arguments import Arguments
 from .._batch.row_axes import RowAxisGuesser
-from .._errors import CannotSplit, summarize
+from .._errors import CannotSplit, is_out_of_memory, summarize
 from .._options import Method
 from .._replica_group.lock import CallLock
 from .._status import Status
@@ -151,6 +151,10 @@ class Chooser:
         try:
             trial, is_regular = _best_trial(model, method, arguments, outline, rows)
         except Exception as error:  # The plain model needs no copy, so this must not stop the call.
+            if is_out_of_memory(
+                error
+            ):  # A choice that followed from it would be remembered, and could not be repeated.
+                raise
             return Choice.plain(error.cause if isinstance(error, CannotSplit) else f"a trial raised {summarize(error)}")
         if not trial.calls:
             return _SMALL

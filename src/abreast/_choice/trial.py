@@ -18,14 +18,14 @@ from torch import Tensor, nn
 
 from .._batch.leaves import is_ordinary
 from .._batch.tree import flatten
-from .._errors import CannotSplit
+from .._errors import CannotSplit, is_out_of_memory
 from .._model.cargo import Cargo
 from .._model.copying import copy_of_tensor, private_copy
 from .._model.stand_ins import Tripwire
 from .._model.tensors import is_weight
 from .._torch.compilers import stance
 from .._torch.private import FORWARD_HOOK_TABLES
-from .._torch.rng import RngState, preserved, reseed
+from .._torch.rng import RngState, Seeds, preserved, reseed
 from .costs import Kernel, Work
 from .counting import Enough, KernelCounter
 from .surroundings import is_users, restored
@@ -73,7 +73,7 @@ def _try(model: nn.Module, cargo: Cargo, method: str, args: tuple[Any, ...], kwa
         _remove_users_hooks(twin)
         inputs, outputs, has_failed, is_cut_short = _tensors_in((args, kwargs)), list[Tensor](), False, False
         counter = KernelCounter([*twin.parameters(), *filter(torch.is_tensor, twin.buffers())], inputs)
-        reseed((0, 0, 0), _CPU)
+        reseed(Seeds((0, 0, 0)), _CPU)
         before = RngState.capture()
         with restored([twin, args, kwargs]), stance("force_eager"), _muted(), wire.armed():
             try:
@@ -82,7 +82,9 @@ def _try(model: nn.Module, cargo: Cargo, method: str, args: tuple[Any, ...], kwa
                 outputs = _tensors_in(output)
             except Enough:
                 is_cut_short = True
-            except Exception:  # The zeros may be to blame. If the user is, the call itself will say so.
+            except Exception as error:  # The zeros may be to blame. If the user is, the call itself will say so.
+                if is_out_of_memory(error):
+                    raise
                 has_failed = True
         draws = RngState.capture() != before
 

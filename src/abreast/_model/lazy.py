@@ -1,12 +1,12 @@
 """This module gives lazy modules their shapes before a model's first call, so that this call can be split too."""
 
-from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import nn
 
 from .._batch.tree import map_tensors
+from .._errors import tolerating
 from .._integrations.torch_geometric import is_lazy_layer
 from .._torch.private import is_waiting_for_shapes, materialize
 from .copying import private_copy
@@ -31,10 +31,10 @@ def _initialize(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> N
 def initialize_lazy_modules(model: nn.Module, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """Initialize the model's lazy modules by running the batch through a copy of it.
 
-    Each is initialized from its copy's input, with the same random numbers. Whatever goes wrong here will go wrong
-    again in the call itself, which then runs whole and reports it.
+    Each is initialized from its copy's input, with the same random numbers. Whatever goes wrong here, other than a
+    lack of memory, will go wrong again in the call itself, which then runs whole and reports it.
     """
-    with suppress(Exception), torch.inference_mode(False), torch.no_grad():
+    with tolerating(Exception), torch.inference_mode(False), torch.no_grad():
         twin = private_copy(model)
         pairs = zip(twin.modules(), model.modules(), strict=True)
         waiting = {copied: module for copied, module in pairs if is_lazy(module)}

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from .._batch.leaves import describe, is_ordinary
-from .._errors import CannotSplit, not_rebuilt, summarize
+from .._errors import CannotSplit, is_out_of_memory, not_rebuilt, summarize
 from .cargo import Manifest
 from .names import Names
 from .pickling import InProcessPickler, Loader, WorkerPickler
@@ -58,6 +58,8 @@ class Snapshot:
         try:
             self._pickle(model, for_workers, manifest)
         except Exception as error:
+            if is_out_of_memory(error):
+                raise
             self.obstacle = CannotSplit(
                 f"{self.names.of(self.objects[-1], 'the model')} cannot be sent to another process",
                 "Keep it outside the model, or leave it out in __getstate__.",

@@ -90,7 +90,9 @@ def own_copies(values: Sequence[Any], differentiable: Sequence[int | None]) -> t
     """Return copies of values that are the user's or lie in reused memory, and the leaves to differentiate for."""
     values = list(values)
     with torch.inference_mode(False):  # Turns grad mode on, and gives the copies version counters.
-        inputs = [(torch.empty(0) if i is None else values[i].detach()).requires_grad_() for i in differentiable]
+        inputs = [
+            (torch.empty(0, device="cpu") if i is None else values[i].detach()).requires_grad_() for i in differentiable
+        ]
         for index, leaf in zip(differentiable, inputs, strict=True):
             if index is not None:
                 values[index] = leaf

@@ -6,7 +6,7 @@ later calls of that kind are compiled.
 
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from .._batch.leaves import is_atom
 from .._batch.tree import flatten, unflatten
-from .._errors import CannotSplit, Lesson
+from .._errors import CannotSplit, Lesson, tolerating
 from .._model.pickling import COMPILER
 from .._model.watch import Watch
 from .._sharding.dropout import own_masks
@@ -249,7 +249,7 @@ class _Part:
             own = [stand_in(local_of(it)) if torch.is_tensor(it) else it for it in leaves]
             args, kwargs = unflatten(own, tree_spec)
             trace, outline = DryRun([it for it in own if isinstance(it, Tensor)], stand_in), None
-            with suppress(Exception), warnings.catch_warnings(action="ignore"):
+            with tolerating(Exception), warnings.catch_warnings(action="ignore"):
                 with trace:
                     output = self._function(*args, **kwargs)
                 outline = _outline(trace, output)

@@ -22,8 +22,9 @@ from .._sharding.placement import Partition, Placement
 from .._sharding.tensor import Sharded, current
 from .._sharding.tracker import Tracker
 from .._torch.compilers import stance
+from .._torch.gpu_generator import in_unison
 from .._torch.private import versions
-from .._torch.rng import advance, preserved, reseed, used_since_reseed
+from .._torch.rng import advance, call_with_own_seeds
 
 Target = TypeVar("Target", bound=Callable[..., Any])
 
@@ -154,19 +155,12 @@ class OnPlainShares:
         return leaf.take(partition.indices(self._tracker.rank).numpy(), axis)
 
     def _on_all_rows(self, call: Callable[[], Any]) -> Any:
-        with communicating_through(Communicator.alone()):
+        with communicating_through(Communicator.alone()), in_unison(self._tracker.device):
             return call()
 
     def _on_own_rows(self, call: Callable[[], Any], partition: Partition, may_draw: bool) -> Any:
-        communicator, drew = self._tracker.communicator, (False, False, False)
-        if may_draw:
-            with preserved(self._tracker.device) as states:
-                (seeds,) = states.seeds([communicator.rank])
-                reseed(seeds, self._tracker.device)
-                output = call()
-                drew = used_since_reseed(seeds, self._tracker.device)  # type: ignore[assignment]
-        else:
-            output = call()
+        communicator, device = self._tracker.communicator, self._tracker.device
+        output, drew = call_with_own_seeds(call, communicator.rank, device) if may_draw else (call(), (False,) * 3)
 
         leaves, tree_spec = flatten(output)
         stated = stated_gathers(self._out_dims, output, ())
@@ -175,7 +169,7 @@ class OnPlainShares:
             leaf.shape[gather] if isinstance(gather, int) else 0 for leaf, gather in zip(leaves, gathers, strict=True)
         ]
         table = communicator.all_gather_array(communicator.next_tag("rowwise"), np.array([*drew, *sizes]))
-        advance(map(any, table[:, : len(drew)].T))
+        advance([*map(any, table[:, : len(drew)].T)], device)
         columns = table[:, len(drew) :].T.tolist()
         return unflatten(
             [self._gathered(*it, partition) for it in zip(leaves, gathers, columns, strict=True)], tree_spec

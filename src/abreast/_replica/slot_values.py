@@ -164,7 +164,7 @@ class _Unreadable(Tensor):
     slot: tuple[str, list[str]]
 
     def __new__(cls, name: str, read: list[str]) -> "_Unreadable":
-        tensor = torch.empty(0).as_subclass(cls)
+        tensor = torch.empty(0, device="cpu").as_subclass(cls)
         tensor.slot = name, read
         return tensor
 

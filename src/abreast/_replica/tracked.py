@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._batch.placements import Sharding
 from .._batch.tree import map_tensors
-from .._errors import CannotSplit, Disagreement, WorkerError
+from .._errors import CannotSplit, Disagreement, WorkerError, is_out_of_memory
 from .._model.scopes import plain_values
 from .._sharding.collectives import Communicator
 from .._sharding.placement import dense_strides
@@ -23,7 +23,7 @@ from .._torch.private import swap_tensors
 from .messages import Tracking
 
 _SUSPECT = "_abreast_suspect"
-_NEVER_SUSPECT = (CannotSplit, WorkerError, MemoryError, torch.OutOfMemoryError)
+_NEVER_SUSPECT = (CannotSplit, WorkerError)
 _OF_MISSING_NAMES = (AttributeError, ImportError, NameError)
 """What a worker raises when the caller has changed a module at run time."""
 
@@ -41,7 +41,7 @@ def forward_pass(communicator: Communicator, tracking: Tracking, model: ModelTen
             yield tracker
     except BaseException as error:
         tracker.provenance.undo_edits()
-        if isinstance(error, Exception) and not isinstance(error, _NEVER_SUSPECT):
+        if isinstance(error, Exception) and not (isinstance(error, _NEVER_SUSPECT) or is_out_of_memory(error)):
             if not tracker.has_failed_on_share:
                 tracker.raise_obstacle()  # TorchScript, for one, wraps it in an error of its own.
             # Replica 0 takes the plain model's path, so an error in a worker alone is that worker's own.

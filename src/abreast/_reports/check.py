@@ -16,6 +16,7 @@ from .._errors import CannotSplit, NotSplitWarning, nothing_to_split
 from .._model.copying import private_copy
 from .._options import Options
 from .._sharding.work import WorkReport
+from .._torch.gpu_generator import restart
 from .._torch.rng import preserved
 from .._workers.local_launcher import LocalLauncher
 from .comparing import is_rounding, relative_errors
@@ -130,10 +131,12 @@ def _step(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], model
     own_args, own_kwargs = map_tensors(Tensor.clone, leaves)
     before = {path: buffer.clone() for path, buffer in model.named_buffers() if not nn.parameter.is_lazy(buffer)}
     with preserved(model_device):
+        restart(model_device)
         outputs, tree_spec = flatten(model(*own_args, **own_kwargs))
         roots = [leaf for leaf in outputs if isinstance(leaf, Tensor) and leaf.requires_grad]
         generator = torch.Generator().manual_seed(0)
-        torch.autograd.backward(roots, [torch.randn(it.shape, generator=generator).to(it) for it in roots])
+        gradients_of_roots = [torch.randn(it.shape, generator=generator, device="cpu").to(it) for it in roots]
+        torch.autograd.backward(roots, gradients_of_roots)
 
     results = dict(zip(leaf_paths(tree_spec, "output"), outputs, strict=True))
     results |= {

@@ -1,7 +1,7 @@
 """These functions tell a real difference between two results from rounding."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,11 +24,22 @@ def relative_errors(found: Mapping[str, Any], expected: Mapping[str, Any]) -> di
     return errors
 
 
-def is_rounding(error: float, values: Iterable[Any]) -> bool:
+def is_rounding(error: float, values: Sequence[Any]) -> bool:
     """Tell whether a relative error is within what the least precise dtype of a computation can explain."""
     dtypes = {value.dtype for value in values if isinstance(value, Tensor) and _is_inexact(value)}
     dtypes |= {torch.get_autocast_dtype(kind) for kind in ("cpu", GPU) if torch.is_autocast_enabled(kind)}
+    dtypes |= {_multiplied_as(it.device) for it in values if isinstance(it, Tensor) and it.dtype == torch.float32}
     return error <= math.sqrt(max(torch.finfo(dtype).eps for dtype in dtypes or [torch.float32]))
+
+
+def _multiplied_as(device: torch.device) -> torch.dtype:
+    """Return a dtype as precise as the coarsest in which the settings let a device multiply float32 numbers."""
+    backends: Any = torch.backends
+    kernels = [backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn]
+    if device.type == GPU:
+        kernels = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
+    precisions = {it.fp32_precision for it in kernels}
+    return torch.bfloat16 if "bf16" in precisions else torch.float16 if "tf32" in precisions else torch.float32
 
 
 def size(value: Any) -> float:
@@ -49,7 +60,7 @@ def distance(first: Any, second: Any) -> float:
         return 0.0 if np.array_equal(first, second) else math.inf
     first, second = _as_torch(first), _as_torch(second)
     if isinstance(first, float) and isinstance(second, float):
-        first, second = torch.tensor([first, second], dtype=torch.float64)
+        first, second = torch.tensor([first, second], dtype=torch.float64, device="cpu")
     if not isinstance(first, Tensor) or not isinstance(second, Tensor):
         return 0.0 if type(first) is type(second) and first == second else math.inf
     if any(getattr(first, it) != getattr(second, it) for it in ("shape", "dtype", "layout", "device")):

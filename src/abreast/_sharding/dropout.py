@@ -10,10 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._torch.devices import GPU, gpus
+from .._torch.devices import GPU
+from .._torch.gpu_generator import leap, seeded_apart
 from .._torch.private import active_functorch_transform
 from .calls import Call
 from .masks import CHEAPER_FORMS
+
+RECURRENT_LAYERS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 _MIXING_ROUNDS = 24
 """SFC64 drops this many numbers, so that states which differ in a few bits give unrelated streams."""
@@ -67,11 +70,17 @@ def call_with_own_masks(rank: int, call: Call, parts: Sequence[Tensor]) -> Any:
 def own_masks(rank: int, device: torch.device, advance: bool = True) -> Iterator[None]:
     """Make the default generator give numbers that no other replica gets, and then resume in step with all of them.
 
-    The seed is drawn from that generator itself. So seeding it repeats the masks, and so does restoring its state,
+    The seed is drawn from the CPU's generator. So seeding it repeats the masks, and so does restoring its state,
     which activation checkpointing relies on. Without `advance`, the generator is left just as it was.
     """
     seed = _next_seed() if advance else 0
-    generator = gpus.default_generators[device.index] if device.type == GPU else torch.default_generator
+    if device.type == GPU:
+        if advance:
+            leap(device)
+        with seeded_apart(device, seed + rank):
+            yield
+        return
+    generator = torch.default_generator
     state = generator.get_state()
     generator.manual_seed(seed + rank)
     try:
@@ -82,7 +91,7 @@ def own_masks(rank: int, device: torch.device, advance: bool = True) -> Iterator
 
 def uses_dropout(name: str, call: Call) -> bool:
     """Tell whether a call may draw dropout masks."""
-    if name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
+    if name in RECURRENT_LAYERS:
         return any(type(value) is float and value > 0 for value in call.args)
     if name == "scaled_dot_product_attention":
         return bool(call.args[4] if len(call.args) > 4 else call.kwargs.get("dropout_p"))

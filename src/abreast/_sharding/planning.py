@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from .._errors import tolerating
 from .._torch.private import saved_tensor_hooks
 from .calls import Call
 from .functions import Traits
@@ -131,11 +132,10 @@ def _keywords(kwargs: dict[str, Any]) -> dict[str, Any]:
 def _ask(rule: Rule, call: Call, operands: list[Any], *leading: Any) -> Any:
     """Return a rule's answer for a call, or `None` if the rule does not accept it."""
     args, kwargs = call.arguments(operands)
-    try:
+    with tolerating(TypeError, ValueError, IndexError, AttributeError, RuntimeError):
         return rule.function(*leading, *args, **_keywords(kwargs))
-    except (TypeError, ValueError, IndexError, AttributeError, RuntimeError):
-        # The rule does not know this form of the call. If torch does not either, it will say so on the whole batch.
-        return None
+    # The rule does not know this form of the call. If torch does not either, it will say so on the whole batch.
+    return None
 
 
 def _handled_by(handler: Callable[..., Any], call: Call, whole: Step) -> Step | None:

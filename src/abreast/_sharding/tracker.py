@@ -5,6 +5,7 @@ arguments, and so is made once (`planning.py`). A plan runs the function on the 
 and on gathered inputs where none does. Around it, the tracker keeps the records by which replicas are compared.
 """
 
+import copy
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch.overrides import TorchFunctionMode
 
-from .._errors import CannotSplit, Lesson, summarize, users_line
+from .._errors import CannotSplit, Lesson, is_out_of_memory, summarize, users_line
 from .._torch.private import (
     divert_custom_functions,
     forbid_data_pointer,
@@ -80,7 +81,7 @@ class Tracker(TorchFunctionMode):
         self._indices = model.indices
         self._opened: list[Callable[..., Any]] = []
         self._variables: list[weakref.ref[Sharded]] = []
-        self._obstacle: CannotSplit | None = None
+        self._obstacle: Exception | None = None
 
     @contextmanager
     def following(self) -> Iterator[None]:
@@ -180,6 +181,10 @@ class Tracker(TorchFunctionMode):
                     result = plan.run(self, call)
         except CannotSplit as obstacle:
             self.refuse(obstacle)
+        except (RuntimeError, MemoryError) as error:
+            if is_out_of_memory(error):
+                self.note_failure(error)
+            raise
 
         if edited:
             self.note_effect(fingerprint)
@@ -308,8 +313,15 @@ class Tracker(TorchFunctionMode):
         raise obstacle
 
     def note_failure(self, error: Exception) -> None:
-        """Remember that a function has raised on a share. On the whole batch it might not have."""
-        if self._obstacle is None and not self.is_recomputing:
+        """Remember that a function has raised on a share. On the whole batch it might not have.
+
+        If memory has run out, that error ends the pass even if the model catches it, as other replicas have gone on.
+        """
+        if self._obstacle is not None or self.is_recomputing:
+            return
+        if is_out_of_memory(error):
+            self._obstacle = copy.copy(error)
+        else:
             self.has_failed_on_share = True
             self._obstacle = CannotSplit(
                 f"at {users_line()}, {self.work.function} fails on a share of the rows",
@@ -320,7 +332,7 @@ class Tracker(TorchFunctionMode):
     def raise_obstacle(self) -> None:
         """Raise the first reason found why this call cannot be split, if there is one."""
         if self._obstacle is not None:
-            raise self._obstacle.without_traceback()
+            raise copy.copy(self._obstacle)
 
 
 def _answer(traits: Traits, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

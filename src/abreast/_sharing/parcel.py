@@ -12,7 +12,7 @@ from torch import Tensor, UntypedStorage, nn
 
 from .._batch.leaves import describe
 from .._batch.tree import flatten, leaf_paths
-from .._errors import summarize
+from .._errors import is_out_of_memory, summarize
 from .._model.names import Names
 from .._model.pickling import InProcessPickler, Loader, WorkerPickler
 from .._model.scopes import is_found_by_name
@@ -55,6 +55,8 @@ class Parcel(Generic[Contents]):
             extras = _extras_of(pickler.tensors)
             pickler.dump(extras)
         except Exception as error:
+            if is_out_of_memory(error):
+                raise
             culprit = Names(pickler.objects).of(pickler.objects[-1], "obj") if pickler.objects else "obj"
             raise TypeError(
                 f"{culprit} cannot be sent to another process ({summarize(error)}). Leave it out of what you share."
@@ -163,7 +165,9 @@ class _TensorRecipe(NamedTuple):
         data, *values = (part.data(storages) for part in self.parts)
         if self.sparse is not None:
             shape, is_coalesced = self.sparse
-            data = torch.sparse_coo_tensor(data, values[0], shape, is_coalesced=is_coalesced, check_invariants=False)
+            data = torch.sparse_coo_tensor(
+                data, values[0], shape, device=data.device, is_coalesced=is_coalesced, check_invariants=False
+            )
         return data.requires_grad_(self.requires_grad)
 
 

@@ -190,7 +190,7 @@ def active_transform(count_hooks: bool = True) -> str | None:
         return "a TorchDispatchMode"
     if torch._C._len_torch_function_stack():
         for mode in function_modes():
-            if type(mode).__name__ != "DeviceContext" or mode.device.type != "cpu":
+            if type(mode).__name__ != "DeviceContext" or mode.device.type == "meta":
                 return f"the TorchFunctionMode {type(mode).__name__}"
     if count_hooks and saved_tensor_hooks() is not None:
         return "saved-tensor hooks (activation checkpointing or offloading)"

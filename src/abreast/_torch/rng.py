@@ -10,17 +10,14 @@ import ctypes
 import pickle
 import random
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from .devices import GPU, gpus
-
-Seeds = tuple[int, ...]
-"""There is one seed each for torch, NumPy and `random`."""
+from .gpu_generator import Position, leap, move, position_of, seeded_apart
 
 _CPU = torch.device("cpu")
 _MT19937_BYTES = 625 * 4
@@ -30,47 +27,61 @@ _DRAWS: tuple[Callable[[], float], ...] = (
     np.random.random,
     random.random,
 )
+_awaited: dict[torch.device, Position] = {}
+"""In a worker that is given seeds, the earliest position that the caller's GPU can have next without a rewind."""
+
+
+class Seeds(NamedTuple):
+    """These are the seeds for one share's own draws."""
+
+    numbers: tuple[int, ...]
+    """There is one each for torch, NumPy and `random`."""
+    origin: Position | None = None
+    """The position of the caller's GPU from which they were derived."""
 
 
 class RngState(NamedTuple):
     """This holds the states of a process's global generators at one moment."""
 
     cpu: bytes
-    gpu: bytes | None
+    gpu: Position | None
     numpy: dict[str, Any]
     python: tuple[Any, ...]
 
     @classmethod
     def capture(cls, device: torch.device = _CPU) -> "RngState":
-        gpu = next(map(state_of, _gpu_generators(device)), None)
-        return cls(state_of(torch.default_generator), gpu, _numpy_state(), random.getstate())
+        return cls(state_of(torch.default_generator), position_of(device), _numpy_state(), random.getstate())
 
     def restore(self, device: torch.device = _CPU) -> None:
         """Set this process's generators to these states, which may come from another process, with another device."""
-        set_state_of(torch.default_generator, self.cpu)
-        for generator in _gpu_generators(device):
-            if self.gpu is None:
-                generator.manual_seed(zlib.crc32(self.cpu))
-            else:
-                set_state_of(generator, self.gpu)
+        if (own := position_of(device)) is None:
+            set_state_of(torch.default_generator, self.cpu)
+            _stand_in_for(self.gpu)
+        elif self.gpu is None:
+            _stand_in_for(own)  # As the caller has done since, so that only the user's own moves make a difference.
+            has_moved = state_of(torch.default_generator) != self.cpu
+            set_state_of(torch.default_generator, self.cpu)
+            move(device, Position(zlib.crc32(self.cpu), 0), restarts=has_moved)
+        else:
+            set_state_of(torch.default_generator, self.cpu)
+            move(device, self.gpu, restarts=not self.gpu.follows(own))
         _set_numpy_state(self.numpy)
         random.setstate(self.python)
 
     def seeds(self, ranks: Iterable[int]) -> list[Seeds]:
         """Derive different seeds for each rank from these states, without drawing a number."""
         digests = (
-            zlib.crc32(self.cpu + (self.gpu or b"")),
+            zlib.crc32(self.cpu + (repr(self.gpu).encode() if self.gpu else b"")),
             zlib.crc32(repr(self.numpy).encode()),
             hash(self.python[1]),
         )
-        return [tuple([hash((digest, rank)) for digest in digests]) for rank in ranks]
+        return [Seeds(tuple([hash((digest, rank)) for digest in digests]), self.gpu) for rank in ranks]
 
 
-def _gpu_generators(device: torch.device) -> list[torch.Generator]:
-    if device.type != GPU:
-        return []
-    gpus.init()
-    return [gpus.default_generators[device.index]]
+def _stand_in_for(gpu: Position | None) -> None:
+    """Move the CPU's generator on if a GPU has drawn, since a caller without one seeds its replicas' GPUs from that."""
+    if gpu is not None and gpu.offset:
+        _DRAWS[0]()
 
 
 def _numpy_state() -> dict[str, Any]:
@@ -127,25 +138,49 @@ def preserved(device: torch.device = _CPU) -> Iterator[RngState]:
 
 def reseed(seeds: Seeds, device: torch.device) -> None:
     """Seed the global generators, including that of `device`."""
-    for generator in (torch.default_generator, *_gpu_generators(device)):
-        generator.manual_seed(seeds[0] % 2**63)
-    np.random.seed(seeds[1] % 2**32)
-    random.seed(seeds[2])
+    _seed_host(seeds.numbers)
+    if position_of(device) is not None:
+        origin, awaited = seeds.origin, _awaited.pop(device, None)
+        move(device, Position(seeds.numbers[0] % 2**63, 0), restarts=origin is None or not origin.follows(awaited))
+
+
+def _seed_host(numbers: Sequence[int]) -> None:
+    torch.default_generator.manual_seed(numbers[0] % 2**63)
+    np.random.seed(numbers[1] % 2**32)
+    random.seed(numbers[2])
 
 
 def used_since_reseed(seeds: Seeds, device: torch.device) -> tuple[bool, ...]:
     """Tell which generators have been drawn from since `reseed(seeds)`, and leave them on numbers not drawn before."""
+    used = _used_since(seeds.numbers, device)
+    if seeds.origin is not None:  # If torch's was used, the caller will `advance`.
+        _awaited[device] = Position(seeds.origin.seed, seeds.origin.offset + used[0])
+    return used
+
+
+def _used_since(numbers: Sequence[int], device: torch.device) -> tuple[bool, ...]:
     next_numbers = [draw() for draw in _DRAWS]
-    reseed(seeds, _CPU)
+    _seed_host(numbers)
     used = [draw() != number for draw, number in zip(_DRAWS, next_numbers, strict=True)]
-    used[0] |= any(generator.get_offset() for generator in _gpu_generators(device))
+    used[0] |= (gpu := position_of(device)) is not None and gpu.offset > 0
     if any(used):
-        reseed(tuple([int(number * 2**53) for number in next_numbers]), _CPU)
+        _seed_host([int(number * 2**53) for number in next_numbers])
     return tuple(used)
 
 
-def advance(used: Iterable[bool]) -> None:
+def call_with_own_seeds(call: Callable[[], Any], rank: int, device: torch.device) -> tuple[Any, tuple[bool, ...]]:
+    """Make a call with seeds that no other rank gets, and then restore the generators. Also tell which it has used."""
+    with preserved(device) as states:
+        ((numbers, _),) = states.seeds([rank])
+        _seed_host(numbers)
+        with seeded_apart(device, numbers[0] % 2**63):
+            return call(), _used_since(numbers, device)
+
+
+def advance(used: Sequence[bool], device: torch.device) -> None:
     """Move on the generators that a share's own code used, so that its next seeds differ."""
     for draw, was_used in zip(_DRAWS, used, strict=True):
         if was_used:
             draw()
+    if used[0]:
+        leap(device)

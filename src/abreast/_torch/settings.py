@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch.amp.autocast_mode import is_autocast_available
 from torch.backends import cuda, cudnn, mha, mkldnn
+from torch.nn import attention
 
 from .private import distributions_validate
+from .private_settings import attention_order, default_device, set_attention_order
 
 
 class _Switch(NamedTuple):
-    """A switch is the getter and the setter of one process-wide setting."""
+    """A switch is the getter and the setter of one process-wide setting. `None` means that it cannot be read."""
 
     get: Callable[[], Any]
     set: Callable[[Any], object]
@@ -33,9 +35,10 @@ _PROCESS_WIDE = (
         lambda: (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()),
         lambda flags: torch.set_anomaly_enabled(*flags),
     ),
-    # Though they are in `cuda`, these two are what `sdpa_kernel` sets for the CPU.
+    # Though they are in `cuda`, these three govern attention on the CPU too.
     _Switch(cuda.flash_sdp_enabled, cuda.enable_flash_sdp),
     _Switch(cuda.math_sdp_enabled, cuda.enable_math_sdp),
+    _Switch(cuda.fp16_bf16_reduction_math_sdp_allowed, cuda.allow_fp16_bf16_reduction_math_sdp),
     _Switch(mha.get_fastpath_enabled, mha.set_fastpath_enabled),
     _attribute(mkldnn, "enabled"),
     # The first use of torch.compile turns this off.
@@ -51,14 +54,45 @@ def _unless_mixed(get: Callable[[], Any], set: Callable[[Any], object]) -> _Swit
         with suppress(RuntimeError):
             return get()
 
-    return _Switch(read, lambda value: value is None or set(value))
+    return _Switch(read, set)
+
+
+def _if_present(owner: object, name: str) -> _Switch:
+    """Return a switch for a setting that some builds or versions of torch lack."""
+    return _Switch(partial(getattr, owner, name, None), partial(setattr, owner, name))
+
+
+def _reduction(kind: str) -> _Switch:
+    """Return the switch for reduced precision in a product's sums. Its two flags can only be set together."""
+    name = f"allow_{kind}_reduced_precision_reduction"
+    return _Switch(
+        lambda: (getattr(cuda.matmul, name), getattr(cuda.matmul, f"{name}_split_k")),
+        partial(setattr, cuda.matmul, name),
+    )
+
+
+def _library(preferred: Callable[..., Any]) -> _Switch:
+    """Return the switch for a preferred library, by its name. A build without CUDA has no preference to pass on."""
+    return _Switch(lambda: preferred().name.lower() if cuda.is_built() else None, preferred)
+
+
+def _use_flash_attention(name: str) -> None:
+    if name:
+        attention.activate_flash_attention_impl(name)
+    else:
+        attention.restore_flash_attention_impl()
 
 
 _FOR_GPUS = (
     _Switch(cuda.mem_efficient_sdp_enabled, cuda.enable_mem_efficient_sdp),
     _Switch(cuda.cudnn_sdp_enabled, cuda.enable_cudnn_sdp),
+    _Switch(attention_order, set_attention_order),
+    _Switch(lambda: attention.current_flash_attention_impl() or "", _use_flash_attention),
     *(_attribute(cudnn, name) for name in ("enabled", "benchmark", "deterministic")),
-    *(_attribute(cuda.matmul, f"allow_{kind}_reduced_precision_reduction") for kind in ("fp16", "bf16")),
+    *(_if_present(cudnn, name) for name in ("benchmark_limit", "depthwise_kernel")),
+    *map(_reduction, ("fp16", "bf16")),
+    _attribute(cuda.matmul, "allow_fp16_accumulation"),
+    *map(_library, (cuda.preferred_blas_library, cuda.preferred_linalg_library)),
     _unless_mixed(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
     _unless_mixed(*_attribute(cudnn, "allow_tf32")),
     *(
@@ -75,18 +109,22 @@ class ThreadSettings(NamedTuple):
     inference: bool
     autocast: tuple[tuple[str, torch.dtype], ...]
     """Each device type for which autocast is on, with its dtype."""
+    device: torch.device | None
+    """The default device. Without an index, it means each replica's current GPU."""
 
     @classmethod
     def capture(cls, device_types: Iterable[str] = ("cpu",)) -> "ThreadSettings":
         casting = [kind for kind in device_types if is_autocast_available(kind) and torch.is_autocast_enabled(kind)]
         autocast = tuple([(kind, torch.get_autocast_dtype(kind)) for kind in casting])
-        return cls(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast)
+        return cls(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast, default_device())
 
     @contextmanager
     def applied(self) -> Iterator[None]:
         with torch.inference_mode(self.inference), torch.set_grad_enabled(self.grad), ExitStack() as stack:
             for kind, dtype in self.autocast:
                 stack.enter_context(torch.autocast(kind, dtype))
+            if self.device is not None:
+                stack.enter_context(self.device)
             yield
 
 
@@ -100,18 +138,21 @@ class Settings(NamedTuple):
     def capture(cls, home: str = "cpu", replicas: str = "cpu") -> "Settings":
         """Capture the settings for replicas on the device type `replicas`, of a model on the type `home`.
 
-        The replicas autocast as the model would on its own device.
+        The replicas autocast as the model would on its own device. If theirs is of another type, it also takes the
+        place of any GPU that is the default device.
         """
         thread = ThreadSettings.capture(dict.fromkeys(("cpu", home)))
         if home != replicas:
             dtypes = dict(thread.autocast)
             kinds = {"cpu": dtypes.get("cpu"), replicas: dtypes.get(home)}
             thread = thread._replace(autocast=tuple([(kind, dtype) for kind, dtype in kinds.items() if dtype]))
+            if thread.device is not None and thread.device.type != "cpu":
+                thread = thread._replace(device=torch.device(replicas))
         switches = _PROCESS_WIDE if replicas == "cpu" else _PROCESS_WIDE + _FOR_GPUS
         return cls(thread, tuple([switch.get() for switch in switches]))
 
     def adopt_process_wide(self) -> None:
         """Take over, for good, the settings that all threads of a process share."""
         for switch, value in zip(_PROCESS_WIDE + _FOR_GPUS, self.process_wide, strict=False):
-            if switch.get() != value:
+            if value is not None and switch.get() != value:
                 switch.set(value)

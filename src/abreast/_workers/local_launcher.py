@@ -111,7 +111,26 @@ def swapped_gpus(models: int, own: int) -> str:
     So `self.device`, or any other way of naming the model's GPU, means each replica's own. The others stay visible,
     which NCCL needs to find the fast paths between them.
     """
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    names = listed.split(",") if listed else list(map(str, range(gpus.device_count())))
+    names = _visible_gpus()
+    if max(models, own) >= len(names):
+        raise RuntimeError(
+            f"GPU {max(models, own)} cannot be named to a worker, since CUDA_VISIBLE_DEVICES has been shortened after "
+            "CUDA started. Set it before torch first uses a GPU."
+        )
     names[models], names[own] = names[own], names[models]
     return ",".join(names)
+
+
+def _visible_gpus() -> list[str]:
+    """Name the GPUs that this process has, if possible by their UUIDs.
+
+    CUDA reads its variables only once, so the numbers in them may by now mean other GPUs. But ROCm takes no such names,
+    and a MIG instance goes by another.
+    """
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES", "")
+    gpus.init()
+    count = min(gpus.device_count(), len(gpus.default_generators))  # The first may follow the changed variable.
+    found = list(map(gpus.get_device_properties, range(count)))
+    if torch.version.hip or "MIG-" in listed or any("MIG" in it.name for it in found):
+        return listed.split(",") if listed else list(map(str, range(len(found))))
+    return [f"GPU-{it.uuid}" for it in found]

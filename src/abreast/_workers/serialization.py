@@ -187,7 +187,7 @@ class _Decoder(pickle.Unpickler):
 
 
 def _inline_tensor(contents: bytes, dtype: int, shape: tuple[int, ...]) -> Tensor:
-    return torch.empty(0, dtype=_DTYPES[dtype]).set_(storage_from(contents)).view(shape)
+    return torch.empty(0, dtype=_DTYPES[dtype], device="cpu").set_(storage_from(contents)).view(shape)
 
 
 # A pickle calls these without their first argument, which the decoder supplies.

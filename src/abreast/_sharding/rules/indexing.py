@@ -4,6 +4,7 @@ Indices and masks are small beside the values, so those that pick rows are gathe
 the rows that it holds, and the result is sharded as its rows were.
 """
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
     from ..tracker import Tracker
 
 _INDEX_DTYPES = (torch.int64, torch.int32)
+_MOST_READ_UNSEEN = 1 << 20
+"""An all-reduce of more elements would take longer than the wait that it spares the host."""
 
 
 class _Index(NamedTuple):
@@ -57,7 +60,7 @@ def _parse(tracker: "Tracker", input: Tensor, index: Any) -> _Index | None:
 
 def _entry(entry: Any) -> Any:
     if isinstance(entry, np.ndarray | range) or (type(entry) is list and {*map(type, entry)} in ({int}, {bool})):
-        entry = torch.as_tensor(entry)
+        entry = torch.as_tensor(entry, device="cpu")
     if isinstance(entry, Tensor):
         if entry.dtype in _INDEX_DTYPES:
             return entry if entry.ndim else int(entry)
@@ -140,7 +143,7 @@ def _local_index(tracker: "Tracker", input: Sharded, tensors: dict[int, Tensor])
     if (found := _axis_of_owners(np.broadcast_to(owners[rows], layout.index_shape))) is None:
         return None
     along, picked = found
-    positions = torch.from_numpy(np.cumsum(owners == tracker.rank)[rows] - 1).to(tensors[axis].device)
+    positions = torch.from_numpy(np.cumsum(owners == tracker.rank)[rows] - 1).to(input.device, non_blocking=True)
     own = []
     for index in (tensors | {axis: positions}).values():
         at = along - len(layout.index_shape) + index.ndim
@@ -163,14 +166,42 @@ def _axis_of_owners(owners: Any) -> tuple[int, Partition] | None:
 
 
 def _read(tracker: "Tracker", input: Tensor, tensors: dict[int, Tensor]) -> Tensor:
-    if (
-        type(input) is Sharded
-        and input.spec.placement.axis in tensors
-        and (own := _local_index(tracker, input, tensors))
-    ):
-        return Sharded.around(input.local[own.entries], own.shape, own.placement)
+    if type(input) is Sharded and (axis := input.spec.placement.axis) in tensors:
+        if not tensors[axis].is_cpu and (read := _read_unseen(tracker, input, axis, tensors)) is not None:
+            return read
+        if own := _local_index(tracker, input, tensors):
+            return Sharded.around(input.local[own.entries], own.shape, own.placement)
     result: Tensor = tracker.run(take, (input, list(tensors), list(tensors.values())), {})
     return result
+
+
+def _read_unseen(tracker: "Tracker", input: Sharded, axis: int, tensors: dict[int, Tensor]) -> Tensor | None:
+    """Read few values with one index for each row, as in `x[torch.arange(len(x)), i]`, or else return `None`.
+
+    To see which rows the indices pick, the host would have to wait for the GPU. Instead, each replica reads at all of
+    them and keeps what lies in its own rows. The sum of those is then divided as the rows are.
+    """
+    partition, rows = input.spec.placement.partition, tensors[axis]
+    shapes, ranks = [index.shape for index in tensors.values()], range(len(tracker.shares))
+    if not (rows.numel() == partition.size in rows.shape and all(map(partition.count, ranks))):
+        return None
+    try:
+        layout = _Layout.of(input.shape, list(tensors), shapes)
+    except ValueError:
+        return None
+    if not 0 < math.prod(layout.shape) <= _MOST_READ_UNSEEN:
+        return None
+
+    is_held = partition.owners() == tracker.rank
+    places = torch.from_numpy(np.where(is_held, np.cumsum(is_held) - 1, -1)).to(input.device, non_blocking=True)
+    indices = {at: tracker.whole(index) for at, index in tensors.items()}
+    indices[axis] = own_places = places[indices[axis]]
+    values = input.local[_as_index(list(indices), list(indices.values()))]
+    axes_after = len(layout.shape) - layout.start - len(layout.index_shape)
+    terms = values.masked_fill((own_places < 0)[(..., *[None] * axes_after)], 0)
+    total = tracker.communicator.all_reduce("index", terms.byte() if terms.dtype == torch.bool else terms)
+    placement = Placement(len(layout.shape) - axes_after - rows.ndim + rows.shape.index(partition.size), partition)
+    return Sharded.around(placement.part(total, tracker.rank).to(terms.dtype, copy=True), layout.shape, placement)
 
 
 def _getitem(tracker: "Tracker", func: Any, input: Tensor, index: Any) -> Any:

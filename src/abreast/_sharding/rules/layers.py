@@ -145,12 +145,9 @@ def embedding_bag(
     if offsets is None:
         take = partial(tracker.part, placement=placement)
     else:
-        (first, count), starts = placement.partition.span(tracker.rank) or (0, 0), tracker.whole(offsets).tolist()
-        start, end = [*starts, len(input)][first : first + count + 1 : count]
-        offsets, options = (
-            offsets.new_tensor(starts[first : first + count]) - start,
-            options | {"include_last_offset": False},
-        )
+        (first, count), offsets = placement.partition.span(tracker.rank) or (0, 0), tracker.whole(offsets)
+        start, end = [*offsets.tolist(), len(input)][first : first + count + 1 : count]
+        offsets, options = offsets[first : first + count] - start, options | {"include_last_offset": False}
         take = partial(_slice_of, tracker, slice(start, end))
     options = options | {"per_sample_weights": None if weights is None else take(weights)}
     local = func(take(input), tracker.whole(weight), offsets=offsets, **options)

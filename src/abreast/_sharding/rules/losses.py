@@ -131,7 +131,7 @@ def ctc_loss(
     if type(log_probs) is not Sharded or log_probs.ndim != 3 or log_probs.spec.placement.axis != 1:
         return NotImplemented
     rows = Placement(0, log_probs.spec.placement.partition)
-    steps, lengths = (tracker.whole(torch.as_tensor(it)).cpu() for it in (input_lengths, target_lengths))
+    steps, lengths = (torch.as_tensor(tracker.whole(it), device="cpu") for it in (input_lengths, target_lengths))
     all_have_rows = all(map(rows.partition.count, range(len(tracker.shares))))
     if not all_have_rows or not steps.shape == lengths.shape == log_probs.shape[1:2]:
         return NotImplemented
@@ -145,5 +145,5 @@ def ctc_loss(
     tracker.work.divided += log_probs.numel()
     terms = Sharded.around(local, lengths.shape, rows)
     if reduction == _MEAN:
-        return (terms / lengths.to(terms.device, terms.dtype).clamp(min=1)).mean()
+        return (terms / lengths.to(terms.device, terms.dtype, non_blocking=True).clamp(min=1)).mean()
     return terms.sum() if reduction == _SUM else terms

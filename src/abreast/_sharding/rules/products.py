@@ -152,7 +152,7 @@ def grouped_mm(
     axis, partition = input.spec.placement
     if axis != 0 or not all(map(partition.count, range(len(tracker.shares)))):
         return NotImplemented
-    own_rows = partition.indices(tracker.rank).to(input.device)
+    own_rows = partition.indices(tracker.rank).to(input.device, non_blocking=True)
     own_offsets = torch.searchsorted(own_rows, tracker.whole(offs).long()).to(offs.dtype)
     local = func(input.local, tracker.whole(mat2), offs=own_offsets, out_dtype=out_dtype)
     tracker.work.divided += 2 * input.numel() * mat2.shape[2]

@@ -90,8 +90,9 @@ def pack(tracker: "Tracker", func: Any, input: Tensor, lengths: Tensor, batch_fi
     lengths = tracker.whole(lengths).cpu()  # A caller without a GPU has no way to keep them off a replica's.
     if type(input) is not Sharded:
         return func(input, lengths, batch_first)
-    places, batch_sizes = func(torch.arange(input.shape[:2].numel()).view(input.shape[:2]), lengths, batch_first)
-    return input.flatten(0, 1)[places.to(input.device)], batch_sizes
+    positions = torch.arange(input.shape[:2].numel(), device="cpu").view(input.shape[:2])
+    places, batch_sizes = func(positions, lengths, batch_first)
+    return input.flatten(0, 1)[places], batch_sizes
 
 
 @handler("_pad_packed_sequence")
@@ -100,7 +101,7 @@ def unpack(
 ) -> Any:
     if (share := _PackedShare.of(tracker, data, batch_sizes)) is None:
         return NotImplemented
-    _, lengths = func(torch.empty(len(data), 0), tracker.whole(batch_sizes), batch_first, value, length)
+    _, lengths = func(torch.empty(len(data), 0, device="cpu"), tracker.whole(batch_sizes), batch_first, value, length)
     local, _ = func(share.data, share.batch_sizes, False, value, max(length, len(batch_sizes)))
     padded = Sharded.around(local, (len(local), share.rows.size, *local.shape[2:]), Placement(1, share.rows))
     return padded.transpose(0, 1) if batch_first else padded, lengths

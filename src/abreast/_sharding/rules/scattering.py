@@ -94,7 +94,7 @@ def _rows_of(tracker: "Tracker", index: Tensor, dim: int) -> NDArray[Any] | None
 
 def _as_index(rows: NDArray[Any], dim: int, src: Tensor) -> Tensor:
     shape = [len(rows) if axis == dim else 1 for axis in range(src.ndim)]
-    return torch.from_numpy(rows).to(src.device).view(shape).expand(src.shape)
+    return torch.from_numpy(rows).to(src.device, non_blocking=True).view(shape).expand(src.shape)
 
 
 def _partition_of_targets(tracker: "Tracker", size: int, rows: NDArray[Any], held: Partition) -> Partition:
@@ -112,7 +112,7 @@ def _own_slices(tracker: "Tracker", src: Tensor, dim: int, wanted: NDArray[Any])
     is_wanted = wanted == tracker.rank
 
     def pick(tensor: Tensor, places: NDArray[Any]) -> Tensor:
-        return tensor.index_select(dim, torch.from_numpy(places).to(tensor.device))
+        return tensor.index_select(dim, torch.from_numpy(places).to(tensor.device, non_blocking=True))
 
     if type(src) is not Sharded:
         return pick(src, np.flatnonzero(is_wanted))

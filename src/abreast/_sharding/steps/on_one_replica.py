@@ -1,12 +1,13 @@
 """A function whose operands all lie on one replica, as single rows do, runs in that replica alone."""
 
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..._errors import tolerating
 from ..._torch.private import is_view
 from ..calls import Call, map_result, tensors_in
 from ..dropout import call_with_own_masks, own_masks, uses_dropout
@@ -64,14 +65,15 @@ class OnOneReplica:
         assert anchor.spec.placement.owner is not None
         self._owner = anchor.spec.placement.owner
         self._remote_operands = [index for index, it in enumerate(call.tensors) if not _is_at(it, self._owner)]
-        self._is_large = anchor.numel() > _LARGE
+        # The layout of attention's result depends on the kernel, and the meta device knows none of the fused ones.
+        self._suits_meta = anchor.numel() > _LARGE and traits.name != "scaled_dot_product_attention"
         self._draws = uses_dropout(traits.name, call)
         self._predictions: dict[Any, _Prediction | None] = {}
 
     def __call__(self, tracker: "Tracker", call: Call) -> Any:
         if (key := circumstances(call)) not in self._predictions:
             is_autocasting = torch.is_autocast_enabled(call.tensors[0].device.type)  # It leaves meta tensors alone.
-            self._predictions[key] = self._predict(call, may_use_meta=self._is_large and not is_autocasting)
+            self._predictions[key] = self._predict(call, may_use_meta=self._suits_meta and not is_autocasting)
         prediction = self._predictions[key]
         edits_replicated = self._traits.edits and type(call.tensors[0]) is not Sharded
         if prediction is None or edits_replicated or (self._draws and not tracker.own_dropout):
@@ -117,7 +119,7 @@ class OnOneReplica:
 
     def _predict(self, call: Call, may_use_meta: bool) -> _Prediction | None:
         for on_meta in (True, False) if may_use_meta else (False,):
-            with suppress(RuntimeError, IndexError, ValueError, TypeError):
+            with tolerating(RuntimeError, IndexError, ValueError, TypeError):
                 return self._dry_run(call, on_meta)
         return None
 

@@ -1,12 +1,13 @@
 """Most functions run on each replica's own share, as far as their labels allow."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..._errors import tolerating
 from ..calls import Call, map_result, tensors_in
 from ..dropout import call_with_own_masks, own_masks
 from ..functions import Traits
@@ -138,7 +139,8 @@ class OnShares:
                 rows = Placement(placement.axis, Partition.of_shares([min(self._partition.size, 2)]))
                 part = stand_in(tensor, rows.local_shape(tensor.shape, 0), tensor.device)
             stand_ins.append(part)
-        with suppress(*TORCHS_ERRORS), own_masks(0, parts[0].device, advance=False) if self._draws else _UNCHANGED:
+        masks = own_masks(0, parts[0].device, advance=False) if self._draws else _UNCHANGED
+        with tolerating(*TORCHS_ERRORS), masks:
             result = dry_run(call, stand_ins)
             described = [_description(it) for it in tensors_in(result)]
             example = _Example(map_result(lambda _: Tensor, result), described, result is stand_ins[0])
@@ -153,7 +155,7 @@ class OnShares:
             (*it.shape[: (axis := self._axis(it, position))], 0, *it.shape[axis + 1 :])
             for position, it in enumerate(example.results)
         ]
-        with suppress(*TORCHS_ERRORS):  # The function itself is best, since it saves what it does in other replicas.
+        with tolerating(*TORCHS_ERRORS):  # The function itself is best, since it saves what it does in other replicas.
             result = call.on(parts) if self._takes_empty else None
             if result is not parts[0] and [it.shape for it in tensors_in(result)] == shapes:
                 return result

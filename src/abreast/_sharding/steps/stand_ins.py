@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..._torch.private import without_saved_tensor_hooks
 from ..calls import Call
+from ..dropout import RECURRENT_LAYERS
 from ..placement import dense_strides
 from ..tensor import local_of
 
@@ -35,6 +36,8 @@ def stand_in(tensor: Tensor, shape: Sequence[int], device: torch.device) -> Tens
 
 def dry_run(call: Call, stand_ins: Sequence[Tensor]) -> Any:
     """Call the function in a way that activation checkpointing does not notice."""
+    if getattr(call.func, "__name__", None) in RECURRENT_LAYERS:  # Their dropout would use up cuDNN's own state.
+        call = call._replace(args=[0.0 if type(value) is float else value for value in call.args])
     with without_saved_tensor_hooks():
         return call.on(stand_ins)
 

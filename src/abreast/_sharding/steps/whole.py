@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from ..._torch.gpu_generator import in_unison
 from ..._torch.private import versions
 from ..calls import Call, names_in, tensors_in
+from ..dropout import RECURRENT_LAYERS, uses_dropout
 from ..functions import Traits, edited_by
 from ..provenance import content_hash, edits_gathered_view
 from ..tensor import Sharded, escape
@@ -37,7 +39,11 @@ class Whole:
         return self._on_copies(tracker, call, sharded) if sharded else self._run(tracker, call)
 
     def _run(self, tracker: "Tracker", call: Call) -> Any:
-        result = call.func(*call.args, **call.kwargs)
+        if self._traits.name in RECURRENT_LAYERS and uses_dropout(self._traits.name, call):
+            with in_unison(call.tensors[0].device):
+                result = call.func(*call.args, **call.kwargs)
+        else:
+            result = call.func(*call.args, **call.kwargs)
         if self._operations is None:
             self._operations = operations(self._traits.name, call, result)
         tracker.work.repeat(self._operations, call.tensors, result)

@@ -93,7 +93,7 @@ class ProcessGroups:
             (tester := threading.Thread(target=test, name="abreast probe", daemon=True)).start()
             tester.join(_PROBE_SECONDS)
         self.complaint = outcome[0] if outcome else f"it took more than {_PROBE_SECONDS:g} seconds"
-        failures = torch.tensor([self.complaint is not None], dtype=torch.int64)
+        failures = torch.tensor([self.complaint is not None], dtype=torch.int64, device="cpu")
         gloo.reduce(failures)
         gloo.broadcast(failures)
         if not failures.item():

@@ -34,7 +34,7 @@ def tensor_in(
     """Return a dense tensor, with a storage and a version counter of its own, that keeps `memory` alive."""
     count = torch.Size(shape).numel()
     if not count:
-        return torch.empty(shape, dtype=dtype)
+        return torch.empty(shape, dtype=dtype, device="cpu")
     return torch.frombuffer(memory, dtype=dtype, count=count, offset=offset).as_strided_(shape, strides)
 
 
