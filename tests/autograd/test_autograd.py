@@ -21,7 +21,8 @@ def two_heads():
 
 def test_all_replicas_are_one_node_whose_inputs_are_the_parameters():
     model = abreast.parallelize(mlp(), 3)
-    ((node, _),) = model(lopsided(6, 4)).grad_fn.next_functions
+    output = model(lopsided(6, 4))
+    ((node, _),) = output.grad_fn.next_functions
     assert [id(edge.variable) for edge, _ in node.next_functions] == list(map(id, model.parameters()))
 
 

@@ -11,6 +11,7 @@ from torch.nn import functional
 import abreast
 from abreast._model.contents import Contents
 from abreast._system.pages import can_map_privately
+from abreast._torch.private import can_swap_memory
 from tests.support import Function, Twins, assert_same, lopsided, mlp
 
 LENT = 1 << 19
@@ -46,7 +47,7 @@ def test_a_large_constant_buffer_exists_once_and_follows_the_users_writes(monkey
         for model in twins:
             write(model.table)
     twins.step(lopsided(6, 4))
-    assert not copied
+    assert bool(copied) != can_swap_memory()  # Without that, it cannot be moved under the user's aliases.
     abreast.release(twins.model)
     assert_same(twins.model.table, twins.plain.table)
 

@@ -13,7 +13,7 @@ from torch import nn
 from .._batch.leaves import Mark
 from .._errors import CannotSplit
 from .._integrations.transformers import trainer_advice
-from .._torch.compilers import Compiler, leave_graph, never_compile, outside_of_compiler
+from .._torch.compilers import Compiler, is_exporting, leave_graph, never_compile, outside_of_compiler
 from .._torch.private import DATA_PARALLEL_COPY, HOOK_TABLES
 from .hidden import hidden_value, hide, remove_hidden
 from .reference import LooseMethod, ModelReference
@@ -123,7 +123,7 @@ class Overrides:
         # It is given the model, since libraries that wrap `forward` reach for its `__func__` and bind that to copies.
         @never_compile
         def diverted(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_exporting() or (torch.compiler.is_dynamo_compiling() and not leave_graph()):
+            if is_exporting() or (torch.compiler.is_dynamo_compiling() and not leave_graph()):
                 return plain(model, *args, **kwargs)
             if not self._is_diverting or model is not self.reference.get():
                 return plain(model, *args, **kwargs)

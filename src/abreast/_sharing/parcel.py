@@ -18,7 +18,7 @@ from .._model.pickling import InProcessPickler, Loader, WorkerPickler
 from .._model.scopes import is_found_by_name
 from .._model.tensors import TensorSpec, first_users
 from .._system.support import require_support
-from .._torch.private import sparse_parts
+from .._torch.private import can_swap_memory, sparse_parts
 from .._transport.shared_memory.parameters import SharedLocation, share_for_good, storage_for_good
 from .._transport.shared_memory.segment import Segment
 from .transit import PicklableSegment
@@ -77,6 +77,9 @@ class Parcel(Generic[Contents]):
             for tensor, group in zip(pickler.tensors, parts, strict=True)
         ]
         self._memories, places = _share_storages(dense)
+        for tensor, group in zip(pickler.tensors, parts, strict=True):
+            if tensor.is_sparse and not can_swap_memory():  # Only the aliases of its indices and values have moved.
+                tensor.data = _sparse_around(group[0], group[-1], tensor.shape, tensor.is_coalesced())
         # In shared memory too, so that a parcel fits in any pipe, and its sender can exit before it is read.
         self._manifest = PicklableSegment.of(_segment_with(pickle.dumps((pickler.file.getvalue(), recipes, places))))
 
@@ -164,11 +167,15 @@ class _TensorRecipe(NamedTuple):
     def build(self, storages: dict[int, UntypedStorage]) -> Tensor:
         data, *values = (part.data(storages) for part in self.parts)
         if self.sparse is not None:
-            shape, is_coalesced = self.sparse
-            data = torch.sparse_coo_tensor(
-                data, values[0], shape, device=data.device, is_coalesced=is_coalesced, check_invariants=False
-            )
+            data = _sparse_around(data, values[0], *self.sparse)
         return data.requires_grad_(self.requires_grad)
+
+
+def _sparse_around(indices: Tensor, values: Tensor, shape: torch.Size, is_coalesced: bool) -> Tensor:
+    """Return a sparse tensor on the memory of `indices` and `values`."""
+    return torch.sparse_coo_tensor(
+        indices, values, shape, device=values.device, is_coalesced=is_coalesced, check_invariants=False
+    )
 
 
 class _SharedByTorch:

@@ -99,6 +99,12 @@ def _innermost_compiler() -> Compiler | None:
     return None
 
 
+@never_compile
+def is_exporting() -> bool:
+    """Tell whether `torch.export` is running. In torch 2.11, the public function says so under any compiler."""
+    return torch.compiler._is_exporting_flag
+
+
 def leave_graph() -> bool:
     """Break the graph while the compiler traces a caller of the model. Return `False` if `fullgraph` forbids that."""
     if _must_stay_in_graph():
