@@ -6,9 +6,9 @@ import pytest
 import torch
 from hypothesis import settings
 
+from abreast._torch import devices
 from benchmarks.loopback_ray import loopback_ray
-from tests import launchers, support
-from tests.data_parallel import simulator
+from tests import launchers, simulator, support
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")
@@ -21,8 +21,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts with it ignored.
-    if config.option.simulated:
-        simulator.install()
+    config.option.simulated = devices.GPU == "sim"  # Also under `python -m tests.simulator -m pytest`.
 
 
 @pytest.hookimpl(wrapper=True)
@@ -45,6 +44,8 @@ def pytest_collection_modifyitems(config, items):
             return False
         if not config.option.simulated:
             return not item.get_closest_marker("simulated")
+        if "gpus" in item.fixturenames and item.path.parent.name in ("gpus", "simulator"):
+            return not item.get_closest_marker("not_simulated")
         takes_devices = "devices" in item.fixturenames and item.path.parent.name == "data_parallel"
         return item.get_closest_marker("simulated") or (takes_devices and not item.get_closest_marker("not_simulated"))
 
@@ -52,6 +53,21 @@ def pytest_collection_modifyitems(config, items):
     for item in items if config.option.replicas_on != "shared" else ():
         if getattr(item, "callspec", None) and item.callspec.params.get("replicas") == 2:
             item.add_marker("slow")
+
+
+def pytest_generate_tests(metafunc):
+    """A test that takes `gpus` gets lists of indices: one GPU twice, two in reverse, and all that there are."""
+    is_given = any("gpus" in mark.args[0] for mark in metafunc.definition.iter_markers("parametrize"))
+    if "gpus" in metafunc.fixturenames and not is_given:
+        everything = list(range(max(3, devices.gpus.device_count())))
+        metafunc.parametrize("gpus", [launchers.on_gpus(it) for it in ([0, 0], [1, 0], everything)])
+
+
+@pytest.fixture(autouse=True)
+def no_violations(request):
+    yield
+    if request.config.option.simulated:
+        assert simulator.take_violations() == []
 
 
 @pytest.fixture(autouse=True)

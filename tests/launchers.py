@@ -1,7 +1,10 @@
 """Every `parallelize(model, count)` of a test can be sent over another transport, or to Ray."""
 
+import pytest
+
 import abreast
 from abreast import _api
+from abreast._torch.devices import GPU, gpus
 from abreast._transport.distributed.transport import DistributedTransport
 from abreast._workers.local_launcher import LocalLauncher
 
@@ -18,3 +21,9 @@ def launcher_for(name, usual=_api.launcher_for):
         return usual(abreast.RayCluster(len(launcher.devices)), model_device)
 
     return choose
+
+
+def on_gpus(indices):
+    """Return a list of GPU indices as a test's parameter, which is skipped on a machine that lacks one of them."""
+    lacking = pytest.mark.skipif(gpus.device_count() <= max(indices), reason=f"needs {max(indices) + 1} GPU(s)")
+    return pytest.param(indices, marks=[] if GPU == "sim" else [pytest.mark.gpu, lacking], id="-".join(map(str, indices)))
