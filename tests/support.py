@@ -230,11 +230,11 @@ def start_script(folder, source, **options):
     return subprocess.Popen([sys.executable, "-u", "script.py"], cwd=folder, **pipes, **options)
 
 
-def run_script(folder, source, **options):
+def run_script(folder, source, seconds=120, **options):
     """What a script prints. It must succeed."""
     with start_script(folder, source, **options) as process:
         try:
-            output, errors = process.communicate(timeout=120)
+            output, errors = process.communicate(timeout=seconds)
         finally:
             process.kill()
     assert process.returncode == 0, errors

@@ -1,0 +1,84 @@
+"""NCCL tells no peer of a fault, and a transfer that spins holds up its whole GPU. Neither may make a call hang.
+
+Each case is a script, since no time limit of pytest's would reach a thread that waits for a GPU.
+"""
+
+import textwrap
+
+import pytest
+
+from tests.support import run_script
+
+pytestmark = pytest.mark.simulated
+
+PRELUDE = """
+import os, sys, time, torch, abreast
+from torch import nn
+from tests import simulator
+from tests.support import Function, Twins, lopsided
+
+torch.set_default_dtype(torch.float64)
+
+
+class InBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, action):
+        context.action = action
+        return x.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        context.action()
+        return gradient, None
+"""
+
+
+def run(folder, source):
+    return run_script(folder, PRELUDE + textwrap.dedent(source), seconds=60)
+
+
+@pytest.mark.xfail(strict=True, reason="The caller raises with its reduce in flight.")
+def test_a_fault_in_a_workers_backward_pass_leaves_nothing_in_flight(tmp_path):
+    source = """
+        CALLER = os.getpid()
+
+        def fail():
+            if os.getpid() != CALLER and os.path.exists("armed"):
+                os.remove("armed")
+                raise ValueError("on purpose")
+
+        forward = lambda self, x: self.last(InBackward.apply(self.first(x), fail))
+        twins = Twins(Function(forward, first=nn.Linear(4, 400), last=nn.Linear(400, 400)).to(0), [0, 1], timeout=900)
+        twins.step(x := lopsided(6, 4).to(0))
+        open("armed", "x").close()
+        try:
+            twins.model(x).sum().backward()
+        except ValueError as error:
+            print(error, simulator.in_flight())
+        twins.step(x)
+    """
+    assert run(tmp_path, source) == "on purpose (raised in replica 1) 0\n"
+
+
+@pytest.mark.xfail(strict=True, reason="Both replicas hang.")
+def test_a_wait_for_the_whole_gpu_is_not_held_up_by_a_bucket_that_a_worker_has_later(tmp_path):
+    source = """
+        class Expert(nn.Linear):
+            def forward(self, x, is_routed):
+                return super().forward(x) if is_routed.any() else x
+
+        def free_memory():
+            time.sleep(0.2)  # The expert's bucket has left by now, if it is going to.
+            torch.accelerator.empty_cache()
+
+        def forward(self, x, is_routed):
+            return self.expert(InBackward.apply(self.norm(self.first(x)), free_memory), is_routed)
+
+        layers = {"first": nn.Linear(4, 1500), "norm": nn.BatchNorm1d(1500)}
+        model = Function(forward, **layers, expert=abreast.rowwise(Expert(1500, 1500, bias=False)))
+        twins = Twins(model.to(0), [0, 1], timeout=5)
+        for routed in (6, 6, 3, 3, 6):  # With three, the worker's expert gets no gradient.
+            twins.step(lopsided(6, 4).to(0), (torch.arange(6) < routed).to(0))
+        print(simulator.in_flight())
+    """
+    assert run(tmp_path, source) == "0\n"
