@@ -21,6 +21,10 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts with it ignored.
+    # In pyproject.toml, this filter would import abreast before the simulator is installed.
+    config.addinivalue_line("filterwarnings", "error::abreast.NotSplitWarning")
+    if config.option.simulated and devices.GPU != "sim":
+        raise pytest.UsageError("abreast was imported before the simulator. Use: python -m tests.simulator -m pytest")
     config.option.simulated = devices.GPU == "sim"  # Also under `python -m tests.simulator -m pytest`.
 
 

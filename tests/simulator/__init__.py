@@ -7,6 +7,7 @@ This package is imported in the middle of `import torch`, so nothing here import
 """
 
 import os
+import sys
 
 from .building import LIBRARY, environment
 from .ledger import Counts, counting, counts, fail_allocation, in_flight, take_violations
@@ -18,6 +19,7 @@ def install():
     """Put this process and its future children on the simulator. Do so before importing abreast."""
     if LIBRARY not in os.environ:
         os.environ.update(environment())
+        sys.path.append(os.path.dirname(os.environ[LIBRARY]))  # Workers take this path, and find the entry point on it.
     from .loading import load
 
     load()

@@ -1,6 +1,6 @@
 """This plugin of pytest's installs the simulator for `--simulated`.
 
-abreast learns the type of its GPUs when it is imported, which pytest's filter of warnings does before any `conftest.py`.
+abreast learns the type of its GPUs when it is imported, so that has to be done before any `conftest.py` is read.
 """
 
 import sys
