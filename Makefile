@@ -18,7 +18,7 @@ VERSIONED := tests/torch_layer tests/test_zoo.py tests/sharding/test_rows.py tes
 	tests/reports/test_check.py tests/sharing/test_parcels.py tests/transport/test_parameters.py \
 	tests/workers/test_serialization.py
 
-.PHONY: demo test test-all bench lint on-shared on-simulated on-gloo on-ray on-torch
+.PHONY: demo test test-all bench gpu-report lint on-shared on-simulated on-gloo on-ray on-torch
 
 demo: $(READY)
 	$(BIN)/python examples/digits.py
@@ -59,6 +59,10 @@ on-torch: $(OTHER)/.ready
 # For example: make bench OPTIONS="--cores 8 --parts training"
 bench: $(READY)
 	$(BIN)/python -m benchmarks $(OPTIONS)
+
+# It installs nothing, so that it tests the torch that you have. For another one: make gpu-report PYTHON=.venv/bin/python
+gpu-report:
+	$(PYTHON) -m benchmarks.gpu_report $(OPTIONS)
 
 # torch goes first and alone, so that no other package chooses its version.
 $(READY): requirements-dev.txt pyproject.toml

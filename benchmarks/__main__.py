@@ -7,6 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from .parts import overhead, replicas, resources, speed
+from .processes import processor
 
 PARTS = {
     "training": speed.training,
@@ -29,12 +30,7 @@ PARTS = {
     "scaling": resources.scaling,
     "soak": resources.soak,
 }
-WORKLOADS = [*speed.USUAL, *replicas.WORKLOADS, *speed.SMALL, "tiny"]
-
-
-def processor() -> str:
-    names = [line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("model name")]
-    return names[0].partition(":")[2].strip() if names else platform.machine()
+WORKLOADS = [*speed.USUAL, *replicas.WORKLOADS, *speed.SMALL, *speed.FOR_GPUS, "tiny"]
 
 
 def main() -> None:

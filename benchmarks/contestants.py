@@ -1,7 +1,10 @@
 """Starting each contestant's processes, and giving them turns. This process never imports torch."""
 
+import json
+import math
 import os
 import select
+import signal
 import socket
 import subprocess
 import sys
@@ -9,18 +12,38 @@ import tempfile
 import time
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import BinaryIO, NamedTuple, Self
 
 import psutil
 
-from .processes import family_of, processor_times, total_pss
+from .processes import end_within, family_of, processor_times, total_pss
 
 PATIENCE = 600
 """Seconds to wait for a contestant's answer."""
 REQUEST_BYTES = 8
 """Requests have one length, so that each rank takes exactly one from a pipe that they share."""
+
+
+class ContestantError(Exception):
+    """A contestant's process has ended before it answered."""
+
+
+class NoAnswerError(ContestantError):
+    """A contestant has not answered in time."""
+
+
+class Answer(NamedTuple):
+    """This is what one process says about its turn."""
+
+    seconds: float = 0.0
+    seconds_for_all_cores: float = 0.0
+    """With `one_thread`, the last step's processor time for what abreast's caller would run on all cores."""
+    gpu_bytes: int = 0
+    """The most that this process had allocated on its GPU."""
+    replicas: int = 0
+    """The number of abreast's replicas that ran the last call."""
 
 
 class Entry(NamedTuple):
@@ -32,6 +55,7 @@ class Entry(NamedTuple):
     ranks_by: str = "fork"
     """How DDP's ranks start: by "fork" from rank 0, which is quickest, by "exec" or by "torchrun"."""
     compiled: bool = False
+    syncs_batch_norm: bool = False
     parks_threads: bool = True
     checkout: Path | None = None
     """Where another version of abreast is."""
@@ -39,13 +63,14 @@ class Entry(NamedTuple):
 
 ENTRIES = {
     "abreast": Entry("abreast"),
+    "devices=None": Entry("automatic"),
     "distributed transport": Entry("distributed"),
-    "no overlap": Entry("distributed-in-turn"),
     "no parking": Entry("abreast", parks_threads=False),
     "Ray": Entry("ray"),
     "drop-in": Entry("drop-in"),
     "DataParallel": Entry("data-parallel"),
     "DDP": Entry("ddp"),
+    "DDP + SyncBatchNorm": Entry("ddp", syncs_batch_norm=True),
     "plain": Entry("plain"),
     "DDP + allocator": Entry("ddp", allocator=True),
     "plain + allocator": Entry("plain", allocator=True),
@@ -62,7 +87,10 @@ ENTRIES = {
 
 
 class Contestant:
-    """Entering starts its processes, and returns once they have all taken their first step, unless `is_cold`."""
+    """Entering starts its processes, and returns once they have all taken their first step, unless `is_cold`.
+
+    `rows` replaces the size of the workload's batch, and `log` takes what the processes print.
+    """
 
     def __init__(
         self,
@@ -72,18 +100,24 @@ class Contestant:
         inference: bool = False,
         gpus: Sequence[int] = (),
         is_cold: bool = False,
+        rows: int = 0,
+        log: BinaryIO | None = None,
     ) -> None:
         self._name, self._entry, self._cores = name, ENTRIES[name], len(gpus) or cores
         threads = 1 if self._entry.kind == "ddp" or self._entry.one_core or self._entry.one_thread else cores
         self._ranks_by = None if self._entry.kind != "ddp" else "exec" if gpus else self._entry.ranks_by
         self._ranks_a_process = self._cores if self._ranks_by in ("fork", "torchrun") else 1
-        self.seconds_for_all_cores = 0.0
-        """With `one_thread`, the last step's processor time for what abreast's caller would run on all cores."""
+        self._log = log
+        self.deadline = math.inf
+        """No wait for an answer, or for the processes to end, goes beyond this reading of `time.monotonic`."""
+        self.last_answer = Answer()
+        """With several ranks, it is the first process's."""
         self._arguments = ["-m", "benchmarks.player", self._entry.kind, workload, f"--threads={threads}"]
         self._arguments += ["--allocator"] * self._entry.allocator + ["--inference"] * inference + ["--cold"] * is_cold
         self._arguments += ["--compiled"] * self._entry.compiled + ["--crowded"] * self._entry.one_thread
         self._arguments += [f"--replicas={self._cores}"] + ["--fork"] * (self._ranks_by == "fork")
-        self._arguments += ["--gpus", *map(str, gpus)]
+        self._arguments += ["--sync-batch-norm"] * self._entry.syncs_batch_norm
+        self._arguments += [f"--rows={rows}", "--gpus", *map(str, gpus)]
         self._processes: list[subprocess.Popen[bytes]] = []
 
     def __enter__(self) -> Self:
@@ -117,6 +151,7 @@ class Contestant:
                 env=os.environ | variables,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
+                stderr=self._log,
                 bufsize=0,
             )
         )
@@ -125,27 +160,37 @@ class Contestant:
         family = self._family()
         for process in self._processes:
             process.stdin.close()
-        for straggler in psutil.wait_procs(family, timeout=20)[1]:
-            straggler.kill()
+        end_within(min(20, self.deadline - time.monotonic()), family)
         self._folder.cleanup()
 
     def ask(self, steps: int) -> None:
         for process in self._processes:
-            process.stdin.write(b"%*d" % (REQUEST_BYTES, steps) * self._ranks_a_process)
+            with suppress(BrokenPipeError):  # `answer` reports a process that has ended.
+                process.stdin.write(b"%*d" % (REQUEST_BYTES, steps) * self._ranks_a_process)
 
     def has_answered(self, within: float) -> bool:
         return bool(select.select([self._processes[0].stdout], [], [], within)[0])
 
     def answer(self) -> float:
         """Seconds a step: the slowest rank's, or for the limit, one core's divided by the number of cores."""
-        times = []
-        for process in self._processes * self._ranks_a_process:
-            line = process.stdout.readline() if select.select([process.stdout], [], [], PATIENCE)[0] else b""
-            if not line:
-                raise SystemExit(f"The contestant {self._name!r} has failed or hangs.")
-            seconds, self.seconds_for_all_cores = map(float, line.split())
-            times.append(seconds)
-        return max(times) / (self._cores if self._entry.one_core else 1)
+        answers = {process.stdout: list[Answer]() for process in self._processes}
+        deadline = min(self.deadline, time.monotonic() + PATIENCE)
+        # All pipes are watched at once, since the other ranks would wait for one that has failed.
+        while awaited := [pipe for pipe, given in answers.items() if len(given) < self._ranks_a_process]:
+            if not (ready := select.select(awaited, [], [], max(0, deadline - time.monotonic()))[0]):
+                self._print_stacks()
+                raise NoAnswerError(f"The contestant {self._name!r} has not answered in time.")
+            if not (line := ready[0].readline()):
+                raise ContestantError(f"The contestant {self._name!r} has failed.")
+            answers[ready[0]].append(Answer(*json.loads(line)))
+        self.last_answer = answers[self._processes[0].stdout][0]
+        slowest = max(answer.seconds for given in answers.values() for answer in given)
+        return slowest / (self._cores if self._entry.one_core else 1)
+
+    def _print_stacks(self) -> None:
+        for process in self._processes:
+            process.send_signal(signal.SIGUSR1)
+        time.sleep(0.1)  # For the processes to print, before they are killed.
 
     def time(self, steps: int) -> float:
         self.ask(steps)

@@ -1,6 +1,7 @@
 """The measurements. Speeds on a shared machine drift, so each compares contestants round by round."""
 
 import json
+import math
 import statistics
 import subprocess
 import sys
@@ -38,10 +39,15 @@ class Ratio(NamedTuple):
         return f"{self.median:.2f} ({self.low:.2f}-{self.high:.2f})"
 
 
-def take_turns(turns: dict[str, Callable[[], float]], rounds: int, label: str) -> Rounds:
-    """Call each function once in each round. A different one goes first each time."""
-    names, figures = list(turns), {name: [] for name in turns}
+def take_turns(turns: dict[str, Callable[[], float]], rounds: int, label: str, deadline: float = math.inf) -> Rounds:
+    """Call each function once in each round. A different one goes first each time.
+
+    There are fewer rounds if another would end after `deadline`, which is a reading of `time.monotonic`.
+    """
+    names, figures, start = list(turns), {name: [] for name in turns}, time.monotonic()
     for round_number in tqdm(range(rounds), label, leave=False, disable=None):
+        if round_number and (now := time.monotonic()) + (now - start) / round_number > deadline:
+            break
         first = round_number % len(names)
         for name in names[first:] + names[:first]:
             time.sleep(0.02)  # Until the last contestant's threads have stopped spinning.

@@ -2,49 +2,61 @@
 
 import argparse
 import dataclasses
+import faulthandler
+import json
 import os
+import signal
 import sys
 import time
+import traceback
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
+from typing import Any
 from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .contestants import REQUEST_BYTES
+from .contestants import REQUEST_BYTES, Answer
 from .loopback_ray import loopback_ray
 from .workloads import WORKLOADS, Workload, adam
 
-KINDS = ["abreast", "distributed", "distributed-in-turn", "ray", "drop-in", "data-parallel", "plain", "ddp"]
+KINDS = ["abreast", "automatic", "distributed", "ray", "drop-in", "data-parallel", "plain", "ddp"]
 
 
-def distributed_launcher(devices: list[int | str], overlaps: bool) -> object:
+def gpu_type() -> tuple[str, Any]:
+    """Return the device type of GPUs and its module. Only a run on GPUs calls it, since it imports abreast."""
+    from abreast._torch.devices import GPU, gpus
+
+    return GPU, gpus
+
+
+def distributed_launcher(replicas: int) -> object:
     from abreast._transport.distributed.transport import DistributedTransport
     from abreast._workers.local_launcher import LocalLauncher
 
-    transport = type("Transport", (DistributedTransport,), {"overlaps": overlaps})
-    return dataclasses.replace(LocalLauncher.of(list(map(torch.device, devices))), transport=transport)
+    return dataclasses.replace(LocalLauncher.of([torch.device("cpu")] * replicas), transport=DistributedTransport)
 
 
-def parallelize(model: nn.Module, options: argparse.Namespace, stack: ExitStack) -> Callable[[], None]:
-    """Returns a check that no call has run whole."""
+def parallelize(model: nn.Module, options: argparse.Namespace, stack: ExitStack) -> Callable[[], int]:
+    """Return a check that no call has run whole unless abreast chose so. It returns the last call's replicas."""
     import abreast
 
     warnings.simplefilter("error", abreast.NotSplitWarning)
-    devices = options.gpus or options.replicas
+    devices = None if options.kind == "automatic" else options.gpus or options.replicas
     if options.kind == "ray":
         devices = abreast.RayCluster(devices, address=stack.enter_context(loopback_ray(-(-devices // 2))).address)
-    elif options.kind.startswith("distributed"):
-        launcher = distributed_launcher(options.gpus or ["cpu"] * options.replicas, options.kind == "distributed")
+    elif options.kind == "distributed":
+        launcher = distributed_launcher(options.replicas)
         stack.enter_context(mock.patch("abreast._api.launcher_for", return_value=launcher))
     stack.callback(abreast.release, abreast.parallelize(model, devices))
 
-    def check() -> None:
-        if (status := abreast.status(model)).whole_calls:
-            sys.exit(f"A call ran whole: {status.last_reason}")
+    def check() -> int:
+        if (status := abreast.status(model)).whole_calls and devices is not None:
+            raise RuntimeError(f"A call ran whole: {status.last_reason}")
+        return len(status.last_shares)
 
     return check
 
@@ -79,20 +91,22 @@ def fork_ranks(count: int) -> None:
             return
 
 
-def prepare(options: argparse.Namespace, stack: ExitStack) -> tuple[Callable[[], None], Callable[[], None]]:
+def prepare(options: argparse.Namespace, stack: ExitStack) -> tuple[Callable[[], object], Callable[[], int]]:
     """Returns a step, and a check to make after each turn."""
     torch.manual_seed(0)
     torch.set_num_threads(options.threads)
     rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    workload, device = WORKLOADS[options.workload], "cpu"
     if options.gpus:
-        torch.cuda.set_device(options.gpus[rank])
-    workload, device = WORKLOADS[options.workload], "cuda" if options.gpus else "cpu"
+        device, gpus = gpu_type()
+        gpus.set_device(options.gpus[rank])
     model = workload.model().train(not options.inference).to(device)
-    shares = [rows[len(rows) * rank // ranks : len(rows) * (rank + 1) // ranks] for rows in workload.batch()]
+    batch = workload.batch(rows=options.rows) if options.rows else workload.batch()
+    shares = [rows[len(rows) * rank // ranks : len(rows) * (rank + 1) // ranks] for rows in batch]
     inputs, labels = (share.to(device) if isinstance(share, torch.Tensor) else share for share in shares)
 
-    def check() -> None:
-        pass
+    def check() -> int:
+        return 0
 
     if options.allocator:
         from abreast._system.allocator import keep_freed_memory
@@ -109,6 +123,8 @@ def prepare(options: argparse.Namespace, stack: ExitStack) -> tuple[Callable[[],
         backend = "nccl" if len(set(options.gpus)) == ranks else "gloo"  # NCCL takes no GPU twice.
         dist.init_process_group(backend, options.rendezvous, rank=rank, world_size=ranks)
         stack.callback(dist.destroy_process_group)
+        if options.sync_batch_norm:
+            model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
         if not options.inference:  # There, ranks that never talk are the best that DDP's users can do.
             warnings.filterwarnings("ignore", ".*broadcast_buffers")
             model = nn.parallel.DistributedDataParallel(
@@ -125,6 +141,37 @@ def prepare(options: argparse.Namespace, stack: ExitStack) -> tuple[Callable[[],
     return workload.step(model, inputs, labels, options.inference), check
 
 
+def play(options: argparse.Namespace, stack: ExitStack, answers: int) -> None:
+    """Answer each request on stdin with a line on the descriptor `answers`, until stdin is closed."""
+    gpus = gpu_type()[1] if options.gpus else None
+
+    def now() -> float:
+        if gpus:
+            gpus.synchronize()
+        return time.perf_counter()
+
+    def say(answer: Answer) -> None:
+        os.write(answers, f"{json.dumps(answer)}\n".encode())
+
+    step, check = prepare(options, stack)
+    if not options.cold:
+        step()
+    say(Answer())
+    while steps := int(os.read(0, REQUEST_BYTES) or 0):
+        if steps > 2:  # Not timed: it refills the caches, which matters only if steps are short.
+            step()
+        if dist.is_initialized():
+            dist.barrier()
+        if gpus:
+            gpus.reset_peak_memory_stats()
+        start = now()
+        for _ in range(steps):
+            step()
+        seconds = (now() - start) / steps
+        peak = gpus.max_memory_allocated() if gpus else 0
+        say(Answer(seconds, getattr(step, "seconds_for_all_cores", 0), peak, check()))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("kind", choices=KINDS)
@@ -134,6 +181,8 @@ def main() -> None:
     parser.add_argument("--fork", action="store_true", help="fork the other ranks of DDP")
     parser.add_argument("--crowded", action="store_true", help="the processes may outnumber the cores")
     parser.add_argument("--gpus", type=int, nargs="*", default=[])
+    parser.add_argument("--rows", type=int, default=0, help="in place of the workload's own number")
+    parser.add_argument("--sync-batch-norm", action="store_true")
     parser.add_argument("--allocator", action="store_true")
     parser.add_argument("--inference", action="store_true")
     parser.add_argument("--compiled", action="store_true")
@@ -141,33 +190,22 @@ def main() -> None:
     parser.add_argument("--rendezvous", default="env://")
     options = parser.parse_args()
 
+    answers = os.dup(1)
+    os.dup2(2, 1)  # NCCL and gloo print their messages to stdout.
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)
     if options.crowded:
         # gloo's polling thread spins while another holds its lock, so a thread that wakes must not preempt that one.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     if options.fork:
         fork_ranks(options.replicas)
 
-    def now() -> float:
-        if options.gpus:
-            torch.cuda.synchronize()
-        return time.perf_counter()
-
     with ExitStack() as stack:
-        step, check = prepare(options, stack)
-        if not options.cold:
-            step()
-        os.write(1, b"0 0\n")
-        while steps := int(os.read(0, REQUEST_BYTES) or 0):
-            if steps > 2:  # Not timed: it refills the caches, which matters only if steps are short.
-                step()
-            if dist.is_initialized():
-                dist.barrier()
-            start = now()
-            for _ in range(steps):
-                step()
-            seconds = (now() - start) / steps
-            check()
-            os.write(1, f"{seconds} {getattr(step, 'seconds_for_all_cores', 0)}\n".encode())
+        try:
+            play(options, stack, answers)
+        except Exception:
+            traceback.print_exc()  # Before the clean-up, which can hang or make the other ranks fail.
+            sys.exit(1)
     os._exit(0)  # Unloading torch would add a second for every process.
 
 

@@ -1,5 +1,6 @@
-"""This module reads what a family of processes takes of the machine."""
+"""This module reads what a family of processes takes of the machine, and ends it."""
 
+import platform
 import re
 import time
 from collections.abc import Iterable
@@ -9,6 +10,11 @@ from pathlib import Path
 import psutil
 
 
+def processor() -> str:
+    names = [line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("model name")]
+    return names[0].partition(":")[2].strip() if names else platform.machine()
+
+
 def family_of(*pids: int) -> list[psutil.Process]:
     """Return these processes, each followed by all its descendants."""
     family = []
@@ -16,6 +22,15 @@ def family_of(*pids: int) -> list[psutil.Process]:
         with suppress(psutil.NoSuchProcess):
             family += [parent := psutil.Process(pid), *parent.children(recursive=True)]
     return family
+
+
+def end_within(seconds: float, family: Iterable[psutil.Process]) -> None:
+    """Kill the processes that do not end in time. One that is stuck in a driver is waited for only a second more."""
+    stragglers = psutil.wait_procs(family, timeout=max(0, seconds))[1]
+    for straggler in stragglers:
+        with suppress(psutil.NoSuchProcess):
+            straggler.kill()
+    psutil.wait_procs(stragglers, timeout=1)
 
 
 def processor_times(family: Iterable[psutil.Process]) -> dict[int, float]:

@@ -5,11 +5,14 @@ from statistics import geometric_mean, median
 from .measures import Ratio, Rounds
 
 
-def print_table(title: str, header: list[str], rows: list[list[str]]) -> None:
+def markdown(header: list[str], rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    print(f"\n{title}\n")
-    for row in [header, ["-" * width for width in widths], *rows]:
-        print("| " + " | ".join(map(str.ljust, row, widths)) + " |", flush=True)
+    lines = [header, ["-" * width for width in widths], *rows]
+    return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
+
+
+def print_table(title: str, header: list[str], rows: list[list[str]]) -> None:
+    print(f"\n{title}\n\n{markdown(header, rows)}", flush=True)
 
 
 def summary(columns: list[list[float] | None], worst=min) -> list[list[str]]:

@@ -2,6 +2,8 @@
 
 import random
 from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -9,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .reference_models import convolution
+from .reference_models import bert_base, convolution, images, resnet50, sequences
 
 VOCABULARY = 1000
 
@@ -141,25 +143,40 @@ def cross_entropy(model: nn.Module, inputs: Tensor, labels: Tensor) -> Tensor:
     return F.cross_entropy(model(inputs).flatten(0, -2), labels.flatten())
 
 
-def adam(model: nn.Module) -> torch.optim.Optimizer:
-    return torch.optim.Adam(model.parameters(), lr=1e-5)
+def padded_tokens(rows: int, **sizes: int) -> tuple[Tensor, Tensor]:
+    """Return BERT's tokens, which are 0 where a row is padded, and its labels."""
+    padded, _, labels = sequences(rows, **sizes)
+    return padded, labels
+
+
+def berts_own_loss(model: nn.Module, inputs: Tensor, labels: Tensor) -> Tensor:
+    """The mean is for `DataParallel`, which returns one loss for each replica."""
+    return model(inputs, inputs != 0, labels).mean()
+
+
+def adam(model: nn.Module, fused: bool | None = None) -> torch.optim.Optimizer:
+    return torch.optim.Adam(model.parameters(), lr=1e-5, fused=fused)
 
 
 class Workload(NamedTuple):
     model: Callable[[], nn.Module]
-    batch: Callable[[], tuple[Any, Any]]
+    batch: Callable[..., tuple[Any, Any]]
     loss: Callable[[Any, Any, Any], Tensor] = cross_entropy
     infer: Callable[[Any, Any], object] = lambda model, inputs: model(inputs)
+    for_gpus: bool = False
+    """Whether it trains under bfloat16 autocast with a fused optimizer, and its batch takes a number of `rows`."""
 
     def step(self, model: nn.Module, inputs: Any, labels: Any, inference: bool = False) -> Callable[[], object]:
         """Return a function that takes a step of Adam, or with `inference` makes a call without gradients."""
         if inference:
             return torch.inference_mode()(lambda: self.infer(model, inputs))
-        optimizer = adam(model)
+        optimizer = adam(model, self.for_gpus or None)
 
         def train() -> None:
             optimizer.zero_grad()
-            self.loss(model, inputs, labels).backward()
+            with torch.autocast(inputs.device.type, torch.bfloat16) if self.for_gpus else nullcontext():
+                loss = self.loss(model, inputs, labels)
+            loss.backward()
             optimizer.step()
 
         return train
@@ -188,4 +205,13 @@ WORKLOADS = {
     "10x-tensors": Workload(lambda: deep_mlp(81, 200), lambda: features(512, 81)),
     "10x-batch": Workload(lambda: deep_mlp(256, 20), lambda: features(5120, 256)),
     "mlp-25m": Workload(lambda: mlp(2048, 4096, 4096, 10), lambda: features(256, 2048)),
+    "resnet50": Workload(resnet50, partial(images, rows=128), for_gpus=True),
+    "bert-base": Workload(bert_base, partial(padded_tokens, rows=128), berts_own_loss, for_gpus=True),
+    "tiny-resnet50": Workload(partial(resnet50, width=2), partial(images, rows=8, size=32), for_gpus=True),
+    "tiny-bert": Workload(
+        partial(bert_base, width=24, layers=1, words=50),
+        partial(padded_tokens, rows=8, length=8, words=50),
+        berts_own_loss,
+        for_gpus=True,
+    ),
 }

@@ -27,7 +27,7 @@ def busiest_process(contestant: Contestant, replicas: int) -> float:
     contestant.time(1)
     time.sleep(0.02)  # The workers tidy up after they have replied.
     caller, *others = (seconds - before.get(pid, 0.0) for pid, seconds in contestant.processor_times().items())
-    spread = contestant.seconds_for_all_cores
+    spread = contestant.last_answer.seconds_for_all_cores
     return max([caller - spread, *others]) + spread / replicas
 
 

@@ -10,6 +10,7 @@ from ..tables import print_speeds, print_table, summary
 
 USUAL = ["mlp", "resnet20", "lstm", "transformer", "gru-loop"]
 SMALL = ["policy", "policy-256", "tiny-deep", "small-mlp", "small-cnn"]
+FOR_GPUS = ["resnet50", "bert-base"]
 PEERS = ["DDP", "plain", "DDP + allocator", "plain + allocator", "limit"]
 
 
@@ -68,7 +69,7 @@ def compiled(options: Namespace) -> None:
 
 def transports(options: Namespace) -> None:
     """An idle Ray is not quiet, so it is there only for its own comparison."""
-    compare("Training over gloo", ["distributed transport", "DDP", "no overlap"], options)
+    compare("Training over gloo", ["distributed transport", "DDP"], options)
     compare("Training over gloo", ["Ray", "DDP"], options)
 
 
@@ -81,7 +82,7 @@ def drop_in(options: Namespace) -> None:
 
 
 def on_gpus(options: Namespace) -> None:
-    names = ["abreast", "DDP", "DataParallel", "drop-in", "plain", "no overlap"]
+    names = ["abreast", "DDP", "DataParallel", "drop-in", "plain"]
     compare(f"Training on GPUs {options.gpus}", names, options)
 
 
