@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import abreast
-from abreast._transport.distributed.backends import Group
+from abreast._transport.distributed.backends import GlooGroup
 
 from ..loopback_ray import loopback_ray
 from ..workloads import mlp
@@ -31,8 +31,13 @@ def measure(model: nn.Module, replicas: int) -> dict[str, float]:
     moved, spent = [], []
 
     def counting(name: str) -> object:
-        transfer = getattr(Group, name)
-        return mock.patch.object(Group, name, lambda *args: (moved.append(args[1].nbytes), transfer(*args)))
+        transfer = getattr(GlooGroup, name)
+
+        def counted(group: GlooGroup, tensors: list[tuple[torch.Tensor, int]]) -> None:
+            moved.extend(tensor.nbytes for tensor, _ in tensors)
+            transfer(group, tensors)
+
+        return mock.patch.object(GlooGroup, name, counted)
 
     with counting("send"), counting("receive"):
         for _ in range(STEPS):

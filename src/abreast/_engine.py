@@ -275,7 +275,7 @@ class Engine:
 
     def _commit(self, attempt: _Attempt) -> Any:
         """Make a successful attempt count, and return its output. Only here is anything of the user's touched."""
-        group, scattered, (replies, _, tapes, trainable), result = attempt
+        group, scattered, (replies, _, tapes, trainable, kind), result = attempt
         self._note_split_call(scattered, replies)
         if replies[0].rng is not None:
             replies[0].rng.restore(self._device)
@@ -291,7 +291,7 @@ class Engine:
         outputs = [same.get(id(tensor), tensor) for tensor, _ in result.differentiable]
         placements = [placement for _, placement in result.differentiable]
         has_backward_code = replies[0].tracked is not None and replies[0].tracked.has_backward_code
-        graph = Graph(tapes, trainable, scattered.rows, scattered.placements, placements, has_backward_code)
+        graph = Graph(tapes, trainable, scattered.rows, scattered.placements, placements, kind, has_backward_code)
         inputs = [*compress(group.record.weights, trainable), *inputs_reached(scattered, replies)]
         SplitCall(group, self._lock, graph, inputs).attach(outputs, OutputEdges.of(replies, placements))
         return result.output

@@ -25,7 +25,18 @@ class WorkerError(RuntimeError):
 
 
 class TransferError(WorkerError):
-    """A transfer has failed, and left the transport's ends out of step."""
+    """A transfer has failed, and left the transport's ends out of step.
+
+    If that was for lack of memory, its second argument is the error that the user is to see.
+    """
+
+    @classmethod
+    def caused_by(cls, error: Exception) -> "TransferError":
+        if isinstance(error, TransferError):
+            return cls(*error.args)
+        if is_out_of_memory(error):
+            return cls(summarize(error), type(error)(*error.args))  # The copy has no traceback to hold memory.
+        return cls(summarize(error))
 
 
 class Lesson(NamedTuple):

@@ -37,7 +37,6 @@ def run(folder, source):
     return run_script(folder, PRELUDE + textwrap.dedent(source), seconds=60)
 
 
-@pytest.mark.xfail(strict=True, reason="The caller raises with its reduce in flight.")
 def test_a_fault_in_a_workers_backward_pass_leaves_nothing_in_flight(tmp_path):
     source = """
         CALLER = os.getpid()
@@ -60,12 +59,11 @@ def test_a_fault_in_a_workers_backward_pass_leaves_nothing_in_flight(tmp_path):
     assert run(tmp_path, source) == "on purpose (raised in replica 1) 0\n"
 
 
-@pytest.mark.xfail(strict=True, reason="Both replicas hang.")
 def test_a_wait_for_the_whole_gpu_is_not_held_up_by_a_bucket_that_a_worker_has_later(tmp_path):
     source = """
         class Expert(nn.Linear):
             def forward(self, x, is_routed):
-                return super().forward(x) if is_routed.any() else x
+                return super().forward(x / 100).where(is_routed[:, None], x) if is_routed.any() else x
 
         def free_memory():
             time.sleep(0.2)  # The expert's bucket has left by now, if it is going to.

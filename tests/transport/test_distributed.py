@@ -2,7 +2,6 @@
 
 import os
 import signal
-import threading
 
 import psutil
 import pytest
@@ -11,10 +10,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import abreast
-from abreast._transport.distributed import backends, process_groups
-from abreast._transport.distributed.transport import DistributedTransport
-from abreast._transport.interface import LOOPBACK
-from abreast._workers.local_launcher import LocalLauncher
+from abreast._transport.distributed.parameters import Chunk
+from abreast._transport.distributed.schedule import ScheduledPeers
 from tests.support import Function, Twins, assert_same, lopsided, loss_of, mlp
 
 pytestmark = pytest.mark.only_on("gloo", "ray")
@@ -24,14 +21,14 @@ WIDE = 400
 
 @pytest.fixture
 def broadcast(monkeypatch):
-    """The sizes of the stretches of parameters that the caller sends."""
+    """The sizes of the chunks of parameters that the caller sends."""
     sizes = []
 
-    def counted(self, stretches, freed, update=DistributedTransport.update_parameters):
-        sizes.extend(stop - start for _, start, stop in stretches)
-        update(self, stretches, freed)
+    def counted(self, broadcast, send=Chunk.send):
+        sizes.append(self.location.size)
+        send(self, broadcast)
 
-    monkeypatch.setattr(DistributedTransport, "update_parameters", counted)
+    monkeypatch.setattr(Chunk, "send", counted)
     return sizes
 
 
@@ -57,8 +54,8 @@ def test_frozen_parameters_travel_again_only_if_they_have_changed(broadcast):
     assert bytes_after(lambda _, data: data.copy_(data.flip(0))) > frozen[0].nbytes
 
 
-def test_parameters_go_down_in_buckets_and_not_at_all_between_evaluations(broadcast):
-    twins = Twins(layers(8))
+def test_parameters_go_down_in_chunks_and_not_at_all_between_evaluations(broadcast):
+    twins = Twins(nn.Sequential(nn.Linear(4, 300), *(nn.Linear(300, 300) for _ in range(16))))
     with torch.no_grad():
         for _ in range(3):
             twins.compare(lambda model: model(torch.ones(6, 4)))
@@ -66,24 +63,37 @@ def test_parameters_go_down_in_buckets_and_not_at_all_between_evaluations(broadc
     assert max(broadcast) == 8 << 20
 
 
+def test_a_backward_pass_sees_a_write_through_data_as_the_plain_model_does():
+    def step(model):
+        loss = loss_of(model(x))
+        model[2].weight.data.neg_()
+        loss.backward()
+
+    twins, x = Twins(mlp()), lopsided(6, 4)
+    for _ in range(2):
+        twins.compare(step)
+
+
 @pytest.mark.only_on("gloo")
-def test_gradients_go_up_while_the_backward_pass_is_running(monkeypatch):
+@pytest.mark.parametrize("has_a_hook", [False, True])
+def test_gradients_go_up_while_the_backward_pass_is_running_despite_an_unused_layer(monkeypatch, has_a_hook):
     def forward(self, x):
         hidden = self.net[0](x)
-        if len(x) > 5:
-            hidden.register_hook(lambda _: os.environ.update(SEEN=os.environ.get("PASSED_UP", "")))
+        if has_a_hook:
+            hidden.register_hook(lambda gradient: gradient)
         return self.net[1:](hidden)
 
-    def counted(self, tensor, reduce=DistributedTransport.reduce):
-        os.environ["PASSED_UP"] += "+"
-        reduce(self, tensor)
+    def counted(self, *tensors, make=ScheduledPeers._make):
+        is_in_autograd.append(torch._C._current_autograd_node().name() != "_ReplicasBackward")
+        make(self, *tensors)
 
-    monkeypatch.setattr(DistributedTransport, "reduce", counted)
-    monkeypatch.setenv("PASSED_UP", "")
-    monkeypatch.setenv("SEEN", "")
-    model = abreast.parallelize(Function(forward, net=layers()), 2)
-    model(lopsided(12, 4)).sum().backward()
-    assert (os.environ["SEEN"], os.environ["PASSED_UP"]) == ("+++", "++++")
+    is_in_autograd = []
+    monkeypatch.setattr(ScheduledPeers, "_make", counted)
+    twins = Twins(Function(forward, net=layers(), unused=nn.Linear(WIDE, WIDE)))
+    for _ in range(4):
+        is_in_autograd.clear()
+        twins.compare(lambda model, x=lopsided(12, 4): loss_of(model(x)).backward())  # noqa: B008
+    assert is_in_autograd == [True] * 4 + [False]
 
 
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
@@ -161,66 +171,3 @@ def test_the_default_group_is_the_users_and_nothing_listens_beyond_loopback():
     for pid in (os.getpid(), *twins.status.worker_pids):
         listening = {it.laddr.ip for it in psutil.Process(pid).net_connections() if it.status == psutil.CONN_LISTEN}
         assert {address.removeprefix("::ffff:") for address in listening} == {"127.0.0.1"}
-
-
-class LikeNccl(backends.Group):
-    """gloo behind the calls that NCCL gets, with a check of what NCCL would refuse."""
-
-    def __init__(self, store, rank, size, device):
-        super().__init__(backends.GlooGroup(store, rank, size, LOOPBACK, None)._backend, device)
-
-    def reduce(self, tensor):
-        assert tensor.is_contiguous()
-        assert tensor.dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-        os.environ["REDUCED"] = "yes"
-        super().reduce(tensor)
-
-
-class Garbling(LikeNccl):
-    def receive(self, tensor, rank):
-        super().receive(tensor, rank)
-        tensor[0] += self.rank
-
-
-def refusing(store, rank, size, device):
-    raise RuntimeError("unhandled system error")
-
-
-def hanging(store, rank, size, device):
-    threading.Event().wait(0 if rank else 5)
-    raise RuntimeError
-
-
-def twins_with(monkeypatch, fast_backend):
-    launcher = LocalLauncher((torch.device("cpu"),) * 2, DistributedTransport, fast_backend)
-    monkeypatch.setattr("abreast._api.launcher_for", lambda *_: launcher)
-    monkeypatch.setenv("REDUCED", "")
-    return Twins(mlp())
-
-
-@pytest.mark.only_on("gloo")
-@pytest.mark.own_workers
-def test_a_back_end_that_passes_its_test_carries_everything(monkeypatch):
-    twins = twins_with(monkeypatch, LikeNccl)
-    for _ in range(2):
-        os.environ["REDUCED"] = ""
-        twins.step(lopsided(6, 4))
-    assert os.environ["REDUCED"]
-    abreast.release(twins.model)
-
-
-@pytest.mark.only_on("gloo")
-@pytest.mark.own_workers
-@pytest.mark.parametrize(
-    ("fast_backend", "complaint"),
-    [(Garbling, "send to replica 1 gave wrong numbers"), (refusing, "unhandled system error"), (hanging, "took more")],
-)
-def test_one_that_fails_gives_way_to_gloo_with_a_warning(monkeypatch, fast_backend, complaint):
-    monkeypatch.setattr(process_groups, "_PROBE_SECONDS", 0.5 if fast_backend is hanging else 60)
-    twins = twins_with(monkeypatch, fast_backend)
-    with pytest.warns(RuntimeWarning, match=f"NCCL failed a test transfer.*{complaint}"):
-        twins.step(lopsided(6, 4))
-    os.environ["REDUCED"] = ""
-    twins.step(lopsided(6, 4))
-    assert not os.environ["REDUCED"]
-    abreast.release(twins.model)

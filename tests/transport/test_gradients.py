@@ -61,7 +61,8 @@ class Ends:
                 backward(peers.rank, own, total)
                 return total.contribute([weight.grad for weight in own], True)
 
-        return sums[0].collect(buffer, self.run(reduce, sums[0])[0].present)
+        first = self.run(reduce, sums[0])[0]
+        return sums[0].collect(buffer, first.present, first)
 
 
 @pytest.fixture(autouse=True)

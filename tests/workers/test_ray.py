@@ -28,10 +28,11 @@ def test_the_callers_traffic_does_not_grow_with_the_replicas(monkeypatch):
     sizes = []
 
     def counted(transfer):
-        return lambda *args: (sizes.append(args[1].nbytes), transfer(*args))
+        return lambda *args: (sizes.extend(tensor.nbytes for tensor, _ in args[1]), transfer(*args))
 
-    for name in ("send", "receive", "broadcast"):
-        monkeypatch.setattr(backends.Group, name, counted(getattr(backends.Group, name)))
+    for name in ("send", "receive"):
+        monkeypatch.setattr(backends.GlooGroup, name, counted(getattr(backends.GlooGroup, name)))
+    monkeypatch.delattr(backends.GlooGroup, "broadcast")
     for replicas, rows in ((2, 6), (3, 6), (3, 2)):
         twins = Twins(nn.Sequential(nn.Linear(4, 500), nn.Linear(500, 500), nn.Linear(500, 2)), replicas)
         for _ in range(2):

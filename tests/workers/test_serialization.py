@@ -4,8 +4,8 @@ import socket
 import pytest
 import torch
 
+from abreast._transport.shared_memory.mailbox import SharedMailbox
 from abreast._transport.shared_memory.segment import Segment
-from abreast._transport.shared_memory.transport import SharedMailbox
 from abreast._workers.channel import Channel
 from abreast._workers.serialization import Classes, Serializer
 from tests.support import assert_same
@@ -26,8 +26,8 @@ def ends():
     with first, second:
         theirs = SharedMailbox(*(Segment(os.dup(segment.descriptor)) for segment in (up, down)))
         yield (
-            Serializer(Channel(first), SharedMailbox(down, up), Classes()),
-            Serializer(Channel(second), theirs, Classes(True)),
+            Serializer(Channel(first), [SharedMailbox(down, up)], Classes()),
+            Serializer(Channel(second), [theirs], Classes(True)),
         )
 
 
@@ -46,7 +46,7 @@ def test_tensors_travel_in_one_reused_buffer_and_not_in_the_pickle(ends):
         received, pickled = deliver(ends, message)
         assert_same(received, message)
         assert pickled < 400
-        sizes.append(os.fstat(ends[0].mailbox.outbox.descriptor).st_size)
+        sizes.append(os.fstat(ends[0].mailboxes[0].outbox.descriptor).st_size)
     assert sizes[0] < sizes[1] == sizes[2] == sizes[3]
 
 

@@ -142,6 +142,8 @@ class ModelRecord:
         changes.edits.lists = lists
         if changes.edited or changes.others or changes.edits.contents or changes.edits.generators:
             self._watch.accept(changes)
+        elif changes.edits.packed:
+            self._watch.accept_on_device()
         return changes
 
     def saved_contents(self, index: int) -> bytes:

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from .._batch.leaves import Mark, is_atom, is_ordinary
 from .._system.identity import starts_with
+from .._torch.device_contents import PackedContents
 from .._torch.private import is_operator
 from .._torch.rng import is_generator, set_state_of, state_of
 from .contents import Contents, Loans
@@ -48,14 +49,25 @@ class Edits:
     """The new states of the model's own random generators, by the index of their object."""
     lists: dict[int, tuple[int, list[Any]]] = field(default_factory=dict)
     """By the index of each log, a position and all the items from there on. Only the caller sends these."""
+    packed: list[PackedContents] = field(default_factory=list)
+    """The new bytes of buffers on a GPU. They are written in order, after `contents`."""
 
     def update(self, later: "Edits") -> None:
         for index, (start, items) in later.lists.items():
             first, earlier = self.lists.get(index, (start, []))
             self.lists[index] = min(first, start), earlier[: max(start - first, 0)] + items
         self.attributes.update(later.attributes)
+        if later.contents and any(later.contents.keys() & it.sizes for it in self.packed):
+            self.bring_to_host()
         self.contents.update(later.contents)
         self.generators.update(later.generators)
+        latest = {tuple(it.sizes): it for it in self.packed if it.sizes}
+        self.packed = [*(it for it in self.packed if it.sizes and latest[tuple(it.sizes)] is it), *later.packed]
+
+    def bring_to_host(self) -> None:
+        """Move what is `packed` to `contents`."""
+        while self.packed:
+            self.contents.update(self.packed.pop(0).on_host())
 
 
 class Change(NamedTuple):
@@ -123,9 +135,15 @@ class Watch:
         self._generator_states.update(changes.edits.generators)
         if changes.edits.contents or not changes.can_be_undone:
             self._contents.accept()
+        else:
+            self.accept_on_device()
         if not changes.can_be_undone:
             self._states = list(map(_hidden_state, self._opaque))
             self._geometry = self._read_geometry()  # Last, since it vouches for the memory that `_contents` reads.
+
+    def accept_on_device(self) -> None:
+        """Take the present bytes of the buffers on a GPU for those to compare with, whether or not they are new."""
+        self._contents.accept_on_device()
 
     def _read_geometry(self) -> list[list[Any]]:
         return [*(list(map(read, self._tensors)) for read in _GEOMETRY), list(map(_requires_grad, self._constants))]
@@ -151,12 +169,13 @@ class Watch:
             changed = {id(it): it for column in columns for it, a, b in zip(*column, strict=True) if a != b}
             changes.others += map(Change, changed.values())
         else:  # Otherwise the memory may be gone.
-            changes.edits.contents = self._contents.changed()
+            changes.edits.contents, changes.edits.packed = self._contents.changed()
         return changes
 
-    def changed_contents(self) -> dict[int, bytes]:
-        """Return the new bytes of each storage that has changed, by the index of the first tensor on it."""
-        return self._contents.changed()
+    def changed_contents(self) -> Changes:
+        """Return only the changes to the bytes of buffers."""
+        contents, packed = self._contents.changed()
+        return Changes(Edits(contents=contents, packed=packed))
 
     def saved_contents(self, index: int) -> bytes:
         """Return the bytes that a storage is compared with."""
@@ -212,8 +231,8 @@ class Watch:
             with self.unnoticed():
                 for (instance, name), value in edits.attributes.items():
                     vars(self._objects[instance])[name] = value
-        if edits.contents:
-            self._contents.write(edits.contents)
+        if edits.contents or edits.packed:
+            self._contents.write(edits.contents, edits.packed)
         for index, state in edits.generators.items():
             set_state_of(self._generators[index], state)
             self._generator_states[index] = state_of(self._generators[index])
@@ -222,7 +241,7 @@ class Watch:
         """Put back the references and contents that have changed."""
         for change in changes.edited:
             vars(change.holder)[change.key] = change.before
-        if changes.edits.contents:
+        if changes.edits.contents or changes.edits.packed:
             self._contents.restore(changes.edits.contents.keys())
         for index in changes.edits.generators:
             set_state_of(self._generators[index], self._generator_states[index])

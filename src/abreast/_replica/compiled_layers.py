@@ -34,6 +34,11 @@ def _define_operator() -> None:
         communicator = current_communicator()
         assert communicator is not None
         with without_function_modes():
+            if communicator.is_on_device(tensor):
+                flat = communicator.all_reduce_on_device(
+                    f"compiled {number}", tensor.flatten().to(torch.float64, copy=True)
+                )
+                return flat.to(tensor.dtype).view(tensor.shape)
             total = communicator.all_reduce_array(f"compiled {number}", tensor.double().numpy(force=True))
             return torch.tensor(total, dtype=tensor.dtype, device=tensor.device)
 

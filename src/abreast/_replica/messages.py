@@ -128,6 +128,8 @@ class Forwarded(NamedTuple):
     rng: RngState | None = None
     """From replica 0: where its random generators have got to, if they were given states."""
     tracked: "Tracked | None" = None
+    collectives: int = 0
+    """How many the pass has made."""
 
 
 class Tracked(NamedTuple):

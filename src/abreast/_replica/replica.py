@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from itertools import filterfalse
 from typing import Any, NamedTuple
 
@@ -30,6 +31,7 @@ from .._transport.interface import Contribution, ModelWeights, TensorLayout, Tra
 from .._transport.peers import Peers
 from . import tracked
 from .arguments import OwnArguments, own_copies
+from .arrivals import Arrivals
 from .borrowing import borrow_buffers, refusing_growth
 from .compiled import CompiledParts
 from .factors import factoring
@@ -57,6 +59,7 @@ class Replica:
 
     def __init__(self, load: Load, transport: Transport) -> None:
         self._transport, self._device, (pickled,) = transport, transport.device, load.models
+        transport.await_parameters()
         storages = {index: transport.storage_at(location) for index, location in load.locations.items()}
         self._loans, self._wire = borrow_buffers(load, transport, storages), Tripwire()
         for index, (contents, is_with_weights) in load.copies.items():
@@ -78,6 +81,8 @@ class Replica:
         self._weights = [self._tensors[index] for index in load.weights]
         self._summed = ModelWeights(load.number, self._weights, load.sparse)
         self._shared = [self._tensors[index] for index in sorted(shared)]
+        places = {id(self._tensors[it]): load.locations[load.specs[it].storage] for it in shared}
+        self._arrivals = Arrivals(transport, places)
         foreign = set(range(len(self._tensors))).difference(load.weights)
         self._foreign = [self._tensors[index] for index in foreign if load.specs[index].requires_grad]
         self._trainable = tuple(weight.requires_grad for weight in self._weights)
@@ -105,6 +110,7 @@ class Replica:
 
         with refusing_growth(self._loans):
             if request.tracking is None:
+                self._transport.await_parameters()
                 with self._wire.armed():
                     result, report = self._run_forward(request, communicator, None), None
             else:
@@ -124,6 +130,7 @@ class Replica:
             () if rng is None or isinstance(rng, RngState) else used_since_reseed(rng, self._device),
             RngState.capture(self._device) if isinstance(rng, RngState) and not peers.rank else None,
             report,
+            communicator.count,
         )
         return reply, result.tape._replace(roots=roots)
 
@@ -133,6 +140,7 @@ class Replica:
         with (
             self._compiled.during_pass(bool(request.slots)),
             tracked.forward_pass(communicator, tracking, self._known) as tracker,
+            self._arrivals.during(tracker),
         ):
             with self._wire.armed():
                 result = self._run_forward(request, communicator, tracker)
@@ -205,11 +213,12 @@ class Replica:
         if self._wire.has_stand_ins and may_run_code and (torch.is_grad_enabled() or any(outputs.roots)):
             self._wire.trip(EVERYTHING)
         tape = Tape(outputs.roots, share.inputs, request.trainable, communicator, tracker, slots, stored, [])
-        return _ForwardResult(tree_spec, outputs, returned, changes.edits, summary, tape)
+        return _ForwardResult(tree_spec, outputs, returned, _to_report(changes, communicator, tracker), summary, tape)
 
     def backward(self, tape: Tape, request: Backward, peers: Peers) -> tuple[Backwarded, Tape | None]:
         """Run a tape backward. With `create_graph`, also return the tape that leads to the gradients."""
         self._catch_up(request.update, tape.trainable)
+        self._transport.await_parameters()
         if request.rng is not None:
             request.rng.restore(self._device)
         weights = [] if request.wanted else [it for it in self._weights if it.requires_grad]
@@ -256,7 +265,7 @@ class Replica:
             take_gradients(leaves)  # Those of a pass that failed halfway.
             lost = take_gradients(self._foreign)
             # Layers that are run again for checkpointing write again, as in the plain model.
-            changes = self._watch.changes() if may_write else Changes(Edits(contents=self._watch.changed_contents()))
+            changes = self._watch.changes() if may_write else self._watch.changed_contents()
             self._undo(changes)
         if any(gradient is not None for gradient in lost):
             raise uses_foreign_gradient()
@@ -272,7 +281,7 @@ class Replica:
             stored = tracked.end_backward(tracker, [*written, *tape.slots.rewritten(before)])
         if not request.keep_graph:
             tape.roots.clear()  # A long graph takes a while to free, which the faster replica can spare now.
-        return gradients, new_inputs, changes.edits, stored
+        return gradients, new_inputs, _to_report(changes, tape.communicator, tape.tracker), stored
 
     def _undo(self, changes: Changes) -> None:
         self._is_spoiled |= not changes.can_be_undone
@@ -308,6 +317,16 @@ class Replica:
 
     def _name_of(self, change: Change) -> str:
         return Names(self._objects).of_change(change.holder, change.key)
+
+
+def _to_report(changes: Changes, communicator: Communicator, tracker: Tracker | None) -> Edits:
+    """Leave the buffers on a GPU to replica 0, if all are proven to have computed the same.
+
+    Their bytes could still differ, since some kernels add in no fixed order.
+    """
+    if communicator.rank and tracker is not None and not tracker.has_unseen_code:
+        return replace(changes.edits, packed=[]) if changes.edits.packed else changes.edits
+    return changes.edits
 
 
 def _refuse_unusual_results(leaves: list[Any], tree_spec: TreeSpec, device: torch.device) -> None:

@@ -36,6 +36,8 @@ class Graph(NamedTuple):
     inputs: Sequence[TensorPlacement]
     """The placements of the inputs besides the trainable weights."""
     outputs: Sequence[OutputPlacement]
+    kind: int
+    """Graphs of one kind are likely to make the same collectives."""
     has_backward_code: bool = False
     """Whether a backward pass runs code of the user's."""
     earlier: Sequence[OutputPlacement] = ()

@@ -3,9 +3,11 @@
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import compress
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from .._batch.arguments import Batch, ScatteredArguments
@@ -23,11 +25,12 @@ from .._torch.phases import phase
 from .._torch.private import versions
 from .._torch.rng import RngState, Seeds
 from .._torch.storage import contents_of
-from .._transport.interface import GradientSum, ModelWeights
+from .._transport.interface import GradientSum, ModelWeights, PassPlan
 from .._workers import failures
 from .._workers.jobs import Handle
 from .._workers.pool import WorkerPool
 from .graph import Differentiation, Gradients, Graph, OutputPlacement
+from .results import agree_on_device
 
 
 class ForwardPass(NamedTuple):
@@ -39,6 +42,8 @@ class ForwardPass(NamedTuple):
     """The sharded results that the replicas have put together themselves, by their indices among the leaves."""
     tapes: Handle
     trainable: tuple[bool, ...]
+    kind: int
+    """That of its graph."""
 
 
 class ReplicaGroup:
@@ -61,7 +66,7 @@ class ReplicaGroup:
         """What each replica has yet to hear. Those that have taken part in the same passes share one object."""
         self._parameters = pool.transport.parameter_buffer([record.tensors[it] for it in record.shared], pool)
         pool.classes.remember(record.classes_sent_by_value())
-        pool.run(self._load_request(record), count, None, self._replicas)
+        pool.run(self._load_request(record), PassPlan(count), None, self._replicas)
 
     def _load_request(self, record: ModelRecord) -> Load:
         snapshot, specs = record.snapshot, record.snapshot.specs()
@@ -128,11 +133,13 @@ class ReplicaGroup:
             entry, update, trainable, arguments, slots, state.withheld, traces_inputs, tracking, rng, buffer
         )
         tapes = self.pool.new_handle(replicas)
-        replies: list[Forwarded] = self._run(request, replicas, self._replicas, tapes, None)
+        is_training = record.snapshot.objects[0].training
+        kind = hash((self._replicas.number, entry.method, is_training, torch.is_grad_enabled(), tracking is None))
+        replies: list[Forwarded] = self._run(request, PassPlan(replicas, kind), self._replicas, tapes)
         written = {}
         if outputs and buffer is not None and (tracked := replies[0].tracked):
             written = dict(zip(tracked.layouts, outputs.collect(buffer, [*tracked.layouts.values()]), strict=True))
-        return ForwardPass(replies, written, tapes, trainable)
+        return ForwardPass(replies, written, tapes, trainable, hash((kind, replies[0].collectives)))
 
     def error_on_whole_batch(
         self, entry: EntryPoint, batch: Batch, state: SlotState, rng: RngState
@@ -156,7 +163,13 @@ class ReplicaGroup:
         buffer, rng = total.reserve() if total else None, RngState.capture(device) if graph.has_backward_code else None
         tapes = self.pool.new_handle(replicas) if task.create_graph else None
         request = self._backward_request(graph, task, buffer, rng)
-        replies: list[Backwarded] = self._run(request, replicas, graph.tapes, tapes, total)
+        given = [index for index, _ in task.output_gradients]
+        kind = hash(
+            (graph.kind, graph.trainable, task.wanted, task.stops, task.create_graph, task.with_weights, *given)
+        )
+        with phase("transfer"):
+            self._parameters.sync(is_for_backward=True)
+        replies: list[Backwarded] = self._run(request, PassPlan(replicas, kind, total), graph.tapes, tapes)
 
         of_weights: list[Tensor | None] = [None] * (sum(graph.trainable) if task.wanted is None else 0)
         if total and buffer is not None:
@@ -165,7 +178,7 @@ class ReplicaGroup:
         placements = placements if task.wanted is None else [graph.outputs[task.wanted].of_gradient]
         of_others = [it.gather([reply.inputs[index] for reply in replies]) for index, it in enumerate(placements)]
         writes, stored = replies[0].writes, map_tensors(Tensor.clone, replies[0].stored)
-        if any(reply.writes != writes for reply in replies):
+        if not _have_same_writes([reply.writes for reply in replies]):
             raise CannotSplit("a checkpointed layer writes a value that depends on the rows", USE_A_SUBMODULE)
         # After a pass for one output, the complete pass is to draw the same.
         if (rng := replies[0].rng if task.wanted is None else rng) is not None:
@@ -178,6 +191,7 @@ class ReplicaGroup:
         new_inputs = [graph.outputs[index].placement for index, it in task.output_gradients if it.requires_grad]
         graph = graph._replace(
             tapes=tapes,
+            kind=kind,
             inputs=[*graph.inputs, *new_inputs],
             outputs=[OutputPlacement(placement, (index,) * replicas) for index, placement in of_values],
             earlier=[*graph.earlier, *graph.outputs],
@@ -224,23 +238,21 @@ class ReplicaGroup:
             self._versions = now
         return self._updates[:replicas]
 
-    def _run(
-        self,
-        request: Forward | Backward,
-        replicas: int,
-        subject: Handle,
-        product: Handle | None,
-        total: GradientSum | None,
-    ) -> list[Any]:
-        replies = self.pool.run(request, replicas, subject, product, total)
+    def _run(self, request: Forward | Backward, plan: PassPlan, subject: Handle, product: Handle | None) -> list[Any]:
+        replies = self.pool.run(request, plan, subject, product)
         # Only now: a pass that fails may not have reached every replica, and an update does no harm twice.
-        self._updates[:replicas] = [Update(Edits(), set())] * replicas
+        self._updates[: plan.replicas] = [Update(Edits(), set())] * plan.replicas
         return replies
+
+
+def _have_same_writes(writes: Sequence[Edits]) -> bool:
+    agree_on_device(writes)
+    return all(replace(it, packed=[]) == replace(writes[0], packed=[]) for it in writes if it is not writes[0])
 
 
 def _weights_gradients(total: GradientSum, buffer: int, replies: Sequence[Backwarded]) -> list[Tensor | None]:
     present = {id(reply): reply.weights.present for reply in replies}.values()
-    values = total.collect(buffer, list(map(any, zip(*present, strict=True))))
+    values = total.collect(buffer, list(map(any, zip(*present, strict=True))), replies[0].weights)
     for index in {index for reply in replies for index in reply.weights.loose}:
         parts = [values[index], *(reply.weights.loose.get(index) for reply in replies)]
         values[index] = Partial((1,) * len(parts)).gather(parts)

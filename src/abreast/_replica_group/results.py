@@ -14,6 +14,7 @@ from .._model.record import ModelRecord
 from .._model.watch import Edits
 from .._replica.messages import Forwarded
 from .._sharding.placement import partial_weights
+from .._torch.device_contents import are_same
 from .graph import OutputPlacement
 
 
@@ -39,6 +40,7 @@ def gather_result(
     first, replicas = replies[0], len(replies)
     assert first.tracked is not None
     distinct = {id(reply): reply for reply in replies}.values()
+    agree_on_device([reply.edits for reply in distinct])
     for index in {index for reply in distinct for index in reply.edits.contents}:
         if any(reply.edits.contents.get(index) != first.edits.contents.get(index) for reply in distinct):
             name = record.name_of_tensor(record.tensors[index])
@@ -63,6 +65,13 @@ def gather_result(
     output, stored, entries = unflatten(leaves[:end], first.tree_spec, list(scattered.containers))
     survivors = list(zip(first.tracked.survivors, leaves[end:], strict=True))
     return Result(output, stored, entries, first.edits, differentiable, survivors)
+
+
+def agree_on_device(edits: Sequence[Edits]) -> None:
+    """If the replicas that report buffers on a GPU have written different bytes, bring those to the host."""
+    if len(reported := [it.packed for it in edits if it.packed]) > 1 and not are_same(reported):
+        for own in edits:
+            own.bring_to_host()
 
 
 def inputs_reached(scattered: ScatteredArguments, replies: Sequence[Forwarded]) -> list[Tensor]:

@@ -30,7 +30,7 @@ from .._model.watch import Edits
 from .._replica.messages import Forwarded, result_names
 from .._torch.storage import contents_of
 from .graph import OutputPlacement
-from .results import Result
+from .results import Result, agree_on_device
 
 OUTPUT, STORED = Key(0), Key(1)
 """These keys lead from a replica's result to its output, and to the values of its slots."""
@@ -68,7 +68,9 @@ class UntrackedReplies:
                 raise CannotSplit(cause, _SAME_OUTPUTS) from None
             leaves.append(leaf)
             tensors += new_tensors
-        edits = Edits(contents=self._buffers(), generators=self._replies[0].edits.generators)
+        agree_on_device([reply.edits for reply in self._replies])
+        first = self._replies[0].edits
+        edits = Edits(contents=self._buffers(), generators=first.generators, packed=first.packed)
         output, stored, entries = unflatten(leaves, tree_spec, self._batch.containers)
         return Result(output, stored, entries, edits, self._differentiable(tensors))
 

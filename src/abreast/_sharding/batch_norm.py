@@ -1,5 +1,6 @@
 """BatchNorm gets the whole batch's statistics here, from torch's own kernels and one collective in each direction.
 
+The statistics pass through the host, unless the replicas have collectives on their GPUs (`gpu_batch_norm.py`).
 This code runs between large kernels, on cold caches, where every small operation costs ten microseconds. So it is
 written to have few of them.
 """
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from .._errors import CannotSplit
 from .._torch.private import without_function_modes
+from . import gpu_batch_norm
 from .collectives import Communicator
 
 _BACKWARD_KERNEL = torch.ops.aten.native_batch_norm_backward.default
@@ -37,6 +39,29 @@ class _BatchStatistics(NamedTuple):
     variance: Tensor
     eps: float
 
+    def normalize(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+        if x.dtype not in _FULL_PRECISION:  # The kernel wants all its vectors in one dtype.
+            weight, bias = (None if tensor is None else tensor.float() for tensor in (weight, bias))
+        return _affine(x, self.mean, self.variance, weight, bias, self.eps)
+
+    def gradients(self, dy: Tensor, x: Tensor, weight: Tensor | None, of_x: bool) -> tuple[Tensor | None, ...]:
+        """Return the gradients of `x` (if `of_x`), the weight and the bias, from fused kernels and without a graph."""
+        inverse_std = (self.variance + self.eps).rsqrt_()
+        d_weight, d_bias = _products_and_sums(dy, x, self.mean, inverse_std)
+        if not of_x:
+            return None, d_weight, d_bias
+
+        own = torch.stack((d_weight, d_bias)).numpy(force=True)
+        means = self.communicator.all_reduce_array(f"{self.tag} backward", own) / -self.values
+        # dx = scale * (dy - mean(dy * normal) * normal - mean(dy)), where normal = (x - mean) * inverse_std
+        scale = inverse_std if weight is None else inverse_std * weight
+        of_normal, constant = torch.from_numpy(means).to(x.device, non_blocking=True).mul_(scale).unbind()
+        dx = _affine(x, self.mean, self.variance, of_normal, constant, self.eps)
+        return dx.addcmul_(dy, _per_channel(scale, x)), d_weight, d_bias
+
+
+_Statistics = _BatchStatistics | gpu_batch_norm.Statistics
+
 
 def batch_norm(
     communicator: Communicator,
@@ -47,16 +72,23 @@ def batch_norm(
     running_var: Tensor | None,
     momentum: float,
     eps: float,
+    may_lack_rows: bool = True,
 ) -> Tensor:
     """Return this share's rows of what `F.batch_norm` gives for the whole batch in training."""
     tag = communicator.next_tag("BatchNorm", weight if running_mean is None else running_mean)
+    output: Tensor
+    if communicator.is_on_device(x):
+        estimates = running_mean, running_var
+        stats = gpu_batch_norm.statistics(communicator, tag, x.detach(), estimates, momentum, eps, may_lack_rows)
+        output = _Normalize.apply(x, weight, bias, stats)  # type: ignore[no-untyped-call]
+        return output
     values, mean, variance = _statistics(communicator, tag, x.detach())
     # Through `.data`, since torch's kernel bumps no version either, and an earlier graph may hold the estimates.
     if running_mean is not None:
         running_mean.data.mul_(1 - momentum).add_(mean, alpha=momentum)
     if running_var is not None:
         running_var.data.mul_(1 - momentum).add_(variance, alpha=momentum * values / (values - 1))
-    output: Tensor = _Normalize.apply(x, weight, bias, _BatchStatistics(communicator, tag, values, mean, variance, eps))  # type: ignore[no-untyped-call]
+    output = _Normalize.apply(x, weight, bias, _BatchStatistics(communicator, tag, values, mean, variance, eps))  # type: ignore[no-untyped-call]
     return output
 
 
@@ -100,12 +132,10 @@ class _Normalize(torch.autograd.Function):
     """This autograd function normalizes a share, and its backward pass all-reduces the sums that `dx` needs."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, stats: _BatchStatistics) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, stats: _Statistics) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.stats = stats
-        if x.dtype not in _FULL_PRECISION:  # The kernel wants all its vectors in one dtype.
-            weight, bias = (None if tensor is None else tensor.float() for tensor in (weight, bias))
-        return _affine(x, stats.mean, stats.variance, weight, bias, stats.eps)
+        return stats.normalize(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
@@ -117,31 +147,12 @@ class _Normalize(torch.autograd.Function):
             dx, d_weight, d_bias = _differentiable_gradients(ctx.stats, dy, x, weight)
         else:
             with without_function_modes():
-                dx, d_weight, d_bias = _gradients(ctx.stats, dy, x, weight, of_x)
+                dx, d_weight, d_bias = ctx.stats.gradients(dy, x, weight, of_x)
         return dx if of_x else None, d_weight if of_weight else None, d_bias if of_bias else None, None
 
 
-def _gradients(
-    stats: _BatchStatistics, dy: Tensor, x: Tensor, weight: Tensor | None, of_x: bool
-) -> tuple[Tensor | None, Tensor, Tensor]:
-    """Return the gradients of `x` (if `of_x`), the weight and the bias, from fused kernels and without a graph."""
-    inverse_std = (stats.variance + stats.eps).rsqrt_()
-    d_weight, d_bias = _products_and_sums(dy, x, stats.mean, inverse_std)
-    if not of_x:
-        return None, d_weight, d_bias
-
-    totals = stats.communicator.all_reduce_array(
-        f"{stats.tag} backward", torch.stack((d_weight, d_bias)).numpy(force=True)
-    )
-    # dx = scale * (dy - mean(dy * normal) * normal - mean(dy)), where normal = (x - mean) * inverse_std
-    scale = inverse_std if weight is None else inverse_std * weight
-    of_normal, constant = torch.from_numpy(totals / -stats.values).to(x.device, non_blocking=True).mul_(scale).unbind()
-    dx = _affine(x, stats.mean, stats.variance, of_normal, constant, stats.eps)
-    return dx.addcmul_(dy, _per_channel(scale, x)), d_weight, d_bias
-
-
 def _differentiable_gradients(
-    stats: _BatchStatistics, dy: Tensor, x: Tensor, weight: Tensor | None
+    stats: _Statistics, dy: Tensor, x: Tensor, weight: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the gradients from elementary operations, with the statistics recomputed so that they depend on `x`."""
     axes = [0, *range(2, x.ndim)]

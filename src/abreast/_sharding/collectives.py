@@ -1,5 +1,6 @@
 """Collectives combine tensors over the replicas, in the middle of a forward or backward pass."""
 
+import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,7 +14,7 @@ from torch import Tensor
 from .._torch.private import without_function_modes
 from .._transport.peers import Alone, Peers
 from .placement import Placement
-from .tensor import Spec
+from .tensor import Spec, current
 
 
 class Communicator:
@@ -30,7 +31,8 @@ class Communicator:
         """The fingerprint of the tracked call that is running. It is part of each new tag."""
         self.on_exchange: Callable[[int], None] | None = None
         """A callback that is given the number of bytes that all replicas together put into each exchange."""
-        self._count = 0
+        self.count = 0
+        """The number of collectives so far."""
         self._tensors = weights_and_buffers
         self._indices: dict[int, int] = {}
 
@@ -41,16 +43,16 @@ class Communicator:
 
     def next_tag(self, kind: str, owned: Tensor | None = None) -> str:
         """Return a tag for a new collective. `owned` is a tensor of a layer, by which the replicas know the layer."""
-        self._count += 1
+        self.count += 1
         if owned is not None:
             self._indices = self._indices or {id(tensor): index for index, tensor in enumerate(self._tensors)}
-        return f"{kind} {self._indices.get(id(owned))} {self._count} {self.fingerprint}"
+        return f"{kind} {self._indices.get(id(owned))} {self.count} {self.fingerprint}"
 
     def exchange(self, tag: str, payload: bytes, is_counted: bool = True) -> list[bytes]:
         """All-gather `payload`, and return every replica's bytes in rank order."""
         parts = self._peers.exchange(tag, payload)
-        if self.on_exchange is not None and is_counted:
-            self.on_exchange(sum(map(len, parts)))
+        if is_counted:
+            self._note_bytes(sum(map(len, parts)))
         return parts
 
     def all_gather_array(self, tag: str, values: NDArray[Any]) -> NDArray[Any]:
@@ -70,12 +72,50 @@ class Communicator:
     def all_gather(self, local: Tensor, spec: Spec) -> Tensor:
         """Return the whole tensor of which `local` is this replica's part, differentiable to any order."""
         tag = self.next_tag(f"gather {spec.digest}")
-        parts, requires_grad = self._exchange_tensor(tag, local, spec.dtype)
+        shapes = [spec.placement.local_shape(spec.shape, rank) for rank in range(self.size)]
+        if self.is_on_device(local):
+            sizes, requires_grad = list(map(math.prod, shapes)), self._any_requires_grad(tag, local)
+            own = torch.empty(max(sizes), dtype=spec.dtype, device=local.device)
+            own[: local.numel()].view(local.shape).copy_(local.detach().to_dense())
+            table = self.all_gather_on_device(f"{tag} {requires_grad}", own.view(torch.uint8)) if len(own) else None
+            parts = [own if table is None else table[rank].view(spec.dtype)[:size] for rank, size in enumerate(sizes)]
+        else:
+            parts, requires_grad = self._exchange_tensor(tag, local, spec.dtype)
         with torch.inference_mode(False), torch.no_grad():  # With a version counter, which shows an edit.
             whole = spec.empty()
-            for rank, part in enumerate(parts):
-                spec.placement.put(whole, rank, part.view(spec.placement.local_shape(spec.shape, rank)))
+            for rank, (part, shape) in enumerate(zip(parts, shapes, strict=True)):
+                spec.placement.put(whole, rank, part.view(shape))
         return _attach(self, tag, local, whole, spec.placement) if requires_grad else whole
+
+    def is_on_device(self, tensor: Tensor) -> bool:
+        """Tell whether a tensor's collectives run on its GPU. All others go by way of the host."""
+        return (on_device := self._peers.on_device) is not None and tensor.device == on_device.device
+
+    def all_reduce_on_device(self, tag: str, flat: Tensor) -> Tensor:
+        """Replace a real vector with the sum of all replicas', and return it."""
+        assert self._peers.on_device is not None
+        self._peers.on_device.all_reduce(tag, flat)
+        self._note_bytes(flat.nbytes * self.size)
+        return flat
+
+    def all_gather_on_device(self, tag: str, flat: Tensor) -> Tensor:
+        """Return a table with each replica's vector as a row."""
+        assert self._peers.on_device is not None
+        self._note_bytes(flat.nbytes * self.size)
+        return self._peers.on_device.all_gather(tag, flat)
+
+    def _note_bytes(self, count: int) -> None:
+        if self.on_exchange is not None:
+            self.on_exchange(count)
+
+    def _any_requires_grad(self, tag: str, tensor: Tensor) -> bool:
+        """Tell whether any replica's tensor does. The hosts need not ask each other while their graphs are alike."""
+        tracker = current.tracker
+        if not torch.is_grad_enabled() or not _is_inexact(tensor):
+            return False
+        if tracker is not None and not (tracker.has_idle_replicas or tracker.has_unseen_code):
+            return tensor.requires_grad
+        return b"\1" in self.exchange(tag, bytes([tensor.requires_grad]), is_counted=False)
 
     def _exchange_tensor(self, tag: str, tensor: Tensor, dtype: torch.dtype) -> tuple[list[Tensor], bool]:
         """Return each replica's elements in a flat tensor, and whether any replica's require grad.
@@ -96,11 +136,17 @@ class Communicator:
 
 
 def _all_reduce(communicator: Communicator, tag: str, tensor: Tensor) -> Tensor:
-    parts, requires_grad = communicator._exchange_tensor(tag, tensor, tensor.dtype)
-    exact = torch.promote_types(tensor.dtype, torch.float64) if _is_inexact(tensor) else torch.int64
-    total = parts[0].to(exact)
-    for part in parts[1:]:
-        total += part
+    if communicator.is_on_device(tensor) and tensor.numel():
+        requires_grad = communicator._any_requires_grad(tag, tensor)
+        wide = torch.promote_types(tensor.dtype, torch.float32) if _is_inexact(tensor) else torch.int64
+        total = torch.empty(tensor.shape, dtype=wide, device=tensor.device).copy_(tensor.detach().to_dense())
+        flat = (torch.view_as_real(total) if total.is_complex() else total).view(-1)
+        communicator.all_reduce_on_device(f"{tag} {requires_grad}", flat)
+    else:
+        parts, requires_grad = communicator._exchange_tensor(tag, tensor, tensor.dtype)
+        total = parts[0].to(torch.promote_types(tensor.dtype, torch.float64) if _is_inexact(tensor) else torch.int64)
+        for part in parts[1:]:
+            total += part
     total = total.view(tensor.shape).to(tensor.device, tensor.dtype, copy=True)
     return _attach(communicator, tag, tensor, total, None) if requires_grad else total
 

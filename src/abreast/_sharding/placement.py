@@ -124,7 +124,7 @@ class Placement(NamedTuple):
             return whole if rank == self.owner else no_elements(whole)
         if (span := self.partition.span(rank)) is not None:
             return whole.narrow(self.axis, *span)
-        return whole.index_select(self.axis, self.partition.indices(rank).to(whole.device))
+        return whole.index_select(self.axis, self.partition.indices(rank).to(whole.device, non_blocking=True))
 
     def put(self, whole: Tensor, rank: int, part: Tensor) -> None:
         """Copy a replica's part to its place in `whole`."""
@@ -134,7 +134,8 @@ class Placement(NamedTuple):
         elif (span := self.partition.span(rank)) is not None:
             whole.narrow(self.axis, *span).copy_(part)
         else:
-            whole[(slice(None),) * self.axis + (self.partition.indices(rank),)] = part.to(whole.device)
+            indices = self.partition.indices(rank).to(whole.device, non_blocking=True)
+            whole[(slice(None),) * self.axis + (indices,)] = part.to(whole.device)
 
 
 def no_elements(tensor: Tensor) -> Tensor:

@@ -55,6 +55,8 @@ class Provenance:
         self.effects = 0
         """A hash of the calls that have an effect besides their result, such as an edit in place."""
         self.model = model
+        self.has_admitted = False
+        """Whether the call has met a tensor on the model's device that no tracked call has made."""
         self.replaced_buffers: dict[Tensor, Tensor] = {}
         """The buffers whose `.data` has been assigned to, each with the data that it had before."""
         self.argument_partitions: dict[int, Partition] = {}
@@ -100,6 +102,7 @@ class Provenance:
         if tensor.requires_grad and not self._is_from_this_call(tensor):
             raise uses_foreign_gradient()
         fingerprint = content_hash(tensor) if is_read else 0
+        self.has_admitted |= tensor.device == self.model.device
         if _has_storage(tensor):
             self._outside.add(tensor.untyped_storage())
         self.record(tensor, fingerprint)

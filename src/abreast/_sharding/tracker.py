@@ -76,6 +76,8 @@ class Tracker(TorchFunctionMode):
         """A weak reference to the saved-tensor hook that was met last."""
         self.checks: list[Callable[[], None]] = []
         """The checks to run when the pass ends. Each raises if it fails."""
+        self.await_weights: Callable[[Sequence[Tensor] | None], bool] | None = None
+        """While weights are under way, it waits for those among some tensors, or all, and tells if any are left."""
         divert_custom_functions(custom_functions.divert)
         self._context = hash((self.rank, shares, own_dropout))
         self._indices = model.indices
@@ -92,6 +94,7 @@ class Tracker(TorchFunctionMode):
     @contextmanager
     def paused(self) -> Iterator[None]:
         """Let code run as it would without abreast, at full speed and on torch's fast paths."""
+        self._await(None)
         with tracking_by(None), without_top_function_mode() if function_modes()[-1:] == [self] else nullcontext():
             yield
 
@@ -122,6 +125,8 @@ class Tracker(TorchFunctionMode):
         if kwargs:
             key.append(tuple(kwargs))
             own_kwargs = dict(zip(kwargs, describe(kwargs.values(), key, tensors), strict=True))
+        if self.await_weights is not None:
+            self._await(None if _makes_blank_memory(func, tensors) else tensors)
         plan = _plans.get(tuple(key))
         if plan is None or (shortcut := plan.shortcut) is None or saved_tensor_hooks() is not None:
             return self._follow(plan, key, Call(func, args, kwargs or {}, tensors))
@@ -155,6 +160,10 @@ class Tracker(TorchFunctionMode):
         result.local, result.spec, result.fingerprint = local, spec, hash(tuple(parts))
         self.provenance.sharded.append(weakref.ref(result))
         return result
+
+    def _await(self, tensors: Sequence[Tensor] | None) -> None:
+        if self.await_weights is not None and not self.await_weights(tensors):
+            self.await_weights = None
 
     def _follow(self, plan: planning.Plan | None, key: list[Any], call: Call) -> Any:
         """Run any call that the model's code makes, and keep all records of it."""
@@ -333,6 +342,12 @@ class Tracker(TorchFunctionMode):
         """Raise the first reason found why this call cannot be split, if there is one."""
         if self._obstacle is not None:
             raise copy.copy(self._obstacle)
+
+
+def _makes_blank_memory(func: Callable[..., Any], tensors: Sequence[Tensor]) -> bool:
+    """Tell whether a call makes a plain tensor that a C extension might fill from the weights, unseen."""
+    name = traits_of(func).name
+    return ("empty" in name or "zeros" in name) and not (name.endswith("_like") and type(tensors[0]) is Sharded)
 
 
 def _answer(traits: Traits, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -7,12 +7,14 @@ contexts, and users interrupt it in order to go on afterwards.
 
 import _signal  # type: ignore[import-not-found]
 import _thread
+import os
 import signal
 import threading
 import time
 import traceback
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -40,11 +42,49 @@ def run_interruptibly(action: Callable[..., Result], *args: Any) -> Result:
             theirs(number, frame)
 
     try:
+        vars(ours)["users"] = theirs
         _signal.signal(signal.SIGINT, ours)
         return action(*args)
     finally:
         if (latest := _signal.signal(signal.SIGINT, theirs)) is not ours and latest is not None:
             _signal.signal(signal.SIGINT, latest)
+
+
+class InterruptListener:
+    """This tells another thread of a Ctrl-C that the main thread, blocked in C, has not been able to handle."""
+
+    def __init__(self) -> None:
+        self._reader, self._writer = ends = os.pipe()
+        for end in ends:
+            os.set_blocking(end, False)
+            weakref.finalize(self, os.close, end)
+        self._earlier_writer = -1
+        self._count, self._enough = 0, 1
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        """Have Python note every signal in our pipe. An event loop that had it do so in its own still hears of them."""
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        # A handler of the user's may only ask to stop after this step. Then it takes a second Ctrl-C.
+        handler = _signal.getsignal(signal.SIGINT)
+        self._count, self._enough = 0, 1 if getattr(handler, "users", handler) is signal.default_int_handler else 2
+        self._earlier_writer = signal.set_wakeup_fd(self._writer, warn_on_full_buffer=False)
+        try:
+            yield
+        finally:
+            signal.set_wakeup_fd(self._earlier_writer, warn_on_full_buffer=False)
+            self.has_come()
+            self._count = 0
+
+    def has_come(self) -> bool:
+        with suppress(OSError):
+            numbers = os.read(self._reader, 256)
+            self._count += numbers.count(signal.SIGINT)
+            if self._earlier_writer != -1:
+                os.write(self._earlier_writer, numbers)
+        return self._count >= self._enough
 
 
 def _is_delicate(frame: FrameType | None) -> bool:

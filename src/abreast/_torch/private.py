@@ -355,7 +355,23 @@ def gloo_backend(store: Any, rank: int, size: int, host: str, interface: str | N
 
 
 def nccl_backend(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
+    """Return an NCCL backend with a non-blocking communicator, the only kind that NCCL promises to abort safely."""
     nccl: Any = torch.distributed.ProcessGroupNCCL
     options = nccl.Options()
-    options._timeout = timeout
+    options._timeout, options.config.blocking = timeout, 0
     return nccl(store, rank, size, options)
+
+
+def coalesced(backend: Any, transfer: Callable[..., Any], tensors: Sequence[tuple[Tensor, int]]) -> Any:
+    """Send or receive tensors, each with its peer, as one operation of the backend's own communicator."""
+    backend._start_coalescing()
+    try:
+        for tensor, rank in tensors:
+            transfer([tensor], rank, 0)
+    finally:
+        work = backend._end_coalescing()
+    return work
+
+
+def all_gather_into(backend: Any, flat: Tensor, own: Tensor) -> Any:
+    return backend._allgather_base(flat, own, torch._C._distributed_c10d.AllgatherOptions())

@@ -3,14 +3,12 @@
 import ctypes
 from collections.abc import Collection, Mapping, Sequence
 from functools import cache
-from itertools import accumulate, compress
+from itertools import compress
 from operator import not_
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
-
-from .private import copy_each
 
 CACHE_LINE = 64
 """torch aligns its own allocations on the CPU to this many bytes."""
@@ -44,7 +42,7 @@ def contents_of(storage: UntypedStorage) -> bytes:
 
 
 def storage_from(contents: bytes, device: torch.device | str = "cpu") -> UntypedStorage:
-    storage = UntypedStorage(len(contents))
+    storage = UntypedStorage(len(contents), device="cpu")
     memory_of(storage)[:] = contents
     return as_bytes(storage).to(device).untyped_storage()
 
@@ -54,6 +52,14 @@ def differences(pairs: Sequence[tuple[Tensor, Tensor]]) -> list[bool]:
     if not pairs or pairs[0][0].is_cpu:
         return [bool(_memcmp()(first.data_ptr(), second.data_ptr(), len(first))) for first, second in pairs]
     return torch.stack([(_in_words(first) != _in_words(second)).any() for first, second in pairs]).tolist()
+
+
+def digest(blocks: Tensor) -> Tensor:
+    """Return a hash of a multiple of 512 bytes, which is itself bytes on the same device."""
+    rows = blocks.view(torch.int64).view(-1, 64)
+    odd_numbers = torch.arange(1, 2 * len(rows), 2, device=rows.device)
+    # In a sum alone, an even number of changed signs would cancel.
+    return (rows.sum(1).add_(rows.amax(1), alpha=3) * odd_numbers).sum(0, keepdim=True).view(torch.uint8)
 
 
 def _in_words(tensor: Tensor) -> Tensor:
@@ -92,45 +98,3 @@ class HostContents:
 
     def saved(self, index: int) -> bytes | None:
         return self._saved.get(index)
-
-
-class DeviceContents:
-    """This does the job of `HostContents` on one GPU, with as few kernels and waits as possible."""
-
-    def __init__(self, storages: Mapping[int, UntypedStorage]) -> None:
-        self._views = {index: as_bytes(storage) for index, storage in storages.items()}
-        sizes = list(map(len, self._views.values()))
-        with torch.inference_mode(False):
-            self._whole = torch.cat([*self._views.values()])
-            self._saved = dict(zip(storages, self._whole.split(sizes), strict=True))
-            self._ends = torch.tensor([*accumulate(sizes)], device=self._whole.device)
-
-    def changed(self) -> dict[int, bytes]:
-        positions = (torch.cat([*self._views.values()]) != self._whole).nonzero().flatten()
-        if not len(positions):
-            return {}
-        indices, owners = list(self._views), torch.searchsorted(self._ends, positions, right=True).unique_consecutive()
-        views = {indices[owner]: self._views[indices[owner]] for owner in owners.tolist()}
-        parts = torch.cat([*views.values()]).cpu().split(list(map(len, views.values())))
-        return {index: part.numpy().tobytes() for index, part in zip(views, parts, strict=True)}
-
-    def write(self, contents: Mapping[int, bytes]) -> None:
-        if own := {index: new for index, new in contents.items() if index in self._views}:
-            joined = as_bytes(storage_from(b"".join(own.values()))).to(self._whole.device, non_blocking=True)
-            copy_each([self._saved[index] for index in own], [*joined.split(list(map(len, own.values())))])
-            self.restore(own)
-
-    def restore(self, indices: Collection[int]) -> None:
-        own = [index for index in indices if index in self._views]
-        copy_each([self._views[index] for index in own], [self._saved[index] for index in own])
-
-    def saved(self, index: int) -> bytes | None:
-        return self._saved[index].cpu().numpy().tobytes() if index in self._saved else None
-
-
-def saved_contents(storages: Mapping[int, UntypedStorage]) -> list[HostContents | DeviceContents]:
-    """Save a copy of the storages' bytes, in one object for each device."""
-    by_device: dict[torch.device, dict[int, UntypedStorage]] = {}
-    for index, storage in storages.items():
-        by_device.setdefault(storage.device, {})[index] = storage
-    return [HostContents(own) if device.type == "cpu" else DeviceContents(own) for device, own in by_device.items()]

@@ -37,8 +37,9 @@ class Endpoint(NamedTuple):
     device: torch.device
     host: str = LOOPBACK
     """The address at which the other ends reach this one."""
-    fast_backend: Callable[..., Any] | None = None
-    """It opens a process group that the replicas should prefer to gloo, such as NCCL's."""
+    has_gpus: bool = False
+    """Whether the replicas are on GPUs, wherever this end is."""
+    tries_nccl: bool = False
 
 
 class SharedFile(ABC):
@@ -53,14 +54,21 @@ class SharedFile(ABC):
 
 
 class Mailbox(Protocol):
-    """A mailbox carries the tensors of each message between two ends, side by side in one packet."""
+    """A mailbox carries the tensors of each message between two ends, side by side in a packet."""
 
     @property
     def device(self) -> torch.device:
         """It carries only tensors that are on this device."""
 
-    def prepare(self, size: int) -> tuple[View, Callable[[], None]]:
-        """Return a packet to fill, and the function that sends it."""
+    @property
+    def alone_from(self) -> float:
+        """The bytes of a dense tensor of this size are sent as a packet of their own, which spares copying them."""
+
+    def prepare(self, size: int) -> tuple[View, Any]:
+        """Return a packet to fill, and what `send` takes for it."""
+
+    def send(self, packet: Any) -> None:
+        """Have a packet sent at the next `Transport.post`."""
 
     def accept(self, size: int) -> View:
         """Return the other end's next packet, which is filled once `Transport.wait` has returned."""
@@ -73,7 +81,7 @@ class ParameterBuffer(Protocol):
     def locations(self) -> Sequence[Any]:
         """For each tensor, the value from which `Transport.storage_at` makes its storage in any process."""
 
-    def sync(self) -> None:
+    def sync(self, is_for_backward: bool = False) -> None:
         """Have the next job see the values that the tensors have now."""
 
 
@@ -94,6 +102,8 @@ class Contribution(NamedTuple):
     """For each trainable weight, whether this replica has put a gradient into the sum."""
     loose: dict[int, Tensor]
     """The gradients that the sum could not take, such as sparse ones. They travel with the reply."""
+    totals: Sequence[Tensor] = ()
+    """From replica 0: the sums, if that is where the transport leaves them."""
 
 
 class FactorRows(NamedTuple):
@@ -125,8 +135,17 @@ class GradientSum(Protocol):
     def contribute(self, gradients: Sequence[Tensor | None], are_own: bool) -> Contribution:
         """In each replica, add what is left of its gradients. `are_own` says that no graph holds them."""
 
-    def collect(self, buffer: int, present: Sequence[bool]) -> list[Tensor | None]:
-        """In the caller, return the totals, which nothing will overwrite."""
+    def collect(self, buffer: int, present: Sequence[bool], first: Contribution) -> list[Tensor | None]:
+        """In the caller, return the totals, which nothing will overwrite. `first` is replica 0's report."""
+
+
+class PassPlan(NamedTuple):
+    """This is what a transport needs to know of a job for the replicas."""
+
+    replicas: int
+    kind: int = 0
+    """Passes of one kind are likely to make the same collectives."""
+    gradient_sum: GradientSum | None = None
 
 
 class OutputBuffers(Protocol):
@@ -151,8 +170,8 @@ class WorkerEnds(Protocol):
         A call that `is_slow` may take as long as a worker's start, whatever the user's time limit.
         """
 
-    def notify(self, first: int, method: str, *arguments: Any) -> None:
-        """Have the workers' ends from number `first` on call a method, without waiting for that."""
+    def notify(self, count: int, method: str, *arguments: Any) -> None:
+        """Have the ends of the first so many workers call a method, without waiting for that."""
 
 
 class Transport(ABC):
@@ -160,6 +179,8 @@ class Transport(ABC):
 
     outputs: OutputBuffers | None = None
     """Without them, the replicas' parts of the outputs travel with their replies."""
+    holds_up_workers = False
+    """Whether a worker may have to wait for another without the caller being able to see that."""
 
     def __init__(self, endpoint: Endpoint, descriptors: Sequence[int] = ()) -> None:
         self.endpoint = endpoint
@@ -194,6 +215,13 @@ class Transport(ABC):
     def storage_at(self, location: Any) -> UntypedStorage:
         """Return this process's storage for one of a parameter buffer's locations."""
 
+    @abstractmethod
+    def await_parameters(self, location: Any = None) -> None:
+        """In a pass, wait for the storage at a location to arrive, or for all."""
+
+    def has_parameters_under_way(self) -> bool:
+        return False
+
     @staticmethod
     def lend_buffers(tensors: Sequence[Tensor]) -> bool:
         """Prepare large buffers to be read from a parameter buffer with `borrow`, and tell whether that is possible."""
@@ -206,24 +234,49 @@ class Transport(ABC):
     # Jobs
 
     @abstractmethod
-    def mailbox(self, number: int) -> Mailbox:
-        """Return the mailbox for messages to and from another end."""
+    def mailboxes(self, number: int) -> Sequence[Mailbox]:
+        """Return the mailboxes for messages to and from another end, each for the tensors on one device."""
 
     @abstractmethod
     def audiences(self, workers: int) -> Sequence[range]:
         """Divide the indices of the first workers into those that one message reaches together."""
 
     @abstractmethod
-    def dispatching(self, workers: WorkerEnds, gradient_sum: GradientSum | None) -> AbstractContextManager[None]:
-        """In the caller, surround the sending of a job, which may have a gradient sum, with the transfers for it."""
+    def dispatching(self, workers: WorkerEnds, plan: PassPlan | None) -> AbstractContextManager[None]:
+        """In the caller, surround the sending of a job with the transfers for it. A job for the ends has no plan."""
+
+    @abstractmethod
+    def post(self) -> None:
+        """Start the transfers of the packets that have been sent or accepted."""
 
     @abstractmethod
     def wait(self, check: WaitCheck = None) -> None:
-        """Wait until this end's transfers are complete."""
+        """Post, and have all that follows find this end's transfers complete."""
 
     @abstractmethod
     def peers(self, relay: Relay) -> AbstractContextManager[Peers]:
         """Surround one pass of this process's replica, and yield its peers."""
+
+    @abstractmethod
+    def miss_pass(self, relay: Relay) -> None:
+        """In a worker whose job has failed, do what the other ends need of it if it never got to `peers`."""
+
+    # What a watchdog needs. Any thread may use these.
+
+    @property
+    def can_block(self) -> bool:
+        """Whether a transfer that waits for another end can block this process, until `abort` is called."""
+        return False
+
+    def transfers_started(self) -> int:
+        return 0
+
+    def has_unfinished_transfer(self) -> bool:
+        return False
+
+    @abstractmethod
+    def abort(self) -> None:
+        """End the transfers that are under way, and have all further ones fail. This returns soon."""
 
     # Gradients
 

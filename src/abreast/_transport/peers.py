@@ -1,7 +1,25 @@
-"""Peers are the other replicas of a pass, with which a replica exchanges bytes. Every collective is built on that."""
+"""Peers are the other replicas of a pass, with which a replica exchanges bytes, and on GPUs tensors."""
 
 from collections.abc import Callable
 from typing import NoReturn, Protocol
+
+import torch
+from torch import Tensor
+
+
+class DeviceCollectives(Protocol):
+    """These combine flat tensors on the replicas' GPUs, without any wait on the host.
+
+    If the replicas' tags differ, the results are garbage, and the pass fails no later than at its end.
+    """
+
+    device: torch.device
+
+    def all_reduce(self, tag: str, tensor: Tensor) -> None:
+        """Replace a real tensor with the sum of all replicas'."""
+
+    def all_gather(self, tag: str, own: Tensor) -> Tensor:
+        """Return a table that has each replica's tensor as a row."""
 
 
 class Peers(Protocol):
@@ -10,6 +28,10 @@ class Peers(Protocol):
     rank: int
     size: int
 
+    @property
+    def on_device(self) -> DeviceCollectives | None:
+        """The collectives that spare a GPU's tensors the way through the host, if there are any."""
+
     def exchange(self, tag: str, payload: bytes) -> list[bytes]:
         """Return every replica's payload in order of rank. The pass fails unless their tags agree."""
 
@@ -17,7 +39,7 @@ class Peers(Protocol):
 class Alone:
     """This stands for the peers of a replica that has the whole batch."""
 
-    rank, size = 0, 1
+    rank, size, on_device = 0, 1, None
 
     def exchange(self, tag: str, payload: bytes) -> list[bytes]:
         return [payload]

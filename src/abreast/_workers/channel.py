@@ -5,10 +5,12 @@ import os
 import select
 import socket
 import struct
+import threading
 import time
 from array import array
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 from .._system.waiting import TICK, WaitCheck
 
@@ -16,6 +18,7 @@ _HEADER = struct.Struct("<Q")
 _MOST_DESCRIPTORS = 200  # The kernel takes 253 in one message.
 _DESCRIPTOR_SPACE = 1024
 _CHUNK = 1 << 16
+_MOST_BACKLOG = 64 << 20
 
 
 class Channel:
@@ -24,7 +27,7 @@ class Channel:
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)
         self._socket = connection
-        self._unread = bytearray()
+        self._unread, self._backlog, self._sending = bytearray(), bytearray(), threading.RLock()
         self._readable, self._writable = select.poll(), select.poll()
         self._readable.register(connection, select.POLLIN)
         self._writable.register(connection, select.POLLOUT)
@@ -36,7 +39,25 @@ class Channel:
         while len(descriptors) > _MOST_DESCRIPTORS:
             self.send(b"", descriptors[:_MOST_DESCRIPTORS], wait_check)
             descriptors = descriptors[_MOST_DESCRIPTORS:]
-        unsent = memoryview(_HEADER.pack(len(frame)) + frame)
+        with self._sending:
+            backlog, self._backlog = self._backlog, bytearray()
+            self._write(b"".join([backlog, _HEADER.pack(len(frame)), frame]), descriptors, wait_check)
+
+    def post(self, frame: bytes) -> None:
+        """Send a frame from any thread. What the socket has no room for goes ahead of the next one.
+
+        The caller may be blocked on its GPU until this worker has gone on, and reads nothing meanwhile.
+        """
+        with self._sending:
+            if len(self._backlog) > _MOST_BACKLOG:
+                self.send(frame)
+                return
+            self._backlog += _HEADER.pack(len(frame)) + frame
+            with suppress(BlockingIOError):
+                del self._backlog[: self._socket.send(self._backlog)]
+
+    def _write(self, data: bytes, descriptors: Sequence[int], wait_check: WaitCheck) -> None:
+        unsent = memoryview(data)
         while unsent:
             try:
                 if descriptors:
@@ -71,6 +92,17 @@ class Channel:
             unread += data
             for _, _, packed in ancillary:
                 self.descriptors += array("i", packed)
+
+    def frames_at_hand(self) -> Iterator[bytes]:
+        """Yield the frames that come without a pause, also after the other end has been closed."""
+
+        def give_up() -> None:
+            raise TimeoutError
+
+        give_up_at = time.monotonic() + 4 * TICK
+        with suppress(OSError):
+            while not self.is_silent() and time.monotonic() < give_up_at:
+                yield self.receive(give_up)
 
     def fileno(self) -> int:
         return self._socket.fileno()

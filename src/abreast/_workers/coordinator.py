@@ -14,13 +14,11 @@ from .monitor import WorkerMonitor, name_of
 from .protocol import FAILED, OFFER, Cancelled, answer_with, offer_header
 from .serialization import Classes
 
-_FITS_IN_SOCKET = 1 << 15
-
 
 class Coordinator:
     """The coordinator serves one job at a time. It is also the `Relay` of a replica in the caller."""
 
-    rank = 0
+    rank, on_device = 0, None
 
     def __init__(self, monitor: WorkerMonitor, classes: Classes) -> None:
         self.size = 1
@@ -63,18 +61,12 @@ class Coordinator:
 
     def exchange(self, tag: str, payload: bytes) -> list[bytes]:
         header, parts = offer_header(tag), [payload]
-        # A lone worker needs nothing but our part, so if it arrives last it need not wait for us at all. The part
-        # has to fit in the socket, or each of us could be stuck sending to the other.
-        is_early = len(self._workers) == 1 and len(payload) <= _FITS_IN_SOCKET
         try:
-            if is_early:
-                self._monitor.send(self._workers[0], answer_with(parts))
             for worker in self._workers:
                 if (offer := self._next(worker)) is None or not offer.startswith(header):
                     raise Disagreement
                 parts.append(offer[len(header) :])
-            if not is_early:
-                self._answer(parts)
+            self._answer(parts)
         except BaseException as error:
             self.abandon(error)
         return parts

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from tblib import Traceback
 
-from .._errors import CannotSplit
+from .._errors import CannotSplit, TransferError
 from .protocol import FAILED, Failed
 from .serialization import Classes
 
@@ -47,7 +47,10 @@ def _rebuild(failed: Failed, classes: Classes) -> BaseException:
 
 def attribute(error: BaseException, replica: str) -> None:
     """Say which replica raised `error`: in its message if that is a plain string, or else in a note."""
-    if isinstance(error, CannotSplit):
+    if isinstance(error, TransferError):
+        for out_of_memory in error.args[1:]:
+            attribute(out_of_memory, replica)
+    if isinstance(error, CannotSplit | TransferError):
         return
     if len(error.args) <= 1 and type(error).__str__ is BaseException.__str__ and isinstance(error, Exception):
         message = error.args[0] if error.args else ""

@@ -12,8 +12,6 @@ import torch
 from .._system.cores import usable_cores
 from .._system.memory import require_memory
 from .._torch.devices import gpus
-from .._transport.distributed.backends import open_nccl
-from .._transport.distributed.process_groups import OpenGroup
 from .._transport.distributed.transport import DistributedTransport
 from .._transport.interface import Endpoint, Transport
 from .._transport.shared_memory.transport import SharedMemoryTransport
@@ -33,17 +31,13 @@ class LocalLauncher:
 
     devices: tuple[torch.device, ...]
     transport: type[Transport]
-    fast_backend: OpenGroup | None = None
     _leases: list[TemplateLease] = field(default_factory=list, init=False, repr=False, compare=False)
     """It keeps the template between two pools, so that lost workers are replaced at once."""
     in_process_replicas = 1
 
     @classmethod
     def of(cls, devices: Sequence[torch.device]) -> "LocalLauncher":
-        if devices[0].type == "cpu":
-            return cls(tuple(devices), SharedMemoryTransport)
-        are_distinct = len(set(devices)) == len(devices) > 1  # NCCL refuses a GPU that is listed twice.
-        return cls(tuple(devices), DistributedTransport, open_nccl if are_distinct else None)
+        return cls(tuple(devices), SharedMemoryTransport if devices[0].type == "cpu" else DistributedTransport)
 
     def first(self, replicas: int) -> "LocalLauncher":
         """Return a launcher for only so many of the devices."""
@@ -58,7 +52,9 @@ class LocalLauncher:
         return usable_cores()
 
     def endpoint(self) -> Endpoint:
-        return Endpoint(0, len(self.devices) - 1, True, self.model_device, fast_backend=self.fast_backend)
+        count, has_gpus = len(self.devices), self.model_device.type != "cpu"
+        are_distinct = len(set(self.devices)) == count > 1  # NCCL refuses a GPU that is listed twice.
+        return Endpoint(0, count - 1, True, self.model_device, has_gpus=has_gpus, tries_nccl=are_distinct)
 
     def threads(self, replicas: int) -> tuple[int, int]:
         each = max(1, min(self._cores, torch.get_num_threads()) // replicas)

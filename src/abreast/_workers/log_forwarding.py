@@ -1,4 +1,4 @@
-"""A worker forwards its prints, warnings and timings to the caller, and says when something holds it up.
+"""A worker forwards its prints, warnings and timings to the caller.
 
 The caller repeats prints and warnings. So they appear in the notebook cell that made the call, and obey the user's
 filters and redirections.
@@ -19,9 +19,6 @@ from .serialization import Serializer
 
 IMPORTING = LOG + b"import"
 """torch imports its compiler, for seconds, at the first checkpoint. That is start-up, and must not time out."""
-
-HELD_UP, GOING_ON = LOG + b"held up", LOG + b"going on"
-"""These surround a long wait for the transport, for which another worker may be to blame."""
 
 
 class _Printed(NamedTuple):
@@ -76,13 +73,13 @@ class LogForwarder:
         """Tell the caller of an import. This is an import hook that finds nothing."""
         if self.is_listening() and name not in self._imported:
             self._imported.add(name)
-            self._serializer.channel.send(IMPORTING)
+            self._serializer.channel.post(IMPORTING)
 
     def is_listening(self) -> bool:
         return threading.get_ident() == self._thread
 
     def send(self, record: _Printed | _Warned | Timed) -> None:
-        self._serializer.channel.send(LOG + pickle.dumps(record))
+        self._serializer.channel.post(LOG + pickle.dumps(record))
 
     def _warn(self, message: Any, category: type[Warning], filename: str, lineno: int, *_: Any, **__: Any) -> None:
         if self._warned is not None and self.is_listening():

@@ -2,17 +2,20 @@
 
 import logging
 import os
+import time
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 
-from .._errors import TransferError, WorkerError
+from .._errors import TransferError, WorkerError, is_out_of_memory
 from .._system.waiting import Stopwatch, spin_seconds
 from .._transport.interface import Transport
-from . import log_forwarding
+from . import failures, log_forwarding
 from .launcher import Launcher, RemoteWorker
-from .protocol import LOG, OFFER
+from .protocol import FAILED, HELD_UP, LOG, OFFER
 from .serialization import Classes
+from .watchdog import HEARTBEAT_SECONDS, Alarm, Watchdog
 
 _START_SECONDS = 600.0
 """The least time allowed for a worker to import torch and the model's modules."""
@@ -36,16 +39,30 @@ class WorkerMonitor:
         except BaseException:
             transport.close()
             raise
-        self.close = weakref.finalize(self, _stop, self.workers, transport.close, os.getpid())
+        self._watchdogs: list[Watchdog] = []
+        """There is one as soon as the transport can block."""
+        self.close = weakref.finalize(self, _stop, self.workers, self._watchdogs, transport.close, os.getpid())
         self.busy: list[RemoteWorker] = []
         """The workers that owe the reply to a job."""
         self.is_loading = False
         self._timeout = timeout
         self._classes = classes
-        self._held_up: RemoteWorker | None = None
+        self._transport = transport
 
     def are_all_alive(self) -> bool:
-        return self.close.alive and all(worker.is_alive() for worker in self.workers)
+        return self.close.alive and not self.has_aborted() and all(worker.is_alive() for worker in self.workers)
+
+    def watching(self) -> AbstractContextManager[None]:
+        """Surround a job, so that a death, a timeout or Ctrl-C is noticed even while this thread is blocked."""
+        if not self._transport.can_block:
+            return nullcontext()
+        if not self._watchdogs:
+            self._watchdogs.append(Watchdog([*self.workers], self._transport))
+        return self._watchdogs[0].armed(self._timeout)
+
+    def has_aborted(self) -> bool:
+        """Tell whether the watchdog has ended the transfers. Any other error may then be due to their garbage."""
+        return any(watchdog.alarm for watchdog in self._watchdogs)
 
     def send(self, worker: RemoteWorker, frame: bytes, descriptors: Sequence[int] = ()) -> None:
         try:
@@ -72,10 +89,8 @@ class WorkerMonitor:
             self.check_on(worker, stopwatch)  # Or a worker that prints in an endless loop would never time out.
         except BaseException as error:
             raise self.broken(error, worker) from None
-        if frame in (log_forwarding.HELD_UP, log_forwarding.GOING_ON):
-            self._held_up = worker if frame == log_forwarding.HELD_UP else None
-        elif frame != log_forwarding.IMPORTING:
-            log_forwarding.repeat(frame, self._classes.load)
+        if frame != log_forwarding.IMPORTING:
+            self._repeat(frame)
         elif self.is_loading:
             worker.is_up = False
         else:
@@ -86,49 +101,88 @@ class WorkerMonitor:
         """Return the check for one wait: for a worker, or else for the transport."""
         return partial(self.check_on, awaited, Stopwatch())
 
+    def _repeat(self, frame: bytes) -> None:
+        if frame.startswith(LOG) and frame not in (HELD_UP, log_forwarding.IMPORTING):
+            log_forwarding.repeat(frame, self._classes.load)
+
     def check_on(self, awaited: RemoteWorker | None, stopwatch: Stopwatch) -> None:
         """Raise `WorkerError` if a worker has died, or a wait has taken too long."""
-        for worker in self.workers:
-            if not worker.is_alive():
-                raise _died(worker)
+        if dead := [worker for worker in self.workers if not worker.is_alive()]:
+            raise self._lost(dead)
         is_starting = self.is_loading if awaited is None else not awaited.is_up
         if (waited := stopwatch.read()) < self._timeout:
             return
+        if not is_starting or any(worker.is_stopped() for worker in self.workers):
+            raise self._timed_out(awaited, self._timeout)
+        if waited >= _START_SECONDS:
+            raise self._timed_out(awaited, max(self._timeout, _START_SECONDS))
+
+    def _timed_out(self, awaited: RemoteWorker | None, limit: float) -> WorkerError:
         stopped = [worker for worker in self.workers if worker.is_stopped()]
-        if is_starting and not stopped and waited < _START_SECONDS:
-            return
-        suspects = stopped or self._suspects(awaited)
+        suspects = stopped or self._not_waiting() or ([awaited] if awaited else self.workers)
         who = f"{name_of(suspects[0])} (pid {suspects[0].pid})" + " or another" * (len(suspects) > 1)
-        limit = max(self._timeout, _START_SECONDS) if is_starting and not stopped else self._timeout
-        raise WorkerError(
+        return WorkerError(
             f"{who} did not answer for {limit:g} seconds, and was stopped. If its share needs longer, pass a larger "
             f"timeout to parallelize(). {_WHAT_NOW}"
         )
 
-    def _suspects(self, awaited: RemoteWorker | None) -> list[RemoteWorker]:
-        """Return who is to blame. A worker that the transport holds up waits for a later one that says nothing."""
-        if awaited is None:
-            return self.workers
-        later = self.workers[self.workers.index(awaited) + 1 :] if awaited is self._held_up else []
-        return [worker for worker in later if worker.channel.is_silent()] or [awaited]
+    def _not_waiting(self) -> list[RemoteWorker]:
+        """Return the busy workers that do not say that they are waiting for others, if the transport needs them to."""
+        if not self._transport.holds_up_workers or len(self.workers) < 2:
+            return []
+        busy = [it for it in self.busy if all(frame.startswith((LOG, OFFER)) for frame in self._unread(it))]
+        time.sleep(4 * HEARTBEAT_SECONDS)
+        return [worker for worker in busy if HELD_UP not in self._unread(worker)]
+
+    def _unread(self, worker: RemoteWorker) -> list[bytes]:
+        """Take the frames that a worker has sent so far, which leaves its channel fit only to be closed."""
+        frames = list(worker.channel.frames_at_hand())
+        for frame in frames:
+            with suppress(Warning):
+                self._repeat(frame)
+        return frames
 
     def broken(self, error: BaseException, worker: RemoteWorker | None = None) -> BaseException:
         """Close for good, since whatever interrupted a frame has spoilt the channel, and return what to raise."""
         # The user's own signal handler may have raised a `TimeoutError`, which has no number.
         is_lost = isinstance(error, ConnectionError) or (isinstance(error, OSError) and error.errno is not None)
+        is_explained = type(error) is WorkerError or is_out_of_memory(error) or not isinstance(error, Exception)
+        is_explained |= isinstance(error, TransferError) and len(error.args) > 1
+        alarm = None if is_explained or not self._watchdogs else self._watchdogs[0].alarm
         try:
+            if alarm is Alarm.INTERRUPT:
+                return KeyboardInterrupt()
+            if alarm is Alarm.TIMEOUT:
+                return self._timed_out(None, self._timeout)
             if is_lost and worker is not None:
-                return _died(worker)
+                return self._lost([worker])
+            if alarm is Alarm.DEATH and (dead := [it for it in self.workers if not it.is_alive()]):
+                return self._lost(dead)
             return self._behind(error) if isinstance(error, TransferError) else error
         finally:
             self.close()
 
-    def _behind(self, failure: TransferError) -> WorkerError:
+    def _lost(self, dead: Sequence[RemoteWorker]) -> BaseException:
+        """Return the error for workers that have ended. One that has left after a failed transfer has said so."""
+        failure = TransferError()
+        for worker in dead:
+            errors = [failures.unpack(it, self._classes) for it in self._unread(worker) if it.startswith(FAILED)]
+            if not (errors and isinstance(errors[-1], TransferError)):
+                return _died(worker)
+            failures.attribute(failure := errors[-1], name_of(worker))
+            if len(failure.args) > 1:
+                break
+        return self._behind(failure, [worker for worker in self.workers if worker not in dead])
+
+    def _behind(self, failure: TransferError, suspects: Sequence[RemoteWorker] | None = None) -> BaseException:
         """Return the cause of a failed transfer. That is mostly a worker's death, which shows a moment later."""
+        if len(failure.args) > 1:
+            out_of_memory: BaseException = failure.args[1]
+            return out_of_memory
         for seconds in (0.0, 0.5 / max(len(self.workers), 1)):
-            for worker in self.workers:
+            for worker in self.workers if suspects is None else suspects:
                 if worker.how_it_ended(seconds):
-                    return _died(worker)
+                    return self._lost([worker]) if suspects is None else _died(worker)
         return WorkerError(f"A transfer between the replicas failed ({failure}). {_WHAT_NOW}")
 
 
@@ -137,8 +191,12 @@ def _died(worker: RemoteWorker) -> WorkerError:
     return WorkerError(f"{name_of(worker)} (pid {worker.pid}) {ending}. {_WHAT_NOW}")
 
 
-def _stop(workers: list[RemoteWorker], close_transport: Callable[[], None], owner: int) -> None:
+def _stop(
+    workers: list[RemoteWorker], watchdogs: list[Watchdog], close_transport: Callable[[], None], owner: int
+) -> None:
     if os.getpid() == owner:  # A forked child has a copy of this finalizer, but the workers are its parent's.
+        while watchdogs:
+            watchdogs.pop().stop()
         for worker in workers:
             worker.kill()
         logging.getLogger("abreast").debug("stopping workers %s", [worker.pid for worker in workers])

@@ -14,7 +14,7 @@ from .._replica.messages import Load
 from .._system import threads
 from .._torch.phases import is_recorded, phase
 from .._torch.settings import Settings
-from .._transport.interface import GradientSum
+from .._transport.interface import PassPlan
 from .._transport.peers import Alone
 from .coordinator import Coordinator
 from .jobs import Handle, InProcessWorker, Request
@@ -62,12 +62,9 @@ class WorkerPool:
         self._monitor = monitor = WorkerMonitor(self.launcher, self.transport, timeout, self.classes)
         self.close, self._remote, self._serializers = monitor.close, monitor.workers, dict[RemoteWorker, Serializer]()
         for number, worker in enumerate(self._remote, 1):
-            theirs, descriptors = (
-                endpoint._replace(number=number, fast_backend=None),
-                self.transport.descriptors_for(number),
-            )
+            theirs, descriptors = endpoint._replace(number=number), self.transport.descriptors_for(number)
             monitor.send(worker, cloudpickle.dumps((self.launcher.transport, theirs, len(descriptors))), descriptors)
-            self._serializers[worker] = Serializer(worker.channel, self.transport.mailbox(number), self.classes)
+            self._serializers[worker] = Serializer(worker.channel, self.transport.mailboxes(number), self.classes)
 
     @property
     def pids(self) -> tuple[int, ...]:
@@ -84,18 +81,12 @@ class WorkerPool:
         """Return a handle for something that each of the first replicas' workers is to keep."""
         return Handle(next(self._numbers), replicas - len(self._in_process), self._dropped)
 
-    def run(
-        self,
-        request: Request,
-        replicas: int,
-        subject: Handle | None,
-        product: Handle | None,
-        gradient_sum: GradientSum | None = None,
-    ) -> list[Any]:
+    def run(self, request: Request, plan: PassPlan, subject: Handle | None, product: Handle | None) -> list[Any]:
         """Give the first replicas a request, and return their replies, which the next job may overwrite.
 
         The request is about what each worker keeps as `subject`, and what it makes is kept as `product`.
         """
+        replicas = plan.replicas
         if not (count := replicas - len(self._in_process)):
             # The others are not waited for, since they may still be busy with a job that has failed.
             return [self._in_process[0].run(request, subject, product, Alone())]
@@ -106,7 +97,7 @@ class WorkerPool:
             # This comes first, while all threads can help with the copying.
             messages = self._encode(Job(theirs, *numbers, replicas, their_threads), count)
             with threads.limited_to(own_threads):
-                self._send(messages, gradient_sum)
+                self._send(messages, plan)
                 coordinator = self._coordinator
                 with (
                     coordinator.job(self._remote[:count], len(self._in_process)),
@@ -125,9 +116,10 @@ class WorkerPool:
                 call.run(self.transport)
             return self._receive(count)
 
-    def notify(self, first: int, method: str, *arguments: Any) -> None:
-        for worker in self._remote[first - 1 :]:
-            self._monitor.send(worker, NOTICE + pickle.dumps(TransportCall(method, arguments)))
+    def notify(self, count: int, method: str, *arguments: Any) -> None:
+        notice = NOTICE + pickle.dumps(TransportCall(method, arguments))
+        for worker in self._remote[:count]:
+            self._monitor.send(worker, notice)
 
     @contextmanager
     def _cancelling_on_error(self) -> Iterator[None]:
@@ -136,17 +128,20 @@ class WorkerPool:
                 "The workers that ran this forward pass have been stopped, by a failure or by release(). "
                 "Run the forward pass again."
             )
-        try:
-            self._finish_cancelled_job()
-            yield
-        except BaseException as error:
-            if isinstance(error, Exception) and not isinstance(error, WorkerError) and self.close.alive:
-                self._cancel()
+        with self._monitor.watching():
+            try:
+                self._finish_cancelled_job()
+                yield
+            except BaseException as error:
+                if not self.close.alive:
+                    raise
+                if isinstance(error, TransferError) or self._monitor.has_aborted():
+                    raise self._monitor.broken(error) from None
+                if isinstance(error, Exception) and not isinstance(error, WorkerError):
+                    self._cancel()
+                else:
+                    self.close()
                 raise
-            if isinstance(error, TransferError):
-                raise self._monitor.broken(error) from None
-            self.close()
-            raise
 
     def _encode(self, job: Job, count: int) -> list[EncodedMessage]:
         """Return the message for each of the first workers. Those that one message can reach get the same."""
@@ -172,9 +167,9 @@ class WorkerPool:
                 del self._dropped[number]
         return messages
 
-    def _send(self, messages: Sequence[EncodedMessage], gradient_sum: GradientSum | None) -> None:
+    def _send(self, messages: Sequence[EncodedMessage], plan: PassPlan | None) -> None:
         try:
-            with self.transport.dispatching(self, gradient_sum):
+            with self.transport.dispatching(self, plan):
                 for worker, message in zip(self._remote, messages, strict=False):
                     self._monitor.busy.append(worker)
                     self._monitor.send(worker, message.frame, message.descriptors)
@@ -208,12 +203,14 @@ class WorkerPool:
         return decoders
 
     def _cancel(self) -> None:
-        """Unblock the workers without waiting for them. The next job does that."""
+        """Unblock the workers. The next job waits for them, unless their transfers could block the user meanwhile."""
         self._is_cancelled = True
         self._settings = None  # A worker may not even have understood its job.
         with suppress(WorkerError):
             for worker in self._monitor.busy:
                 self._monitor.send(worker, CANCEL)
+            if self.transport.can_block:
+                self._finish_cancelled_job()
 
     def _finish_cancelled_job(self) -> None:
         if self._is_cancelled:

@@ -3,7 +3,7 @@
 The first frame names the transport. After that, the caller sends a `Job` and gets exactly one reply, or `Failed`. In
 between, the worker may send any number of log records, and of offers, each its part of an exchange. The caller answers
 an offer with the other replicas' parts, or with `CANCEL` once the call cannot go on. Those three are bare bytes, since
-a step makes two exchanges for every BatchNorm.
+on a cluster's CPUs a step makes two exchanges for every BatchNorm.
 """
 
 import marshal
@@ -20,6 +20,9 @@ from .jobs import Request
 
 DONE, FAILED, OFFER, ANSWER, CANCEL, LOG, NOTICE = b"D", b"F", b"O", b"A", b"C", b"R", b"E"
 """The first byte of each kind of frame. A job starts like a reply."""
+
+HELD_UP = LOG + b"held up"
+"""A worker sends this again and again during a long wait for the others."""
 
 _OWN_VARIABLES = {"CUDA_VISIBLE_DEVICES"}
 

@@ -16,7 +16,6 @@ import torch
 
 from .._errors import WorkerError, summarize
 from .._torch.devices import GPU
-from .._transport.distributed.backends import open_nccl
 from .._transport.distributed.process_groups import listen_at
 from .._transport.distributed.transport import DistributedTransport
 from .._transport.interface import Endpoint
@@ -80,8 +79,8 @@ class RayLauncher:
 
     def endpoint(self) -> Endpoint:
         host = str(_connected_ray(self.cluster.address).util.get_node_ip_address())
-        has_nccl = self.cluster.gpus_per_replica == 1 and self.cluster.replicas > 1
-        return Endpoint(0, self.cluster.replicas, False, self.model_device, host, open_nccl if has_nccl else None)
+        replicas, gpus_each = self.cluster.replicas, self.cluster.gpus_per_replica
+        return Endpoint(0, replicas, False, self.model_device, host, gpus_each > 0, gpus_each == 1 and replicas > 1)
 
     def threads(self, replicas: int) -> tuple[int, int]:
         return 1, max(1, int(self.cluster.cpus_per_replica))

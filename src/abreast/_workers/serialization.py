@@ -1,4 +1,4 @@
-"""A message between the caller and a worker is a pickle in a frame, with its tensors in a packet beside it."""
+"""A message between the caller and a worker is a pickle in a frame, with its tensors in packets beside it."""
 
 import copyreg
 import io
@@ -6,6 +6,7 @@ import pickle
 import struct
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -32,7 +33,9 @@ _DTYPE_NUMBERS = {dtype: number for number, dtype in enumerate(_DTYPES)}
 _PYTHONS_CONTAINERS = frozenset([tuple, list, dict])
 _CONSTANTS = frozenset([Branch, Sharding, Partial])
 _HEADER = struct.Struct("<cQ")
-"""The kind of frame, and the size of its packet."""
+"""The kind of frame, and the number of its packets."""
+_PACKET = struct.Struct("<BQ")
+"""The index of a packet's mailbox, and its size."""
 
 
 class Classes:
@@ -47,7 +50,7 @@ class Classes:
 
     def dump(self, obj: object) -> bytes | None:
         """Return a pickle that needs no packet, or `None` if there can be none."""
-        encoder = _Encoder(self, device=None)
+        encoder = _Encoder(self)
         try:
             encoder.dump(obj)
         except Exception:
@@ -63,33 +66,49 @@ class EncodedMessage(NamedTuple):
 
     frame: bytes
     descriptors: Sequence[int]
-    send_tensors: Callable[[], None]
+    packets: Sequence[tuple[Mailbox, Any]]
+
+    def send_tensors(self) -> None:
+        for mailbox, packet in self.packets:
+            mailbox.send(packet)
 
 
 class Serializer(NamedTuple):
     """A serializer encodes and decodes the messages to and from one other process."""
 
     channel: Channel
-    mailbox: Mailbox
+    mailboxes: Sequence[Mailbox]
     classes: Classes
 
     def encode(self, message: object, only_for: int | None = None) -> EncodedMessage:
-        """Pickle a message, and copy its tensors to a packet. `only_for` leaves out what is for other ranks."""
-        encoder = _Encoder(self.classes, self.mailbox.device, only_for)
+        """Pickle a message, and copy its tensors to packets. `only_for` leaves out what is for other ranks."""
+        encoder = _Encoder(self.classes, self.mailboxes, only_for)
         encoder.dump(message)
-        view, dispatch = self.mailbox.prepare(encoder.size)
-        with phase("transfer"):
-            copy_each([view(*place) for place in encoder.places], encoder.tensors)
-        return EncodedMessage(_HEADER.pack(DONE, encoder.size) + encoder.file.getvalue(), encoder.descriptors, dispatch)
+        header, outgoing = [_HEADER.pack(DONE, len(encoder.packets))], []
+        for packet in encoder.packets:
+            header.append(_PACKET.pack(packet.mailbox, packet.size))
+            mailbox = self.mailboxes[packet.mailbox]
+            if packet.places:
+                view, contents = mailbox.prepare(packet.size)
+                with phase("transfer"):
+                    copy_each([view(*place) for place in packet.places], packet.tensors)
+            else:
+                contents = packet.tensors[0].as_strided((packet.tensors[0].numel(),), (1,)).view(torch.uint8)
+            outgoing.append((mailbox, contents))
+        for at in range(len(self.mailboxes)) - encoder.filling.keys():
+            self.mailboxes[at].prepare(0)  # It may have memory to give back.
+        return EncodedMessage(b"".join([*header, encoder.file.getvalue()]), encoder.descriptors, outgoing)
 
     def accept(self, frame: bytes) -> Callable[[], Any]:
-        """Start to receive a frame's packet, and return the function that decodes the message once it is there."""
+        """Make room for a frame's packets, and return the function that decodes the message once they are there."""
+        end = _HEADER.size + _HEADER.unpack_from(frame)[1] * _PACKET.size
+        views = [self.mailboxes[at].accept(size) for at, size in _PACKET.iter_unpack(frame[_HEADER.size : end])]
         helpers = {
-            "_tensor": partial(_tensor, self.mailbox.accept(_HEADER.unpack_from(frame)[1])),
+            "_tensor": partial(_tensor, views),
             "_shared_file": partial(_shared_file, self.channel),
             "_class": partial(_class, self.classes),
         }
-        return _Decoder(frame[_HEADER.size :], helpers).load
+        return _Decoder(frame[end:], helpers).load
 
 
 def is_self_contained(frame: bytes) -> bool:
@@ -97,17 +116,27 @@ def is_self_contained(frame: bytes) -> bool:
     return not _HEADER.unpack_from(frame)[1]
 
 
-class _Encoder(ByValuePickler):
-    """This pickler lists the tensors on `device` for the packet. Any others go in the pickle, and arrive on the CPU."""
+@dataclass
+class _Packet:
+    """These tensors are to travel together. Without `places`, there is one, which is sent from its own memory."""
 
-    def __init__(self, classes: Classes, device: torch.device | None, only_for: int | None = None) -> None:
+    mailbox: int
+    size: int = 0
+    tensors: list[Tensor] = field(default_factory=list)
+    places: list[tuple[int, torch.dtype, tuple[int, ...], tuple[int, ...]]] = field(default_factory=list)
+
+
+class _Encoder(ByValuePickler):
+    """This pickler lists the tensors that a mailbox takes. Any others go in the pickle, and arrive on the CPU."""
+
+    def __init__(self, classes: Classes, mailboxes: Sequence[Mailbox] = (), only_for: int | None = None) -> None:
         super().__init__()
         self.descriptors: list[int] = []
-        self.tensors: list[Tensor] = []
-        self.places: list[tuple[int, torch.dtype, tuple[int, ...], tuple[int, ...]]] = []
-        self.size = 0
+        self.packets: list[_Packet] = []
+        self.filling: dict[int, int] = {}
+        """For a mailbox, the index of the packet that its tensors are copied to."""
         self._classes = classes
-        self._device = device
+        self._mailboxes = mailboxes
         self._only_for = only_for
 
     def reducer_override(self, obj: Any) -> Any:
@@ -139,14 +168,21 @@ class _Encoder(ByValuePickler):
     def _reduce_tensor(self, tensor: Tensor) -> Any:
         if tensor.layout != torch.strided:
             return NotImplemented  # torch pickles it as its dense parts.
-        if tensor.device != self._device:
+        device, dtype, shape = tensor.device, _DTYPE_NUMBERS[tensor.dtype], tuple(tensor.shape)
+        if (at := next((at for at, it in enumerate(self._mailboxes) if it.device == device), None)) is None:
             own = tensor.detach().resolve_conj().resolve_neg().clone(memory_format=torch.contiguous_format)
-            return _inline_tensor, (contents_of(own.untyped_storage()), _DTYPE_NUMBERS[own.dtype], tuple(own.shape))
-        offset, shape, strides = self.size, tuple(tensor.shape), strides_of_clone(tensor)
-        self.size += aligned(tensor.nbytes)
-        self.tensors.append(tensor)
-        self.places.append((offset, tensor.dtype, shape, strides))
-        return _tensor, (offset, _DTYPE_NUMBERS[tensor.dtype], shape, strides)
+            return _inline_tensor, (contents_of(own.untyped_storage()), dtype, shape)
+        strides, is_large = strides_of_clone(tensor), tensor.nbytes >= self._mailboxes[at].alone_from
+        if is_large and tensor.stride() == strides and not (tensor.is_conj() or tensor.is_neg()):
+            self.packets.append(_Packet(at, tensor.nbytes, [tensor.detach()]))
+            return _tensor, (len(self.packets) - 1, 0, dtype, shape, strides)
+        if (number := self.filling.setdefault(at, len(self.packets))) == len(self.packets):
+            self.packets.append(_Packet(at))
+        packet = self.packets[number]
+        offset, packet.size = packet.size, packet.size + aligned(tensor.nbytes)
+        packet.tensors.append(tensor)
+        packet.places.append((offset, tensor.dtype, shape, strides))
+        return _tensor, (number, offset, dtype, shape, strides)
 
 
 @lru_cache(maxsize=1024, typed=True)
@@ -193,8 +229,10 @@ def _inline_tensor(contents: bytes, dtype: int, shape: tuple[int, ...]) -> Tenso
 # A pickle calls these without their first argument, which the decoder supplies.
 
 
-def _tensor(view: View, offset: int, dtype: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
-    return view(offset, _DTYPES[dtype], shape, strides)
+def _tensor(
+    views: Sequence[View], packet: int, offset: int, dtype: int, shape: tuple[int, ...], strides: tuple[int, ...]
+) -> Tensor:
+    return views[packet](offset, _DTYPES[dtype], shape, strides)
 
 
 def _shared_file(channel: Channel, kind: type[SharedFile]) -> SharedFile:

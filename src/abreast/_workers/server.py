@@ -1,17 +1,18 @@
 """A worker in another process spends its life here, running the caller's jobs one after another."""
 
 import gc
-import itertools
+import os
 import pickle
 import select
 import socket
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
 
 import torch
 
-from .._errors import TransferError, not_rebuilt, summarize
+from .._errors import TransferError, not_rebuilt
 from .._system.allocator import keep_freed_memory
 from .._system.waiting import TICK
 from .._torch.devices import made_current
@@ -21,9 +22,13 @@ from .._transport.interface import LOOPBACK, Transport
 from . import failures
 from .channel import Channel
 from .jobs import execute
-from .log_forwarding import GOING_ON, HELD_UP, LogForwarder, Timed
-from .protocol import ANSWER, CANCEL, NOTICE, Cancelled, Job, TransportCall, offer_header, parts_of
+from .log_forwarding import LogForwarder, Timed
+from .protocol import CANCEL, NOTICE, Cancelled, Job, TransportCall, offer_header, parts_of
 from .serialization import Classes, EncodedMessage, Serializer
+from .watchdog import Heartbeat
+
+_LINGER_SECONDS = 1.0
+"""A failed transfer mostly follows another worker's death, which the caller should see first."""
 
 _SPIN_SECONDS = 0.005
 """This is for an answer only. Between jobs a worker sleeps at once, since the user's optimizer wants its core."""
@@ -31,6 +36,7 @@ _SPIN_SECONDS = 0.005
 
 def serve_locally(rank: int, device: str, connection: int) -> None:
     serve(Channel(socket.socket(fileno=connection)), rank, torch.device(device), LOOPBACK)
+    os._exit(0)  # At an orderly exit, an aborted NCCL may hang.
 
 
 def serve(channel: Channel, rank: int, device: torch.device, host: str) -> None:
@@ -46,14 +52,16 @@ def serve(channel: Channel, rank: int, device: torch.device, host: str) -> None:
 class _WorkersRelay:
     """This is the `Relay` of a worker's replica, whose other end is the caller's `Coordinator`."""
 
-    def __init__(self, channel: Channel, rank: int, size: int) -> None:
-        self.rank, self.size = rank, size
-        self._channel = channel
+    def __init__(self, channel: Channel, heartbeat: Heartbeat, rank: int) -> None:
+        self.rank, self.size, self.on_device = rank, 1, None
+        self._channel, self._heartbeat = channel, heartbeat
 
     def exchange(self, tag: str, payload: bytes) -> list[bytes]:
         self._channel.send(offer_header(tag) + payload)
+        self._heartbeat.is_in_exchange = True
         with phase("waiting"):
             answer = self._channel.receive(spin=_SPIN_SECONDS)
+        self._heartbeat.is_in_exchange = False
         if answer == CANCEL:
             raise Cancelled
         parts = parts_of(answer)
@@ -83,38 +91,56 @@ class _Server:
         self._rank = rank
         self._channel = channel
         self._transport = transport
-        self._serializer = Serializer(channel, transport.mailbox(0), Classes(in_worker=True))
+        self._serializer = Serializer(channel, transport.mailboxes(0), Classes(in_worker=True))
         self._log_forwarder = LogForwarder(self._serializer)
+        self._heartbeat = Heartbeat(channel, transport)
+        self._relay = _WorkersRelay(channel, self._heartbeat, rank)
         self._settings = Settings.capture()
         self._kept: dict[int | None, Any] = {}
         """The replicas and tapes, by the numbers of the caller's handles."""
 
     def run(self) -> None:
-        while True:
-            frame = self._channel.receive()
-            if frame.startswith(NOTICE):
-                pickle.loads(frame[len(NOTICE) :]).run(self._transport)
-            elif not frame.startswith((ANSWER, CANCEL)):  # Those have crossed our last reply.
-                try:
-                    self._send(self._reply_to(self._decode(frame)))
-                except BaseException as error:
-                    cause = error.args[0] if isinstance(error, Cancelled) and error.args else error
-                    self._channel.send(failures.pack(cause, self._serializer.classes))
-                    del cause
+        """Serve until a transfer fails. Only this worker's end can then tell a caller that is blocked on its GPU."""
+        try:
+            while True:
+                frame = self._channel.receive()
+                if frame.startswith(NOTICE):
+                    pickle.loads(frame[len(NOTICE) :]).run(self._transport)
+                elif not frame.startswith(CANCEL):  # That has crossed our last reply.
+                    self._heartbeat.is_in_job = True
+                    self._serve(frame)
+                    self._heartbeat.is_in_job = False
+        except TransferError as error:
+            self._channel.send(failures.pack(error, self._serializer.classes))
+            self._transport.abort()
+            time.sleep(_LINGER_SECONDS if len(error.args) == 1 else 0)
 
-    def _send(self, message: EncodedMessage) -> None:
-        self._channel.send(message.frame)
-        message.send_tensors()
+    def _serve(self, frame: bytes) -> None:
+        try:
+            try:
+                message = self._reply_to(self._decode(frame))
+            except TransferError:
+                raise
+            except BaseException:
+                self._transport.miss_pass(self._relay)
+                raise
+        except TransferError:
+            raise
+        except BaseException as error:
+            cause = error.args[0] if isinstance(error, Cancelled) and error.args else error
+            self._channel.send(failures.pack(cause, self._serializer.classes))
+            del cause
+        else:
+            self._channel.send(message.frame)
+            message.send_tensors()
+            self._transport.post()
 
     def _decode(self, frame: bytes) -> Job:
         try:
             decode = self._serializer.accept(frame)
         except Exception as error:
-            raise TransferError(summarize(error)) from None
-        ticks = itertools.count()
-        self._transport.wait(lambda: None if next(ticks) else self._channel.send(HELD_UP))
-        if next(ticks):
-            self._channel.send(GOING_ON)
+            raise TransferError.caused_by(error) from None
+        self._transport.wait()
         try:
             job: Job = decode()
         except Exception as error:
@@ -149,8 +175,8 @@ class _Server:
             result = job.request.run(self._transport)
             self._transport.wait()
             return result
-        relay = _WorkersRelay(self._channel, self._rank, job.replicas)
-        with self._settings.thread.applied(), self._transport.peers(relay) as peers:
+        self._relay.size = job.replicas
+        with self._settings.thread.applied(), self._transport.peers(self._relay) as peers:
             reply, kept = execute(job.request, self._kept.get(job.subject), self._transport, peers)
         if job.product is not None:
             self._kept[job.product] = kept

@@ -110,7 +110,8 @@ def batch_norm(
     if any(it is not None and it.shape != input.shape[1:2] for it in vectors) or input.numel() < 2 * input.shape[1]:
         return NotImplemented
     if training:
-        local = whole_batch.batch_norm(tracker.communicator, input.local, *vectors, momentum, eps)
+        first_lacks_rows = not input.spec.placement.partition.count(0)
+        local = whole_batch.batch_norm(tracker.communicator, input.local, *vectors, momentum, eps, first_lacks_rows)
     else:
         local = func(input.local, *vectors, training, momentum, eps, cudnn_enabled)
     tracker.work.divided += input.numel()

@@ -107,7 +107,7 @@ def target_weights(targets: Tensor, weight: Tensor | None, ignored: int) -> Tens
 
 
 def mean_over_targets(communicator: Any, terms: Tensor, targets: Tensor, weight: Tensor | None, ignored: int) -> Tensor:
-    """Return the whole batch's mean loss from a share's terms. Only the exchange makes the host wait for a GPU."""
+    """Return the whole batch's mean loss from a share's terms. None of it makes the host wait for a GPU."""
     counts = target_weights(targets, weight, ignored)
     own = torch.stack([terms.sum(dtype=torch.float64), counts.sum(dtype=torch.float64)])
     total, divisor = communicator.all_reduce("loss", own).unbind()

@@ -4,7 +4,8 @@ Every call here waits. A gloo group's until the transfer is done, an NCCL group'
 """
 
 import os
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, TypeAlias
@@ -12,7 +13,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from ..._torch.private import gloo_backend, nccl_backend
+from ..._torch.private import all_gather_into, coalesced, gloo_backend, nccl_backend
 
 dist: Any = torch.distributed
 """Its names are looked up late, since some builds of torch lack them."""
@@ -36,66 +37,72 @@ _NCCL_MANNERS = {
 }
 
 
-class Group:
-    """This is a process group whose root is rank 0. It takes flat, dense and real tensors, as every back end does."""
+Addressed = tuple[Tensor, int]
+"""This is a tensor, with the rank that it goes to or comes from."""
 
-    def __init__(self, backend: Any, device: torch.device) -> None:
+
+class Group(ABC):
+    """This is a process group whose root is rank 0. It takes flat, dense and real tensors, as every back end does.
+
+    Where a method has a `size`, only the first so many ranks call it.
+    """
+
+    def __init__(self, backend: Any) -> None:
         self.rank: int = backend.rank()
         self.size: int = backend.size()
         self._backend = backend
-        self._device = device
 
-    def send(self, tensor: Tensor, rank: int) -> None:
-        self._wait(self._backend.send([tensor.to(self._device)], rank, 0))
+    @abstractmethod
+    def send(self, tensors: Sequence[Addressed]) -> None: ...
 
-    def receive(self, tensor: Tensor, rank: int) -> None:
-        with self._staged(tensor, reads=False, writes=True) as staged:
-            self._wait(self._backend.recv([staged], rank, 0))
+    @abstractmethod
+    def receive(self, tensors: Sequence[Addressed]) -> None: ...
 
-    def broadcast(self, tensor: Tensor) -> None:
-        options = dist.BroadcastOptions()
-        options.rootRank, options.timeout = 0, _NO_HURRY
-        with self._staged(tensor, reads=not self.rank, writes=bool(self.rank)) as staged:
-            self._wait(self._backend.broadcast([staged], options))
+    @abstractmethod
+    def broadcast(self, tensor: Tensor) -> None: ...
 
-    def reduce(self, tensor: Tensor) -> None:
+    @abstractmethod
+    def reduce(self, tensor: Tensor, size: int) -> None:
         """Leave the sum in the root's tensor, and anything in the others'."""
-        options = dist.ReduceOptions()
-        options.rootRank, options.timeout = 0, _NO_HURRY
-        self._wait(self._backend.reduce([tensor], options))
 
+    @abstractmethod
     def abort(self) -> None:
         """End every wait for a transfer of this group. Any thread may call this."""
-        self._backend.abort()
-
-    def _wait(self, work: Any) -> None:
-        work.wait()
-
-    @contextmanager
-    def _staged(self, tensor: Tensor, reads: bool, writes: bool) -> Iterator[Tensor]:
-        if tensor.device == self._device:
-            yield tensor
-            return
-        yield (staged := tensor.to(self._device) if reads else torch.empty_like(tensor, device=self._device))
-        if writes:
-            tensor.copy_(staged)
 
 
 class GlooGroup(Group):
     """This is a group of gloo's. It cannot send from a GPU, so tensors there go by way of the host."""
 
     def __init__(self, store: Store, rank: int, size: int, host: str, interface: str | None) -> None:
-        super().__init__(gloo_backend(store, rank, size, host, interface, RENDEZVOUS_TIME), torch.device("cpu"))
+        super().__init__(gloo_backend(store, rank, size, host, interface, RENDEZVOUS_TIME))
 
-    def reduce(self, tensor: Tensor) -> None:
+    def send(self, tensors: Sequence[Addressed]) -> None:
+        for work in [self._backend.send([tensor.cpu()], rank, 0) for tensor, rank in tensors]:
+            work.wait(_NO_HURRY)
+
+    def receive(self, tensors: Sequence[Addressed]) -> None:
+        staged = [_room_on_host(tensor) for tensor, _ in tensors]
+        works = [self._backend.recv([room], rank, 0) for room, (_, rank) in zip(staged, tensors, strict=True)]
+        for work, room, (tensor, _) in zip(works, staged, tensors, strict=True):
+            work.wait(_NO_HURRY)
+            if room is not tensor:
+                tensor.copy_(room)
+
+    def broadcast(self, tensor: Tensor) -> None:
+        staged = _room_on_host(tensor) if self.rank else tensor.cpu()
+        self._backend.broadcast([staged], _from_root(dist.BroadcastOptions())).wait(_NO_HURRY)
+        if self.rank and staged is not tensor:
+            tensor.copy_(staged)
+
+    def reduce(self, tensor: Tensor, size: int) -> None:
         """Reduce up a binary tree. gloo's own takes more than twice as long between two processes."""
-        children = [child for child in (2 * self.rank + 1, 2 * self.rank + 2) if child < self.size]
+        children = [child for child in (2 * self.rank + 1, 2 * self.rank + 2) if child < size]
         theirs = torch.empty_like(tensor) if children else tensor
         for child in children:
-            self.receive(theirs, child)
+            self.receive([(theirs, child)])
             tensor.add_(theirs)
         if self.rank:
-            self.send(tensor, (self.rank - 1) // 2)
+            self.send([(tensor, (self.rank - 1) // 2)])
 
     def abort(self) -> None:
         """gloo's `abort` does nothing. But when a wait runs out, it closes all of the group's connections."""
@@ -103,13 +110,76 @@ class GlooGroup(Group):
             with suppress(RuntimeError):
                 self._backend.recv([torch.empty(1, device="cpu")], rank, _NEVER_SENT).wait(timedelta(milliseconds=1))
 
-    def _wait(self, work: Any) -> None:
-        work.wait(_NO_HURRY)
+
+class NcclGroup(Group):
+    """This is a group of NCCL's, with a single communicator. Its abort, or a member's death, tells no other member.
+
+    NCCL's collectives need every rank. Among fewer, tensors go from point to point, by way of the root.
+    """
+
+    def __init__(self, store: Store, rank: int, size: int) -> None:
+        with environment(_NCCL_MANNERS):
+            super().__init__(nccl_backend(store, rank, size, _NO_HURRY))
+
+    def connect(self, device: torch.device) -> None:
+        self._backend.eager_connect_single_device(device)
+
+    def send(self, tensors: Sequence[Addressed]) -> None:
+        coalesced(self._backend, self._backend.send, tensors).wait()
+
+    def receive(self, tensors: Sequence[Addressed]) -> None:
+        coalesced(self._backend, self._backend.recv, tensors).wait()
+
+    def broadcast(self, tensor: Tensor) -> None:
+        self._backend.broadcast([tensor], _from_root(dist.BroadcastOptions())).wait()
+
+    def reduce(self, tensor: Tensor, size: int) -> None:
+        if size == self.size:
+            self._backend.reduce([tensor], _from_root(dist.ReduceOptions())).wait()
+        elif self.rank:
+            self.send([(tensor, 0)])
+        else:
+            theirs = torch.empty_like(tensor)
+            for rank in range(1, size):
+                self.receive([(theirs, rank)])
+                tensor.add_(theirs)
+
+    def all_reduce(self, tensor: Tensor, size: int) -> None:
+        if size == self.size:
+            self._backend.allreduce([tensor], dist.AllreduceOptions()).wait()
+        else:
+            self.reduce(tensor, size)
+            self._pass_on(tensor, size)
+
+    def all_gather(self, table: Tensor, own: Tensor) -> None:
+        """Fill a table that has a row for each rank that takes part."""
+        if (size := len(table)) == self.size:
+            all_gather_into(self._backend, table.view(-1), own).wait()
+            return
+        if self.rank:
+            self.send([(own, 0)])
+        else:
+            table[0].copy_(own)
+            self.receive([(table[rank], rank) for rank in range(1, size)])
+        self._pass_on(table.view(-1), size)
+
+    def _pass_on(self, tensor: Tensor, size: int) -> None:
+        if self.rank:
+            self.receive([(tensor, 0)])
+        else:
+            self.send([(tensor, rank) for rank in range(1, size)])
+
+    def abort(self) -> None:
+        self._backend.abort()
 
 
-def open_nccl(store: Store, rank: int, size: int, device: torch.device) -> Group:
-    with environment(_NCCL_MANNERS):
-        return Group(nccl_backend(store, rank, size, _NO_HURRY), device)
+def _from_root(options: Any) -> Any:
+    options.rootRank, options.timeout = 0, _NO_HURRY
+    return options
+
+
+def _room_on_host(tensor: Tensor) -> Tensor:
+    return tensor if tensor.is_cpu else torch.empty_like(tensor, device="cpu")
 
 
 @contextmanager

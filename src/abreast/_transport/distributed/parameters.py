@@ -1,126 +1,204 @@
-"""The distributed transport keeps a copy of the parameters in every process, and broadcasts only what has changed.
+"""The distributed transport keeps a copy of the parameters in every worker, and broadcasts them in large chunks.
 
-The copies lie in flat tensors, laid out alike everywhere, from which the replicas compute. The caller's own are what it
-sends from, and so also its exact record of what the workers have. A parameter travels again only if it differs from
-that record.
+A worker's copies lie in flat tensors. The caller reads the model's own memory. It also keeps a *record*, a copy of what
+the workers have, so that a parameter travels again only if it has changed. A GPU has no room to spare for a record of
+the trainable parameters, which change on every step anyway, so those travel before every forward pass.
 """
 
 import itertools
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from itertools import compress
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from ..._torch.private import copy_each, versions
-from ..._torch.storage import aligned, as_bytes, differences
+from ..._torch.storage import aligned, as_bytes, differences, digest
 
-BUCKET_BYTES = 8 << 20
-"""This is large enough for a transfer's fixed cost to vanish, and small enough for the next to overlap with work."""
+_ALIGNMENT = 512
+"""torch aligns its own allocations on a GPU so, and the choice of kernels depends on that."""
 
-_GPU_ALIGNMENT = 512
-"""torch aligns its own allocations so, and the choice of kernels depends on that."""
+_LEAST_CHUNK, _MOST_CHUNK, _CHUNKS = 8 << 20, 256 << 20, 8
+"""A chunk is large enough for a transfer's fixed cost to vanish, and small enough for the next to overlap with work."""
 
-Stretch = tuple[int, int, int]
-"""A stretch is the number of a flat tensor, with a start and a stop in it."""
+_ALONE_BYTES = 1 << 20
+"""On a CPU, packing a storage of this size with others would cost more than a transfer of its own."""
 
 
 class FlatLocation(NamedTuple):
-    """This says where in which flat tensor a storage's bytes are."""
+    """This says where in which of a worker's flat tensors some bytes are."""
 
     number: int
     offset: int
     size: int
 
-    def storage(self, flat: Mapping[int, Tensor]) -> UntypedStorage:
-        part: UntypedStorage = flat[self.number].untyped_storage()[self.offset : self.offset + self.size]
-        return part
+    def within(self, flat: dict[int, Tensor]) -> Tensor:
+        return flat[self.number][self.offset : self.offset + self.size]
 
 
 class _Lease:
-    """All who use a flat tensor hold its lease. The tensor is freed in every process once that is dropped."""
+    """All who use a flat tensor hold its lease. The workers free the tensor once that is dropped."""
+
+
+@dataclass(eq=False)
+class _Placed:
+    """This is what the caller knows of a storage that has a location."""
+
+    location: FlatLocation
+    lease: _Lease
+    record: Tensor | None = None
+
+
+@dataclass
+class Chunk:
+    """A chunk is one broadcast: some neighbouring storages, or a part of a large one."""
+
+    location: FlatLocation
+    pieces: list[Tensor]
+    placed: list[_Placed]
+    """The storages that it covers. Their leases keep the workers' memory until it has been sent."""
+    wants_digest: bool
+    digest: Tensor | None = None
+
+    def packed(self) -> Tensor:
+        return self.pieces[0] if len(self.pieces) == 1 else torch.cat(self.pieces)
+
+    def send(self, broadcast: Callable[[Tensor], None]) -> None:
+        packed = self.packed()
+        self.digest = digest(packed) if self.wants_digest else None
+        broadcast(packed)
 
 
 class ParameterCopies:
-    """The caller keeps this record. A storage has one location for life, so a new snapshot sends nothing again."""
+    """The caller keeps this account of the workers' copies. A storage has one location for life."""
 
-    def __init__(self, flat: dict[int, Tensor]) -> None:
-        self._flat = flat
+    def __init__(self, device: torch.device) -> None:
+        self.expects_backward = False
+        """Whether a backward pass may follow the next job, so that chunks without a record need a digest."""
+        self._device = device
         self._numbers = itertools.count()
-        self._locations = weakref.WeakKeyDictionary[UntypedStorage, tuple[FlatLocation, _Lease]]()
-        self._unsent: dict[FlatLocation, _Lease] = {}
-        self._being_sent: list[_Lease] = []
+        self._placed = weakref.WeakKeyDictionary[UntypedStorage, _Placed]()
+        self._storages = weakref.WeakValueDictionary[FlatLocation, UntypedStorage]()
+        self._unsent: dict[_Placed, Tensor] = {}
+        self._unrecorded: list[Chunk] = []
+        """The chunks without a record that were sent last."""
         self._freed: list[int] = []
 
     def add(self, tensors: Sequence[Tensor], allocate: Callable[[int, int], object]) -> "CopiedParameters":
-        """Give the tensors locations. `allocate` makes a flat tensor with a number and a size in every process."""
-        # The trainable ones come first, so that they travel in one stretch.
+        """Give the tensors locations. `allocate` makes a flat tensor with a number and a size in every worker."""
+        # The trainable ones come first, so that they travel together.
         ordered = sorted(tensors, key=lambda tensor: not tensor.requires_grad)
-        storages = list(dict.fromkeys(map(Tensor.untyped_storage, ordered)))
-        if new := [it for it in storages if it not in self._locations or self._locations[it][0].size != it.nbytes()]:
+        storages, placed = list(dict.fromkeys(map(Tensor.untyped_storage, ordered))), self._placed
+        if new := [it for it in storages if it not in placed or placed[it].location.size != it.nbytes()]:
             number, lease, offset = next(self._numbers), _Lease(), 0
-            weakref.finalize(lease, _free, number, self._flat, self._freed).atexit = False
-            allocate(number, sum(aligned(storage.nbytes(), _GPU_ALIGNMENT) for storage in new))
+            weakref.finalize(lease, self._freed.append, number).atexit = False
+            allocate(number, sum(aligned(storage.nbytes(), _ALIGNMENT) for storage in new))
             for storage in new:
-                self._unsent[location := FlatLocation(number, offset, storage.nbytes())] = lease
-                self._locations[storage] = location, lease
-                offset += aligned(location.size, _GPU_ALIGNMENT)
-        copied = CopiedParameters(tensors, {it: self._locations[it] for it in storages}, self._flat, self._unsent)
+                placed[storage] = _Placed(location := FlatLocation(number, offset, storage.nbytes()), lease)
+                self._storages[location] = storage
+                offset += aligned(location.size, _ALIGNMENT)
+        copied = CopiedParameters(tensors, {it: placed[it] for it in storages}, self)
         copied.sync()
         return copied
 
-    def take_changes(self) -> tuple[list[Stretch], list[int]]:
-        """Return the stretches to broadcast, each of at most a bucket, and the flat tensors that have been freed."""
-        runs: list[list[int]] = []
-        for number, offset, size in sorted(self._unsent):
-            if runs and runs[-1][0] == number and aligned(runs[-1][2], _GPU_ALIGNMENT) == offset:
-                runs[-1][2] = offset + size
-            else:
-                runs.append([number, offset, offset + size])
-        self._being_sent = list(self._unsent.values())
-        self._unsent.clear()
-        stretches = [
-            (number, at, min(at + BUCKET_BYTES, stop))
-            for number, start, stop in runs
-            for at in range(start, stop, BUCKET_BYTES)
-        ]
-        return stretches, [self._freed.pop() for _ in range(len(self._freed))]
+    def storage_at(self, location: FlatLocation) -> UntypedStorage:
+        return self._storages[location] if location.size else UntypedStorage(0, device=self._device)
 
+    def refresh(self, recorded: dict[_Placed, Tensor], others: dict[_Placed, Tensor], is_for_backward: bool) -> None:
+        """Note which storages the workers lack, given each one's bytes. On a GPU, that takes at most one wait."""
+        for placed in others:
+            placed.record = None
+        in_doubt = [it for it in recorded if it.record is not None and it not in self._unsent]
+        pairs = [(it.record, recorded[it]) for it in in_doubt if it.record is not None]
+        # Replica 0 sees a write through `.data` after the forward pass, as the plain model does. So must the workers.
+        digested = [it for it in self._unrecorded if it.digest is not None] if is_for_backward and others else []
+        pairs += [(it.digest, digest(it.packed())) for it in digested if it.digest is not None]
+        differ = differences(pairs)
+        current = {placed for placed, differs in zip(in_doubt, differ, strict=False) if not differs}
+        if not any(differ[len(in_doubt) :]):
+            current.update(placed for chunk in digested for placed in chunk.placed if placed in others)
 
-def _free(number: int, flat: dict[int, Tensor], freed: list[int]) -> None:
-    flat.pop(number, None)
-    freed.append(number)
+        stale = [it for it in recorded if it not in current]
+        for placed in stale:
+            if placed.record is None:
+                placed.record = torch.empty_like(recorded[placed])
+            self._unsent[placed] = placed.record
+        copy_each([self._unsent[it] for it in stale], [recorded[it] for it in stale])
+        self._unsent |= {placed: own for placed, own in others.items() if placed not in current}
+
+    def mark_edited(self, placed: _Placed) -> None:
+        if placed.record is not None:
+            self._unsent[placed] = placed.record
+
+    def take_changes(self) -> tuple[list[Chunk], list[int]]:
+        """Return the chunks to broadcast, in order of location, and the flat tensors that the workers may free."""
+        chunks = list(self._chunks())
+        self._unsent = {}
+        if unrecorded := [it for it in chunks if it.placed[0].record is None]:
+            self._unrecorded = unrecorded
+        return chunks, [self._freed.pop() for _ in range(len(self._freed))]
+
+    def _chunks(self) -> Iterator[Chunk]:
+        if not self._unsent:
+            return
+        total = sum(placed.location.size for placed in self._unsent)
+        limit = aligned(min(max(total // _CHUNKS + (1 << 20), _LEAST_CHUNK), _MOST_CHUNK), _ALIGNMENT)
+        padding = torch.zeros(_ALIGNMENT, dtype=torch.uint8, device=self._device)
+        for run in self._runs():
+            (number, start, _), pieces, members, size = run[0].location, list[Tensor](), list[_Placed](), 0
+            for placed in run:
+                rest, gap = self._unsent[placed], -placed.location.size % _ALIGNMENT
+                while (room := limit - size) < len(rest):
+                    yield self._chunk(number, start, limit, [*pieces, rest[:room]], [*members, placed])
+                    rest, start, pieces, members, size = rest[room:], start + limit, [], [], 0
+                pieces += [rest, padding[:gap]] if gap else [rest]
+                members.append(placed)
+                size += len(rest) + gap
+            yield self._chunk(number, start, size, pieces, members)
+
+    def _chunk(self, number: int, start: int, size: int, pieces: list[Tensor], members: list[_Placed]) -> Chunk:
+        wants_digest = members[0].record is None and self.expects_backward
+        return Chunk(FlatLocation(number, start, size), pieces, members, wants_digest)
+
+    def _runs(self) -> list[list[_Placed]]:
+        """Group the unsent storages into runs of neighbours that may share chunks."""
+        runs: list[list[_Placed]] = []
+        expected: object = None
+        for placed in sorted((it for it in self._unsent if it.location.size), key=lambda it: it.location):
+            (number, offset, size), is_recorded = placed.location, placed.record is not None
+            is_alone = size >= _ALONE_BYTES and self._device.type == "cpu"
+            if is_alone or (number, offset, is_recorded) != expected:
+                runs.append([])
+            runs[-1].append(placed)
+            expected = None if is_alone else (number, aligned(offset + size, _ALIGNMENT), is_recorded)
+        return runs
 
 
 class CopiedParameters:
     """This is the distributed transport's `ParameterBuffer`, for the tensors of one snapshot."""
 
     def __init__(
-        self,
-        tensors: Sequence[Tensor],
-        leased: dict[UntypedStorage, tuple[FlatLocation, _Lease]],
-        flat: Mapping[int, Tensor],
-        unsent: dict[FlatLocation, _Lease],
+        self, tensors: Sequence[Tensor], placed: dict[UntypedStorage, _Placed], copies: ParameterCopies
     ) -> None:
-        self.locations = [leased[tensor.untyped_storage()][0] for tensor in tensors]
+        self._placed = [placed[tensor.untyped_storage()] for tensor in tensors]
+        self.locations = [it.location for it in self._placed]
         self._tensors = tensors
-        self._unsent = unsent
-        self._leased = list(leased.values())
-        self._pairs = [(as_bytes(location.storage(flat)), as_bytes(own)) for own, (location, _) in leased.items()]
+        self._copies = copies
+        self._bytes = {it: as_bytes(storage) for storage, it in placed.items()}
         self._versions = versions(tensors)
 
-    def sync(self) -> None:
-        # A new version spares the comparison, and on a GPU the wait for its outcome. `.data` makes no new version.
+    def sync(self, is_for_backward: bool = False) -> None:
+        # A new version spares the comparison. A fused optimizer, or a write through `.data`, makes none.
         now = versions(self._tensors)
-        edited = {location for location, a, b in zip(self.locations, now, self._versions, strict=True) if a != b}
-        is_stale = [location in edited or location in self._unsent for location, _ in self._leased]
-        in_doubt = [index for index, stale in enumerate(is_stale) if not stale]
-        for index, differs in zip(in_doubt, differences([self._pairs[index] for index in in_doubt]), strict=True):
-            is_stale[index] = differs
-        self._unsent.update(compress(self._leased, is_stale))
-        stale = list(compress(self._pairs, is_stale))
-        with torch.no_grad():
-            copy_each([copy for copy, _ in stale], [own for _, own in stale])
+        for placed, after, before in zip(self._placed, now, self._versions, strict=True):
+            if after != before:
+                self._copies.mark_edited(placed)
+        pairs = zip(self._placed, self._tensors, strict=True)
+        others = {placed: self._bytes[placed] for placed, it in pairs if it.requires_grad and not it.is_cpu}
+        recorded = {placed: own for placed, own in self._bytes.items() if placed not in others}
+        self._copies.expects_backward = is_for_backward or torch.is_grad_enabled()
+        with torch.inference_mode(False), torch.no_grad():
+            self._copies.refresh(recorded, others, is_for_backward)
         self._versions = now

@@ -3,29 +3,25 @@
 import os
 import socket
 import threading
-from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from ..._errors import summarize
 from ..._torch.devices import made_current
 from ..interface import LOOPBACK, Endpoint
-from .backends import RENDEZVOUS_TIME, GlooGroup, Group, Store, dist, environment
+from .backends import RENDEZVOUS_TIME, GlooGroup, Group, NcclGroup, Store, dist, environment
 
 _PROBE_SECONDS = 60.0
 
-OpenGroup = Callable[[Store, int, int, torch.device], Group]
-
 
 class Rendezvous(NamedTuple):
-    """A rendezvous tells the workers where the caller's store is, and which back end to try."""
+    """A rendezvous tells the workers where the caller's store is, and whether to try NCCL."""
 
     host: str
     port: int
-    fast_backend: OpenGroup | None
+    tries_nccl: bool
 
 
 def listen_at(host: str) -> socket.socket:
@@ -34,17 +30,25 @@ def listen_at(host: str) -> socket.socket:
 
 
 class ProcessGroups:
-    """These are one end's groups: that of everyone, and that of the replicas. Only `abort` is for other threads.
+    """These are one end's groups. Only `abort` is for other threads.
 
     If the caller runs no replica, parameters and gradients pass between it and replica 0 alone, so that its traffic
     does not grow with the replicas.
     """
 
+    everyone: Group
+    replicas: Group
+    """A caller that runs no replica lacks it. In one that does, it is `everyone`."""
+
     def __init__(self, endpoint: Endpoint) -> None:
         self.complaint: str | None = None
-        """How the fast back end has failed its test here."""
+        """How NCCL has failed its test here."""
+        self.nccl: NcclGroup | None = None
+        """The group of the replicas, if it is NCCL's."""
         self._endpoint = endpoint
-        self._groups: dict[str, Group] = {}
+        self._open: list[Group] = []
+        self._probed: list[NcclGroup] = []
+        """NCCL's group, while it is being tested."""
         self._store: Store | None = None
 
     def host_rendezvous(self) -> Rendezvous:
@@ -54,36 +58,38 @@ class ProcessGroups:
         # libuv would keep two descriptors for good.
         options = {"wait_for_workers": False, "master_listen_fd": listener.detach(), "use_libuv": False}
         self._store = dist.TCPStore(host, port, None, True, RENDEZVOUS_TIME, **options)
-        return Rendezvous(host, port, self._endpoint.fast_backend)
+        return Rendezvous(host, port, self._endpoint.tries_nccl)
 
     def connect(self, rendezvous: Rendezvous) -> None:
-        number, workers, caller_is_replica, _, host, _ = self._endpoint
+        number, workers, caller_is_replica, _, host, *_ = self._endpoint
         self._store = store = self._store or dist.TCPStore(*rendezvous[:2], None, False, RENDEZVOUS_TIME)
         interface = None if host == LOOPBACK else os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
 
         def gloo(name: str, first: int) -> Group:
-            return GlooGroup(dist.PrefixStore(name, store), number - first, workers + 1 - first, host, interface)
+            group = GlooGroup(dist.PrefixStore(name, store), number - first, workers + 1 - first, host, interface)
+            self._open.append(group)
+            return group
 
-        groups = self._groups
-        groups["everyone"] = gloo("everyone", 0)
-        if caller_is_replica:
-            groups["replicas"] = groups["everyone"]
-        elif number:
-            groups["replicas"] = gloo("replicas", 1)
-        if "replicas" in groups and rendezvous.fast_backend and (fast := self._probe(rendezvous.fast_backend, store)):
-            groups["unused"], groups["replicas"] = groups["replicas"], fast
+        self.everyone = gloo("everyone", 0)
+        if not (caller_is_replica or number):
+            return
+        self.replicas = self.everyone if caller_is_replica else gloo("replicas", 1)
+        if rendezvous.tries_nccl and (nccl := self._probe(store)):
+            self._open.insert(0, nccl)
+            self.nccl = self.replicas = nccl
             if caller_is_replica:
-                groups["everyone"] = fast
+                self.everyone = nccl
 
-    def _probe(self, open_group: OpenGroup, store: Store) -> Group | None:
-        """Return the fast group if it passes every kind of transfer in every replica. Its usual fault is to hang."""
-        gloo, opened, outcome = self._groups["replicas"], list[Group](), list[str | None]()
+    def _probe(self, store: Store) -> NcclGroup | None:
+        """Return NCCL's group if it passes every kind of transfer in every replica. Its usual fault is to hang."""
+        gloo, opened, outcome = self.replicas, self._probed, list[str | None]()
         device = self._endpoint.device
 
         def test() -> None:
             try:
-                with made_current(device):
-                    opened.append(open_group(dist.PrefixStore("fast", store), gloo.rank, gloo.size, device))
+                with made_current(device, torch.Stream(device)):  # A transfer that hangs must not block the user's.
+                    opened.append(NcclGroup(dist.PrefixStore("nccl", store), gloo.rank, gloo.size))
+                    opened[0].connect(device)
                     outcome.append(_wrong_transfer(opened[0], device))
             except Exception as error:
                 outcome.append(summarize(error))
@@ -94,57 +100,51 @@ class ProcessGroups:
             tester.join(_PROBE_SECONDS)
         self.complaint = outcome[0] if outcome else f"it took more than {_PROBE_SECONDS:g} seconds"
         failures = torch.tensor([self.complaint is not None], dtype=torch.int64, device="cpu")
-        gloo.reduce(failures)
+        gloo.reduce(failures, gloo.size)
         gloo.broadcast(failures)
         if not failures.item():
-            return opened[0]
-        for group in opened:
-            threading.Thread(target=group.abort, name="abreast abort", daemon=True).start()
+            return opened.pop()
+        while opened:
+            threading.Thread(target=opened.pop().abort, name="abreast abort", daemon=True).start()
         return None
 
     def abort(self) -> None:
-        groups, self._groups, self._store = self._groups, {}, None
-        for group in set(groups.values()):
+        groups, self._open, self._store = [*self._probed, *self._open], [], None
+        for group in groups:
             with suppress(RuntimeError):
                 group.abort()
 
-    def send(self, tensor: Tensor, number: int) -> None:
-        self._groups["everyone"].send(tensor, number)
-
-    def receive(self, tensor: Tensor, number: int) -> None:
-        self._groups["everyone"].receive(tensor, number)
-
-    def broadcast(self, tensor: Tensor) -> None:
-        """Copy the caller's tensor into every worker's."""
-        everyone, replicas = self._groups["everyone"], self._groups.get("replicas")
-        if replicas is None:
-            return everyone.send(tensor, 1)
-        if self._endpoint.number and not replicas.rank:
-            everyone.receive(tensor, 0)
-        return replicas.broadcast(tensor)
-
-    def reduce(self, tensor: Tensor) -> None:
-        """Leave the sum of all replicas' tensors in the caller's."""
-        tensor = torch.view_as_real(tensor).flatten() if tensor.is_complex() else tensor
-        everyone, replicas = self._groups["everyone"], self._groups.get("replicas")
-        if replicas is None:
-            return everyone.receive(tensor, 1)
-        replicas.reduce(tensor)
-        return everyone.send(tensor, 0) if self._endpoint.number and not replicas.rank else None
+    def close(self) -> None:
+        """Let go of the groups, whose sockets close once no transfer holds them."""
+        self.nccl, self._probed = None, []
+        for name in ("everyone", "replicas"):
+            vars(self).pop(name, None)
 
 
-def _wrong_transfer(group: Group, device: torch.device) -> str | None:
-    """Say which kind of transfer garbles its data, as they do on machines whose peer-to-peer access is broken."""
-    pattern = torch.arange(1 << 18, dtype=torch.float64, device=device)
-    down, up = pattern * (not group.rank), pattern.clone()
+def _wrong_transfer(group: NcclGroup, device: torch.device) -> str | None:
+    """Say which kind of transfer garbles its data, as they do on machines whose peer-to-peer access is broken.
+
+    NCCL opens the connections for each kind when it is first used, which this also gets done.
+    """
+    size, others = group.size, range(1, group.size)
+    pattern = torch.arange(1 << 16, dtype=torch.float64, device=device)
+    down, up, total = pattern * (not group.rank), pattern.clone(), pattern.clone()
+    table, echoes = pattern.new_zeros(2, size, len(pattern))
     group.broadcast(down)
-    group.reduce(up)
-    checks = {"broadcast": down.equal(pattern), "reduce": bool(group.rank) or up.equal(pattern * group.size)}
+    group.reduce(up, size)
+    group.all_reduce(total, size)
+    group.all_gather(table, pattern)
     if group.rank:
-        group.receive(down.zero_(), 0)
-        group.send(down, 0)
-    for rank in () if group.rank else range(1, group.size):
-        group.send(pattern, rank)
-        group.receive(down.zero_(), rank)
-        checks[f"send to replica {rank}"] = down.equal(pattern)
+        group.receive([(echoes[0], 0)])
+        group.send([(echoes[0], 0)])
+    else:
+        group.send([(pattern, rank) for rank in others])
+        group.receive([(echoes[rank], rank) for rank in others])
+    checks = {
+        "broadcast": down.equal(pattern),
+        "reduce": bool(group.rank) or up.equal(pattern * size),
+        "all-reduce": total.equal(pattern * size),
+        "all-gather": table.equal(pattern.expand_as(table)),
+        **{f"send to replica {rank}": bool(group.rank) or echoes[rank].equal(pattern) for rank in others},
+    }
     return next((f"its {kind} gave wrong numbers" for kind, is_right in checks.items() if not is_right), None)

@@ -1,12 +1,15 @@
-"""`DistributedTransport` queues sends, broadcasts and reductions, which a thread makes while the process computes.
+"""`DistributedTransport` queues sends, broadcasts and reductions, which are made while the process computes.
 
-Each end must queue the same transfers in the same order as the other ends that they involve.
+In every job, each end queues them in the same order: the requests' packets, the parameters, the operations of the
+pass's schedule, and the replies' packets. None is queued before the frames that announce it have been sent, since a
+transfer that spins on a GPU may hold up its whole process.
 """
 
 import threading
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -15,48 +18,97 @@ from torch import Tensor, UntypedStorage
 
 from ..._errors import users_stack_level
 from ..._system.waiting import WaitCheck
-from ..interface import Endpoint, GradientSum, Transport, View, WorkerEnds
+from ..interface import Endpoint, Mailbox, PassPlan, Transport, WorkerEnds
 from ..peers import Peers, Relay
-from .communication_thread import CommunicationThread
-from .gradients import BucketedGradientSum, BucketSize
-from .parameters import CopiedParameters, FlatLocation, ParameterCopies, Stretch
+from ..shared_memory.mailbox import SharedMailbox
+from ..shared_memory.segment import Segment
+from .gradients import BucketedGradientSum
+from .mailbox import DistributedMailbox, Unposted
+from .parameters import CopiedParameters, FlatLocation, ParameterCopies
 from .process_groups import ProcessGroups, Rendezvous
+from .queues import CommunicationStream, CommunicationThread, Queue
+from .schedule import ScheduledPeers
 
 _CLOSING_SECONDS = 0.5
+
+
+class _Briefing(NamedTuple):
+    """Ahead of a job, the caller tells each worker what it must do even if it cannot decode its request."""
+
+    kind: int
+    replicas: int
+    chunks: Sequence[FlatLocation]
+    freed: Sequence[int]
 
 
 class DistributedTransport(Transport):
     """This is one process's end of the transport for GPUs and clusters. It connects when it is first needed."""
 
-    overlaps = True
-    """Whether gradients are reduced while the backward pass runs. The benchmark measures what that gains."""
+    holds_up_workers = True
 
     def __init__(self, endpoint: Endpoint, descriptors: Sequence[int] = ()) -> None:
         super().__init__(endpoint)
         self._groups = ProcessGroups(endpoint)
         self._thread = CommunicationThread(self.device, on_failure=self._groups.abort)
+        self._stream: CommunicationStream | None = None
+        self._peers: ScheduledPeers | None = None
         self._is_connected = False
+        self._unposted = Unposted([], [])
+        self._briefing: _Briefing | None = None
+        self._copies = ParameterCopies(self.device)
         self._flat: dict[int, Tensor] = {}
-        """This process's flat copies of the parameters, as bytes, by number."""
-        self._copies = ParameterCopies(self._flat)
+        """A worker's flat copies of the parameters, as bytes, by number."""
+        self._arriving = deque[tuple[FlatLocation, int]]()
+        """The chunks that a worker has not waited for yet, each with the number of its transfer."""
+        self._for_host: dict[int, SharedMailbox] = {}
+        """On one machine, tensors on the host stay there, for each replica to move to its own GPU."""
+        if descriptors:
+            self._for_host[0] = SharedMailbox(*map(Segment, descriptors))
+        elif endpoint.caller_is_replica and self.device.type != "cpu":
+            self._for_host = {it: SharedMailbox(Segment(), Segment()) for it in range(1, endpoint.workers + 1)}
+
+    @property
+    def _with_replicas(self) -> Queue:
+        return self._stream or self._thread
+
+    @property
+    def _with_caller(self) -> Queue:
+        return self._with_replicas if self.endpoint.caller_is_replica else self._thread
 
     def descriptors_for(self, number: int) -> Sequence[int]:
-        return ()
+        mailbox = self._for_host.get(number)
+        return () if mailbox is None else (mailbox.inbox.descriptor, mailbox.outbox.descriptor)
 
-    def close(self) -> None:
+    @property
+    def can_block(self) -> bool:
+        return self._stream is not None
+
+    def has_unfinished_transfer(self) -> bool:
+        return self._thread.is_busy() or (self._stream is not None and self._stream.is_busy())
+
+    def transfers_started(self) -> int:
+        return self._thread.count + (self._stream.count if self._stream else 0)
+
+    def abort(self) -> None:
+        if self._stream is not None:
+            self._stream.stop()
         aborter = threading.Thread(target=self._groups.abort, name="abreast abort", daemon=True)
         try:  # Aborting NCCL can hang, and the user may be waiting for an error.
             aborter.start()
             aborter.join(_CLOSING_SECONDS)
         except RuntimeError:  # The interpreter is exiting.
             self._groups.abort()
+
+    def close(self) -> None:
+        self.abort()
         self._thread.stop(_CLOSING_SECONDS)
-        self._flat.clear()
+        self._groups.close()
+        self._peers, self._for_host, self._unposted = None, {}, Unposted([], [])
         self._sums.clear()
 
     @staticmethod
     def adopt_parameters(tensors: Sequence[Tensor]) -> None:
-        """The model's tensors stay where they are, and are copied."""
+        """The model's tensors stay where they are."""
 
     @staticmethod
     def release_parameters(tensors: Iterable[Tensor]) -> None:
@@ -70,8 +122,9 @@ class DistributedTransport(Transport):
     def _connect(self, workers: WorkerEnds) -> None:
         workers.call_everywhere("wait")  # So that no one waits in torch for a worker that is still starting.
         workers.call_everywhere("connect", self._groups.host_rendezvous(), is_slow=True)
+        complaints = workers.call_everywhere("finish_connecting")
         self._is_connected = True
-        if complaint := next(filter(None, [self.complaint(), *workers.call_everywhere("complaint")]), None):
+        if complaint := next(filter(None, [self._groups.complaint, *complaints]), None):
             warnings.warn(
                 f"NCCL failed a test transfer ({complaint}), so abreast moves tensors through the host with gloo, "
                 "which is slower. NCCL_DEBUG=INFO may show why, and NCCL_P2P_DISABLE=1 often helps.",
@@ -80,92 +133,123 @@ class DistributedTransport(Transport):
             )
 
     def storage_at(self, location: FlatLocation) -> UntypedStorage:
-        return location.storage(self._flat)
+        if not self.endpoint.number:
+            return self._copies.storage_at(location)
+        number, offset, size = location
+        part: UntypedStorage = self._flat[number].untyped_storage()[offset : offset + size]
+        return part
 
-    def mailbox(self, number: int) -> "_DistributedMailbox":
-        send, receive = partial(self._groups.send, number=number), partial(self._groups.receive, number=number)
-        return _DistributedMailbox(self.device, self._thread, send, receive)
+    def await_parameters(self, location: FlatLocation | None = None) -> None:
+        end = None if location is None else (location.number, location.offset + location.size)
+        while self._arriving and (end is None or self._arriving[0][0][:2] < end):
+            self._with_replicas.wait(until=self._arriving.popleft()[1])
+
+    def has_parameters_under_way(self) -> bool:
+        return bool(self._arriving)
+
+    def mailboxes(self, number: int) -> Sequence[Mailbox]:
+        for_host = self._for_host.get(number)
+        return [DistributedMailbox(self.device, number, self._unposted), *filter(None, [for_host])]
 
     def audiences(self, workers: int) -> Sequence[range]:
         return [range(index, index + 1) for index in range(workers)]
 
     @contextmanager
-    def dispatching(self, workers: WorkerEnds, gradient_sum: GradientSum | None) -> Iterator[None]:
-        stretches, freed = self._copies.take_changes()
-        if stretches or freed:
-            workers.notify(1, "update_parameters", stretches, freed)
-            self.update_parameters(stretches, freed)
+    def dispatching(self, workers: WorkerEnds, plan: PassPlan | None) -> Iterator[None]:
+        chunks, freed = self._copies.take_changes() if plan else ([], [])
+        if plan is not None:
+            self._briefing = briefing = _Briefing(plan.kind, plan.replicas, [it.location for it in chunks], freed)
+            concerned = self.endpoint.workers if chunks or freed else plan.replicas - self.endpoint.caller_is_replica
+            workers.notify(concerned, "prepare", briefing)
         yield
-        if isinstance(gradient_sum, BucketedGradientSum) and gradient_sum.sizes:
-            first_idle = gradient_sum.replicas + (not self.endpoint.caller_is_replica)
-            workers.notify(first_idle, "reduce_zeros", gradient_sum.sizes)
-            if not self.endpoint.caller_is_replica:
-                gradient_sum.receive()
+        self.post()
+        for chunk in chunks:
+            self._with_caller.submit(partial(chunk.send, self._send_parameters))
+
+    def _send_parameters(self, chunk: Tensor) -> None:
+        everyone = self._groups.everyone
+        everyone.broadcast(chunk) if self.endpoint.caller_is_replica else everyone.send([(chunk, 1)])
+
+    def post(self) -> None:
+        for tensors, method in zip(self._unposted, ("send", "receive"), strict=True):
+            if tensors:
+                self._with_caller.submit(partial(getattr(self._groups.everyone, method), tensors.copy()))
+                tensors.clear()
 
     def wait(self, check: WaitCheck = None) -> None:
+        self.post()
+        self._arriving.clear()
         self._thread.wait(check)
+        if self._stream is not None:
+            # What reaches the user must be known to be whole. A worker only has to keep its own work in order.
+            self._stream.wait() if self.endpoint.number else self._stream.synchronize(check)
 
-    def peers(self, relay: Relay) -> AbstractContextManager[Peers]:
-        return nullcontext(relay)
+    @contextmanager
+    def peers(self, relay: Relay) -> Iterator[Peers]:
+        briefing, self._briefing = self._briefing, None
+        assert briefing is not None
+        if self._peers is None:  # The caller runs no replica.
+            yield relay
+            return
+        if self.endpoint.number:
+            self._receive_parameters(briefing)
+        with self._peers.during_pass(relay, briefing.kind, briefing.replicas) as peers:
+            yield peers
+
+    def miss_pass(self, relay: Relay) -> None:
+        if self._briefing is not None:
+            with suppress(_Missed), self.peers(relay):
+                raise _Missed
+
+    def _receive_parameters(self, briefing: _Briefing) -> None:
+        groups, queue = self._groups, self._with_replicas
+        is_first = not (self.endpoint.caller_is_replica or groups.replicas.rank)
+        for location in briefing.chunks:
+            chunk = location.within(self._flat)
+            if is_first:
+                self._thread.submit(partial(groups.everyone.receive, [(chunk, 0)]))
+                if queue is not self._thread:
+                    self._thread.wait()
+            self._arriving.append((location, queue.submit(partial(groups.replicas.broadcast, chunk))))
+        for number in briefing.freed:
+            self._flat.pop(number, None)
+        if is_first:  # Like a caller, replica 0 never runs ahead of its parameters.
+            self.await_parameters()
 
     def require_room_to_train(self, gradient_bytes: Callable[[], int]) -> None:
         """The memory is a GPU's or another machine's, and running out of it is an ordinary exception there."""
 
     def _new_gradient_sum(self, weights: Sequence[Tensor], sparse: set[int], replicas: int) -> BucketedGradientSum:
-        return BucketedGradientSum(self, weights, sparse, replicas)
-
-    def reduce(self, tensor: Tensor) -> None:
-        """Queue the transfer that leaves the sum of all replicas' tensors in the caller's."""
-        self._thread.submit(partial(self._groups.reduce, tensor))
+        # In the caller, the wait at the end of the job sees to the totals.
+        wait = self._with_replicas.wait if self.endpoint.number else lambda: None
+        return BucketedGradientSum(self._peers, wait, weights, sparse, self.endpoint.has_gpus)
 
     # The caller's end calls the remaining methods in the workers' ends.
 
     def connect(self, rendezvous: Rendezvous) -> None:
         self._thread.submit(partial(self._groups.connect, rendezvous))
 
-    def complaint(self) -> str | None:
+    def finish_connecting(self) -> str | None:
+        """Take the new groups into use, and return how NCCL has failed its test here, if it has."""
+        if self._groups.nccl is not None:
+            self._stream = CommunicationStream(self.device)
+        if self.endpoint.number or self.endpoint.caller_is_replica:
+            self._peers = ScheduledPeers(self._groups.replicas, self._with_replicas, self.endpoint)
         return self._groups.complaint
 
     def allocate(self, number: int, size: int) -> None:
-        with torch.inference_mode(False):
-            self._flat[number] = torch.empty(size, dtype=torch.uint8, device=self.device)
+        if self.endpoint.number:
+            with torch.inference_mode(False):
+                self._flat[number] = torch.empty(size, dtype=torch.uint8, device=self.device)
 
-    def update_parameters(self, stretches: Sequence[Stretch], freed: Sequence[int]) -> None:
-        """Broadcast some stretches of the flat copies, and drop the copies that are no longer used."""
-        for number, start, stop in stretches:
-            self._thread.submit(partial(self._groups.broadcast, self._flat[number][start:stop]))
-        for number in freed:
-            self._flat.pop(number, None)
-
-    def reduce_zeros(self, sizes: Sequence[BucketSize]) -> None:
-        """Take part in reductions without adding anything."""
-
-        def reduce(dtype: torch.dtype, length: int) -> None:
-            self._groups.reduce(torch.zeros(length, dtype=dtype, device=self.device))
-
-        for size in sizes:
-            self._thread.submit(partial(reduce, *size))
+    def prepare(self, briefing: _Briefing) -> None:
+        """Keep a briefing for the job that follows. A worker that gets no job only takes the parameters."""
+        if self._groups.replicas.rank < briefing.replicas:
+            self._briefing = briefing
+        else:
+            self.wait()
+            self._receive_parameters(briefing)
 
 
-class _DistributedMailbox(NamedTuple):
-    """This mailbox makes a new packet for each message, and sends it from point to point."""
-
-    device: torch.device
-    thread: CommunicationThread
-    send: Callable[[Tensor], None]
-    receive: Callable[[Tensor], None]
-
-    def prepare(self, size: int) -> tuple[View, Callable[[], None]]:
-        packet = torch.empty(size, dtype=torch.uint8, device=self.device)
-        return partial(_view, packet), partial(self.thread.submit, partial(self.send, packet)) if size else lambda: None
-
-    def accept(self, size: int) -> View:
-        packet = torch.empty(size, dtype=torch.uint8, device=self.device)
-        if size:
-            self.thread.submit(partial(self.receive, packet))
-        return partial(_view, packet)
-
-
-def _view(packet: Tensor, offset: int, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
-    empty = torch.empty(0, dtype=dtype, device=packet.device)
-    return empty.set_(packet.untyped_storage(), offset // dtype.itemsize, shape, strides)
+class _Missed(Exception):
+    """This stands for the error that has kept a worker from starting its pass."""

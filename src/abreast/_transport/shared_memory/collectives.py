@@ -34,6 +34,8 @@ def fence() -> None:
 class SharedPeers:
     """These are the `Peers` of one process's replica, for one pass after another."""
 
+    on_device = None
+
     def __init__(self, rank: int, scratch: Segment, doorbell: int, bell_pushes: Sequence[int]) -> None:
         """`doorbell` is the reading end of this replica's pipe, and `bell_pushes` are the writing ends of all."""
         self.rank, self.size = rank, len(bell_pushes)

@@ -229,7 +229,7 @@ class SharedGradientSum:
         if self._due.max(initial=-1) >= 0:
             self._peers.wait_until(lambda: bool(self._due.max() < 0))
 
-    def collect(self, buffer: int, present: Sequence[bool]) -> list[Tensor | None]:
+    def collect(self, buffer: int, present: Sequence[bool], first: Contribution) -> list[Tensor | None]:
         segment, is_lent = self._totals[buffer], buffer < TOTALS - 1
         memory = lending.lend(segment, self._size) if is_lent else segment.memory(self._size)
         totals = [

@@ -106,8 +106,8 @@ class SharedParameters:
         self._copies = [(location.storage(), original) for original, location in copies.items()]
         self.sync()
 
-    def sync(self) -> None:
-        for copy, original in self._copies:
+    def sync(self, is_for_backward: bool = False) -> None:
+        for copy, original in () if is_for_backward else self._copies:
             copy.copy_(original)
 
 

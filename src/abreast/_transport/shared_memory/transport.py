@@ -3,40 +3,21 @@
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 
-import torch
 from torch import Tensor, UntypedStorage
 
 from ..._system.memory import require_memory
 from ..._system.pages import PrivateMapping
 from ..._system.waiting import WaitCheck
-from ..interface import Endpoint, GradientSum, Transport, View, WorkerEnds
+from ..interface import Endpoint, PassPlan, Transport, WorkerEnds
 from ..peers import Peers, Relay
 from .collectives import SharedPeers, close_all, open_doorbells
 from .gradients import TOTALS, SharedGradientSum
+from .mailbox import SharedMailbox
 from .outputs import SEGMENTS, SharedOutputs
 from .parameters import SharedLocation, SharedParameters, lend, make_private, move_to_shared_memory
 from .scratch import TABLE_BYTES, Region
-from .segment import HighWaterMark, Segment, tensor_in
-
-
-class SharedMailbox:
-    """This mailbox has a segment for each direction. A packet is overwritten by the sender's next one."""
-
-    device = torch.device("cpu")
-
-    def __init__(self, outbox: Segment, inbox: Segment) -> None:
-        self.outbox, self.inbox = outbox, inbox
-        self._mark = HighWaterMark()
-
-    def prepare(self, size: int) -> tuple[View, Callable[[], None]]:
-        self.outbox.grow(size)  # If that is refused, the size must not count as used.
-        self.outbox.give_back(size, self._mark.surplus_after(size))
-        return partial(tensor_in, self.outbox.memory(size)), lambda: None
-
-    def accept(self, size: int) -> View:
-        return partial(tensor_in, self.inbox.memory(size))
+from .segment import Segment
 
 
 class SharedMemoryTransport(Transport):
@@ -84,6 +65,9 @@ class SharedMemoryTransport(Transport):
     def storage_at(self, location: SharedLocation) -> UntypedStorage:
         return location.storage()
 
+    def await_parameters(self, location: SharedLocation | None = None) -> None:
+        """Every process reads the one copy."""
+
     @staticmethod
     def lend_buffers(tensors: Sequence[Tensor]) -> bool:
         return lend(tensors)
@@ -91,17 +75,26 @@ class SharedMemoryTransport(Transport):
     def borrow(self, location: SharedLocation) -> PrivateMapping:
         return PrivateMapping(location.segment.descriptor, location.offset, location.size)
 
-    def mailbox(self, number: int) -> SharedMailbox:
-        return self._mailboxes[number]
+    def mailboxes(self, number: int) -> Sequence[SharedMailbox]:
+        return [self._mailboxes[number]]
 
     def audiences(self, workers: int) -> Sequence[range]:
         return [range(workers)]
 
-    def dispatching(self, workers: WorkerEnds, gradient_sum: GradientSum | None) -> AbstractContextManager[None]:
+    def dispatching(self, workers: WorkerEnds, plan: PassPlan | None) -> AbstractContextManager[None]:
         self._peers.reset()
-        if isinstance(gradient_sum, SharedGradientSum):
-            gradient_sum.reset()
+        if plan and isinstance(plan.gradient_sum, SharedGradientSum):
+            plan.gradient_sum.reset()
         return nullcontext()
+
+    def post(self) -> None:
+        """A packet needs no transfer."""
+
+    def abort(self) -> None:
+        """Nothing is ever under way."""
+
+    def miss_pass(self, relay: Relay) -> None:
+        """The other replicas hear of it from the caller."""
 
     def wait(self, check: WaitCheck = None) -> None:
         """What has been written has arrived."""
