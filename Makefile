@@ -41,7 +41,7 @@ on-shared: $(READY)
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(CHOSEN)
 
 on-simulated: $(READY)
-	$(BIN)/pytest --simulated $(CHOSEN) tests/data_parallel tests/test_gpus.py
+	$(BIN)/pytest --simulated $(CHOSEN) tests/data_parallel tests/gpus tests/simulator
 
 on-gloo: $(READY)
 	$(BIN)/pytest --replicas-on gloo $(CHOSEN) $(ELSEWHERE)

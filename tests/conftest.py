@@ -69,6 +69,9 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture(autouse=True)
 def no_violations(request):
+    """A test on the simulator starts with idle devices, and must leave no race behind in any process."""
+    for index in range(devices.gpus.device_count()) if request.config.option.simulated else ():
+        devices.gpus.synchronize(index)
     yield
     if request.config.option.simulated:
         assert simulator.take_violations() == []

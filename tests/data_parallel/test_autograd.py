@@ -40,7 +40,6 @@ def test_detached_replicas_send_no_gradient_to_the_original(devices):
         assert not any(parameter.requires_grad for parameter in replica.parameters())
 
 
-@pytest.mark.not_simulated
 @GRADIENTS_OFF
 def test_a_replica_can_flatten_its_rnn(wrap, devices, mode):
     def forward(self, x):
@@ -55,7 +54,6 @@ def test_a_replica_can_flatten_its_rnn(wrap, devices, mode):
     assert_like_plain(wrap, module, devices, x, plain=plain)
 
 
-@pytest.mark.not_simulated
 @GRADIENTS_OFF
 def test_a_replica_can_set_a_weight(wrap, devices, mode):
     def forward(self, x):
@@ -153,7 +151,7 @@ def test_autocast_holds_in_every_replica_with_its_dtype(wrap, devices, dtype):
         output = wrap(module, devices)(x)
     assert seen == [(True, dtype)] * (1 + len(devices))
     assert_same(on_cpu(output), on_cpu(expected))
-    assert output.dtype == dtype or kind == "sim"  # For which torch has no casting rules.
+    assert output.dtype == dtype
     output.sum().backward()
     assert {parameter.grad.dtype for parameter in module.parameters()} == {torch.float32}
 
@@ -225,14 +223,12 @@ def test_frozen_parameters(wrap, devices):
     assert_like_plain(wrap, mlp().requires_grad_(False), devices, lopsided(6, 4))
 
 
-@pytest.mark.not_simulated
 def test_sparse_gradients_stay_sparse(wrap, devices):
     module = nn.Sequential(nn.Embedding(9, 4, sparse=True), mlp())
     assert_like_plain(wrap, module, devices, torch.tensor([1, 2, 2, 7, 1, 0]))
     assert module[0].weight.grad.is_sparse
 
 
-@pytest.mark.not_simulated
 def test_a_gradient_that_is_sparse_in_one_replica_and_dense_in_another(wrap, devices):
     def forward(self, words):
         return torch.stack([self.table.weight[word] if word else self.table(word) for word in words])
@@ -241,7 +237,6 @@ def test_a_gradient_that_is_sparse_in_one_replica_and_dense_in_another(wrap, dev
     assert_like_plain(wrap, module, devices, torch.tensor([0, 0, 0, 1, 2, 3]))
 
 
-@pytest.mark.not_simulated
 def test_a_sparse_buffer(wrap, devices):
     module = Function(lambda self, x: (self.links @ self.net(x).T).T, net=mlp())
     module.register_buffer("links", torch.eye(3).to_sparse())
@@ -263,7 +258,6 @@ def test_a_buffer_that_requires_grad(wrap, devices):
     assert_same(scale.grad.cpu(), x.sum(0))
 
 
-@pytest.mark.not_simulated
 def test_channels_last_is_kept_in_weights_outputs_and_gradients(wrap, devices):
     def forward(self, x):
         assert all(t.is_contiguous(memory_format=torch.channels_last) for t in (x, self.conv.weight))

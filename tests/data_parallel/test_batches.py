@@ -103,7 +103,6 @@ def test_other_objects_reach_every_replica_as_they_are():
         assert list(map(id, share[1:])) == list(map(id, objects))
 
 
-@pytest.mark.not_simulated
 @pytest.mark.parametrize("family", ["gpt2", "t5"])
 def test_batch_encoding_and_model_output(wrap, devices, family):
     words = torch.randint(20, (6, 5))

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from abreast import comm
-from tests.data_parallel.simulator import transfers
+from tests import simulator
 from tests.data_parallel.support import on_cpu
 from tests.support import assert_same
 
@@ -25,7 +25,7 @@ def assortment(device):
         torch.randn(0, 2),
         torch.randn(200),
         torch.arange(3),
-        *([] if device.type == "sim" else [torch.eye(3).to_sparse()]),
+        torch.eye(3).to_sparse(),
     ]
     return [tensor.to(device, copy=True) for tensor in tensors]
 
@@ -125,9 +125,9 @@ def test_scatter_and_gather(devices, dim, uneven):
 @pytest.mark.simulated
 def test_scatter_copies_on_the_given_streams():
     stream = torch.Stream("sim:1")
-    transfers.clear()
-    comm.scatter(torch.ones(2), [0, 1], streams=[None, stream])
-    assert [transfer.stream for transfer in transfers] == [0, stream.stream_id]
+    with simulator.counting() as counts:
+        comm.scatter(torch.ones(2), [0, 1], streams=[None, stream])
+    assert [transfer.stream for transfer in counts.transfers] == [0, stream.stream_id]
     with pytest.raises(RuntimeError, match=r"streams\[0\] is on sim:1"):
         comm.scatter(torch.ones(2), [0, 1], streams=[stream, stream])
 

@@ -11,7 +11,6 @@ import abreast
 from tests.support import Function, assert_same, lopsided
 
 TWO = ["cpu"] * 2
-pytestmark = pytest.mark.not_simulated
 
 
 class Squashed(d.TransformedDistribution):

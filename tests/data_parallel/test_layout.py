@@ -61,7 +61,7 @@ FINDERS = {
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("finder", FINDERS)
-@pytest.mark.parametrize("scripted", [False, pytest.param(True, marks=pytest.mark.not_simulated)])
+@pytest.mark.parametrize("scripted", [False, True])
 def test_weights_train_under_an_adjoint(wrap, devices, finder, scripted):
     def forward(self, x):
         if not getattr(self.field, "_is_replica", False):
@@ -130,7 +130,6 @@ def test_a_weight_that_forward_swaps_is_the_one_that_is_used(wrap, devices, swap
     assert_like_plain(wrap, module, devices, lopsided(6, 4))
 
 
-@pytest.mark.not_simulated
 def test_a_compiled_forward_may_list_and_swap_its_weights(wrap, devices):
     def forward(self, x):
         return by_functional_call(self.layer, x) * sum(weight.sum() for weight in self.parameters())

@@ -6,16 +6,9 @@ from torch import nn
 
 import abreast
 from abreast._data_parallel import transfers
-from tests.data_parallel import simulator
+from tests import simulator
 from tests.data_parallel.support import assert_like_plain
 from tests.support import Function, lopsided, mlp
-
-
-@pytest.mark.simulated
-def test_the_simulated_devices_refuse_to_mix():
-    for other in ("sim:1", "cpu"):
-        with pytest.raises(RuntimeError, match="same device"):
-            torch.ones(2, device="sim:0") + torch.ones(2, device=other)
 
 
 def test_each_replica_has_its_share_its_state_and_its_current_device(wrap, devices):
@@ -81,33 +74,34 @@ def test_replicas_run_on_the_callers_streams(wrap, devices):
 
 @pytest.mark.simulated
 def test_copies_from_the_host_run_on_a_side_stream_that_is_waited_for():
-    simulator.transfers.clear()
-    simulator.recorded_streams.clear()
-    with torch.Stream("sim:2") as own:
-        abreast.scatter(torch.ones(4), [1, 2])
-    for transfer, device in zip(simulator.transfers, ["sim:1", "sim:2"], strict=True):
-        assert (transfer.source, transfer.target, transfer.non_blocking) == ("cpu", device, True)
-        assert transfer.stream == simulator.last_awaited_stream(device)
-        assert transfer.stream not in (0, own.stream_id)
-    assert simulator.recorded_streams == [("sim:1", 0), ("sim:2", own.stream_id)]
+    """The simulator objects if a share is read without that wait, or is freed without `record_stream`."""
+    with torch.Stream("sim:2") as own, simulator.counting() as counts:
+        doubled = [share * 2 for share in abreast.scatter(torch.arange(4), [1, 2])]
+    assert [(it.name, it.device) for it in counts.transfers] == [("host-to-device", 1), ("host-to-device", 2)]
+    assert [it.stream for it in counts.kernels] == [1, own.stream_id]
+    assert not {it.stream for it in counts.transfers} & {1, 2, own.stream_id}
+    assert counts.host_waits == []
+    own.synchronize()
+    assert [share.tolist() for share in doubled] == [[0, 2], [4, 6]]
 
 
 @pytest.mark.simulated
 def test_copies_to_the_host_are_waited_for(wrap):
-    simulator.transfers.clear()
-    wrap(mlp().to("sim:0"), [0, 1], output_device="cpu")(lopsided(6, 4).requires_grad_()).sum().backward()
-    assert [transfer.non_blocking for transfer in simulator.transfers if transfer.target == "cpu"][:2] == [False] * 2
+    parallel = wrap(mlp().to(0), [0, 1], output_device="cpu")
+    with simulator.counting() as counts:
+        parallel(lopsided(6, 4).requires_grad_()).sum().backward()
+    for entries in (counts.transfers, counts.host_waits):
+        assert sorted(it.device for it in entries if it.name == "device-to-host") == [0, 0, 1, 1]
 
 
 @pytest.mark.simulated
 def test_many_parameters_travel_as_one_in_each_direction():
-    module = nn.Sequential(*(nn.Linear(4, 4) for _ in range(20))).to("sim:0")
+    module = nn.Sequential(*(nn.Linear(4, 4) for _ in range(20))).to(0)
     inputs = [torch.ones(1, 4, device=index) for index in range(3)]
-    simulator.transfers.clear()
-    outputs = abreast.parallel_apply(abreast.replicate(module, range(3)), inputs)
-    torch.autograd.backward(outputs, list(map(torch.ones_like, outputs)))
-    routes = [(transfer.source[-1], transfer.target[-1]) for transfer in simulator.transfers]
-    assert routes == [("0", "1"), ("0", "2"), ("1", "0"), ("2", "0")]
+    with simulator.counting() as counts:
+        outputs = abreast.parallel_apply(abreast.replicate(module, range(3)), inputs)
+        torch.autograd.backward(outputs, list(map(torch.ones_like, outputs)))
+    assert [(it.device, it.line) for it in counts.transfers] == [(0, "sim:1"), (0, "sim:2"), (1, "sim:0"), (2, "sim:0")]
 
 
 class StrictNccl:

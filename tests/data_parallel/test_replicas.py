@@ -168,7 +168,6 @@ def test_tied_weights_and_a_layer_used_twice(wrap, devices):
     assert_like_plain(wrap, module, devices, lopsided(6, 4), plain=plain)
 
 
-@pytest.mark.not_simulated
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize(
     "reparametrize",
@@ -205,10 +204,10 @@ class Recurrent(nn.Module):
         self.register_buffer("scale", torch.randn(3))
 
     def forward(self, x):
-        return self.rnn(x)[0] * self.scale
+        state = x[None, :, 0, :3].contiguous()  # A trace would hold the device of the zeros that the LSTM makes.
+        return self.rnn(x, (state, state))[0] * self.scale
 
 
-@pytest.mark.not_simulated
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
 @pytest.mark.parametrize(
     "convert",
@@ -234,7 +233,6 @@ def test_scripted_and_traced_modules(wrap, devices, convert):
     assert_same(replica(x.to(devices[-1])).cpu(), expected)
 
 
-@pytest.mark.not_simulated
 @pytest.mark.parametrize("how", ["whole", "part", "in place", "method"])
 def test_compiled_modules_run_compiled_on_the_replicas_weights(wrap, devices, how):
     graphs, runs = [], []
@@ -267,7 +265,6 @@ def test_compiled_modules_run_compiled_on_the_replicas_weights(wrap, devices, ho
     assert_same(replica(x.to(devices[-1])).cpu(), expected)
 
 
-@pytest.mark.not_simulated
 def test_the_wrapper_itself_can_be_compiled(devices):
     def wrap(module, devices):
         return torch.compile(abreast.DataParallel(module, devices), backend="eager")
@@ -311,7 +308,6 @@ def no_collector():
     gc.enable()
 
 
-@pytest.mark.not_simulated
 @pytest.mark.usefixtures("no_collector")
 def test_a_call_leaves_no_reference_cycles(wrap, devices):
     def call():

@@ -111,7 +111,6 @@ def saved_and_loaded(value):
     return torch.load(file, weights_only=False)
 
 
-@pytest.mark.not_simulated
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, saved_and_loaded])
 def test_it_can_be_copied_and_saved_after_a_call(devices, duplicate):
     wrapper, x = abreast.DataParallel(mlp().to(devices[0]), devices), lopsided(6, 4)

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from tests import simulator
-from tests.support import assert_same, loss_of, lopsided
+from tests.support import assert_same, lopsided, loss_of
 
 pytestmark = pytest.mark.simulated
 
@@ -55,7 +55,9 @@ def test_the_kernels_of_sync_batch_norm_give_the_whole_batchs_numbers():
     weight, bias, running_mean, running_var = (it.to("sim") for it in [*norm.state_dict().values()][:4])
     (y := norm(x)).backward(dy)
     own, dy, counts = x.detach().to("sim"), dy.to("sim"), torch.tensor([4.0, 10.0], device="sim")
-    means, inverses = map(torch.stack, zip(*(torch.batch_norm_stats(it, 1e-5) for it in own.split([2, 5])), strict=True))
+    means, inverses = map(
+        torch.stack, zip(*(torch.batch_norm_stats(it, 1e-5) for it in own.split([2, 5])), strict=True)
+    )
 
     def gather(counts, *running):
         return torch.batch_norm_gather_stats_with_counts(own, means, inverses, *running, 0.1, 1e-5, counts)

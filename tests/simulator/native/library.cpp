@@ -76,7 +76,21 @@ void record_tensor(const OperatorHandle&, Stack* stack) {
 
 // Sparse tensors are made of dense ones, on which most of the CPU's sparse kernels work through other operators.
 void run_sparse(const OperatorHandle& op, Stack* stack) {
+  std::optional<c10::Device> device;
+  for (const IValue& it : torch::jit::last(*stack, op.schema().arguments().size())) {
+    if (it.isDevice() && it.toDevice().type() == SIM) device = it.toDevice();
+    if (it.isTensor() && is_simulated(it.toTensor()) && !device) device = it.toTensor().device();
+  }
+  c10::OptionalDeviceGuard guard(device);
   op.redispatchBoxed(c10::DispatchKeySet(DispatchKey::SparseCPU), stack);
+}
+
+// This is for the sparse kernels that insist on the CPU, and whose result is dense anyway.
+void run_densely(const OperatorHandle& op, Stack* stack) {
+  for (auto it = stack->end() - op.schema().arguments().size(); it != stack->end(); ++it) {
+    map_tensors(*it, [](const Tensor& tensor) { return tensor.to_dense(); });
+  }
+  run_on_aliases(op, stack);
 }
 
 torch::Library& library(const char* space, DispatchKey key) {
@@ -100,11 +114,16 @@ void register_kernels() {
         "set_.source_Storage", "set_.source_Storage_storage_offset", "set_.source_Tensor"}) {
     aten.impl(name, boxed<rearrange>());
   }
+  torch::Library& sparse = library("aten", DispatchKey::SparsePrivateUse1);
   // A generic decomposition would take precedence over the fallback, where CUDA has a single kernel.
   auto& dispatcher = c10::Dispatcher::singleton();
   for (const c10::OperatorName& it : dispatcher.getAllOpNames()) {
     std::optional<OperatorHandle> op = dispatcher.findSchema(it);
-    if (!op || !it.name.starts_with("aten::") || op->hasKernelForDispatchKey(DispatchKey::PrivateUse1)) continue;
+    if (!op || !it.name.starts_with("aten::")) continue;
+    if (op->hasKernelForDispatchKey(DispatchKey::SparseCPU)) {
+      sparse.impl(c10::toString(it).c_str(), it.name == "aten::addmm" ? boxed<run_densely>() : boxed<run_sparse>());
+    }
+    if (op->hasKernelForDispatchKey(DispatchKey::PrivateUse1)) continue;
     bool is_decomposed = op->hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutograd) ||
         op->hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutogradNonFunctional);
     bool is_one_kernel = op->hasKernelForDispatchKey(DispatchKey::CPU) || it.name.starts_with("aten::_foreach_") ||
@@ -112,7 +131,6 @@ void register_kernels() {
     if (is_decomposed && is_one_kernel) aten.impl(c10::toString(it).c_str(), boxed<run_on_aliases>());
   }
   library("_", DispatchKey::PrivateUse1).fallback(boxed<run_on_aliases>());
-  library("_", DispatchKey::SparsePrivateUse1).fallback(boxed<run_sparse>());
   library("_", DispatchKey::AutocastPrivateUse1).fallback(CppFunction::makeFallthrough());
 }
 
