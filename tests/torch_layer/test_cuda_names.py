@@ -1,10 +1,15 @@
 """The names that only code for GPUs uses. A CUDA build has them without a driver, which `make on-torch` relies on."""
 
+import contextlib
 import datetime
+import functools
+from pathlib import Path
 
 import pytest
 import torch
 
+from abreast._torch import private
+from abreast._transport.distributed import backends
 from tests.support import run_script
 
 on_a_cuda_build = pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a CUDA build of torch")
@@ -27,12 +32,48 @@ def test_nccls_options():
 
 
 @on_a_cuda_build
-def test_nccls_methods():
-    names = """
-        eager_connect_single_device _start_coalescing _end_coalescing _allgather_base allreduce reduce broadcast send
-        recv abort
+def test_nccls_constructor_takes_our_arguments():
+    """Without a GPU it refuses, but only after it has accepted their types."""
+    refusal = pytest.raises(ValueError, match="only supported with GPUs")
+    with contextlib.nullcontext() if torch.cuda.is_available() else refusal:
+        private.nccl_backend(torch.distributed.HashStore(), 0, 1, datetime.timedelta(seconds=9)).abort()
+
+
+class NcclsBindings:
+    """This calls the real methods of NCCL's class, which check their arguments, on torch's backend that sends nothing.
+
+    The class inherits them from `Backend`, which stands for it in a build without CUDA.
     """
-    assert [name for name in names.split() if not hasattr(torch.distributed.ProcessGroupNCCL, name)] == []
+
+    def __init__(self, rank, size):
+        c10d = torch._C._distributed_c10d
+        self._class = c10d.ProcessGroupNCCL if torch.backends.cuda.is_built() else c10d.Backend
+        self._backend, self.used = c10d.FakeProcessGroup._create_internal(rank, size), set()
+
+    def __getattr__(self, name):
+        self.used.add(name)
+        return functools.partial(getattr(self._class, name), self._backend)
+
+
+def test_nccls_methods_take_every_call_that_the_transport_makes(monkeypatch):
+    bindings = NcclsBindings(rank=0, size=2)
+    monkeypatch.setattr(backends, "nccl_backend", lambda *_: bindings)
+    group, tensor = backends.NcclGroup(None, 0, 2), torch.ones(3)
+    group.connect(torch.device("cuda", 0))
+    group.send([(tensor, 1)])
+    group.receive([(tensor, 1)])
+    group.broadcast(tensor)
+    group.reduce(tensor, 2)
+    group.all_reduce(tensor, 2)
+    group.all_gather(table := torch.zeros(2, 3), tensor)
+    group.abort()
+    assert table[0].tolist() == [1, 1, 1]
+    assert {"_start_coalescing", "_end_coalescing", "send", "recv", "reduce", "allreduce"} <= bindings.used
+
+
+def test_the_variables_that_keep_nccls_threads_from_ending_the_caller():
+    header = Path(torch.__file__).with_name("include") / "torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp"
+    assert [name for name in backends._NCCL_MANNERS if f'"{name}"' not in header.read_text()] == []
 
 
 @pytest.mark.parametrize("name", SYNC_BATCH_NORM)

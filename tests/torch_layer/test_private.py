@@ -346,8 +346,10 @@ def test_gloo_backend():
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_nccl_backend():
     group = private.nccl_backend(torch.distributed.HashStore(), 0, 1, datetime.timedelta(seconds=99))
-    group.reduce([total := torch.ones(2, device="cuda")]).wait()
-    assert total.tolist() == [1, 1]
+    group.eager_connect_single_device(torch.device("cuda", 0))
+    group.reduce([total := torch.ones(2, device="cuda:0")]).wait()
+    private.all_gather_into(group, gathered := torch.zeros_like(total), total).wait()
+    assert gathered.tolist() == [1, 1]
     group.abort()
 
 
