@@ -109,6 +109,10 @@ class MissingImport(CannotSplit):
 USE_A_SUBMODULE = "Move that step out of forward(), or parallelize a submodule that does not contain it."
 
 
+def too_few_values() -> CannotSplit:
+    return CannotSplit("BatchNorm got fewer than two values for each channel", "Use a larger batch.")
+
+
 def nothing_to_split() -> CannotSplit:
     return CannotSplit("there is only one replica or one row", "")
 

@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .._errors import CannotSplit
+from .._errors import too_few_values
 from .._torch.private import without_function_modes
 from . import gpu_batch_norm
 from .collectives import Communicator
@@ -104,7 +104,7 @@ def _statistics(communicator: Communicator, tag: str, x: Tensor) -> tuple[int, T
     counts, means, variances = communicator.all_gather_array(tag, own).swapaxes(0, 1)
     values = int(counts[:, 0].sum())
     if values < 2:
-        raise CannotSplit("BatchNorm got fewer than two values for each channel", "Use a larger batch.")
+        raise too_few_values()
     fractions = counts[:, 0] / values
     mean = fractions @ means
     variance = fractions @ (variances + np.square(means - mean))

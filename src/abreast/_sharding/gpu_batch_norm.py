@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._errors import too_few_values
 from .collectives import Communicator
 
 _LAYOUTS = torch.contiguous_format, torch.channels_last, torch.channels_last_3d
@@ -70,6 +71,9 @@ def statistics(
         table = table.index_select(0, table[:, -1].argsort(stable=True, descending=True))
     means, inverse_stds, counts = table.split([channels, channels, 1], 1)
     counts = counts.flatten().contiguous()
+    # Only a replica with next to no values has to wait for this answer, and if it is yes, then all are such.
+    if may_lack_rows and x.numel() < 2 * channels and counts.sum() < 2:
+        raise too_few_values()
 
     # The kernel takes the counts in the dtype of the estimates, and half precision cannot hold them.
     wide = [count.new_ones(channels) if it is None else it.to(dtype).contiguous() for it in estimates]

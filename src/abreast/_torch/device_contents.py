@@ -93,13 +93,25 @@ class DeviceContents:
             self._saved = {index: blocks[: self._sizes[index]] for index, blocks in self._blocks.items()}
             ends = torch.tensor([*accumulate(len(it) // _BLOCK for it in self._blocks.values())], device="cpu")
             self._last_blocks = (ends - 1).to(device, non_blocking=True)
+        self._streams: set[int] = set()
+
+    def _note_stream(self) -> None:
+        """Keep the allocator from reusing our memory while the user's stream, which may be a new one, still uses it."""
+        if self._whole.is_cpu:
+            return
+        if (stream := torch.accelerator.current_stream(self._whole.device)).stream_id not in self._streams:
+            self._streams.add(stream.stream_id)
+            for tensor in (self._whole, self._last_blocks, *self._pieces):
+                tensor.record_stream(stream)
 
     def changed(self) -> PackedContents:
+        self._note_stream()
         now = torch.cat(self._pieces)
         differ = (now.view(torch.int64) != self._whole.view(torch.int64)).view(-1, _BLOCK // 8).any(1)
         return _Changed(PackedContents(self._sizes, now), differ.cumsum(0).index_select(0, self._last_blocks))
 
     def accept(self) -> None:
+        self._note_stream()
         torch.cat(self._pieces, out=self._whole)
 
     def write(self, contents: Mapping[int, bytes]) -> None:
@@ -121,6 +133,7 @@ class DeviceContents:
 
     def restore(self, indices: Collection[int] | None = None) -> None:
         """Put back the saved bytes of some storages, or of all."""
+        self._note_stream()
         own = self._views if indices is None else [index for index in indices if index in self._views]
         copy_each([self._views[index] for index in own], [self._saved[index] for index in own])
 
