@@ -60,11 +60,16 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_generate_tests(metafunc):
-    """A test that takes `gpus` gets lists of indices: one GPU twice, two in reverse, and all that there are."""
+    """A test that takes `gpus` gets lists of indices: one GPU twice, two in reverse, and all that there are.
+
+    If it is marked `mainly_on_all_gpus`, the first two are slow tests.
+    """
     is_given = any("gpus" in mark.args[0] for mark in metafunc.definition.iter_markers("parametrize"))
     if "gpus" in metafunc.fixturenames and not is_given:
         everything = list(range(max(3, devices.gpus.device_count())))
-        metafunc.parametrize("gpus", [launchers.on_gpus(it) for it in ([0, 0], [1, 0], everything)])
+        marks = [pytest.mark.slow] if metafunc.definition.get_closest_marker("mainly_on_all_gpus") else []
+        lesser = [launchers.on_gpus(it, *marks) for it in ([0, 0], [1, 0])]
+        metafunc.parametrize("gpus", [*lesser, launchers.on_gpus(everything)])
 
 
 @pytest.fixture(autouse=True)

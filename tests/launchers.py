@@ -23,9 +23,8 @@ def launcher_for(name, usual=_api.launcher_for):
     return choose
 
 
-def on_gpus(indices):
+def on_gpus(indices, *marks):
     """Return a list of GPU indices as a test's parameter, which is skipped on a machine that lacks one of them."""
     lacking = pytest.mark.skipif(gpus.device_count() <= max(indices), reason=f"needs {max(indices) + 1} GPU(s)")
-    return pytest.param(
-        indices, marks=[] if GPU == "sim" else [pytest.mark.gpu, lacking], id="-".join(map(str, indices))
-    )
+    marks += () if GPU == "sim" else (pytest.mark.gpu, lacking)
+    return pytest.param(indices, marks=marks, id="-".join(map(str, indices)))

@@ -1,30 +1,10 @@
 import pytest
-import torch
 
-from tests.support import Twins, copy_of_arguments
 from tests.zoo import ZOO
+from tests.zoo.training import assert_trains_like_plain
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:enable_nested_tensor")
 @pytest.mark.parametrize("name", ZOO)
 def test_it_trains_like_the_plain_model(name, replicas):
-    build, batch, loss = ZOO[name]
-    twins = Twins.built_by(build, replicas)
-    optimizers = {model: torch.optim.SGD(model.parameters(), lr=0.003, momentum=0.5) for model in twins}
-
-    def train(model, arguments):
-        optimizers[model].zero_grad()
-        results, total = loss(model, *copy_of_arguments(arguments)[0])
-        total.backward()
-        optimizers[model].step()
-        return results
-
-    def evaluate(model, arguments):
-        return loss(model.eval(), *copy_of_arguments(arguments)[0])[0]
-
-    # 6 rows are as many as most of the sequences are long, and 4 as most of the layers are wide.
-    for action, rows in ((train, 6), (train, 7), (train, 4), (train, 41), (evaluate, 5)):
-        twins.compare(lambda model, action=action, arguments=batch(rows): action(model, arguments))  # noqa: B008
-        assert sum(twins.status.last_shares) == rows
-        # With few rows, the work on the weights alone counts for more, as in spectral normalization.
-        assert twins.status.last_split_fraction >= (0.9 if rows > 40 else 0.5)
+    assert_trains_like_plain(name, replicas)

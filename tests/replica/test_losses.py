@@ -1,8 +1,11 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
+from abreast._replica.untracked import WholeBatchLayers
 from tests.support import IGNORE, Function, Twins, assert_split_like_plain, lopsided, mlp
 
 LOSSES = {
@@ -60,3 +63,13 @@ def test_a_loss_called_once_for_each_row_beside_one_for_the_batch(replicas):
     twins = Twins(classifier(loss), replicas)
     for rows in (6, 7):
         twins.step(lopsided(rows, 4), torch.tensor([IGNORE, IGNORE, 1, 2, 0, 1, 2][:rows]))
+
+
+@pytest.mark.parametrize("weight", [None, torch.ones(3, device="meta")])
+def test_a_mean_loss_reads_no_number_but_in_its_one_exchange(weight):
+    """A tensor on the meta device has no numbers, so whatever would wait for a GPU raises."""
+    scores, labels = torch.ones(5, 3, device="meta", requires_grad=True), torch.ones(5, device="meta").long()
+    exchanges = []
+    with WholeBatchLayers(SimpleNamespace(all_reduce=lambda _, own: exchanges.append(own) or own)):
+        F.cross_entropy(scores, labels, None if weight is None else weight.to(scores)).backward()
+    assert (len(exchanges), scores.grad.shape) == (1, (5, 3))

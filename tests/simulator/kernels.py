@@ -30,6 +30,14 @@ def register():
     for function in _KERNELS:
         library.impl(function.__name__, guarded(function), "CPU")
     library.impl("native_dropout", _dropout, "PrivateUse1")
+    for name in ("_to_sparse", "_to_sparse.sparse_dim"):
+        library.impl(name, _to_sparse, "PrivateUse1")
+
+
+def _to_sparse(x, *args, **kwargs):
+    """As in CUDA, the host waits to learn how many elements are not zero."""
+    with torch._C.DisableTorchFunction():
+        return x.cpu().to_sparse(*args, **kwargs).to(x.device)
 
 
 def _dropout(x, p, train):

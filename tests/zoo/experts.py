@@ -41,7 +41,7 @@ def mixture_of_experts_with_a_balance_loss(self, x):
 )
 def recommender_with_sparse_embeddings(self, users, items, clicks):
     scores = (self.users(users)[:, None] * self.items(items)).sum(2)
-    return scores, F.binary_cross_entropy_with_logits(scores, clicks, pos_weight=torch.tensor(3.0))
+    return scores, F.binary_cross_entropy_with_logits(scores, clicks, pos_weight=scores.new_tensor(3.0))
 
 
 @dataclasses.dataclass
@@ -57,7 +57,7 @@ class Table:
 )
 def tabular_net_on_numpy(self, table):
     embedded = [self.tables[name](column) for name, column in table.categories.items()]
-    return self.net(torch.cat([torch.as_tensor(table.numbers), *embedded], 1))
+    return self.net(torch.cat([torch.as_tensor(table.numbers, device=embedded[0].device), *embedded], 1))
 
 
 def two_views(rows):
@@ -66,7 +66,7 @@ def two_views(rows):
 
 def negatives_outside(model, *views):
     left, right = model(*views)
-    return (left, right), F.cross_entropy(left @ right.T, torch.arange(len(left)))
+    return (left, right), F.cross_entropy(left @ right.T, torch.arange(len(left), device=left.device))
 
 
 @animal(two_views, negatives_outside, net=lambda: nn.Sequential(nn.Linear(4, 5), nn.BatchNorm1d(5), nn.Linear(5, 3)))
@@ -77,7 +77,7 @@ def contrastive_pairs(self, left, right):
 @animal(two_views, a=lambda: dense(4, 3), b=lambda: dense(4, 3), heat=lambda: nn.Parameter(torch.ones(())))
 def contrastive_pairs_with_gathered_negatives(self, left, right):
     scores = abreast.all_gather(self.a(left)) @ abreast.all_gather(self.b(right)).T * self.heat.exp()
-    return F.cross_entropy(scores, torch.arange(len(scores))), self.heat.exp()
+    return F.cross_entropy(scores, torch.arange(len(scores), device=scores.device)), self.heat.exp()
 
 
 @animal(lambda rows: ([lopsided(rows, 4) for _ in range(3)],), net=lambda: dense(4, 5, 3))

@@ -18,7 +18,8 @@ def utterances(rows):
 
 @animal(utterances, rnn=lambda: nn.LSTM(4, 3, batch_first=True, bidirectional=True), head=lambda: nn.Linear(6, 5))
 def speech_with_ctc(self, audio, frames, text, letters):
-    hidden, frames = rnn.pad_packed_sequence(self.rnn(rnn.pack_padded_sequence(audio, frames, batch_first=True))[0])
+    packed = rnn.pack_padded_sequence(audio, frames.cpu(), batch_first=True)
+    hidden, frames = rnn.pad_packed_sequence(self.rnn(packed)[0])
     scores = self.head(hidden).log_softmax(2)
     return scores, F.ctc_loss(scores, text, frames, letters)
 
@@ -92,8 +93,8 @@ def truncated_backpropagation(self, tokens, state):
 )
 def bag_of_words_from_strings(self, texts):
     rows = [[ord(word) - ord("a") for word in text.split()] for text in texts]
-    offsets = torch.tensor([0, *map(len, rows[:-1])]).cumsum(0)
-    return self.bag(torch.tensor([word for row in rows for word in row]), offsets)
+    offsets = torch.tensor([0, *map(len, rows[:-1])], device=self.bag.weight.device).cumsum(0)
+    return self.bag(offsets.new_tensor([word for row in rows for word in row]), offsets)
 
 
 def encoded(rows):

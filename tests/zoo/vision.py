@@ -25,7 +25,7 @@ def pixels(rows):
 @animal(pixels, down=lambda: block(3, 4, 2), up=lambda: nn.ConvTranspose2d(4, 4, 2, 2), head=lambda: nn.Conv2d(7, 3, 1))
 def segmentation_with_ignored_pixels(self, x, target):
     scores = self.head(torch.cat([self.up(self.down(x)), x], 1))
-    return {"out": scores, "loss": F.cross_entropy(scores, target, torch.tensor([0.5, 1, 3]), ignore_index=255)}
+    return {"out": scores, "loss": F.cross_entropy(scores, target, x.new_tensor([0.5, 1, 3]), ignore_index=255)}
 
 
 def scenes(rows):

@@ -1,0 +1,78 @@
+"""Each replica computes on its own GPU, in order with the user's stream. `devices=None` uses the GPUs that pay off."""
+
+import pytest
+import torch
+
+import abreast
+from abreast._choice import costs
+from abreast._torch import devices
+from tests import launchers
+from tests.gpus.support import normalized_mlp
+from tests.support import Function, Twins, lopsided, mlp
+
+
+def test_a_replica_stays_on_its_gpu_which_goes_by_the_models_index(gpus):
+    def forward(self, x):
+        used = [index for index in range(devices.gpus.device_count()) if devices.gpus.memory_reserved(index)]
+        return self.net(x), [(x.device.index, str(devices.gpus.get_device_properties(x.device).uuid), used)] * len(x)
+
+    model = abreast.parallelize(Function(forward, net=mlp()).to(gpus[0]), gpus, verify=False)
+    for _ in range(2):
+        output, places = model(lopsided(len(gpus), 4).to(gpus[0]))
+        output.sum().backward()
+    names = [str(devices.gpus.get_device_properties(index).uuid) for index in gpus]
+    assert [place[:2] for place in places] == [(gpus[0], name) for name in names]
+    assert [place[2] for place in places[1:]] == [[gpus[0]]] * (len(gpus) - 1)
+
+
+def test_a_slow_side_stream_is_waited_for(gpus):
+    twins = Twins(normalized_mlp().to(gpus[0]), gpus)
+    for stream in (torch.Stream(gpus[0]), torch.Stream(gpus[0]), torch.accelerator.current_stream(gpus[0])):
+        stream.wait_stream(torch.accelerator.current_stream(gpus[0]))
+        with torch.accelerator.device_index(gpus[0]), stream:
+            for _ in range(3):
+                x = lopsided(6, 4).to(gpus[0])
+                devices.gpus._sleep(100_000_000)
+                twins.step(x * 2)
+        torch.accelerator.current_stream(gpus[0]).wait_stream(stream)
+
+
+def test_running_out_of_memory_keeps_the_workers(gpus):
+    def forward(self, x):
+        greedy = abreast.rowwise(lambda own: own + (own.new_empty(1 << 40).sum() if own.isinf().any() else 0))
+        return self.net(greedy(x))
+
+    twins, x = Twins(Function(forward, net=normalized_mlp()).to(gpus[0]), gpus), lopsided(6, 4).to(gpus[0])
+    twins.step(x)
+    pids = twins.status.worker_pids
+    with pytest.raises(torch.OutOfMemoryError, match=f"replica {len(gpus) - 1}"):
+        twins.model(torch.cat([x[:5], x[5:] * torch.inf]))
+    twins.step(x)
+    assert twins.status.worker_pids == pids
+
+
+@pytest.mark.not_simulated
+@pytest.mark.parametrize("gpus", [launchers.on_gpus([0, 1])])
+def test_over_nccl_a_step_makes_no_wait_that_torch_warns_of(gpus):
+    model, x = abreast.parallelize(mlp().to(0), gpus, verify=False), lopsided(6, 4).to(0)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    try:
+        for mode in ("default", "default", "error"):
+            torch.cuda.set_sync_debug_mode(mode)
+            model(x).sum().backward()
+            optimizer.step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert abreast.status(model).split_calls == 3
+
+
+@pytest.mark.parametrize("gpus", [launchers.on_gpus([0, 1])])
+def test_by_default_a_small_call_is_plain_and_a_large_one_gets_every_gpu(gpus, monkeypatch):
+    monkeypatch.setattr(costs, "GPU_SHARE", 2000)
+    count, twins = devices.gpus.device_count(), Twins(normalized_mlp().to(gpus[0]), None)
+    twins.step(lopsided(4, 4).to(gpus[0]), split=False)
+    assert (twins.status.worker_pids, len(twins.status.devices)) == ((), count)
+    assert "too small" in twins.status.last_reason
+    for rows in (50 * count, 50 * count, 4, 50 * count + 1):
+        twins.step(lopsided(rows, 4).to(gpus[0]), split=rows > 4)
+    assert len(twins.status.last_shares) == count

@@ -1,0 +1,83 @@
+"""A model on a GPU may take, hold and return tensors that are on the host, and each stays where it is."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from abreast._batch.arguments import ARGS, Arguments, Batch
+from abreast._batch.tree import Key, map_tensors
+from abreast._replica.arguments import OwnArguments
+from abreast._replica.untracked import WholeBatchLayers
+from abreast._torch.private import PACK_PADDED
+from tests.support import IGNORE, Function, Twins, lopsided, mlp
+
+
+@pytest.mark.parametrize("verify", [True, False])
+@pytest.mark.parametrize("is_pinned", [False, True])
+def test_a_batch_on_the_host_that_forward_moves(gpus, verify, is_pinned):
+    def forward(self, x, labels):
+        scores = self.net(x.to(self.net[0].weight.device, non_blocking=True))
+        return scores, scores.cpu(), F.cross_entropy(scores, labels.to(scores.device))
+
+    twins = Twins(Function(forward, net=mlp()).to(gpus[0]), gpus, verify=verify)
+    for rows in (7, 2, 7):
+        x, labels = lopsided(rows, 4), torch.randint(3, (rows,))
+        twins.step(x.requires_grad_(), labels)
+        x = x.detach().pin_memory() if is_pinned else x
+        twins.compare(lambda model, x=x, labels=labels: model(x, labels))
+
+
+def test_a_batch_on_the_host_that_forward_does_not_move_gives_the_plain_models_error(gpus):
+    twins, x = Twins(mlp().to(gpus[0]), gpus), lopsided(7, 4)
+    for model in twins:
+        with pytest.raises(RuntimeError, match="same device"):
+            model(x)
+    twins.step(x.to(gpus[0]))
+
+
+def test_rows_meet_on_the_host_and_are_stored_there(gpus):
+    def forward(self, x):
+        on_host = self.net(x).cpu()
+        self.total += on_host.detach().sum(0)
+        self.last = on_host.detach()
+        return (on_host - on_host.mean(0)).to(x.device), on_host.argmax(1).numpy()
+
+    twins = Twins(Function(forward, net=mlp(), total=torch.zeros(3)).to(gpus[0]), gpus)
+    for rows in (7, 7, 7, 2):
+        twins.step(lopsided(rows, 4).to(gpus[0]))
+
+
+def test_a_flattened_rnn_with_lengths_on_the_cpu_and_a_loss_inside(gpus):
+    def forward(self, x, lengths, labels):
+        self.rnn.flatten_parameters()
+        state = self.rnn(nn.utils.rnn.pack_padded_sequence(x, lengths, enforce_sorted=False))[1][0]
+        return F.cross_entropy(state[-1], labels), lengths * 2
+
+    twins = Twins.built_by(lambda: Function(forward, rnn=nn.LSTM(4, 3, 2)).to(gpus[0]), gpus)
+    labels = torch.tensor([IGNORE] * 3 + [0, 1, 2, 1], device=gpus[0])
+    for _ in range(2):
+        twins.step(lopsided(6, 7, 4).to(gpus[0]), torch.tensor([6, 2, 3, 5, 1, 1, 4]), labels)
+
+
+@pytest.mark.simulated
+def test_what_torch_wants_on_the_host_returns_there_after_the_link_has_put_a_whole_share_on_a_gpu():
+    x, lengths = lopsided(3, 4, 2), torch.tensor([1, 3, 2, 2])
+    pack = nn.utils.rnn.pack_padded_sequence(x, lengths, enforce_sorted=False)
+    layout = (((ARGS, Key(0)), 0),)
+    share = (
+        Batch.along(layout, Arguments((pack,), {"memory": [pack._replace(data=x[0])]}, {}))
+        .scatter_untracked((2, 2))
+        .shares[1]
+    )
+    own = OwnArguments(share._replace(leaves=map_tensors(lambda tensor: tensor.to("sim:0"), share.leaves)))
+    for it in (own.args[0], *own.kwargs["memory"]):
+        assert (it.data.device.type, it.batch_sizes.device.type) == ("sim", "cpu")
+
+    class Recording(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return [tensor.device.type for tensor in args[:2]] if func is PACK_PADDED else func(*args)
+
+    x, lengths = x.to("sim:0"), lengths.to("sim:0")
+    with Recording(), WholeBatchLayers(None):
+        assert PACK_PADDED(x, lengths, False) == ["sim", "cpu"]
