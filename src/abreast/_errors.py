@@ -25,10 +25,12 @@ class WorkerError(RuntimeError):
 
 
 class TransferError(WorkerError):
-    """A transfer has failed, and left the transport's ends out of step.
+    """A transfer has failed, and left the transport's ends out of step."""
 
-    If that was for lack of memory, its second argument is the error that the user is to see.
-    """
+    @property
+    def out_of_memory(self) -> Exception | None:
+        """The error that the user is to see, if the cause was a lack of memory."""
+        return self.args[1] if len(self.args) > 1 else None
 
     @classmethod
     def caused_by(cls, error: Exception) -> "TransferError":

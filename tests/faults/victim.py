@@ -1,6 +1,9 @@
 """A training script that suffers faults, repeats the failed steps, and prints what it saw as lines of JSON.
 
 python -m tests.faults.victim SITE FAULT:MOMENT ...
+
+The site is "shared", "gloo" or "ray" for two replicas on the CPU, or a list of GPUs such as "0,1,2". The last replica
+is the one that is struck.
 """
 
 import copy
@@ -25,10 +28,12 @@ from torch.utils.checkpoint import CheckpointFunction
 
 import abreast
 from abreast import _api
+from abreast._torch.devices import GPU
+from abreast._transport.distributed.schedule import ScheduledPeers
 from abreast._transport.shared_memory import collectives
 from abreast._transport.shared_memory.collectives import SharedPeers
 from abreast._workers import channel, protocol
-from tests import launchers
+from tests import launchers, simulator
 
 CALLER, ARMED = os.getpid(), Path("armed").absolute()
 TIMEOUT = 1.0
@@ -75,19 +80,28 @@ def reach(moment):
             strike(fault)
 
 
+def reach_collective():
+    reach("inside a backward collective" if is_recomputing() else "inside a collective")
+
+
 def send_and_reach(self, frame, *args, send=channel.Channel.send):
     """The worker has offered its part of a collective, and has yet to get the others'."""
     send(self, frame, *args)
-    if frame.startswith(protocol.OFFER + b"BatchNorm"):
-        reach("inside a backward collective" if is_recomputing() else "inside a collective")
+    if frame.startswith(protocol.OFFER) and b"BatchNorm" in frame:
+        reach_collective()
 
 
 def exchange_and_reach(self, tag, payload, exchange=SharedPeers.exchange):
     """The same in shared memory, where the first fence follows the writing of the payload, and the second its count."""
     fences = iter([False, tag.startswith("BatchNorm")])
-    moment = "inside a backward collective" if is_recomputing() else "inside a collective"
-    with mock.patch.object(collectives, "fence", side_effect=lambda: next(fences, False) and reach(moment)):
+    with mock.patch.object(collectives, "fence", side_effect=lambda: next(fences, False) and reach_collective()):
         return exchange(self, tag, payload)
+
+
+def start_and_reach(self, *args, start=ScheduledPeers._collective):
+    """The same on GPUs, where the worker has queued its part."""
+    start(self, *args)
+    reach_collective()
 
 
 def is_recomputing():
@@ -105,6 +119,7 @@ class Net(nn.Module):
         if os.getpid() != CALLER:
             signal.signal(signal.SIGUSR1, lambda *_: (reach("between the passes"), reach("idle")))
             channel.Channel.send, SharedPeers.exchange = send_and_reach, exchange_and_reach
+            ScheduledPeers._collective = start_and_reach
         reach("loading")
 
     def inner(self, x):
@@ -124,18 +139,19 @@ class Net(nn.Module):
 
 
 class Run:
-    def __init__(self):
-        self.plain = Net()
+    def __init__(self, devices):
+        self.devices = devices
+        self.plain = Net().to(devices[0])
         self.model = copy.deepcopy(self.plain)
         self.parallelize()
 
     def parallelize(self, timeout=600):
-        abreast.parallelize(self.model, 2, timeout=timeout)
+        abreast.parallelize(self.model, self.devices, timeout=timeout)
         self.timeout = timeout
 
     def step(self, net, x, between=lambda: None):
         net.zero_grad()
-        loss = net(x).sin().sum()
+        loss = net(x.to(self.devices[0])).sin().sum()
         between()
         loss.backward()
         with torch.no_grad():
@@ -146,7 +162,7 @@ class Run:
         for net in (self.plain, self.model):
             self.step(net, x)
         self.require_plain_weights()
-        assert abreast.status(self.model).last_shares == (6, 6)
+        assert abreast.status(self.model).last_shares == (len(x) // len(self.devices),) * len(self.devices)
 
     def require_plain_weights(self):
         for ours, theirs in zip(self.model.parameters(), self.plain.parameters(), strict=True):
@@ -198,6 +214,7 @@ class Run:
             error = caught
         seconds = time.time() - Path("struck").stat().st_ctime
         Path("struck").unlink()
+        assert GPU != "sim" or simulator.in_flight() == 0
         self.model.checkpoints = False
         if error is None:
             self.step(self.plain, x)
@@ -228,12 +245,16 @@ def main():
     signal.signal(signal.SIGINT, signal.default_int_handler)
     torch.manual_seed(0)
     torch.set_default_dtype(torch.float64)
-    replicas_on, *cases = sys.argv[1:]
-    _api.launcher_for = launchers.launcher_for(replicas_on)
-    if replicas_on == "ray":
+    site, *cases = sys.argv[1:]
+    if site in launchers.NAMES:
+        _api.launcher_for, devices = launchers.launcher_for(site), ["cpu"] * 2
+    else:
+        devices = [*map(int, site.split(","))]
+        Net().to(devices[0])(batch().to(devices[0])).sum().backward()  # The driver keeps descriptors of its own.
+    if site == "ray":
         __import__("ray").init("auto", log_to_driver=False)
     before = holdings()
-    run = Run()
+    run = Run(devices)
     for case in cases:
         run.suffer(*case.split(":"))
     run.train(batch())

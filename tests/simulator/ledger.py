@@ -21,7 +21,7 @@ class _Entry(ctypes.Structure):
     _fields_ = (
         ("kind", ctypes.c_int32),
         *[(name, ctypes.c_int16) for name in ("device", "stream")],
-        *[(name, ctypes.c_int64) for name in ("bytes", "allocated")],
+        *[(name, ctypes.c_int64) for name in ("bytes", "allocated", "overlapped")],
         ("name", ctypes.c_char * 48),
         ("line", ctypes.c_char * 56),
     )
@@ -53,6 +53,8 @@ class Entry(NamedTuple):
     bytes: int
     allocated: int
     """The bytes that were allocated on the device just afterwards."""
+    overlapped: int
+    """For a kernel, how many NCCL operations have been issued that it does not wait for."""
     line: str
     """The end of the Python file's name and the line, or the target of a copy between devices."""
 
@@ -89,7 +91,7 @@ def counts(pid=None, since=0):
     ring = ledger.ring
     raw = (ring[index % _ENTRIES] for index in range(since, ledger.length))
     return Counts(
-        Entry(_KINDS[it.kind], it.name.decode(), it.device, it.stream, it.bytes, it.allocated, it.line.decode())
+        Entry(_KINDS[it.kind], it.name.decode(), *(getattr(it, name) for name in Entry._fields[2:-1]), it.line.decode())
         for it in raw
     )
 

@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from abreast._errors import Disagreement
-from abreast._transport.interface import Endpoint, FactorRows, ModelWeights
+from abreast._transport.interface import Endpoint, FactorRows, ModelWeights, PassPlan
 from abreast._transport.shared_memory import gradients as gradients_module
 from abreast._transport.shared_memory.transport import SharedMemoryTransport
 from tests.support import assert_same
@@ -43,7 +43,8 @@ class Ends:
             with self.ends[rank].peers(ThreadRelay(rank, len(self.ends))) as peers:
                 return action(peers)
 
-        with self.ends[0].dispatching(None, total), ThreadPoolExecutor(len(self.ends)) as threads:
+        plan = PassPlan(len(self.ends), gradient_sum=total)
+        with self.ends[0].dispatching(None, plan), ThreadPoolExecutor(len(self.ends)) as threads:
             return list(threads.map(replica, range(len(self.ends))))
 
     def summed(self, shapes, backward):

@@ -186,10 +186,12 @@ class Replica:
             with slots.holding(given), phase("compute"), self._running(communicator, tracker), following:
                 output = method(*share.args, **share.kwargs)
         finally:
-            if tracker is not None:
-                tracker.provenance.restore_buffers()
-            self._undo(changes := self._watch.changes())
             filled_gradients = any(gradient is not None for gradient in take_gradients(self._weights))
+            with self._spoiled_by_error():
+                if tracker is not None:
+                    tracker.provenance.restore_buffers()
+                self._watch.undo(changes := self._watch.changes())
+            self._is_spoiled |= not changes.can_be_undone
         if tracker is not None:
             tracker.raise_obstacle()
         if filled_gradients or versions(self._shared) != weight_versions:
@@ -265,8 +267,9 @@ class Replica:
             take_gradients(leaves)  # Those of a pass that failed halfway.
             lost = take_gradients(self._foreign)
             # Layers that are run again for checkpointing write again, as in the plain model.
-            changes = self._watch.changes() if may_write else self._watch.changed_contents()
-            self._undo(changes)
+            with self._spoiled_by_error():
+                self._watch.undo(changes := self._watch.changes() if may_write else self._watch.changed_contents())
+            self._is_spoiled |= not changes.can_be_undone
         if any(gradient is not None for gradient in lost):
             raise uses_foreign_gradient()
         for change in changes.others:
@@ -283,9 +286,14 @@ class Replica:
             tape.roots.clear()  # A long graph takes a while to free, which the faster replica can spare now.
         return gradients, new_inputs, _to_report(changes, tape.communicator, tape.tracker), stored
 
-    def _undo(self, changes: Changes) -> None:
-        self._is_spoiled |= not changes.can_be_undone
-        self._watch.undo(changes)
+    @contextmanager
+    def _spoiled_by_error(self) -> Iterator[None]:
+        """Surround the undoing of a pass's writes. That takes memory, and without it they stay in this replica."""
+        try:
+            yield
+        except BaseException:
+            self._is_spoiled = True
+            raise
 
     def _catch_up(self, update: Update, trainable: tuple[bool, ...]) -> None:
         self._watch.apply(update.edits)

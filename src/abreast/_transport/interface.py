@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, UntypedStorage
 
+from .._errors import TransferError
 from .._system.pages import PrivateMapping
 from .._system.waiting import WaitCheck
 from .peers import Peers, Relay
@@ -273,6 +274,10 @@ class Transport(ABC):
 
     def has_unfinished_transfer(self) -> bool:
         return False
+
+    def own_failure(self) -> TransferError | None:
+        """Return how a transfer has failed at this end in the background, which other ends may have noticed first."""
+        return None
 
     @abstractmethod
     def abort(self) -> None:

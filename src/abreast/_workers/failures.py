@@ -47,9 +47,8 @@ def _rebuild(failed: Failed, classes: Classes) -> BaseException:
 
 def attribute(error: BaseException, replica: str) -> None:
     """Say which replica raised `error`: in its message if that is a plain string, or else in a note."""
-    if isinstance(error, TransferError):
-        for out_of_memory in error.args[1:]:
-            attribute(out_of_memory, replica)
+    if isinstance(error, TransferError) and error.out_of_memory is not None:
+        attribute(error.out_of_memory, replica)
     if isinstance(error, CannotSplit | TransferError):
         return
     if len(error.args) <= 1 and type(error).__str__ is BaseException.__str__ and isinstance(error, Exception):

@@ -147,7 +147,7 @@ class WorkerMonitor:
         # The user's own signal handler may have raised a `TimeoutError`, which has no number.
         is_lost = isinstance(error, ConnectionError) or (isinstance(error, OSError) and error.errno is not None)
         is_explained = type(error) is WorkerError or is_out_of_memory(error) or not isinstance(error, Exception)
-        is_explained |= isinstance(error, TransferError) and len(error.args) > 1
+        is_explained |= isinstance(error, TransferError) and error.out_of_memory is not None
         alarm = None if is_explained or not self._watchdogs else self._watchdogs[0].alarm
         try:
             if alarm is Alarm.INTERRUPT:
@@ -170,15 +170,15 @@ class WorkerMonitor:
             if not (errors and isinstance(errors[-1], TransferError)):
                 return _died(worker)
             failures.attribute(failure := errors[-1], name_of(worker))
-            if len(failure.args) > 1:
+            if failure.out_of_memory is not None:
                 break
         return self._behind(failure, [worker for worker in self.workers if worker not in dead])
 
     def _behind(self, failure: TransferError, suspects: Sequence[RemoteWorker] | None = None) -> BaseException:
         """Return the cause of a failed transfer. That is mostly a worker's death, which shows a moment later."""
-        if len(failure.args) > 1:
-            out_of_memory: BaseException = failure.args[1]
-            return out_of_memory
+        for known in (self._transport.own_failure(), failure):
+            if known is not None and known.out_of_memory is not None:
+                return known.out_of_memory
         for seconds in (0.0, 0.5 / max(len(self.workers), 1)):
             for worker in self.workers if suspects is None else suspects:
                 if worker.how_it_ended(seconds):

@@ -113,7 +113,7 @@ class _Server:
         except TransferError as error:
             self._channel.send(failures.pack(error, self._serializer.classes))
             self._transport.abort()
-            time.sleep(_LINGER_SECONDS if len(error.args) == 1 else 0)
+            time.sleep(_LINGER_SECONDS if error.out_of_memory is None else 0)
 
     def _serve(self, frame: bytes) -> None:
         try:

@@ -72,6 +72,15 @@ inline bool is_reached(const Clock& clock, int except = -1) {
   return true;
 }
 
+inline auto& nccl_streams = *new std::vector<int>;
+
+// Count the NCCL operations that have been issued and do not come before a point, which may thus run beside it.
+inline int64_t unawaited_operations(const Clock& clock) {
+  int64_t count = 0;
+  for (int stream : nccl_streams) count += streams[stream].clock[stream] - std::max(clock[stream], host[stream]);
+  return count;
+}
+
 // No signal ends this wait, as none ends a wait inside CUDA's driver.
 inline void block_until_reached(Lock& lock, const Clock& clock) {
   if (is_reached(clock)) return;

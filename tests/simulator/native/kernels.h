@@ -37,6 +37,7 @@ inline void launch(const std::string& name, std::optional<at::ScalarType> varian
   if (variant && loaded.emplace(current_device, interned(name), *variant).second) block_while_nccl_spins(lock);
   enqueue(lock, stream, name, spans);
   note(KERNEL, current_device, stream, name);
+  ledger().ring[(ledger().length - 1) % LEDGER_ENTRIES].overlapped = unawaited_operations(streams[stream].clock);
   block_until_reached(lock, streams[stream].clock);
 }
 

@@ -21,7 +21,7 @@ enum Kind : int32_t { KERNEL, HOST_WAIT, TRANSFER, ALLOCATION, RESEED, COMMUNICA
 struct Entry {
   Kind kind;
   int16_t device, stream;
-  int64_t bytes, allocated;
+  int64_t bytes, allocated, overlapped;
   char name[48], line[56];
 };
 
@@ -50,7 +50,7 @@ inline Ledger& ledger() {
 // Append an entry. The lock must be held.
 inline void note(Kind kind, int device, int stream, const std::string& name, int64_t bytes = 0, std::string line = "") {
   Ledger& book = ledger();
-  Entry entry{kind, int16_t(device), int16_t(stream), bytes, book.allocated[device], {}, {}};
+  Entry entry{kind, int16_t(device), int16_t(stream), bytes, book.allocated[device], 0, {}, {}};
   name.copy(entry.name, sizeof entry.name);
   line.copy(entry.line, sizeof entry.line, line.size() - std::min(line.size(), sizeof entry.line));
   book.ring[book.length % LEDGER_ENTRIES] = entry;

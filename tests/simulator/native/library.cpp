@@ -166,6 +166,7 @@ void sim_report_violation(const char* text) { report_violation(text); }
 void sim_note_communicator(int stream) {
   std::string line = python_line();
   Lock lock(mutex);
+  nccl_streams.push_back(stream);
   note(COMMUNICATOR, streams[stream].device, stream, "", 0, line);
 }
 

@@ -3,6 +3,8 @@
 import os
 import socket
 import threading
+import time
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -17,11 +19,12 @@ _PROBE_SECONDS = 60.0
 
 
 class Rendezvous(NamedTuple):
-    """A rendezvous tells the workers where the caller's store is, and whether to try NCCL."""
+    """A rendezvous tells the workers where the caller's store is, and how to try NCCL."""
 
     host: str
     port: int
-    tries_nccl: bool
+    nccl_seconds: float
+    """How long NCCL may take to pass its test, or 0 if it is not to be tried."""
 
 
 def listen_at(host: str) -> socket.socket:
@@ -39,16 +42,18 @@ class ProcessGroups:
     everyone: Group
     replicas: Group
     """A caller that runs no replica lacks it. In one that does, it is `everyone`."""
+    for_parameters: Group
+    """This has the members of `replicas`. NCCL makes a group's operations one after another, so with a single one the
+    first BatchNorm would wait for the last parameter."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.complaint: str | None = None
         """How NCCL has failed its test here."""
-        self.nccl: NcclGroup | None = None
-        """The group of the replicas, if it is NCCL's."""
+        self.uses_nccl = False
         self._endpoint = endpoint
         self._open: list[Group] = []
         self._probed: list[NcclGroup] = []
-        """NCCL's group, while it is being tested."""
+        """NCCL's groups, while they are being tested."""
         self._store: Store | None = None
 
     def host_rendezvous(self) -> Rendezvous:
@@ -58,7 +63,7 @@ class ProcessGroups:
         # libuv would keep two descriptors for good.
         options = {"wait_for_workers": False, "master_listen_fd": listener.detach(), "use_libuv": False}
         self._store = dist.TCPStore(host, port, None, True, RENDEZVOUS_TIME, **options)
-        return Rendezvous(host, port, self._endpoint.tries_nccl)
+        return Rendezvous(host, port, _PROBE_SECONDS if self._endpoint.tries_nccl else 0)
 
     def connect(self, rendezvous: Rendezvous) -> None:
         number, workers, caller_is_replica, _, host, *_ = self._endpoint
@@ -73,55 +78,75 @@ class ProcessGroups:
         self.everyone = gloo("everyone", 0)
         if not (caller_is_replica or number):
             return
-        self.replicas = self.everyone if caller_is_replica else gloo("replicas", 1)
-        if rendezvous.tries_nccl and (nccl := self._probe(store)):
-            self._open.insert(0, nccl)
-            self.nccl = self.replicas = nccl
+        self.replicas = self.for_parameters = self.everyone if caller_is_replica else gloo("replicas", 1)
+        if rendezvous.nccl_seconds and self._probe(store, rendezvous.nccl_seconds):
+            self._open[:0] = self.replicas, self.for_parameters = self._probed
+            self._probed, self.uses_nccl = [], True
             if caller_is_replica:
-                self.everyone = nccl
+                self.everyone = self.replicas
 
-    def _probe(self, store: Store) -> NcclGroup | None:
-        """Return NCCL's group if it passes every kind of transfer in every replica. Its usual fault is to hang."""
+    def _probe(self, store: Store, seconds: float) -> bool:
+        """Open NCCL's groups, and tell whether they work in every replica. Their usual fault is to hang."""
         gloo, opened, outcome = self.replicas, self._probed, list[str | None]()
-        device = self._endpoint.device
+        device, is_over = self._endpoint.device, threading.Event()
 
         def test() -> None:
             try:
                 with made_current(device, torch.Stream(device)):  # A transfer that hangs must not block the user's.
-                    opened.append(NcclGroup(dist.PrefixStore("nccl", store), gloo.rank, gloo.size))
-                    opened[0].connect(device)
-                    outcome.append(_wrong_transfer(opened[0], device))
+                    for name in ("nccl", "nccl for parameters"):
+                        opened.append(group := NcclGroup(dist.PrefixStore(name, store), gloo.rank, gloo.size))
+                        if is_over.is_set():
+                            return
+                        group.connect(device)
+                    outcome.append(_wrong_transfer(*opened, device=device))
             except Exception as error:
                 outcome.append(summarize(error))
 
         # Local workers must not listen where another machine can reach them.
         with environment({"NCCL_SOCKET_IFNAME": "lo"} if self._endpoint.host == LOOPBACK else {}):
             (tester := threading.Thread(target=test, name="abreast probe", daemon=True)).start()
-            tester.join(_PROBE_SECONDS)
-        self.complaint = outcome[0] if outcome else f"it took more than {_PROBE_SECONDS:g} seconds"
+            tester.join(seconds)
+            is_over.set()
+        self.complaint = outcome[0] if outcome else f"it took more than {seconds:g} seconds"
         failures = torch.tensor([self.complaint is not None], dtype=torch.int64, device="cpu")
         gloo.reduce(failures, gloo.size)
         gloo.broadcast(failures)
-        if not failures.item():
-            return opened.pop()
-        while opened:
-            threading.Thread(target=opened.pop().abort, name="abreast abort", daemon=True).start()
-        return None
+        if failures.item():
+            self._probed = []
+            _abort_at_once(opened)
+        return not failures.item()
 
-    def abort(self) -> None:
+    def abort(self, seconds: float = 0.0) -> None:
+        """End every wait for a transfer, and wait so long for that to be done."""
         groups, self._open, self._store = [*self._probed, *self._open], [], None
-        for group in groups:
-            with suppress(RuntimeError):
-                group.abort()
+        _abort_at_once(groups, seconds)
 
     def close(self) -> None:
         """Let go of the groups, whose sockets close once no transfer holds them."""
-        self.nccl, self._probed = None, []
-        for name in ("everyone", "replicas"):
+        self._probed = []
+        for name in ("everyone", "replicas", "for_parameters"):
             vars(self).pop(name, None)
 
 
-def _wrong_transfer(group: NcclGroup, device: torch.device) -> str | None:
+def _abort_at_once(groups: Sequence[Group], seconds: float = 0.0) -> None:
+    """Abort each group in a thread of its own. NCCL's abort can hang, also until another group has been aborted."""
+
+    def abort(group: Group) -> None:
+        with suppress(RuntimeError):
+            group.abort()
+
+    aborters, give_up = [], time.monotonic() + seconds
+    for group in groups:
+        try:
+            (aborter := threading.Thread(target=abort, args=(group,), name="abreast abort", daemon=True)).start()
+            aborters.append(aborter)
+        except RuntimeError:  # The interpreter is exiting.
+            abort(group)
+    for aborter in aborters:
+        aborter.join(max(give_up - time.monotonic(), 0))
+
+
+def _wrong_transfer(group: NcclGroup, for_parameters: NcclGroup, *, device: torch.device) -> str | None:
     """Say which kind of transfer garbles its data, as they do on machines whose peer-to-peer access is broken.
 
     NCCL opens the connections for each kind when it is first used, which this also gets done.
@@ -130,7 +155,7 @@ def _wrong_transfer(group: NcclGroup, device: torch.device) -> str | None:
     pattern = torch.arange(1 << 16, dtype=torch.float64, device=device)
     down, up, total = pattern * (not group.rank), pattern.clone(), pattern.clone()
     table, echoes = pattern.new_zeros(2, size, len(pattern))
-    group.broadcast(down)
+    for_parameters.broadcast(down)
     group.reduce(up, size)
     group.all_reduce(total, size)
     group.all_gather(table, pattern)

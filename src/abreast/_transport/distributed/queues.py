@@ -51,7 +51,7 @@ class CommunicationThread:
         self._stream = torch.Stream(device) if has_streams(device) else None
         self._queue = queue.SimpleQueue[tuple[Transfer, torch.Event | None] | None]()
         self._progress = threading.Condition()
-        self._failure: TransferError | None = None
+        self.failure: TransferError | None = None
         self._thread = threading.Thread(target=self._work, name="abreast transfers", daemon=True)
         self._thread.start()
 
@@ -63,20 +63,20 @@ class CommunicationThread:
 
     def wait(self, check: WaitCheck = None, until: int | None = None) -> None:
         until = self.count if until is None else until
-        while self._finished < until and self._failure is None:
+        while self._finished < until and self.failure is None:
             with self._progress:
                 is_over = self._progress.wait_for(lambda: self._finished >= until, TICK)
             if not is_over and check is not None:
                 check()
-        if self._failure is not None:
-            raise TransferError(*self._failure.args)
+        if self.failure is not None:
+            raise TransferError(*self.failure.args)
 
     def is_busy(self) -> bool:
         return self._finished < self.count
 
     def stop(self, seconds: float) -> None:
         """Drop what has not begun, and wait so long for what has."""
-        self._failure = self._failure or TransferError("the transport was closed")
+        self.failure = self.failure or TransferError("the transport was closed")
         self._queue.put(None)
         if threading.current_thread() is not self._thread:
             self._thread.join(seconds)
@@ -86,7 +86,7 @@ class CommunicationThread:
         # In inference mode, since only there can a tensor be filled that was made in it.
         with made_current(self._device, self._stream), torch.inference_mode():
             while (item := self._queue.get()) is not None:
-                if self._failure is None:
+                if self.failure is None:
                     self._make(*item)
                 del item
                 with self._progress:
@@ -102,7 +102,7 @@ class CommunicationThread:
                 transfer()
                 self._stream.record_event().synchronize()
         except Exception as error:
-            self._failure = self._failure or TransferError.caused_by(error)
+            self.failure = self.failure or TransferError.caused_by(error)
             self._on_failure()
 
 
@@ -116,6 +116,7 @@ class CommunicationStream:
         self._unawaited = deque[tuple[int, torch.Event, Transfer]]()
         self._latest: torch.Event | None = None
         self._known_finished: torch.Event | None = None
+        """This spares `is_busy` a question to the driver."""
         self._is_issuing = False
         self._failure: TransferError | None = None
 
@@ -171,6 +172,14 @@ class CommunicationStream:
     def stop(self) -> None:
         """Refuse all further use. Any thread may call this, and must do so before it aborts the process group."""
         self._failure = self._failure or TransferError("it was aborted")
+
+    def drain(self, seconds: float) -> None:
+        """After an abort, let the rest of the stream's work end before its tensors are freed or edited."""
+        finished, give_up = self._stream.record_event(), time.monotonic() + seconds
+        torch.accelerator.current_stream(self._device).wait_event(finished)
+        while not finished.query() and time.monotonic() < give_up:
+            time.sleep(_NAP_SECONDS)
+        self._unawaited.clear()
 
     def _require_working(self) -> None:
         if self._failure is not None:

@@ -5,7 +5,6 @@ pass's schedule, and the replies' packets. None is queued before the frames that
 transfer that spins on a GPU may hold up its whole process.
 """
 
-import threading
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,7 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
-from ..._errors import users_stack_level
+from ..._errors import TransferError, users_stack_level
 from ..._system.waiting import WaitCheck
 from ..interface import Endpoint, Mailbox, PassPlan, Transport, WorkerEnds
 from ..peers import Peers, Relay
@@ -50,7 +49,8 @@ class DistributedTransport(Transport):
         super().__init__(endpoint)
         self._groups = ProcessGroups(endpoint)
         self._thread = CommunicationThread(self.device, on_failure=self._groups.abort)
-        self._stream: CommunicationStream | None = None
+        self._streams: list[CommunicationStream] = []
+        """With NCCL, one for each of its groups."""
         self._peers: ScheduledPeers | None = None
         self._is_connected = False
         self._unposted = Unposted([], [])
@@ -69,7 +69,11 @@ class DistributedTransport(Transport):
 
     @property
     def _with_replicas(self) -> Queue:
-        return self._stream or self._thread
+        return self._streams[0] if self._streams else self._thread
+
+    @property
+    def _for_parameters(self) -> Queue:
+        return self._streams[1] if self._streams else self._thread
 
     @property
     def _with_caller(self) -> Queue:
@@ -81,27 +85,28 @@ class DistributedTransport(Transport):
 
     @property
     def can_block(self) -> bool:
-        return self._stream is not None
+        return bool(self._streams)
 
     def has_unfinished_transfer(self) -> bool:
-        return self._thread.is_busy() or (self._stream is not None and self._stream.is_busy())
+        return self._thread.is_busy() or any(stream.is_busy() for stream in self._streams)
 
     def transfers_started(self) -> int:
-        return self._thread.count + (self._stream.count if self._stream else 0)
+        return self._thread.count + sum(stream.count for stream in self._streams)
+
+    def own_failure(self) -> TransferError | None:
+        return self._thread.failure
 
     def abort(self) -> None:
-        if self._stream is not None:
-            self._stream.stop()
-        aborter = threading.Thread(target=self._groups.abort, name="abreast abort", daemon=True)
-        try:  # Aborting NCCL can hang, and the user may be waiting for an error.
-            aborter.start()
-            aborter.join(_CLOSING_SECONDS)
-        except RuntimeError:  # The interpreter is exiting.
-            self._groups.abort()
+        for stream in self._streams:
+            stream.stop()
+        self._groups.abort(_CLOSING_SECONDS)
 
     def close(self) -> None:
         self.abort()
         self._thread.stop(_CLOSING_SECONDS)
+        for stream in self._streams:
+            with suppress(RuntimeError):  # After an assertion in a kernel, every call to CUDA raises.
+                stream.drain(_CLOSING_SECONDS / 2)
         self._groups.close()
         self._peers, self._for_host, self._unposted = None, {}, Unposted([], [])
         self._sums.clear()
@@ -142,7 +147,7 @@ class DistributedTransport(Transport):
     def await_parameters(self, location: FlatLocation | None = None) -> None:
         end = None if location is None else (location.number, location.offset + location.size)
         while self._arriving and (end is None or self._arriving[0][0][:2] < end):
-            self._with_replicas.wait(until=self._arriving.popleft()[1])
+            self._for_parameters.wait(until=self._arriving.popleft()[1])
 
     def has_parameters_under_way(self) -> bool:
         return bool(self._arriving)
@@ -164,11 +169,13 @@ class DistributedTransport(Transport):
         yield
         self.post()
         for chunk in chunks:
-            self._with_caller.submit(partial(chunk.send, self._send_parameters))
+            self._for_parameters.submit(partial(chunk.send, self._send_parameters))
 
     def _send_parameters(self, chunk: Tensor) -> None:
-        everyone = self._groups.everyone
-        everyone.broadcast(chunk) if self.endpoint.caller_is_replica else everyone.send([(chunk, 1)])
+        if self.endpoint.caller_is_replica:
+            self._groups.for_parameters.broadcast(chunk)
+        else:
+            self._groups.everyone.send([(chunk, 1)])
 
     def post(self) -> None:
         for tensors, method in zip(self._unposted, ("send", "receive"), strict=True):
@@ -180,9 +187,11 @@ class DistributedTransport(Transport):
         self.post()
         self._arriving.clear()
         self._thread.wait(check)
-        if self._stream is not None:
-            # What reaches the user must be known to be whole. A worker only has to keep its own work in order.
-            self._stream.wait() if self.endpoint.number else self._stream.synchronize(check)
+        for stream in self._streams:
+            stream.wait()
+        # What reaches the user must be known to be whole. A worker only has to keep its own work in order.
+        for stream in () if self.endpoint.number else self._streams:
+            stream.synchronize(check)
 
     @contextmanager
     def peers(self, relay: Relay) -> Iterator[Peers]:
@@ -202,7 +211,7 @@ class DistributedTransport(Transport):
                 raise _Missed
 
     def _receive_parameters(self, briefing: _Briefing) -> None:
-        groups, queue = self._groups, self._with_replicas
+        groups, queue = self._groups, self._for_parameters
         is_first = not (self.endpoint.caller_is_replica or groups.replicas.rank)
         for location in briefing.chunks:
             chunk = location.within(self._flat)
@@ -210,7 +219,7 @@ class DistributedTransport(Transport):
                 self._thread.submit(partial(groups.everyone.receive, [(chunk, 0)]))
                 if queue is not self._thread:
                     self._thread.wait()
-            self._arriving.append((location, queue.submit(partial(groups.replicas.broadcast, chunk))))
+            self._arriving.append((location, queue.submit(partial(groups.for_parameters.broadcast, chunk))))
         for number in briefing.freed:
             self._flat.pop(number, None)
         if is_first:  # Like a caller, replica 0 never runs ahead of its parameters.
@@ -231,8 +240,8 @@ class DistributedTransport(Transport):
 
     def finish_connecting(self) -> str | None:
         """Take the new groups into use, and return how NCCL has failed its test here, if it has."""
-        if self._groups.nccl is not None:
-            self._stream = CommunicationStream(self.device)
+        if self._groups.uses_nccl:
+            self._streams = [CommunicationStream(self.device), CommunicationStream(self.device)]
         if self.endpoint.number or self.endpoint.caller_is_replica:
             self._peers = ScheduledPeers(self._groups.replicas, self._with_replicas, self.endpoint)
         return self._groups.complaint

@@ -1,0 +1,30 @@
+"""The table of faults holds on GPUs. With the default timeout, a call that waited for a lost transfer would not end."""
+
+import json
+import signal
+
+import pytest
+
+from tests.faults.table import GROUPS, at_every_moment, seeded_mix, start, survive
+from tests.support import is_running, wait_until
+
+pytestmark = pytest.mark.timeout(400)
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("site", ["0,1,2,3", *(pytest.param(it, marks=pytest.mark.slow) for it in ("1,0", "0,0"))])
+@pytest.mark.parametrize("faults", GROUPS, ids="+".join)
+def test_the_promised_error_with_nothing_in_flight_then_the_plain_weights(tmp_path, faults, site):
+    survive(tmp_path, at_every_moment(faults), site)
+
+
+def test_a_seeded_mix_of_faults_and_moments(tmp_path, gpus):
+    survive(tmp_path, seeded_mix(len(gpus) + gpus[0]), ",".join(map(str, gpus)))
+
+
+@pytest.mark.simulated
+def test_workers_that_spin_in_nccl_do_not_outlive_their_killed_caller(tmp_path):
+    with start(tmp_path, [("caller's death", "before a collective")], "0,1,2") as script:
+        workers = json.loads(script.stdout.readline())["workers"]
+        assert script.wait(60) == -signal.SIGKILL
+        wait_until(lambda: not any(map(is_running, workers)))
