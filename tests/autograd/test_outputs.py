@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -48,9 +49,9 @@ def with_a_hook_inside(self, x):
 FORWARDS = [simple, with_a_mean, with_a_row, with_a_clipped_gradient, with_a_hook_inside]
 
 
-def twins_of(forward, replicas=2, **options):
+def twins_of(forward, replicas=2, home="cpu", **options):
     layers = {"first": nn.Linear(4, 5), "second": nn.Linear(5, 5), "norm": nn.BatchNorm1d(5), "head": nn.Linear(5, 3)}
-    return Twins(Function(forward, **layers), replicas, **options)
+    return Twins(Function(forward, **layers).to(home), replicas, **options)
 
 
 def reversal(logits, features, low):
@@ -129,6 +130,19 @@ def test_higher_orders(forward, use, replicas):
     for model in twins:
         model.norm.eval()  # torch's own third derivative of it is wrong in training.
     twins.compare(lambda model: use(*model(x)))
+
+
+@pytest.mark.parametrize("use", [hooks_in_both_orders, third_order])
+@pytest.mark.parametrize("forward", [with_a_mean, with_a_row])
+def test_higher_orders_in_another_thread_than_forward(forward, use):
+    """A GPU's hooks run in such a thread. Autograd orders nodes by their numbers, which each thread counts from 0."""
+
+    def train(model):
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(use, *model(x)).result()
+
+    x = lopsided(7, 4)
+    twins_of(forward).compare(train)
 
 
 @pytest.mark.parametrize("use", USES)

@@ -235,6 +235,19 @@ def test_sequence_numbers():
     assert (private.sequence_number(node), private.next_sequence_number()) == (expected, expected + 1)
 
 
+def test_the_node_with_the_highest_sequence_number_runs_first():
+    class Custom(torch.autograd.Function):
+        forward = backward = staticmethod(lambda ctx, x: x.clone())
+
+    x, order = torch.ones(1, requires_grad=True), []
+    results = [x.sin(), Custom.apply(x), x.cos()]
+    for index, result in enumerate(results):
+        private.set_sequence_number(result.grad_fn, private.next_sequence_number() + 9 - index)
+        result.register_hook(lambda _, index=index: order.append(index))
+    torch.autograd.backward(results)
+    assert order == [0, 1, 2]
+
+
 def test_replacing_saved_tensor_hooks():
     assert private.saved_tensor_hooks() is None
     with torch.autograd.graph.saved_tensors_hooks(print, repr):

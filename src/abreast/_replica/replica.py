@@ -24,7 +24,7 @@ from .._sharding.provenance import ModelTensors, edits_parameter, uses_foreign_g
 from .._sharding.tensor import local_of
 from .._sharding.tracker import Tracker
 from .._torch.phases import phase
-from .._torch.private import versions
+from .._torch.private import next_sequence_number, versions
 from .._torch.rng import RngState, reseed, used_since_reseed
 from .._torch.storage import storage_from
 from .._transport.interface import Contribution, ModelWeights, TensorLayout, Transport
@@ -39,7 +39,7 @@ from .fast_paths import keep_fast_paths
 from .messages import Backward, Backwarded, Forward, Forwarded, Load, Tracked, Tracking, Update, result_names
 from .rowwise import keep_promises
 from .slot_values import SlotValues, changes_nothing, new_slots, refuse_unreadable, slot_of
-from .tape import Outputs, Tape, dependencies, differentiate, edges_of, reached, take_gradients
+from .tape import Outputs, Tape, dependencies, differentiate, edges_of, number_after, reached, take_gradients
 from .untracked import WholeBatchLayers
 
 
@@ -214,7 +214,8 @@ class Replica:
         may_run_code = tracker is None or tracker.has_backward_code or tracker.has_unseen_code
         if self._wire.has_stand_ins and may_run_code and (torch.is_grad_enabled() or any(outputs.roots)):
             self._wire.trip(EVERYTHING)
-        tape = Tape(outputs.roots, share.inputs, request.trainable, communicator, tracker, slots, stored, [])
+        number = next_sequence_number()
+        tape = Tape(outputs.roots, share.inputs, request.trainable, communicator, tracker, slots, stored, [], number)
         return _ForwardResult(tree_spec, outputs, returned, _to_report(changes, communicator, tracker), summary, tape)
 
     def backward(self, tape: Tape, request: Backward, peers: Peers) -> tuple[Backwarded, Tape | None]:
@@ -227,7 +228,7 @@ class Replica:
         total = (
             None if request.buffer is None else self._transport.gradient_sum(self._summed, tape.trainable, peers.size)
         )
-        of_weights = Contribution([], {})
+        of_weights, first_number = Contribution([], {}), next_sequence_number()
         with total.reducing(weights, request.buffer or 0) if total else nullcontext():
             with factoring(tape, weights, total) if total and not request.create_graph else nullcontext(()) as ends:
                 gradients, new_inputs, writes, stored = self._gradients(tape, request, ends)
@@ -245,7 +246,8 @@ class Replica:
         if not request.create_graph:
             return reply, None
         earlier = [*tape.earlier_roots, *(None if leaf is None else tape.roots[leaf] for leaf in request.roots)]
-        return reply, tape._replace(roots=roots, inputs=[*tape.inputs, *new_inputs], earlier_roots=earlier)
+        inputs, number = [*tape.inputs, *new_inputs], number_after(tape, roots, first_number)
+        return reply, tape._replace(roots=roots, inputs=inputs, earlier_roots=earlier, next_number=number)
 
     def _gradients(
         self, tape: Tape, request: Backward, ends: Sequence[GradientEdge]

@@ -12,7 +12,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from .._sharding.collectives import Communicator
 from .._sharding.tracker import Tracker
-from .._torch.private import gradient_hooks, run_backward, sequence_number
+from .._torch.private import gradient_hooks, next_sequence_number, run_backward, sequence_number, set_sequence_number
 from .messages import Backward
 from .slot_values import SlotValues
 
@@ -33,6 +33,8 @@ class Tape(NamedTuple):
     """What the pass left in its slots, if it had any, for a checkpointed layer to find there again."""
     earlier_roots: Edges
     """In a graph of gradients: the outputs of the passes that it was taken from, through which it may run."""
+    next_number: int
+    """Every node of the graph has a lower sequence number than this."""
 
     @property
     def may_have_hidden_code(self) -> bool:
@@ -88,6 +90,20 @@ def nodes_behind(roots: Edges, earliest: int = 0) -> dict[Any, Any]:
             nodes[node] = edges = node.next_functions
             unvisited += [edge[0] for edge in edges]
     return nodes
+
+
+def number_after(earlier: Tape, roots: Edges, first: int) -> int:
+    """Make the nodes that this thread has made since the number `first` follow a tape's. Return the next number.
+
+    Autograd runs the node with the highest number first, and that decides the order of the collectives. But each thread
+    counts by itself, and replica 0 may run backward in another thread than forward, as it does in a GPU's hooks.
+    """
+    made, shift = range(first, next_sequence_number()), max(0, earlier.next_number - first)
+    if shift:
+        for node in nodes_behind(roots).keys() - nodes_behind([*earlier.roots, *earlier.earlier_roots]).keys():
+            if (number := sequence_number(node)) in made:
+                set_sequence_number(node, number + shift)
+    return made.stop + shift
 
 
 def dependencies(roots: Edges) -> dict[int, frozenset[int]]:

@@ -240,6 +240,10 @@ def sequence_number(node: Any) -> int:
     return int(node._sequence_nr())
 
 
+def set_sequence_number(node: Any, number: int) -> None:
+    node._set_sequence_nr(number)
+
+
 def saved(node: Any, name: str) -> Any:
     """Return what one of torch's own autograd nodes has saved under a name."""
     return getattr(node, f"_saved_{name}")
