@@ -38,7 +38,7 @@ def test_a_large_constant_buffer_exists_once_and_follows_the_users_writes(monkey
 
     def counting(self):
         accept(self)
-        copied.extend(len(saved.saved(index) or b"") for saved in self._saved for index in self._storages)
+        copied.extend(len(saved.saved(index) or b"") for saved in self._all() for index in self._storages)
 
     monkeypatch.setattr(Contents, "accept", counting)
     twins = Twins(with_table(), replicas)
@@ -47,7 +47,7 @@ def test_a_large_constant_buffer_exists_once_and_follows_the_users_writes(monkey
         for model in twins:
             write(model.table)
     twins.step(lopsided(6, 4))
-    assert bool(copied) != can_swap_memory()  # Without that, it cannot be moved under the user's aliases.
+    assert any(copied) != can_swap_memory()  # Without that, it cannot be moved under the user's aliases.
     abreast.release(twins.model)
     assert_same(twins.model.table, twins.plain.table)
 
