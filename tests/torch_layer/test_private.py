@@ -288,10 +288,36 @@ def test_divert_custom_functions(tmp_path):
             forward = staticmethod(lambda ctx, x: 2 * x)
 
         double = Double.apply
-        divert_custom_functions(lambda apply, function, x: print(function.__name__) or apply(x + 1))
-        print(double(torch.tensor(1)).item())
+        divert_custom_functions(lambda apply, function, x: print(function.__name__) or apply(x + 1), lambda _: None)
+        print(double(torch.tensor(1)).item(), Double.apply(torch.tensor(2)).item())
     """
-    assert run_script(tmp_path, source) == "Double\n4\n"
+    assert run_script(tmp_path, source) == "Double\nDouble\n4 6\n"
+
+
+def test_an_apply_that_was_looked_up_early_keeps_its_gradients(tmp_path):
+    """Where `apply` is C++, one that is no global cannot be diverted, and the call runs whole."""
+    (tmp_path / "early.py").write_text(
+        "import torch\n"
+        "class Reverse(torch.autograd.Function):\n"
+        "    forward, backward = staticmethod(lambda ctx, x: x + 0), staticmethod(lambda ctx, grad: -grad)\n"
+        "reverse, hidden = Reverse.apply, [Reverse.apply]\n"
+        "class Net(torch.nn.Linear):\n"
+        "    def forward(self, x, hides):\n"
+        "        return (hidden[0] if hides else reverse)(super().forward(x))\n"
+    )
+    source = """
+        import warnings, torch, abreast, early
+
+        model = abreast.parallelize(early.Net(1, 1), 2)
+        for hides in (False, True):
+            model.zero_grad()
+            with warnings.catch_warnings(record=True) as caught:
+                model(torch.arange(4.0)[:, None], hides).sum().backward()
+            is_named = any("early.py:7, Reverse.apply" in str(it.message) for it in caught)
+            print(model.weight.grad.item(), abreast.status(model).whole_calls, is_named)
+    """
+    is_python = torch.__version__ < "2.14"
+    assert run_script(tmp_path, source).splitlines() == ["-6.0 0 False", "-6.0 0 False" if is_python else "-6.0 1 True"]
 
 
 def test_distributions_validate(monkeypatch):

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
+from .._errors import CannotSplit, users_line
 from .calls import name_hash
 from .checkpointing import recomputed_by
 from .gradients import GradientSpec, as_local, as_totals, in_backward
@@ -25,8 +26,7 @@ if TYPE_CHECKING:
 def divert(apply: Callable[..., Any], function: Any, *args: Any, **kwargs: Any) -> Any:
     """Stand in for `function.apply`. `apply` is torch's own, which any thread that runs no tracked code gets."""
     tracker = current.tracker
-    # Before torch 2.13, a checkpoint keeps its inputs with a function of the second kind, and takes them as they are.
-    if tracker is None or function.__module__.startswith("abreast.") or function.__name__ == "_NoopSaveInputs":
+    if tracker is None or _is_left_to_torch(function):
         return apply(*args, **kwargs)
     if kwargs:
         leading = [] if _has_setup(function) else [None]
@@ -46,6 +46,23 @@ def divert(apply: Callable[..., Any], function: Any, *args: Any, **kwargs: Any) 
                 tracker.provenance.record(result, hash((*parts, tracker.fingerprint_of(inner))))
             outputs.append(result)
     return tuple(outputs) if application.returns_tuple else outputs[0]
+
+
+def refuse_undiverted(function: type) -> None:
+    """Give up the split if tracked code has reached torch's own `apply`, which would lose the function's gradients."""
+    if current.tracker is not None and not _is_left_to_torch(function):
+        name = function.__name__
+        current.tracker.refuse(
+            CannotSplit(
+                f"at {users_line()}, {name}.apply is called through a reference that abreast cannot follow",
+                f"Write {name}.apply(...) there, or wrap the function that calls it in abreast.rowwise.",
+            )
+        )
+
+
+def _is_left_to_torch(function: type) -> bool:
+    # Before torch 2.13, a checkpoint keeps its inputs with a function of the second kind, and takes them as they are.
+    return function.__module__.startswith("abreast.") or function.__name__ == "_NoopSaveInputs"
 
 
 def _has_setup(function: Any) -> bool:

@@ -78,7 +78,7 @@ class Tracker(TorchFunctionMode):
         """The checks to run when the pass ends. Each raises if it fails."""
         self.await_weights: Callable[[Sequence[Tensor] | None], bool] | None = None
         """While weights are under way, it waits for those among some tensors, or all, and tells if any are left."""
-        divert_custom_functions(custom_functions.divert)
+        divert_custom_functions(custom_functions.divert, custom_functions.refuse_undiverted)
         self._context = hash((self.rank, shares, own_dropout))
         self._indices = model.indices
         self._opened: list[Callable[..., Any]] = []

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from functools import cache, partial
 from operator import attrgetter
+from types import BuiltinMethodType, ModuleType
 from typing import Any
 
 import torch
@@ -305,15 +306,42 @@ def swap_tensors(first: Tensor, second: Tensor) -> None:
 
 
 @cache
-def divert_custom_functions(divert: Callable[..., Any]) -> None:
-    """From now on, have `function.apply(*args)` call `divert(apply, function, *args)` for every autograd function."""
+def divert_custom_functions(divert: Callable[..., Any], notice: Callable[[type], None]) -> None:
+    """From now on, have `function.apply(*args)` call `divert(apply, function, *args)` for every autograd function.
+
+    From torch 2.14 on, an `apply` that was looked up earlier goes straight to C++. Those that are a module's globals
+    are looked up again. For the others, `notice(function)` is called there whenever torch's own `apply` begins.
+    """
+    module: Any = torch.autograd.function
     in_cpp = vars(torch._C._FunctionBase)["apply"]
 
-    def apply(function: type, /, *args: Any, **kwargs: Any) -> Any:
+    def diverted(function: type, /, *args: Any, **kwargs: Any) -> Any:
         return divert(in_cpp.__get__(None, function), function, *args, **kwargs)
 
-    # `Function.apply` ends in `super().apply`, so this also reaches the bound methods that were taken from it earlier.
-    torch.autograd.function._SingleLevelFunction.apply = classmethod(apply)  # type: ignore[attr-defined]
+    def apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Do what `Function.apply` did in Python before torch 2.14. The compiler knows it by its name."""
+        if torch._C._are_functorch_transforms_active():
+            return in_cpp.__get__(None, function)(*args, **kwargs)
+        if module._is_setup_context_defined(function.setup_context):
+            args, kwargs = module._bind_default_args(function.forward, args, kwargs)
+        return diverted(function, *args, **kwargs)
+
+    # Where `Function.apply` is Python, it ends in `super().apply`, so this also reaches one that was looked up earlier.
+    module._SingleLevelFunction.apply = classmethod(diverted)
+    if vars(module.Function)["apply"] is in_cpp:
+        module.Function.apply = classmethod(apply)
+        module.BackwardCFunction.__init__ = lambda ctx: notice(ctx._forward_cls)
+        _look_up_applies_again()
+
+
+def _look_up_applies_again() -> None:
+    for module in list(sys.modules.values()):
+        # A lazy module would be loaded by `vars`.
+        names = object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
+        for name, value in list(names.items()):
+            is_apply = type(value) is BuiltinMethodType and value.__name__ == "apply"
+            if is_apply and isinstance(value.__self__, torch.autograd.function.FunctionMeta):
+                names[name] = vars(torch.autograd.Function)["apply"].__get__(None, value.__self__)
 
 
 def can_swap_memory() -> bool:
