@@ -30,8 +30,15 @@ def register():
     for function in _KERNELS:
         library.impl(function.__name__, guarded(function), "CPU")
     library.impl("native_dropout", _dropout, "PrivateUse1")
+    library.impl("_has_compatible_shallow_copy_type", _can_take_data_of, "PrivateUse1")
     for name in ("_to_sparse", "_to_sparse.sparse_dim"):
         library.impl(name, _to_sparse, "PrivateUse1")
+
+
+def _can_take_data_of(tensor, other):
+    """So `module.to()` keeps the `Parameter` objects, as it does between the CPU and CUDA."""
+    with torch._C.DisableTorchFunction():
+        return tensor.layout == other.layout and {tensor.device.type, other.device.type} <= {"cpu", "sim"}
 
 
 def _to_sparse(x, *args, **kwargs):

@@ -23,6 +23,20 @@ def test_devices_refuse_to_mix_except_with_a_number_on_the_host():
     assert (x + torch.tensor(2.0)).tolist() == [3, 3]
 
 
+def test_a_module_keeps_its_parameters_when_it_moves():
+    layer = nn.Linear(2, 2)
+    weight, values = layer.weight, layer.weight.tolist()
+    for device in ("sim:1", "sim:2", "cpu"):
+        assert layer.to(device).weight is weight
+        assert (weight.device, (weight * 1).tolist()) == (torch.device(device), values)
+
+
+def test_a_sparse_tensor_moves_adds_and_multiplies():
+    dense = torch.tensor([[0.0, 1], [2, 0]], device="sim:1")
+    sparse = dense.to_sparse().to("sim:2")
+    assert ((sparse + sparse).coalesce() @ dense.to("sim:2")).tolist() == [[4, 0], [0, 4]]
+
+
 def test_storage_is_real_and_starts_poisoned():
     flat = torch.empty(8, device="sim:1")
     part = torch.empty(0, device="sim:1").set_(flat.untyped_storage()[16:32]).fill_(1)

@@ -1,5 +1,6 @@
 """This module gives lazy modules their shapes before a model's first call, so that this call can be split too."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from .._batch.tree import map_tensors
 from .._errors import tolerating
 from .._integrations.torch_geometric import is_lazy_layer
 from .._torch.private import is_waiting_for_shapes, materialize
+from .._torch.rng import preserved
 from .copying import private_copy
 
 
@@ -28,7 +30,9 @@ def _initialize(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> N
         materialize(module, args, kwargs)
 
 
-def initialize_lazy_modules(model: nn.Module, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def initialize_lazy_modules(
+    model: nn.Module, device: torch.device, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> None:
     """Initialize the model's lazy modules by running the batch through a copy of it.
 
     Each is initialized from its copy's input, with the same random numbers. Whatever goes wrong here, other than a
@@ -41,7 +45,7 @@ def initialize_lazy_modules(model: nn.Module, method: str, args: tuple[Any, ...]
 
         def initialize(copied: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             if copied in waiting:
-                with torch.random.fork_rng([], enabled=len(waiting) > 1):
+                with preserved(device) if len(waiting) > 1 else nullcontext():
                     _initialize(waiting.pop(copied), args, kwargs)
                 if not waiting:
                     raise _AllDone

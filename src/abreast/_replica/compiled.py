@@ -213,7 +213,7 @@ class _Part:
         comparison, random = Comparison(tracker, tensors, steps), RngState.capture()
         before, operations = versions(list(map(local_of, tensors))), tracker.work.divided
         had_backward_code, tracker.has_backward_code = tracker.has_backward_code, False
-        with as_if_compiling(), tracker.without_new_sharding(), comparison:
+        with as_if_compiling(), tracker.mimicking_plain_shares(), comparison:
             output = self._function(*args, **kwargs)
         with tracker.paused():
             if not _are_same(writes, self._parts.writes()):

@@ -91,7 +91,7 @@ class ReplicaManager:
         if not self._is_current() and (self.slots or record.lazy_modules):
             record = self._take_snapshot()
         if not self._lazy_modules_tried.issuperset(record.lazy_modules):
-            initialize_lazy_modules(self._model, method, arguments.args, arguments.kwargs)
+            initialize_lazy_modules(self._model, self._launcher.model_device, method, arguments.args, arguments.kwargs)
             self._lazy_modules_tried.update(record.lazy_modules)
             record = self._take_snapshot()
         if self.slots and record.obstacle is None:

@@ -94,7 +94,7 @@ def _sharded_step(
         return OnShares(traits, labels, *choice, tracker)
     if (
         labels.layer_input is None
-        or not tracker.shards_layer_inputs
+        or tracker.mimics_plain_shares
         or (sharding := _new_sharding(tracker, labels, labels.layer_input)) is None
     ):
         return None

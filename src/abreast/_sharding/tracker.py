@@ -63,7 +63,7 @@ class Tracker(TorchFunctionMode):
         communicator.on_exchange = self.work.exchange
         self.other_batch_sizes: Sequence[int] = ()
         """The sizes of other axes along which the caller could shard the arguments instead."""
-        self.shards_layer_inputs = True
+        self.mimics_plain_shares = False
         self.is_recomputing = False
         self.has_failed_on_share = False
         self.has_backward_code = False
@@ -99,14 +99,14 @@ class Tracker(TorchFunctionMode):
             yield
 
     @contextmanager
-    def without_new_sharding(self) -> Iterator[None]:
-        """Let a layer's replicated input stay replicated, as it does in code that is given plain shares."""
-        before, self.shards_layer_inputs = self.shards_layer_inputs, False
+    def mimicking_plain_shares(self) -> Iterator[None]:
+        """Do as code on plain shares does: shard no replicated input, and exchange nothing just for speed."""
+        before, self.mimics_plain_shares = self.mimics_plain_shares, True
         context, self._context = self._context, hash((self._context, 0))
         try:
             yield
         finally:
-            self.shards_layer_inputs, self._context = before, context
+            self.mimics_plain_shares, self._context = before, context
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         """Run a call by its plan's shortcut if it has one. That is the hot path, so it calls few other functions."""

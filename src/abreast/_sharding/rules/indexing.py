@@ -167,7 +167,8 @@ def _axis_of_owners(owners: Any) -> tuple[int, Partition] | None:
 
 def _read(tracker: "Tracker", input: Tensor, tensors: dict[int, Tensor]) -> Tensor:
     if type(input) is Sharded and (axis := input.spec.placement.axis) in tensors:
-        if not tensors[axis].is_cpu and (read := _read_unseen(tracker, input, axis, tensors)) is not None:
+        avoids_wait = not (tensors[axis].is_cpu or tracker.mimics_plain_shares)
+        if avoids_wait and (read := _read_unseen(tracker, input, axis, tensors)) is not None:
             return read
         if own := _local_index(tracker, input, tensors):
             return Sharded.around(input.local[own.entries], own.shape, own.placement)
