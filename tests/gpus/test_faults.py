@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from tests.faults.table import GROUPS, at_every_moment, seeded_mix, start, survive
+from tests.launchers import on_gpus
 from tests.support import is_running, wait_until
 
 pytestmark = pytest.mark.timeout(400)
@@ -18,8 +19,11 @@ def test_the_promised_error_with_nothing_in_flight_then_the_plain_weights(tmp_pa
     survive(tmp_path, at_every_moment(faults), site)
 
 
+@pytest.mark.parametrize(
+    "gpus", [on_gpus([0, 0], pytest.mark.slow), on_gpus([1, 0]), on_gpus([0, 1, 2], pytest.mark.slow)]
+)
 def test_a_seeded_mix_of_faults_and_moments(tmp_path, gpus):
-    survive(tmp_path, seeded_mix(len(gpus) + gpus[0]), ",".join(map(str, gpus)))
+    survive(tmp_path, seeded_mix(sum(gpus)), ",".join(map(str, gpus)))
 
 
 @pytest.mark.simulated

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.simulated
 PRELUDE = """
 import os, sys, time, torch, abreast
 from torch import nn
+from unittest import mock
 from tests import simulator
 from tests.support import Function, Twins, lopsided
 
@@ -80,3 +81,26 @@ def test_a_wait_for_the_whole_gpu_is_not_held_up_by_a_bucket_that_a_worker_has_l
         print(simulator.in_flight())
     """
     assert run(tmp_path, source) == "0\n"
+
+
+def test_a_timeout_that_was_spent_waiting_for_the_gpu_is_not_spent_again_waiting_for_the_worker(tmp_path):
+    source = """
+        CALLER = os.getpid()
+
+        def forward(self, x):
+            x = self.first(x)
+            if os.getpid() != CALLER and os.path.exists("armed"):
+                time.sleep(999)
+            return self.norm(x)
+
+        twins = Twins(Function(forward, first=nn.Linear(4, 4), norm=nn.BatchNorm1d(4)).to(0), [0, 1], timeout=3)
+        for _ in range(2):
+            twins.step(x := lopsided(6, 4).to(0))
+        open("armed", "x").close()
+        abreast._workers.monitor.Stopwatch = lambda: mock.Mock(read=lambda: 0)  # Only the watchdog's is left.
+        try:
+            twins.model(x)
+        except abreast.WorkerError as error:
+            print(error)
+    """
+    assert "did not answer for 3 seconds" in run(tmp_path, source)

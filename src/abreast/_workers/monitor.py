@@ -109,6 +109,8 @@ class WorkerMonitor:
         """Raise `WorkerError` if a worker has died, or a wait has taken too long."""
         if dead := [worker for worker in self.workers if not worker.is_alive()]:
             raise self._lost(dead)
+        if any(watchdog.alarm is Alarm.TIMEOUT for watchdog in self._watchdogs):
+            raise self._timed_out(None, self._timeout)  # The time has been spent already, in a wait for the GPU.
         is_starting = self.is_loading if awaited is None else not awaited.is_up
         if (waited := stopwatch.read()) < self._timeout:
             return

@@ -99,8 +99,10 @@ class CommunicationThread:
                 transfer()
             else:
                 self._stream.wait_event(ready)
-                transfer()
-                self._stream.record_event().synchronize()
+                try:
+                    transfer()
+                finally:
+                    self._stream.record_event().synchronize()
         except Exception as error:
             self.failure = self.failure or TransferError.caused_by(error)
             self._on_failure()
