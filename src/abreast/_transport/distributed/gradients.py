@@ -57,6 +57,7 @@ class BucketedGradientSum:
         peers.buckets = self._filling = _Filling(self._buckets, missing, weights, peers)
 
         def arrived(number: int, index: int, _: Tensor) -> None:
+            self._filling.note_stream()
             missing[number].discard(index)
             if not missing[number]:
                 peers.reduce_ready_buckets()
@@ -113,6 +114,20 @@ class _Filling:
         self._taken = self._complete = 0
         self._rest: dict[int, Tensor] | None = None
         self._are_own = True
+        self._streams: set[torch.Stream] = set()
+
+    def note_stream(self) -> None:
+        """Remember the stream on which a gradient has arrived, since `forward` may have used several."""
+        if self._device.type != "cpu":
+            self._streams.add(torch.accelerator.current_stream(self._device))
+
+    def _join_streams(self, gradients: Collection[Tensor]) -> None:
+        current = torch.accelerator.current_stream(self._device)
+        if others := self._streams - {current}:
+            for stream in others:
+                current.wait_stream(stream)
+            for gradient in gradients:
+                gradient.record_stream(current)
 
     def complete(self, rest: dict[int, Tensor], are_own: bool) -> None:
         """Fill the remaining buckets from `rest`, in which only what fits into none will stay."""
@@ -131,6 +146,8 @@ class _Filling:
         with torch.no_grad(), without_function_modes():
             found = {it: self._weights[it].grad if rest is None else rest.get(it) for it in bucket.indices}
             dense = {index: it for index, it in found.items() if it is not None and not it.is_sparse}
+            if self._streams:
+                self._join_streams(dense.values())
             flat = self._pack(bucket, dense)
             for index in dense:
                 self.present[index] = True
