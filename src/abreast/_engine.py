@@ -28,6 +28,7 @@ from ._errors import (
     NotSplitWarning,
     is_out_of_memory,
     nothing_to_split,
+    stray_tensor,
     summarize,
     users_line_in,
     users_stack_level,
@@ -164,15 +165,20 @@ class Engine:
             bypass.note_model_call(is_training=torch.is_grad_enabled())
         if current_communicator() is not None or self._thread.runs_whole:
             return self._overrides.plain_method(method)(*args, **kwargs)
-        replicas = len(self._status.devices)
-        if self._chooser and (replicas := self._chooser.choose(self._overrides.model, method, args, kwargs)) == 1:
+        model, replicas = self._overrides.model, len(self._status.devices)
+        name, weight = next(model.named_parameters("self"), ("", None))
+        device = self._device if weight is None else weight.device
+        has_moved = device != self._device
+        if self._chooser and not has_moved and (replicas := self._chooser.choose(model, method, args, kwargs)) == 1:
             return self._run_plain(method, args, kwargs, compiler)
         entry, arguments = EntryPoint(method, compiler), Arguments(args, kwargs, {}, self._methods[method].parameters)
         try:
+            if has_moved:  # Or the arguments, which have moved with it, would get the blame.
+                raise stray_tensor(name, device, self._device)
             return run_interruptibly(self._run_split, entry, arguments, replicas)
         except CannotSplit as error:
             obstacle = error.without_traceback()
-        return self._run_whole(entry, arguments, obstacle)
+        return self._run_whole(entry, arguments, obstacle, device)
 
     def _run_plain(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any], compiler: Compiler | None) -> Any:
         """Run a call for which the plain model was chosen. Further ones like it take the chooser's shortcut."""
@@ -308,7 +314,7 @@ class Engine:
             before.devices, (), before.split_calls + 1, before.whole_calls, scattered.rows, None, fraction
         )
 
-    def _run_whole(self, entry: EntryPoint, arguments: Arguments, obstacle: CannotSplit) -> Any:
+    def _run_whole(self, entry: EntryPoint, arguments: Arguments, obstacle: CannotSplit, device: torch.device) -> Any:
         _log.debug("%s: runs whole: %s", self._name, obstacle.cause)
         before, is_traced = self._status, is_tracing()
         shares: tuple[int, ...] = ()
@@ -327,7 +333,7 @@ class Engine:
             self._thread.runs_whole = False
         if not is_expected:  # Only now: if the plain model fails too, its error is all that the user needs.
             name = self._name + ("" if entry.method == "forward" else f".{entry.method}")
-            self._warn(obstacle.cause, f"{name} ran whole on {self._device}: {obstacle}")
+            self._warn(obstacle.cause, f"{name} ran whole on {device}: {obstacle}")
         return output
 
     def _warn(self, cause: str, message: str) -> None:

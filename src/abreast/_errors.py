@@ -111,6 +111,13 @@ class MissingImport(CannotSplit):
 USE_A_SUBMODULE = "Move that step out of forward(), or parallelize a submodule that does not contain it."
 
 
+def stray_tensor(name: str, found: object, expected: object) -> CannotSplit:
+    return CannotSplit(
+        f"{name} is on {found}, but the model was on {expected}",
+        "Keep all of the model on one device, and call parallelize() again after moving it.",
+    )
+
+
 def too_few_values() -> CannotSplit:
     return CannotSplit("BatchNorm got fewer than two values for each channel", "Use a larger batch.")
 

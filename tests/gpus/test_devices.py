@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch import nn
 
 import abreast
 from abreast._choice import costs
@@ -76,3 +77,41 @@ def test_by_default_a_small_call_is_plain_and_a_large_one_gets_every_gpu(gpus, m
     for rows in (50 * count, 50 * count, 4, 50 * count + 1):
         twins.step(lopsided(rows, 4).to(gpus[0]), split=rows > 4)
     assert len(twins.status.last_shares) == count
+
+
+def with_a_branch_on_a_side_stream(self, x):
+    y, main, side = self.wide(x), torch.accelerator.current_stream(x.device), torch.Stream(x.device)
+    side.wait_stream(main)
+    with side:
+        aside = self.left(y[:, :4].detach())
+    y.record_stream(side)
+    ahead = self.right(y)
+    main.wait_stream(side)
+    aside.record_stream(main)
+    return aside + ahead
+
+
+@pytest.mark.parametrize("gpus", [launchers.on_gpus([1, 0])])
+def test_a_bucket_may_hold_gradients_from_two_streams(gpus):
+    sizes = {"wide": (1500, 1500), "left": (4, 3), "right": (1500, 3)}
+    model = Function(with_a_branch_on_a_side_stream, **{name: nn.Linear(*it) for name, it in sizes.items()})
+    twins, x = Twins(model.to(gpus[0]), gpus), lopsided(7, 1500).to(gpus[0])
+
+    def train(model):
+        devices.gpus.synchronize(gpus[0])
+        model.zero_grad()
+        model(x).sum().backward()
+
+    for _ in range(3):
+        twins.compare(train)
+    devices.gpus.synchronize(gpus[0])
+
+
+@pytest.mark.parametrize("gpus", [launchers.on_gpus([0])])
+@pytest.mark.parametrize("count", [None, 2])
+def test_a_model_that_is_moved_to_a_gpu_afterwards_says_so(gpus, count, monkeypatch):
+    monkeypatch.setattr(devices, "usable_cores", lambda: 2)
+    twins, home = Twins(mlp(), count), torch.device(devices.GPU, gpus[0])
+    for model in twins:
+        model.to(home)
+    twins.step_whole(f"self.0.weight is on {home}, but the model was on cpu", lopsided(7, 4).to(home))

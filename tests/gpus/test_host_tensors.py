@@ -12,6 +12,8 @@ from abreast._replica.untracked import WholeBatchLayers
 from abreast._torch.private import PACK_PADDED
 from tests.support import IGNORE, Function, Twins, lopsided, mlp
 
+pytestmark = pytest.mark.mainly_on_all_gpus
+
 
 @pytest.mark.parametrize("verify", [True, False])
 @pytest.mark.parametrize("is_pinned", [False, True])
@@ -46,6 +48,31 @@ def test_rows_meet_on_the_host_and_are_stored_there(gpus):
     twins = Twins(Function(forward, net=mlp(), total=torch.zeros(3)).to(gpus[0]), gpus)
     for rows in (7, 7, 7, 2):
         twins.step(lopsided(rows, 4).to(gpus[0]))
+
+
+def long_row(y):
+    """A replica that lacks this row learns what is made of it on the meta device."""
+    return y[-1].repeat(9000)
+
+
+MIXTURES = {
+    "a mask": lambda y: y[(y[:, 0] > y[:, 0].min()).cpu()],
+    "the numbers of the rows": lambda y: y[torch.arange(len(y)), y.argmax(1)],
+    "a number that comes first": lambda y: y.cpu().mean() * y,
+    "a number before a long row": lambda y: (torch.tensor(2.0) * long_row(y))[:3] * y,
+    "a long row on its way there": lambda y: long_row(y).type_as(torch.ones(1))[:3].to(y.device) * y,
+    "zeros like a long row": lambda y: torch.zeros_like(long_row(y), device="cpu")[:3] + y.cpu(),
+    "one call that leads to both": lambda y: [y.to(y.new_ones(1, device=it)).is_cpu for it in (y.device, "cpu")],
+    "a sum and a number of one row": lambda y: y * y.cpu().sum() + y[3, 0].cpu(),
+    "rows that shares lack": lambda y: y[-2:].cpu().sum(0) + y[:2].to("cpu", torch.float64).to(y).sum().cpu(),
+}
+
+
+@pytest.mark.parametrize("name", MIXTURES)
+def test_torch_lets_a_gpus_tensor_meet_the_hosts_in(gpus, name):
+    twins = Twins(Function(lambda self, x: MIXTURES[name](self.net(x)), net=mlp()).to(gpus[0]), gpus)
+    for _ in range(2):
+        twins.step(lopsided(9, 4).to(gpus[0]))
 
 
 def test_a_flattened_rnn_with_lengths_on_the_cpu_and_a_loss_inside(gpus):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .._batch.leaves import is_atom
-from .._errors import CannotSplit
+from .._errors import CannotSplit, stray_tensor
 from .._torch.private import BACKWARD_HOOK_TABLES
 from .._transport.interface import Transport
 from .cargo import Cargo
@@ -67,10 +67,7 @@ class ModelRecord:
     def _stray_tensor(self) -> CannotSplit | None:
         for tensor in self.tensors:
             if tensor.device != self.device and (is_weight(tensor) or not tensor.is_cpu):
-                return CannotSplit(
-                    f"{self.name_of_tensor(tensor)} is on {tensor.device}, but the model was on {self.device}",
-                    "Keep all of the model on one device, and call parallelize() again after moving it.",
-                )
+                return stray_tensor(self.name_of_tensor(tensor), tensor.device, self.device)
         return None
 
     def _users_hook(self, model: nn.Module) -> CannotSplit | None:

@@ -27,6 +27,12 @@ class Call(NamedTuple):
     tensors: list[Tensor]
     """The tensors among the arguments, in order, including those inside lists and tuples."""
 
+    @property
+    def device(self) -> torch.device:
+        """The device that computes the call. A number or an index on the host may come before a GPU's tensor."""
+        devices = [tensor.device for tensor in self.tensors]
+        return next((device for device in devices if device.type != "cpu"), devices[0])
+
     def arguments(self, tensors: Iterable[Any]) -> tuple[list[Any], dict[str, Any]]:
         """Return the positional and keyword arguments, with `tensors` in the place of the call's own."""
         remaining = iter(tensors)

@@ -151,7 +151,8 @@ class Tracker(TorchFunctionMode):
             raise
         if shortcut.wrap is not None:
             self.work.divided += shortcut.operations
-            if local.dtype is not spec.dtype or local.stride() != shortcut.local_strides or (own and local is own[0]):
+            is_as_planned = local.dtype is spec.dtype and local.device == spec.device
+            if not is_as_planned or local.stride() != shortcut.local_strides or (own and local is own[0]):
                 result = shortcut.wrap(Call(func, args, kwargs or {}, tensors), local)
                 self.provenance.record(result, hash(tuple(parts)))
                 return result

@@ -32,9 +32,9 @@ def set_requires_grad(tracker: "Tracker", func: Any, tensor: Tensor, requires_gr
     return None if func(local_of(tensor), requires_grad) is None else tensor
 
 
-@handler("retain_grad detach_")
-def on_local(tracker: "Tracker", func: Any, tensor: Sharded) -> Any:
-    return None if func(tensor.local) is None else tensor
+@handler("retain_grad detach_ record_stream")
+def on_local(tracker: "Tracker", func: Any, tensor: Sharded, *args: Any) -> Any:
+    return None if func(tensor.local, *args) is None else tensor
 
 
 @handler("grad _grad", for_replicated=True)

@@ -72,8 +72,9 @@ class OnOneReplica:
 
     def __call__(self, tracker: "Tracker", call: Call) -> Any:
         if (key := circumstances(call)) not in self._predictions:
-            is_autocasting = torch.is_autocast_enabled(call.tensors[0].device.type)  # It leaves meta tensors alone.
-            self._predictions[key] = self._predict(call, may_use_meta=self._suits_meta and not is_autocasting)
+            # Autocast leaves meta tensors alone, and they would not show which of two devices the result is on.
+            is_simple = not torch.is_autocast_enabled(call.device.type) and len({it.device for it in call.tensors}) == 1
+            self._predictions[key] = self._predict(call, may_use_meta=self._suits_meta and is_simple)
         prediction = self._predictions[key]
         edits_replicated = self._traits.edits and type(call.tensors[0]) is not Sharded
         if prediction is None or edits_replicated or (self._draws and not tracker.own_dropout):
@@ -136,7 +137,7 @@ class OnOneReplica:
             sources = [at for at, it in enumerate(stand_ins) if it.untyped_storage() is result.untyped_storage()]
             if sources and (type(call.tensors[sources[0]]) is not Sharded or sources[0] in self._remote_operands):
                 return None
-            like = call.tensors[0].new_empty(0, dtype=result.dtype) if on_meta else result
+            like = call.tensors[0].new_empty(0, dtype=result.dtype) if result.is_meta else result
             spec = Spec.of(result.shape, result.stride(), like, Placement.on(self._owner))
             source = sources[0] if sources else None
             is_source = source is not None and result is stand_ins[source]

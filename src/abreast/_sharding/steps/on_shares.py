@@ -33,6 +33,8 @@ class _Example(NamedTuple):
     """The results, as meta tensors."""
     is_input: bool
     """Whether the function returned its first operand itself."""
+    device: torch.device
+    """That of the results."""
 
 
 class OnShares:
@@ -143,7 +145,8 @@ class OnShares:
         with tolerating(*TORCHS_ERRORS), masks:
             result = dry_run(call, stand_ins)
             described = [_description(it) for it in tensors_in(result)]
-            example = _Example(map_result(lambda _: Tensor, result), described, result is stand_ins[0])
+            device = next((it.device for it in tensors_in(result)), call.device)
+            example = _Example(map_result(lambda _: Tensor, result), described, result is stand_ins[0], device)
         self._examples[key] = example
         return example
 
@@ -159,7 +162,7 @@ class OnShares:
             result = call.on(parts) if self._takes_empty else None
             if result is not parts[0] and [it.shape for it in tensors_in(result)] == shapes:
                 return result
-        return filled(example.skeleton, iter(without_computing(parts, example.results, shapes, parts[0].device)))
+        return filled(example.skeleton, iter(without_computing(parts, example.results, shapes, example.device)))
 
 
 def _description(tensor: Tensor) -> Tensor:

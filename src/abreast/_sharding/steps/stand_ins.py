@@ -15,9 +15,14 @@ from ..tensor import local_of
 
 def circumstances(call: Call) -> Hashable:
     """Return what the results of a call depend on besides its plan."""
-    kind = call.tensors[0].device.type
+    kind, devices = call.device.type, tuple([tensor.device for tensor in call.tensors])
     flags = [local_of(tensor).requires_grad for tensor in call.tensors] if torch.is_grad_enabled() else []
-    return torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind), torch.get_default_dtype(), *flags
+    return (
+        torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind),
+        torch.get_default_dtype(),
+        devices,
+        *flags,
+    )
 
 
 def filled(skeleton: Any, results: Iterator[Tensor]) -> Any:
