@@ -13,8 +13,8 @@ from torch import nn
 from .._batch.leaves import Mark
 from .._errors import CannotSplit
 from .._integrations.transformers import trainer_advice
-from .._torch.compilers import Compiler, is_exporting, leave_graph, never_compile, outside_of_compiler
-from .._torch.private import DATA_PARALLEL_COPY, HOOK_TABLES
+from .._torch.compilers import Compiler, compiler_of, is_exporting, leave_graph, never_compile, outside_of_compiler
+from .._torch.private import CALL_IMPLEMENTATION, COMPILED_CALL, DATA_PARALLEL_COPY, HOOK_TABLES
 from .hidden import hidden_value, hide, remove_hidden
 from .reference import LooseMethod, ModelReference
 
@@ -60,6 +60,9 @@ class Overrides:
         for name in methods:
             hide(model, name, self._diverting(name, handler))
         hide(model, DATA_PARALLEL_COPY, self._refuse_data_parallel)
+        if compiler := compiler_of(vars(model).get(COMPILED_CALL)):
+            # From torch 2.14, `compile()` traces the whole call if `forward` is torch's own, which it no longer is.
+            vars(model)[COMPILED_CALL] = compiler(getattr(model, CALL_IMPLEMENTATION))
         reference.loosen(self._on_drop)
 
     @property
