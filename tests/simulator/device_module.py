@@ -25,6 +25,10 @@ def init():
     """There is nothing to start."""
 
 
+def _lazy_init():
+    """Without this, torch 2.11 never counts the devices as started, and its `synchronize` does nothing."""
+
+
 def _is_in_bad_fork():
     return False
 
