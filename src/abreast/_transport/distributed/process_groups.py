@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from ..._errors import summarize
 from ..._torch.devices import made_current
@@ -91,14 +92,17 @@ class ProcessGroups:
         device, is_over = self._endpoint.device, threading.Event()
 
         def test() -> None:
+            wrong: list[str] = []
             try:
                 with made_current(device, torch.Stream(device)):  # A transfer that hangs must not block the user's.
-                    for name in ("nccl", "nccl for parameters"):
+                    # Connecting returns at once, so the test in between keeps two from being under way together.
+                    for name, garbled in (("nccl", _garbled_transfers), ("for parameters", _garbled_broadcast)):
                         opened.append(group := NcclGroup(dist.PrefixStore(name, store), gloo.rank, gloo.size))
                         if is_over.is_set():
                             return
                         group.connect(device)
-                    outcome.append(_wrong_transfer(*opened, device=device))
+                        wrong += garbled(group, torch.arange(1 << 16, dtype=torch.float64, device=device))
+                    outcome.append(f"its {wrong[0]} gave wrong numbers" if wrong else None)
             except Exception as error:
                 outcome.append(summarize(error))
 
@@ -146,16 +150,19 @@ def _abort_at_once(groups: Sequence[Group], seconds: float = 0.0) -> None:
         aborter.join(max(give_up - time.monotonic(), 0))
 
 
-def _wrong_transfer(group: NcclGroup, for_parameters: NcclGroup, *, device: torch.device) -> str | None:
-    """Say which kind of transfer garbles its data, as they do on machines whose peer-to-peer access is broken.
+def _garbled_broadcast(group: NcclGroup, pattern: Tensor) -> list[str]:
+    group.broadcast(down := pattern * (not group.rank))
+    return [] if down.equal(pattern) else ["broadcast"]
+
+
+def _garbled_transfers(group: NcclGroup, pattern: Tensor) -> list[str]:
+    """Return the kinds of transfer that garble their data, as they do on machines whose peer-to-peer access is broken.
 
     NCCL opens the connections for each kind when it is first used, which this also gets done.
     """
     size, others = group.size, range(1, group.size)
-    pattern = torch.arange(1 << 16, dtype=torch.float64, device=device)
-    down, up, total = pattern * (not group.rank), pattern.clone(), pattern.clone()
+    up, total = pattern.clone(), pattern.clone()
     table, echoes = pattern.new_zeros(2, size, len(pattern))
-    for_parameters.broadcast(down)
     group.reduce(up, size)
     group.all_reduce(total, size)
     group.all_gather(table, pattern)
@@ -166,10 +173,9 @@ def _wrong_transfer(group: NcclGroup, for_parameters: NcclGroup, *, device: torc
         group.send([(pattern, rank) for rank in others])
         group.receive([(echoes[rank], rank) for rank in others])
     checks = {
-        "broadcast": down.equal(pattern),
         "reduce": bool(group.rank) or up.equal(pattern * size),
         "all-reduce": total.equal(pattern * size),
         "all-gather": table.equal(pattern.expand_as(table)),
         **{f"send to replica {rank}": bool(group.rank) or echoes[rank].equal(pattern) for rank in others},
     }
-    return next((f"its {kind} gave wrong numbers" for kind, is_right in checks.items() if not is_right), None)
+    return [kind for kind, is_right in checks.items() if not is_right]
