@@ -26,7 +26,12 @@ def penalty(output, x):
 
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
 @pytest.mark.parametrize(
-    ("layer", "shape"), [(nn.BatchNorm1d, (3,)), (nn.BatchNorm2d, (3, 4, 2)), (nn.BatchNorm3d, (1, 2, 3, 2))]
+    ("layer", "shape"),
+    [
+        (nn.BatchNorm1d, (3,)),
+        (nn.BatchNorm2d, (3, 4, 2)),
+        pytest.param(nn.BatchNorm3d, (1, 2, 3, 2), marks=pytest.mark.slow),
+    ],
 )
 @pytest.mark.parametrize("verify", [True, False])
 def test_statistics_and_running_estimates_are_the_whole_batchs(gpus, layer, shape, options, verify):

@@ -32,6 +32,7 @@ def test_check_finds_the_split_right_and_tells_where_rows_meet(gpus):
     assert_same(everything(model, gpus[0]), before)
 
 
+@pytest.mark.slow
 def test_check_allows_for_autocast_but_finds_a_false_promise(gpus):
     x = lopsided(16, 4).to(gpus[0], torch.float32)
     models = normalized_mlp(), nn.Sequential(mlp(), abreast.rowwise(nn.Softmax(0)))

@@ -9,6 +9,8 @@ from abreast._torch.devices import GPU
 from tests.gpus.support import normalized_mlp
 from tests.support import Function, Twins, lopsided
 
+pytestmark = pytest.mark.mainly_on_all_gpus
+
 
 @pytest.fixture(params=["by index", "the current one"])
 def default_device(request, gpus):

@@ -26,6 +26,7 @@ def test_a_replica_stays_on_its_gpu_which_goes_by_the_models_index(gpus):
     assert [place[2] for place in places[1:]] == [[gpus[0]]] * (len(gpus) - 1)
 
 
+@pytest.mark.mainly_on_all_gpus
 def test_a_slow_side_stream_is_waited_for(gpus):
     twins = Twins(normalized_mlp().to(gpus[0]), gpus)
     for stream in (torch.Stream(gpus[0]), torch.Stream(gpus[0]), torch.accelerator.current_stream(gpus[0])):
@@ -108,7 +109,7 @@ def test_a_bucket_may_hold_gradients_from_two_streams(gpus):
 
 
 @pytest.mark.parametrize("gpus", [launchers.on_gpus([0])])
-@pytest.mark.parametrize("count", [None, 2])
+@pytest.mark.parametrize("count", [None, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_model_that_is_moved_to_a_gpu_afterwards_says_so(gpus, count, monkeypatch):
     monkeypatch.setattr(devices, "usable_cores", lambda: 2)
     twins, home = Twins(mlp(), count), torch.device(devices.GPU, gpus[0])

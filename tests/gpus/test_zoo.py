@@ -5,9 +5,16 @@ import pytest
 from tests.zoo import ZOO
 from tests.zoo.training import assert_trains_like_plain
 
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:enable_nested_tensor")
+
 
 @pytest.mark.mainly_on_all_gpus
-@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:enable_nested_tensor")
 @pytest.mark.parametrize("name", ZOO)
-def test_it_trains_like_the_plain_model(name, gpus):
+def test_a_first_step_and_a_scheduled_one(name, gpus):
+    assert_trains_like_plain(name, gpus, home=gpus[0], sizes=(7, 7))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ZOO)
+def test_batches_of_changing_sizes(name, gpus):
     assert_trains_like_plain(name, gpus, home=gpus[0])

@@ -9,7 +9,8 @@ from tests.support import Twins, copy_of_arguments
 from tests.zoo import ZOO
 
 
-def assert_trains_like_plain(name, devices, home="cpu"):
+def assert_trains_like_plain(name, devices, home="cpu", sizes=(6, 7, 4, 41)):
+    """6 rows are as many as most of the sequences are long, and 4 as most of the layers are wide."""
     build, batch, loss = ZOO[name]
     twins = Twins.built_by(lambda: build().to(home), devices)
     optimizers = {model: torch.optim.SGD(model.parameters(), lr=0.003, momentum=0.5) for model in twins}
@@ -24,8 +25,7 @@ def assert_trains_like_plain(name, devices, home="cpu"):
     def evaluate(model, arguments):
         return loss(model.eval(), *copy_of_arguments(arguments)[0])[0]
 
-    # 6 rows are as many as most of the sequences are long, and 4 as most of the layers are wide.
-    for action, rows in ((train, 6), (train, 7), (train, 4), (train, 41), (evaluate, 5)):
+    for action, rows in (*((train, size) for size in sizes), (evaluate, 5)):
         arguments = map_tensors(lambda tensor: tensor.to(home), batch(rows))
         twins.compare(partial(action, arguments=arguments))
         assert sum(twins.status.last_shares) == rows
