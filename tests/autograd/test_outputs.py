@@ -132,6 +132,71 @@ def test_higher_orders(forward, use, replicas):
     twins.compare(lambda model: use(*model(x)))
 
 
+def with_hooks_on_hidden_values(self, x):
+    mean = (low := self.first(x)).mean(0).exp()
+    mean.register_hook(lambda gradient: gradient / gradient.norm())
+    (hidden := (low * mean).sin()).register_hook(lambda gradient: gradient.clamp_(-0.1, 0.1))
+    return self.head(features := self.second(hidden).tanh()).tanh(), features, low
+
+
+NOT_LINEAR = [with_a_hook_inside, with_a_clipped_gradient, with_hooks_on_hidden_values]
+
+
+def loss_and_penalty(logits, features, low):
+    (slope,) = grad(loss_of(logits), low, create_graph=True)
+    for _ in range(2):
+        (loss_of(logits) + slope.square().sum()).backward(retain_graph=True)
+
+
+@pytest.mark.parametrize("use", [path_length_penalty, curvature, hooks_in_both_orders, loss_and_penalty])
+@pytest.mark.parametrize("forward", NOT_LINEAR)
+def test_a_second_order_through_code_that_is_not_linear(forward, use, replicas):
+    x = lopsided(7, 4)
+    twins_of(forward, replicas).compare(lambda model: use(*model(x)))
+
+
+def third_order_of_both(logits, features, low):
+    (slope,) = grad(loss_of(logits), low, create_graph=True)
+    (bend,) = grad(loss_of((slope, logits)), low, create_graph=True)
+    loss_of((bend, slope, logits)).backward()
+
+
+def test_a_third_order_goes_through_linear_code_and_refuses_any_other():
+    def forward(self, x):
+        (hidden := self.second(low := self.first(x)).tanh()).register_hook(self.hook)
+        return self.head(features := hidden.sin()), features, low
+
+    twins, x = twins_of(forward), lopsided(7, 4)
+    for model in twins:
+        model.hook = lambda gradient: gradient.mean(0) - 3 * gradient
+    twins.compare(lambda model: third_order_of_both(*model(x)))
+    twins.model.hook = lambda gradient: gradient.clamp(-0.1, 0.1)
+    with pytest.raises(RuntimeError, match=r"third derivative .* not linear"):
+        third_order_of_both(*twins.model(x))
+
+
+class Recomputed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, layer):
+        ctx.x, ctx.layer = x.detach(), layer
+        return layer(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        with torch.enable_grad():
+            ctx.layer(x := ctx.x.detach().requires_grad_()).backward(gradient)
+        return x.grad, None
+
+
+def test_a_function_that_fills_gradients_itself_counts_each_part_once():
+    def forward(self, x):
+        low = Recomputed.apply(x, self.first)
+        return self.head(features := self.second(low).tanh()), features, low
+
+    x = lopsided(7, 4).requires_grad_()
+    twins_of(forward).compare(lambda model: loss_and_penalty(*model(x)))
+
+
 @pytest.mark.parametrize("use", [hooks_in_both_orders, third_order])
 @pytest.mark.parametrize("forward", [with_a_mean, with_a_row])
 def test_higher_orders_in_another_thread_than_forward(forward, use):

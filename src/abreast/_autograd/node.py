@@ -109,8 +109,9 @@ class SplitCall:
             stops = tuple(at for at, it in enumerate(self._earlier) if it is not None and it[0].is_observed(arrived))
             index = None if wanted is None else wanted.index
             with_weights = wanted is None and (bool(stops) or is_differentiating_for_any(inputs[: self._weights]))
+            part_of = backward_task() if self._is_entangled else None
             task = Differentiation(
-                given, len(arrived.direct), index, before_hooks, stops, keep_graph, create_graph, with_weights
+                given, len(arrived.direct), index, before_hooks, stops, part_of, keep_graph, create_graph, with_weights
             )
             _log.debug("backward pass from %d outputs, for %s", len(given), "one output" if wanted else "all inputs")
             try:

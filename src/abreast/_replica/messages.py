@@ -169,6 +169,8 @@ class Backward(NamedTuple):
     before_hooks: bool
     stops: tuple[int, ...]
     """The earlier roots at which the pass stops."""
+    part_of: int | None
+    """The number of the user's backward pass, if that may make several through the same graph."""
     keep_graph: bool
     create_graph: bool
     differentiable: tuple[int | None, ...]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from .._sharding.backward_code import PartialPass
 from .._sharding.collectives import Communicator
 from .._sharding.tracker import Tracker
 from .._torch.private import gradient_hooks, next_sequence_number, run_backward, sequence_number, set_sequence_number
@@ -141,6 +142,11 @@ def differentiate(
     caught: list[Tensor | None] = [None] * (len(request.wanted) or len(tape.earlier_roots))
 
     with ExitStack() as hooks:
+        if tape.tracker is not None and request.part_of is not None:
+            edges = filter(None, (tape.earlier_roots[index] for index in request.stops))
+            stops = {(sequence_number(edge.node), edge.output_nr) for edge in edges}
+            tape.tracker.partial_pass = PartialPass(request.part_of, not request.wanted, stops)
+            hooks.callback(setattr, tape.tracker, "partial_pass", None)
 
         def intercept(edge: GradientEdge | None, change: Callable[[Tensor | None], Tensor | None]) -> None:
             if edge is not None:

@@ -79,6 +79,8 @@ class Differentiation(NamedTuple):
     """Whether it is wanted as it is before the hooks that `forward` has put on that output."""
     stops: tuple[int, ...]
     """Those of `Graph.earlier` at which the pass is to stop, and return the gradient."""
+    part_of: int | None
+    """The number of the user's backward pass, if that may make several through the same graph."""
     keep_graph: bool
     create_graph: bool
     with_weights: bool

@@ -218,6 +218,7 @@ class ReplicaGroup:
             own_leaves([] if task.wanted is None else [graph.outputs[task.wanted]]),
             task.before_hooks,
             task.stops,
+            task.part_of,
             task.keep_graph,
             task.create_graph,
             per_rank(differentiable),

@@ -7,6 +7,7 @@ runs the user's `forward` and `backward` on sharded ones.
 
 import inspect
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from .._errors import CannotSplit, users_line
+from .backward_code import BackwardCode, Gradients
 from .calls import name_hash
 from .checkpointing import recomputed_by
 from .gradients import GradientSpec, as_local, as_totals, in_backward
@@ -85,7 +87,7 @@ class _OnLocals(Function):
     def forward(ctx: Any, application: _Application, *locals_: Any) -> tuple[Any, ...]:
         tracker, function, args = application.tracker, application.function, application.args
         ctx.abreast_tracker, ctx.abreast_function, ctx.abreast_saved = tracker, function, []
-        context = _Context(ctx)
+        context, ctx.abreast_code = _Context(ctx), BackwardCode(tracker)
         with tracker.following():
             output = function.forward(*args) if _has_setup(function) else function.forward(context, *args)
             if _has_setup(function):
@@ -97,18 +99,20 @@ class _OnLocals(Function):
 
     @staticmethod
     def backward(ctx: Any, *own: Tensor | None) -> tuple[Tensor | None, ...]:
-        tracker, function, (of_inputs, of_outputs) = ctx.abreast_tracker, ctx.abreast_function, ctx.abreast_specs
-        totals = as_totals(tracker, of_outputs, own)
-        backward = function.backward if function.backward is not Function.backward else function.vjp
-        with in_backward(tracker, totals):
-            results = backward(_Context(ctx), *totals)
-        results = list(results) if isinstance(results, tuple) else [results]
-        if len(results) < len(of_inputs) or any(extra is not None for extra in results[len(of_inputs) :]):
-            raise RuntimeError(
-                f"{function.__name__}.backward gave {len(results)} gradients for {len(of_inputs)} inputs."
-            )
-        wanted = zip(of_inputs, results, ctx.needs_input_grad[1:], strict=False)
-        return None, *(as_local(tracker, spec, total) if is_needed else None for spec, total, is_needed in wanted)
+        return None, *ctx.abreast_code.run(partial(_users_backward, ctx), own)
+
+
+def _users_backward(ctx: Any, own: Gradients) -> Gradients:
+    tracker, function, (of_inputs, of_outputs) = ctx.abreast_tracker, ctx.abreast_function, ctx.abreast_specs
+    totals = as_totals(tracker, of_outputs, own)
+    backward = function.backward if function.backward is not Function.backward else function.vjp
+    with in_backward(tracker, totals):
+        results = backward(_Context(ctx), *totals)
+    results = list(results) if isinstance(results, tuple) else [results]
+    if len(results) < len(of_inputs) or any(extra is not None for extra in results[len(of_inputs) :]):
+        raise RuntimeError(f"{function.__name__}.backward gave {len(results)} gradients for {len(of_inputs)} inputs.")
+    wanted = zip(of_inputs, results, ctx.needs_input_grad[1:], strict=False)
+    return [as_local(tracker, spec, total) if is_needed else None for spec, total, is_needed in wanted]
 
 
 def _gradient_specs(values: Sequence[Any]) -> list[GradientSpec | None]:

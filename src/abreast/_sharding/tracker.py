@@ -26,6 +26,7 @@ from .._torch.private import (
     without_top_function_mode,
 )
 from . import checkpointing, custom_functions, planning, rules  # noqa: F401  Importing the rules registers them.
+from .backward_code import PartialPass
 from .calls import Call, describe, tensors_in
 from .collectives import Communicator
 from .functions import Traits, edited_by, traits_of
@@ -72,6 +73,9 @@ class Tracker(TorchFunctionMode):
         """Whether the user's code has run untracked, and so may have left such code behind unnoticed."""
         self.has_idle_replicas = False
         """Whether some replica has had no part in a call. A gradient may then be `None` there and not elsewhere."""
+        self.partial_pass: PartialPass | None = None
+        self.nested_passes = 0
+        """How often the user's code has called `backward`."""
         self.last_checkpoint: Callable[[], Any] | None = None
         """A weak reference to the saved-tensor hook that was met last."""
         self.checks: list[Callable[[], None]] = []

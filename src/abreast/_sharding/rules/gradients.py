@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from ..._errors import CannotSplit, users_line
-from ..._torch.private import CONVERTING_CODE
+from ..._torch.private import CONVERTING_CODE, sequence_number
+from ..backward_code import BackwardCode, Gradients
 from ..gradients import GradientSpec, as_local, as_totals, in_backward
 from ..provenance import edits_parameter, transforms_inside
 from ..registry import handler
@@ -103,14 +104,24 @@ def register_hook(tracker: "Tracker", func: Any, tensor: Tensor, hook: Callable[
     tracker.provenance.hold(hook)
     tracker.has_backward_code = True
 
-    def on_total(own: Tensor | None) -> Tensor | None:
-        (total,) = as_totals(tracker, [spec], [own])
+    local, code = local_of(tensor), BackwardCode(tracker)
+    place = None if local.grad_fn is None else (sequence_number(local.grad_fn), local.output_nr)
+
+    def on_total(own: Gradients) -> Gradients:
+        (total,) = as_totals(tracker, [spec], own)
+        if total is None and tracker.partial_pass is not None:  # The gradient comes in another part.
+            return own
         with in_backward(tracker, [total]):
             changed = hook(total)
-        # An edit of the total in place counts too.
-        return as_local(tracker, spec, total if changed is None else changed) if own is not None else None
+        return [as_local(tracker, spec, total if changed is None else changed)]  # An edit in place counts too.
 
-    return func(local_of(tensor), on_total)
+    def on_own(own: Tensor | None) -> Tensor | None:
+        if tracker.partial_pass is not None and place in tracker.partial_pass.stops:
+            return None
+        (changed,) = code.run(on_total, [own])
+        return None if own is None else changed
+
+    return func(local, on_own)
 
 
 @handler("torch._tensor.register_post_accumulate_grad_hook", for_replicated=True)
@@ -144,6 +155,7 @@ def backward(
 ) -> None:
     roots, gradients = _roots(tracker, tensors, grad_tensors)
     tracker.note_effect(tracker.communicator.fingerprint)
+    tracker.nested_passes += 1
     with tracking_by(None):
         func(roots, gradients, inputs=list(map(local_of, inputs)) if inputs else None, **options)
 
