@@ -211,19 +211,17 @@ class DistributedTransport(Transport):
                 raise _Missed
 
     def _receive_parameters(self, briefing: _Briefing) -> None:
-        groups, queue = self._groups, self._for_parameters
+        groups, chunks = self._groups, {location: location.within(self._flat) for location in briefing.chunks}
         is_first = not (self.endpoint.caller_is_replica or groups.replicas.rank)
-        for location in briefing.chunks:
-            chunk = location.within(self._flat)
-            if is_first:
-                self._thread.submit(partial(groups.everyone.receive, [(chunk, 0)]))
-                if queue is not self._thread:
-                    self._thread.wait()
-            self._arriving.append((location, queue.submit(partial(groups.for_parameters.broadcast, chunk))))
+        if is_first and chunks:  # Like a caller, replica 0 has all parameters before it starts, and passes them on.
+            self._thread.submit(partial(groups.everyone.receive, [(chunk, 0) for chunk in chunks.values()]))
+            self._thread.wait()
+        for location, chunk in chunks.items():
+            transfer = self._for_parameters.submit(partial(groups.for_parameters.broadcast, chunk))
+            if not is_first:
+                self._arriving.append((location, transfer))
         for number in briefing.freed:
             self._flat.pop(number, None)
-        if is_first:  # Like a caller, replica 0 never runs ahead of its parameters.
-            self.await_parameters()
 
     def require_room_to_train(self, gradient_bytes: Callable[[], int]) -> None:
         """The memory is a GPU's or another machine's, and running out of it is an ordinary exception there."""
