@@ -27,7 +27,7 @@ demo: $(READY)
 # main one, whose tests of timeouts leave cores idle.
 test: $(READY)
 	$(BIN)/python -m compileall -q src
-	$(MAKE) --jobs 2 --output-sync on-shared on-ray lint on-simulated on-gloo
+	$(MAKE) --jobs 2 --output-sync on-shared on-simulated on-ray lint on-gloo
 
 test-all:
 	$(MAKE) test CHOSEN= ELSEWHERE="$(PORTABLE)"

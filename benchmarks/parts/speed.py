@@ -70,7 +70,7 @@ def compiled(options: Namespace) -> None:
 def transports(options: Namespace) -> None:
     """An idle Ray is not quiet, so it is there only for its own comparison."""
     compare("Training over gloo", ["distributed transport", "DDP"], options)
-    compare("Training over gloo", ["Ray", "DDP"], options)
+    compare("Training on Ray", ["Ray", "DDP"], options)
 
 
 def parking(options: Namespace) -> None:
