@@ -1,6 +1,9 @@
 """With `torch.compile`, every replica runs compiled code, and the results are the plain model's."""
 
 import os
+import signal
+import threading
+import time
 from collections import Counter
 
 import pytest
@@ -9,6 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import abreast
+from abreast._replica import tracked
 from abreast._torch.compilers import stance
 from tests.sharding.architectures import build
 from tests.support import IGNORE, Function, Twins, assert_same, lopsided, loss_of, mlp
@@ -278,3 +282,20 @@ def test_calls_that_overlap_in_two_threads_leave_the_compiler_on(log):
     first.__exit__(None, None, None), second.__exit__(None, None, None)
     torch.compile(lambda x: x.sin(), backend=log.backend())(torch.ones(2))
     assert log.counts("ran") == [1]
+
+
+@pytest.mark.only_on("shared")
+def test_a_worker_that_wakes_late_keeps_its_proof_when_the_first_call_starts_again(log, monkeypatch):
+    """The worker is stopped within the pass's last exchange, until the caller has cancelled the pass."""
+
+    def agree_last(*args, agree=tracked.agree, **kwargs):
+        monkeypatch.setattr(tracked, "agree", agree)
+        time.sleep(0.5)
+        os.kill(worker := abreast.status(model).worker_pids[0], signal.SIGSTOP)
+        threading.Timer(0.5, os.kill, (worker, signal.SIGCONT)).start()
+        return agree(*args, **kwargs)
+
+    model, x = abreast.parallelize(mlp(), 2), lopsided(7, 4)
+    monkeypatch.setattr(tracked, "agree", agree_last)
+    torch.compile(model, backend=log.backend())(x)
+    assert log.counts("ran") == [1, 1]

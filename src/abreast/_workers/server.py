@@ -69,14 +69,17 @@ class _WorkersRelay:
         return parts
 
     def sleeper(self, descriptor: int) -> Callable[[int | None], None]:
-        events = select.poll()
+        events, is_cancelled = select.poll(), False
         for watched in (descriptor, self._channel.fileno()):
             events.register(watched, select.POLLIN)
 
         def sleep(_: int | None) -> None:
-            # In the middle of such a wait, the caller has only one thing to say.
-            if self._channel.has_buffered() or any(at != descriptor for at, _ in events.poll(TICK * 1000)):
+            # The replica looks once more before it gives up, so that it completes an exchange if the caller has.
+            nonlocal is_cancelled
+            if is_cancelled:
                 raise Cancelled
+            # In the middle of such a wait, the caller has only one thing to say.
+            is_cancelled = self._channel.has_buffered() or any(at != descriptor for at, _ in events.poll(TICK * 1000))
 
         return sleep
 
