@@ -13,7 +13,8 @@ pytestmark = pytest.mark.timeout(400)
 
 
 @pytest.mark.simulated
-@pytest.mark.parametrize("site", ["0,1,2,3", *(pytest.param(it, marks=pytest.mark.slow) for it in ("1,0", "0,0"))])
+@pytest.mark.slow
+@pytest.mark.parametrize("site", ["0,1,2,3", "1,0", "0,0"])
 @pytest.mark.parametrize("faults", GROUPS, ids="+".join)
 def test_the_promised_error_with_nothing_in_flight_then_the_plain_weights(tmp_path, faults, site):
     survive(tmp_path, at_every_moment(faults), site)
@@ -27,6 +28,7 @@ def test_a_seeded_mix_of_faults_and_moments(tmp_path, gpus):
 
 
 @pytest.mark.simulated
+@pytest.mark.slow
 def test_workers_that_spin_in_nccl_do_not_outlive_their_killed_caller(tmp_path):
     with start(tmp_path, [("caller's death", "before a collective")], "0,1,2") as script:
         workers = json.loads(script.stdout.readline())["workers"]

@@ -83,6 +83,7 @@ def test_a_wait_for_the_whole_gpu_is_not_held_up_by_a_bucket_that_a_worker_has_l
     assert run(tmp_path, source) == "0\n"
 
 
+@pytest.mark.slow
 def test_a_timeout_that_was_spent_waiting_for_the_gpu_is_not_spent_again_waiting_for_the_worker(tmp_path):
     source = """
         CALLER = os.getpid()

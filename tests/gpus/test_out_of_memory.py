@@ -49,7 +49,7 @@ def slow(*values):
 
 @pytest.mark.parametrize(
     ("gpus", "rank"),
-    [([0, 1], 0), ([0, 1], 1), slow([0, 1, 2, 3], 0), slow([0, 1, 2, 3], 2), slow([0, 0], 0), slow([0, 0], 1)],
+    [([0, 1], 1), slow([0, 1], 0), slow([0, 1, 2, 3], 0), slow([0, 1, 2, 3], 2), slow([0, 0], 0), slow([0, 0], 1)],
     ids=str,
 )
 @pytest.mark.parametrize("is_rebuilt", [False, slow(True)])

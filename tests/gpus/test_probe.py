@@ -40,8 +40,8 @@ def test_all_connections_are_made_before_the_first_pass():
     ("method", "fault", "complaint"),
     [
         ("send", garbling, "send to replica 1 gave wrong numbers"),
-        ("eager_connect_single_device", refusing, "unhandled system error"),
-        ("allreduce", hanging, "took more"),
+        pytest.param("eager_connect_single_device", refusing, "unhandled system error", marks=pytest.mark.slow),
+        pytest.param("allreduce", hanging, "took more", marks=pytest.mark.slow),
     ],
 )
 def test_one_that_fails_gives_way_to_gloo_with_a_warning(monkeypatch, method, fault, complaint):

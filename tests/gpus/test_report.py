@@ -65,6 +65,7 @@ def slot_of(seconds):
 
 
 @pytest.mark.simulated
+@pytest.mark.slow
 def test_the_table_has_every_contestant_on_simulated_gpus_though_the_tests_cannot_run(tmp_path):
     options = "--tests=tests/missing", "--gpus=1", "--rows=4", "--on-gpus=tiny-bert", "--on-cores"
     status, title, (tests, *others) = run_report(tmp_path, *options)

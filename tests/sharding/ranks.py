@@ -30,6 +30,8 @@ class Table:
 
 
 class Seat:
+    on_device = None
+
     def __init__(self, table, rank):
         self.table, self.rank, self.size = table, rank, table.size
 
