@@ -16,21 +16,10 @@ import os, sys, time, torch, abreast
 from torch import nn
 from unittest import mock
 from tests import simulator
+from tests.faults.test_errors import Trap
 from tests.support import Function, Twins, lopsided
 
 torch.set_default_dtype(torch.float64)
-
-
-class InBackward(torch.autograd.Function):
-    @staticmethod
-    def forward(context, x, action):
-        context.action = action
-        return x.clone()
-
-    @staticmethod
-    def backward(context, gradient):
-        context.action()
-        return gradient, None
 """
 
 
@@ -47,7 +36,7 @@ def test_a_fault_in_a_workers_backward_pass_leaves_nothing_in_flight(tmp_path):
                 os.remove("armed")
                 raise ValueError("on purpose")
 
-        forward = lambda self, x: self.last(InBackward.apply(self.first(x), fail))
+        forward = lambda self, x: self.last(Trap.apply(self.first(x), fail))
         twins = Twins(Function(forward, first=nn.Linear(4, 400), last=nn.Linear(400, 400)).to(0), [0, 1], timeout=900)
         twins.step(x := lopsided(6, 4).to(0))
         open("armed", "x").close()
@@ -71,7 +60,7 @@ def test_a_wait_for_the_whole_gpu_is_not_held_up_by_a_bucket_that_a_worker_has_l
             torch.accelerator.empty_cache()
 
         def forward(self, x, is_routed):
-            return self.expert(InBackward.apply(self.norm(self.first(x)), free_memory), is_routed)
+            return self.expert(Trap.apply(self.norm(self.first(x)), free_memory), is_routed)
 
         layers = {"first": nn.Linear(4, 1500), "norm": nn.BatchNorm1d(1500)}
         model = Function(forward, **layers, expert=abreast.rowwise(Expert(1500, 1500, bias=False)))

@@ -5,7 +5,7 @@ outputs, its one backward pass is two in the replicas, and each brings a part of
 """
 
 from collections.abc import Callable, Collection, Sequence
-from operator import add, neg
+from operator import neg
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -71,7 +71,7 @@ def _copies(gradients: Gradients) -> Gradients:
 
 
 def _sum(first: Gradients, second: Gradients) -> Gradients:
-    return [b if a is None else a if b is None else add(a, b) for a, b in zip(first, second, strict=True)]
+    return [b if a is None else a if b is None else a + b for a, b in zip(first, second, strict=True)]
 
 
 def _require_equal(first: Gradients, second: Gradients) -> None:
