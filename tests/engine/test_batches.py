@@ -152,3 +152,12 @@ def test_an_output_is_not_overwritten_by_later_calls():
 def test_forward_is_split_like_a_call():
     x = lopsided(6, 4)
     Twins(mlp()).compare(lambda model: model.forward(x))
+
+
+def test_an_argument_may_be_returned_and_stored():
+    def forward(self, x):
+        self.last = x
+        return self.layer(x), x
+
+    twins, x = assert_split_like_plain(Function(forward, layer=mlp()), lopsided(6, 4)), lopsided(6, 4)
+    assert twins.model(x)[1] is x

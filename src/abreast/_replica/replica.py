@@ -209,6 +209,8 @@ class Replica:
         if tracker is not None:
             tracker.provenance.hold(flatten(slots.after)[0])
         returned = share.returned(leaves) if tracker else {}
+        for index in returned:  # The caller has these already.
+            summary.shardings.pop(index, None)
         outputs = Outputs.of([None if at in returned else local_of(it) for at, it in enumerate(leaves)], self._weights)
         # A backward pass cannot be done again, so the user's code in one must find nothing withheld.
         may_run_code = tracker is None or tracker.has_backward_code or tracker.has_unseen_code
