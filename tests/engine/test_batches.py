@@ -161,3 +161,11 @@ def test_an_argument_may_be_returned_and_stored():
 
     twins, x = assert_split_like_plain(Function(forward, layer=mlp()), lopsided(6, 4)), lopsided(6, 4)
     assert twins.model(x)[1] is x
+
+
+def test_a_view_of_a_parameter_may_be_returned_without_grad():
+    def forward(self, x):
+        return (mean := self.layer(x)), self.log_std.expand_as(mean)
+
+    twins, x = Twins(Function(forward, layer=mlp(), log_std=nn.Parameter(torch.randn(3)))), lopsided(6, 4)
+    twins.compare(torch.no_grad()(lambda model: [it.detach() for it in model(x)]))

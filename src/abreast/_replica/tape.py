@@ -13,7 +13,14 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from .._sharding.backward_code import PartialPass
 from .._sharding.collectives import Communicator
 from .._sharding.tracker import Tracker
-from .._torch.private import gradient_hooks, next_sequence_number, run_backward, sequence_number, set_sequence_number
+from .._torch.private import (
+    gradient_hooks,
+    is_view,
+    next_sequence_number,
+    run_backward,
+    sequence_number,
+    set_sequence_number,
+)
 from .messages import Backward
 from .slot_values import SlotValues
 
@@ -46,7 +53,12 @@ class Tape(NamedTuple):
 def edges_of(values: Sequence[Any]) -> Edges:
     """Return where each value hangs in the graph. Unlike the value, that holds none of its memory."""
     with torch.inference_mode(False):
-        return [get_gradient_edge(v) if isinstance(v, Tensor) and v.requires_grad else None for v in values]
+        return [get_gradient_edge(v) if isinstance(v, Tensor) and _has_edge(v) else None for v in values]
+
+
+def _has_edge(tensor: Tensor) -> bool:
+    """A view that was made under `no_grad` requires grad if its base does, but no gradient reaches the base."""
+    return tensor.requires_grad and not (tensor.grad_fn is None and is_view(tensor) and tensor._base.requires_grad)  # type: ignore[union-attr]
 
 
 class Outputs(NamedTuple):
