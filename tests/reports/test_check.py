@@ -57,7 +57,6 @@ def test_the_report_lists_the_work_that_every_replica_repeats():
     ("model", "rows", "reason"),
     [
         (lambda: Function(lambda self, x: self.net(x.relu_()), net=mlp()), 6, "edits an argument in place"),
-        (lambda: Function(lambda self, x: x, lock=threading.Lock()), 6, "self.lock cannot be sent"),
         (mlp, 1, "only one row"),
     ],
 )
@@ -66,6 +65,13 @@ def test_the_report_says_why_a_call_would_run_whole(model, rows, reason):
     assert not report.ok
     assert "would run whole" in str(report)
     assert reason in report.reason
+
+
+@pytest.mark.xfail(strict=True, reason="The engine cannot send a lock to its workers.")
+def test_a_model_that_holds_a_lock_and_a_file_is_checked(tmp_path):
+    with (tmp_path / "log").open("w") as log:
+        model = Function(lambda self, x: self.net(x), net=mlp(), lock=threading.Lock(), log=log)
+        assert abreast.check(model, lopsided(6, 4)).ok
 
 
 def test_a_false_promise_is_found():

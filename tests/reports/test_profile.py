@@ -3,6 +3,7 @@
 import copy
 import random
 import re
+import threading
 
 import pytest
 import torch
@@ -65,6 +66,14 @@ def test_a_model_that_would_run_whole_gets_the_reason():
     assert (report.best, len(report.timings)) == (1, 1)
     assert "would run whole: forward() edits a parameter in place" in repr(report)
     assert len(report.plot().axes) == 2
+
+
+@pytest.mark.xfail(strict=True, reason="The engine cannot send a lock to its workers.")
+def test_a_model_that_holds_a_lock_is_profiled():
+    model = mlp()
+    model.lock = threading.Lock()
+    report = abreast.profile(model, lopsided(8, 4))
+    assert (report.reason, report.timings[1].replicas) == (None, 2)
 
 
 def test_a_parallelized_model_is_profiled_without_gradients_and_counts_no_call():

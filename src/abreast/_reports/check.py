@@ -13,13 +13,13 @@ from .._batch.arguments import ITEMS, Axis
 from .._batch.tree import flatten, leaf_paths, map_tensors
 from .._engine import Engine
 from .._errors import CannotSplit, NotSplitWarning, nothing_to_split
-from .._model.copying import private_copy
 from .._options import Options
 from .._sharding.work import WorkReport
 from .._torch.gpu_generator import restart
 from .._torch.rng import preserved
 from .._workers.local_launcher import LocalLauncher
 from .comparing import is_rounding, relative_errors
+from .copying import private_copy
 from .tables import Report
 
 _LARGEST_GRADIENTS = 3

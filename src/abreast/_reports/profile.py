@@ -17,7 +17,6 @@ from .._api import device_of
 from .._batch.tree import flatten, map_tensors
 from .._engine import Engine
 from .._errors import CannotSplit, NotSplitWarning
-from .._model.copying import private_copy
 from .._options import Options
 from .._system.allocator import keep_freed_memory
 from .._torch.devices import gpus, resolve
@@ -25,6 +24,7 @@ from .._torch.phases import recorded
 from .._torch.rng import preserved
 from .._workers.local_launcher import LocalLauncher
 from . import plotting
+from .copying import private_copy
 from .noise import CoreTimes, distortion_of
 from .tables import Report
 from .timings import ACCOUNTS, Timing, spans_of
