@@ -100,7 +100,7 @@ class Engine:
         self._launcher = launcher
         self._thread, self._chooser = Inside(), None
         if chooses and isinstance(launcher, LocalLauncher):
-            self._chooser = Chooser(launcher.devices, self._methods, self._lock, self._thread)
+            self._chooser = Chooser(launcher.devices, self._methods, self._thread)
             launcher = launcher.first(1)
         reference = ModelReference(model)
         self._manager = ReplicaManager(reference, launcher, options.verify, timeout)
@@ -189,10 +189,6 @@ class Engine:
         self._thread.runs_whole = method != "forward"  # As on the shortcut.
         try:
             return (compiler(plain) if compiler else plain)(*args, **kwargs)
-        except Exception:
-            assert self._chooser is not None
-            self._chooser.note_failure()
-            raise
         finally:
             self._thread.runs_whole = False
 

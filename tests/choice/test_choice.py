@@ -1,11 +1,10 @@
 """With `devices=None`, each call gets as many replicas as pay off, whatever came before it."""
 
 import copy
-import itertools
-import random
+import functools
 import sys
+import threading
 
-import numpy as np
 import psutil
 import pytest
 import torch
@@ -13,27 +12,17 @@ import transformers
 from torch import nn
 
 import abreast
-from abreast._choice import chooser, costs, counting
+from abreast._choice import costs
 from abreast._transport.shared_memory.parameters import _location_of
 from tests.support import Function, Twins, assert_same, lopsided, loss_of, mlp, state_of
 
 pytestmark = pytest.mark.only_on("shared")
-
-CALLS, SEEN, TOTAL = 0, [], torch.zeros((), dtype=torch.float64)
 
 
 @pytest.fixture(autouse=True)
 def four_cores(monkeypatch):
     monkeypatch.setattr("abreast._torch.devices.usable_cores", lambda: 4)
     monkeypatch.setattr(psutil, "cpu_count", lambda logical=True: 4)
-
-
-@pytest.fixture
-def trials(monkeypatch):
-    """The trials that have run."""
-    found, run_trial = [], chooser.run_trial
-    monkeypatch.setattr(chooser, "run_trial", lambda *given: found.append(run_trial(*given)) or found[-1])
-    return found
 
 
 @pytest.fixture
@@ -53,8 +42,7 @@ def chosen(model, *args, **kwargs):
 
 
 @pytest.mark.own_workers
-def test_a_small_model_stays_plain_without_a_worker_a_snapshot_or_a_trial(trials, monkeypatch):
-    monkeypatch.setattr("abreast._model.snapshot.Snapshot.__init__", None)
+def test_a_small_model_stays_plain_without_a_worker():
     before, twins = psutil.Process().children(), Twins(nn.Sequential(mlp(), nn.Dropout()), None)
     for rows in (4, 4, 7, 1, 4):
         twins.step(lopsided(rows, 4), split=False, seed=rows)
@@ -62,7 +50,7 @@ def test_a_small_model_stays_plain_without_a_worker_a_snapshot_or_a_trial(trials
     assert (status.worker_pids, status.whole_calls, status.last_shares, len(status.devices)) == ((), 5, (4,), 4)
     assert status.last_reason == status.last_choice
     assert "too small" in status.last_choice
-    assert (status.last_threads, trials, psutil.Process().children()) == (torch.get_num_threads(), [], before)
+    assert (status.last_threads, psutil.Process().children()) == (torch.get_num_threads(), before)
     assert all(_location_of(weight.untyped_storage()) for weight in twins.model.parameters())
     abreast.release(twins.model)
     assert not any(_location_of(weight.untyped_storage()) for weight in twins.model.parameters())
@@ -124,80 +112,68 @@ def test_restoring_the_generators_resumes_a_run_in_a_new_model(slow_cores, monke
     assert_same(run(abreast.parallelize(copy.deepcopy(plain)), batches[2:]), expected, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(
-    ("build", "arguments"),
-    [
-        (lambda: nn.Sequential(nn.Embedding(9, 6), nn.Linear(6, 6)), lambda n: [torch.randint(9, (n, 2 * n))]),
-        (lambda: nn.Sequential(nn.Flatten(), nn.Linear(121, 2)), lambda n: [torch.randn(n, 11, 11)]),
-        (lambda: Function(lambda _, xs: [x @ x.T for x in xs]), lambda n: [[torch.randn(n, 3) for _ in range(n)]]),
-        (lambda: Function(lambda _, x, edges: x[edges[0]]), lambda n: [torch.randn(n, 3), torch.randint(n, (2, n))]),
-    ],
-    ids=["lengths", "fixed sizes", "a list", "indices"],
-)
-def test_all_calls_of_a_kind_get_the_same_trial_and_only_the_first_runs_it(never_worth_it, trials, build, arguments):
-    ends = []
-    for sizes in (range(17, 32), range(31, 16, -1)):
-        model = abreast.parallelize(build())
-        for size in sizes:
-            model(*arguments(size))
-        ends.append(trials[-1])
-    assert ends[0] == ends[1]
-    assert not ends[0].has_failed
-    assert len(trials) <= 4
+@pytest.mark.parametrize("is_worth_it", [False, True])
+def test_choosing_runs_no_forward_hook_or_parametrization(slow_cores, monkeypatch, is_worth_it):
+    monkeypatch.setattr(costs, "LEAST_GAIN", 1.06 if is_worth_it else 100)
+    ran = []
+    model = Function(lambda self, x: ran.append("forward") or self.net(x), net=mlp())
+    model.net.register_forward_hook(lambda *_: ran.append("hook"))
+    nn.utils.parametrize.register_parametrization(model.net[0], "weight", Function(lambda _, w: ran.append("w") or w))
+    abreast.parallelize(model)
+    ran.clear()
+    assert (chosen(model, lopsided(8, 4)) > 1, ran) == (is_worth_it, [])
 
 
-class Busy(nn.Module):
-    """Writes to all that it can reach."""
-
-    instances_called = 0
-
-    def __init__(self):
-        super().__init__()
-        self.net = nn.Sequential(nn.LazyLinear(4), nn.BatchNorm1d(4), nn.Dropout())
-        self.table, self.count, self.generator = nn.Embedding(3, 4, max_norm=0.1), 0, torch.Generator()
-
-    def forward(self, x, notes):
-        global CALLS
-        CALLS, self.count, Busy.instances_called = CALLS + 1, self.count + 1, Busy.instances_called + 1
-        SEEN.append(len(x))
-        TOTAL.add_(1)
-        notes[len(notes)] = 1
-        print("forward")
-        noise = torch.rand((), generator=self.generator) + np.random.random() + random.random()
-        return self.net(x.mul_(2)) + self.table(torch.arange(3)).sum(0) + noise
+def test_forward_and_hooks_run_once_in_each_call(never_worth_it):
+    ran = []
+    model = Function(lambda self, x: ran.append("forward") or self.net(x), net=mlp())
+    model.register_forward_pre_hook(lambda *_: ran.append("before"))
+    model.net.register_forward_hook(lambda *_: ran.append("inner"))
+    abreast.parallelize(model)
+    for rows in (8, 8, 33):
+        model(lopsided(rows, 4))
+    assert ran == ["before", "forward", "inner"] * 3
 
 
-def test_a_trial_leaves_no_trace(never_worth_it, trials, capsys):
-    twins, hooked = Twins.built_by(Busy, None), []
-    for model in twins:
-        model.net.register_forward_hook(lambda *_: hooked.append(1))
-    before = CALLS, len(SEEN), TOTAL.item(), Busy.instances_called
-    twins.step(lopsided(6, 4), {}, split=False, seed=1)
-    after = CALLS, len(SEEN), TOTAL.item(), Busy.instances_called
-    assert [trial.has_failed for trial in trials] == [False]
-    assert [new - old for new, old in zip(after, before, strict=True)] == [2] * 4
-    assert (len(hooked), capsys.readouterr().out) == (2, "forward\n" * 2)
+def test_a_cached_draw_is_the_plain_models(never_worth_it):
+    def build():
+        noise = functools.lru_cache(lambda width: torch.randn(width))
+        return Function(lambda self, x: self.net(x + noise(4)), net=mlp())
+
+    twins = Twins.built_by(build, None)
+    for seed in (1, 2):
+        twins.step(lopsided(8, 4), split=False, seed=seed)
+    assert "estimated" in twins.status.last_choice
 
 
-def test_attention_keeps_its_fused_path(never_worth_it, trials):
+@pytest.mark.xfail(strict=True, reason="The engine cannot send a lock to its workers.")
+def test_a_model_that_holds_a_lock_is_split(slow_cores):
+    twins = Twins.built_by(lambda: Function(lambda self, x: self.net(x), net=mlp(), lock=threading.Lock()), None)
+    twins.step(lopsided(8, 4))
+    assert twins.status.split_calls == 1
+
+
+def test_neither_a_hook_on_all_modules_nor_a_lock_changes_the_choice(slow_cores):
+    model, x = abreast.parallelize(Function(lambda self, x, extra: self.net(x), net=mlp())), lopsided(8, 4)
+    expected, model.lock = chosen(model, x, None), threading.Lock()
+    with nn.modules.module.register_module_forward_hook(lambda *_: None):
+        assert chosen(model, x, threading.Lock()) == expected > 1
+
+
+def test_a_call_under_vmap_is_plain_whatever_came_before(slow_cores):
+    twins = Twins(mlp(), None)
+    twins.step(lopsided(8, 4))
+    x = lopsided(3, 8, 4)
+    twins.compare(lambda model: torch.vmap(model)(x), split=False)
+    assert "transformed" in twins.status.last_choice
+
+
+def test_attention_keeps_its_fused_path(never_worth_it):
     layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
     twins = Twins(nn.TransformerEncoder(layer, 1).eval(), None)
     x, padding = lopsided(4, 5, 8), torch.arange(5) > torch.arange(4)[:, None]
     with torch.no_grad():
         twins.compare(lambda model: model(x, src_key_padding_mask=padding), split=False, rtol=0, atol=0)
-    assert not trials[-1].has_failed
-
-
-def test_a_long_call_has_a_short_trial(never_worth_it, trials, monkeypatch):
-    monkeypatch.setattr(counting, "MOST_CALLS", 20)
-
-    def forward(self, x):
-        for _ in range(100):
-            x = x.tanh()
-        return x
-
-    Twins(Function(forward), None).step(lopsided(4, 4), split=False)
-    assert [len(trial.calls) for trial in trials] == [10]
 
 
 def test_a_changed_model_gets_a_fitting_choice():
@@ -217,19 +193,34 @@ def test_a_changed_model_gets_a_fitting_choice():
         assert len(abreast.status(model).last_shares) > 1
 
 
-def test_a_model_that_cannot_be_tried_stays_plain_and_says_why(slow_cores):
-    numbers = itertools.count()
-
-    class Counting(nn.Linear):
-        def forward(self, x):
-            return super().forward(x) * next(numbers)
-
-    model = abreast.parallelize(Counting(4, 4))
-    assert not model(lopsided(8, 4)).any()
-    assert "a trial would use up" in abreast.status(model).last_choice
+def widen_in_place(model):
+    model[0].weight.data = torch.zeros(2048, 512)
+    model[0].out_features = 2048
 
 
-def test_a_bad_call_does_not_speak_for_its_kind(slow_cores):
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: setattr(model[1], "p", 0.5),
+        lambda model: model[0].requires_grad_(False),
+        lambda model: model.__setitem__(1, nn.BatchNorm1d(512)),
+        lambda model: setattr(model[0], "weight", nn.Parameter(torch.zeros(512, 512), requires_grad=False)),
+        lambda model: model.bfloat16(),
+        widen_in_place,
+    ],
+    ids=["a rate", "frozen", "another layer", "another weight", "precision", "a size"],
+)
+def test_after_a_change_the_choice_is_that_of_a_new_model(change):
+    def choice(model):
+        return abreast._engine.Engine.of(model).choice_for((torch.zeros(512, 512),), {})
+
+    model = abreast.parallelize(nn.Sequential(nn.Linear(512, 512, False), nn.Dropout(0), nn.Linear(512, 512)))
+    before = choice(model)
+    change(model)
+    assert choice(model) == choice(abreast.parallelize(copy.deepcopy(model))) != before
+
+
+def test_a_bad_call_does_not_speak_for_later_ones(slow_cores):
     twins = Twins(mlp(), None)
     with pytest.raises(RuntimeError, match="dtype"):
         twins.model(lopsided(8, 4).float())
@@ -254,13 +245,12 @@ def test_a_compiled_model_that_stays_plain_is_compiled_once():
 
 
 @pytest.mark.parametrize("is_worth_it", [False, True])
-def test_generate_is_one_call_with_one_choice(slow_cores, monkeypatch, trials, is_worth_it):
+def test_generate_is_one_call_with_one_choice(slow_cores, monkeypatch, is_worth_it):
     monkeypatch.setattr(costs, "LEAST_GAIN", 1.06 if is_worth_it else 100)
     config = transformers.GPT2Config(vocab_size=11, n_embd=8, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
     twins, tokens = Twins(transformers.GPT2LMHeadModel(config).eval(), None), torch.randint(1, 11, (2, 5))
     options = {"attention_mask": torch.ones_like(tokens), "max_new_tokens": 6, "pad_token_id": 0}
     twins.compare(lambda model: model.generate(tokens, **options), split=is_worth_it)
-    assert [trial.has_failed for trial in trials] == [False]
     assert twins.status.split_calls + twins.status.whole_calls == 1
 
 

@@ -129,15 +129,3 @@ def test_while_lazy_modules_get_their_shapes(monkeypatch):
         model(x)
     torch.testing.assert_close(model(x), copy.deepcopy(model)(x))
     assert (abreast.status(model).split_calls, abreast.status(model).whole_calls) == (1, 0)
-
-
-@pytest.mark.parametrize("place", ["private_copy", "KernelCounter.__enter__"])
-def test_in_a_trial(place, monkeypatch):
-    monkeypatch.setattr("abreast._torch.devices.usable_cores", lambda: 2)
-    first, second = (abreast.parallelize(nn.Sequential(nn.Linear(512, 512), nn.Dropout())) for _ in range(2))
-    x = lopsided(512, 512)
-    with monkeypatch.context() as patch, running_out():
-        patch.setattr(f"abreast._choice.trial.{place}", run_out)
-        first(x)
-    first(x), second(x)
-    assert abreast.status(first).last_choice == abreast.status(second).last_choice

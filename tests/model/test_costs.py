@@ -12,7 +12,6 @@ import torch
 from torch import nn
 
 import abreast
-from abreast._choice.trial import run_trial
 from abreast._model import references
 from abreast._replica_group import manager
 from tests.support import Function, Twins, assert_same, lopsided, mlp
@@ -201,15 +200,6 @@ def test_a_compiled_model_with_cargo(records):
     for _ in range(3):
         twins.step(lopsided(6, 4))
     assert records[-1].pickled_bytes < 20_000
-
-
-def test_a_trial_copies_only_the_cargo_that_forward_reads():
-    model = Function(lambda self, x: self.net(x + self.mask[:4]) * self.words["word 2"], net=mlp(), words=vocabulary())
-    model.mask, model.unread = nn.Buffer(torch.ones(100_000)), nn.Buffer(torch.ones(100_000))
-    model.data = [vocabulary(), threading.Lock()]
-    trial = run_trial(model, "forward", (lopsided(6, 4),), {})
-    assert trial.calls
-    assert not trial.has_failed
 
 
 def test_a_small_list_that_only_the_user_appends_to_costs_no_snapshots(records):

@@ -1,1 +1,1 @@
-"""With `devices=None`, this package chooses how many replicas each kind of call gets."""
+"""The choice of how many replicas a call gets with `devices=None`. It runs none of the user's code."""

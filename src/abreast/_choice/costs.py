@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 # One core's kernels, in seconds. Only the ratios of all these constants matter.
 PRODUCT_OPERATION = 1 / 50e9
-"""This is a float32 multiplication or addition within a matrix product, a convolution or attention."""
+"""A float32 multiplication or addition within a matrix product, a convolution or attention."""
 ELEMENT = 0.7e-9
-"""This is one element of any other kernel."""
+"""One element of any other kernel."""
 DROPOUT_ELEMENT = 10e-9
 """torch draws its masks on one thread."""
 WEIGHT_BYTE = 0.1e-9
@@ -39,7 +39,7 @@ TRACKED_CALL = 30e-6
 LAYER = 30e-6
 """Watching a layer and handing over its gradients takes this, for each torch call."""
 MEETING = 0.65e-3
-"""This is a collective, with the wait for the slowest replica."""
+"""A collective, with the wait for the slowest replica."""
 STRAGGLING = 1.05
 """The slowest replica takes so many times the average."""
 TRAFFIC_BYTE = 0.3e-9
@@ -51,13 +51,13 @@ GRADIENT_BYTE = 0.3e-9
 LEAST_GAIN = 1.06
 """More replicas must promise this speed-up over fewer, since the estimate is rough."""
 LEAST_KERNEL = 4 * TRACKED_CALL
-"""A call that cannot have a kernel as long as this gains nothing, however many it has."""
+"""A call that has no kernel as long as this gains nothing, however many it has."""
 GPU_SHARE = 200e9
 """Each GPU must get so many operations of a forward pass, which is several milliseconds' worth. It is unmeasured."""
 
 
 class Kernel(NamedTuple):
-    """This is the forward pass of one torch call, in one core's seconds."""
+    """The forward pass of one torch call, in one core's seconds."""
 
     on_rows: float
     """The part that replicas divide."""
@@ -67,7 +67,7 @@ class Kernel(NamedTuple):
 
 
 class Work(NamedTuple):
-    """This is all that the cost model knows about a kind of call."""
+    """All that the cost model knows about a call."""
 
     rows: int
     kernels: Mapping[Kernel, int]
@@ -77,6 +77,10 @@ class Work(NamedTuple):
     traffic_bytes: int
     gradient_bytes: int
     is_tracked: bool
+    operations: int = 0
+    """The multiplications and additions of the forward pass's products, by which GPUs are chosen."""
+    longest_kernel: float = 0.0
+    """The most seconds that one kernel could spend on rows, in any precision, in training or not."""
 
 
 def seconds(work: Work, replicas: int, threads: int) -> float:

@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from .._torch.compilers import never_compile
 from .outline import Outline
 
-MOST_REMEMBERED = 4096
+_MOST_REMEMBERED = 4096
 _MOST_VALUES = 64
 _AS_THEY_ARE = frozenset([type(None), bool, int, str])
 
 
 class Choice(NamedTuple):
-    """This is the number of replicas for a kind of call, where 1 is the plain model, with the reason."""
+    """The number of replicas for a call, where 1 is the plain model, with the reason."""
 
     replicas: int
     reason: str
@@ -30,25 +30,25 @@ class Choice(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    """This is the choice for one call."""
+    """The choice for one call, and how long it holds."""
 
     choice: Choice
     shares: tuple[int, ...]
     """The call's rows, as `Status.last_shares` has those of a whole call."""
     outline: Outline | None = None
-    """The choice holds for the same arguments while this is current. Without one, it holds only for this call."""
+    """The choice holds for the same arguments and `settings` while this is current. `None` if only for this call."""
     settings: Hashable = None
-    """The outline's settings, if the choice depends on them."""
+    """The outline's settings when the choice was made. `None` for a call that is too small under any settings."""
 
 
 class Inside(threading.local):
-    """This says whether a thread is within a call that runs whole, where calls of the model are not counted."""
+    """Whether a thread is within a call that runs whole, where calls of the model are not counted."""
 
     runs_whole = False
 
 
 class PlainShortcut:
-    """This remembers the arguments for which the plain model was chosen, and counts the calls that got it."""
+    """A memory of the arguments for which the plain model was chosen, and a count of the calls that got it."""
 
     def __init__(self, inside: Inside) -> None:
         self.plain_calls = 0
@@ -61,7 +61,12 @@ class PlainShortcut:
         if (verdict := self._verdicts.get(_key_of(args, kwargs))) is None or self._inside.runs_whole:
             return False
         _, _, outline, settings = verdict
-        if outline is None or not outline.is_current() or (settings and settings != outline.settings(model)):
+        if outline is None:
+            return False
+        if settings is None:  # For such a call, a look at every weight would take a good part of its time.
+            if not outline.has_same_layers():
+                return False
+        elif not outline.is_current(model) or settings != outline.settings(model):
             return False
         self.plain_calls += 1
         self.last = verdict
@@ -72,6 +77,7 @@ class PlainShortcut:
             remember(self._verdicts, key, verdict)
 
     def clear(self) -> None:
+        """Forget all verdicts, and with them the layers that their outline holds."""
         self._verdicts.clear()
 
 
@@ -85,7 +91,7 @@ def _key_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
     for value in values:
         if (cls := type(value)) is Tensor or cls is np.ndarray:
             try:
-                key += value.shape, value.dtype
+                key += value.shape, value.dtype, cls is Tensor and value.requires_grad
             except RuntimeError:  # A nested tensor has no shape.
                 return None
         elif cls in _AS_THEY_ARE:
@@ -93,7 +99,7 @@ def _key_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
         elif cls is float:
             key.append(cls)
         elif (cls is dict or cls is tuple or cls is list) and len(values) + len(value) <= _MOST_VALUES:
-            key += cls, len(value)
+            key += cls, tuple(value) if cls is dict else len(value)
             values += value.values() if cls is dict else value
         else:
             return None
@@ -101,6 +107,6 @@ def _key_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
 
 
 def remember(cache: dict[Any, Any], key: Hashable, value: Any) -> None:
-    if len(cache) >= MOST_REMEMBERED:
+    if len(cache) >= _MOST_REMEMBERED:
         cache.clear()
     cache[key] = value
