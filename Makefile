@@ -3,8 +3,8 @@ BIN := .venv/bin
 READY := .venv/.ready
 
 # The suites that are also run over the distributed transport, on this machine and on Ray.
-CORE := tests/test_zoo.py tests/sharding/test_rows.py tests/transport/test_distributed.py
-PORTABLE := $(CORE) tests/autograd tests/batch tests/engine tests/model tests/replica tests/torch_layer/test_settings.py \
+CORE := tests/test_zoo.py tests/autograd/test_outputs.py tests/sharding/test_rows.py tests/transport/test_distributed.py
+PORTABLE := $(CORE) tests/autograd/test_autograd.py tests/controller tests/batch tests/engine tests/model tests/replica tests/torch_layer/test_settings.py \
 	tests/integrations/test_libraries.py tests/sharding/test_escapes.py tests/faults/test_errors.py tests/faults/test_table.py
 CHOSEN := -m "not slow"
 ELSEWHERE := $(CORE)
@@ -12,11 +12,11 @@ ELSEWHERE := $(CORE)
 # Where `on-torch` keeps an environment for each version of torch, and the tests that it runs there.
 VENVS := .venvs
 OTHER := $(VENVS)/torch-$(VERSION)
-VERSIONED := tests/torch_layer tests/test_zoo.py tests/sharding/test_rows.py tests/autograd tests/replica/test_compile.py \
+VERSIONED := tests/torch_layer tests/test_zoo.py tests/sharding/test_rows.py tests/autograd tests/controller tests/replica/test_compile.py \
 	tests/replica/test_batch_norm.py tests/batch/test_layouts.py tests/choice tests/data_parallel/test_replicas.py \
 	tests/engine/test_whole.py tests/faults/test_errors.py tests/model/test_large_buffers.py tests/model/test_model.py \
 	tests/reports/test_check.py tests/sharing/test_parcels.py tests/transport/test_parameters.py \
-	tests/workers/test_serialization.py
+	tests/workers/test_channel.py
 
 .PHONY: demo test test-all bench gpu-report lint on-shared on-simulated on-gloo on-ray on-torch
 

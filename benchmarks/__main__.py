@@ -27,6 +27,7 @@ PARTS = {
     "launch": resources.launch,
     "first-step": resources.first_steps,
     "memory": resources.memory_use,
+    "checkpointing": resources.checkpointing,
     "scaling": resources.scaling,
     "soak": resources.soak,
 }
@@ -46,7 +47,7 @@ def main() -> None:
         "--replicas", type=int, nargs="+", default=[8, 16], help="for the parts replicas and worker (default: 8 16)"
     )
     parser.add_argument("--gpus", type=int, nargs="+", help="compare training on these GPUs instead, such as 0 1")
-    parser.add_argument("--baseline", type=Path, help="compare training with the abreast in this checkout instead")
+    parser.add_argument("--baseline", type=Path, help="compare speed and memory with this checkout instead")
     options = parser.parse_args()
     if options.baseline and not (options.baseline / "src" / "abreast").is_dir():
         parser.error("--baseline needs a checkout of abreast, such as one from `git worktree add`")
@@ -65,7 +66,7 @@ def main() -> None:
     if options.gpus:
         speed.on_gpus(options)
     elif options.baseline:
-        speed.against_another_version(options)
+        resources.against_another_version(options)
     else:
         for part in options.parts:
             PARTS[part](options)

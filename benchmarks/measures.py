@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import statistics
 import subprocess
 import sys
@@ -145,10 +146,11 @@ def first_step(name: str, workload: str, cores: int) -> FirstStep:
     return FirstStep(*figures)
 
 
-def report_of(module: str, *arguments: object) -> Any:
-    """What one of the programs in `programs/` prints as JSON."""
+def report_of(module: str, *arguments: object, checkout: Path | None = None) -> Any:
+    """What one of the programs in `programs/` prints as JSON, if need be with the abreast in another checkout."""
+    variables = os.environ | ({"PYTHONPATH": str(checkout / "src")} if checkout else {})
     command = [sys.executable, "-m", f"benchmarks.programs.{module}", *map(str, arguments)]
     output = subprocess.run(
-        command, cwd=Path(__file__).parents[1], stdout=subprocess.PIPE, check=True, timeout=PATIENCE
+        command, cwd=Path(__file__).parents[1], env=variables, stdout=subprocess.PIPE, check=True, timeout=PATIENCE
     )
     return json.loads(output.stdout)

@@ -130,7 +130,7 @@ def workers(request, replicas_on, spare_pools, monkeypatch):
     """Lends the test workers that have imported torch already, and checks that it leaves no others behind."""
     monkeypatch.setattr("abreast._api.launcher_for", launchers.launcher_for(replicas_on))
     if not request.node.get_closest_marker("own_workers"):
-        monkeypatch.setattr("abreast._replica_group.manager.WorkerPool", spare_pools.lend)
+        monkeypatch.setattr("abreast._controller.replicas.Team", spare_pools.lend)
         monkeypatch.setattr("abreast._workers.template.TemplateLease.for_environment", spare_pools.lease)
     yield
     spare_pools.take_back()

@@ -18,13 +18,11 @@ from torch import nn
 
 import abreast
 from abreast._batch.tree import flatten, map_tensors, unflatten
-from abreast._workers.pool import WorkerPool
+from abreast._controller.team import Team
 from abreast._workers.template import TemplateLease
 
 IGNORE = -100
 ROOT = Path(__file__).parents[1]
-SLOW_IMPORTS = ["torch._dynamo", "torch._inductor.compile_fx", "transformers.modeling_utils", "peft", "torch_geometric"]
-"""The template imports those that the tests have imported, so that no new worker has to."""
 
 
 class SparePools:
@@ -39,22 +37,21 @@ class SparePools:
         threads = environment["OMP_NUM_THREADS"]
         if threads not in self._leases or not self._leases[threads].template.is_usable():
             self._leases[threads] = usual(self._environment | {"OMP_NUM_THREADS": threads})
-        self._leases[threads].template.preload(SLOW_IMPORTS)
         return TemplateLease(self._leases[threads].template)
 
     def lend(self, launcher, timeout):
         fitting = [pair for pair in self._idle if pair[0] == (launcher, timeout) and pair[1].is_usable()]
-        pair = fitting[0] if fitting else ((launcher, timeout), WorkerPool(launcher, timeout))
+        pair = fitting[0] if fitting else ((launcher, timeout), Team(launcher, timeout))
         self._idle = [other for other in self._idle if other is not pair]
         self._lent.append(pair)
         return pair[1]
 
     def take_back(self):
-        self._idle = [pair for pair in self._lent + self._idle if pair[1].close.alive]
+        self._idle = [pair for pair in self._lent + self._idle if pair[1].pool.close.alive]
         self._lent = []
 
     def pids(self):
-        return {pid for _, pool in self._idle for pid in pool.pids}
+        return {pid for _, team in self._idle for pid in team.pool.pids}
 
     def strays(self):
         """The processes that are neither spare workers, nor theirs, nor templates that are meant to be running."""
@@ -65,8 +62,8 @@ class SparePools:
         return [process for process in family if process.pid not in spare | templates]
 
     def close(self):
-        for _, pool in self._idle:
-            pool.close()
+        for _, team in self._idle:
+            team.pool.close()
         for lease in self._leases.values():
             lease.end()
 

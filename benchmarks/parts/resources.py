@@ -1,22 +1,24 @@
 """These parts measure start-up and memory, and how the costs grow with the job and over a long run."""
 
 from argparse import Namespace
+from pathlib import Path
 from statistics import median
 
+from ..contestants import ENTRIES, Entry
 from ..measures import Ratio, first_step, launch_times, memory, memory_of, report_of, started, times_of
 from ..tables import print_table, summary
-from .speed import USUAL
+from .speed import USUAL, compare
 
 
-def further_worker(options: Namespace) -> None:
+def further_worker(options: Namespace, checkout: Path | None = None) -> None:
     most = max(3, *options.replicas)
-    report = report_of("further_worker", most, max(2, options.rounds // 7))
+    report = report_of("further_worker", most, max(2, options.rounds // 7), checkout=checkout)
     rows = [
         [name, f"{seconds:.2f}", f"{processor:.2f}", f"{size / 1e6:.0f}"]
         for name, (seconds, processor, size) in report.items()
     ]
     title = "Workers: from parallelize() to the end of a tiny model's first step, with all descendants counted"
-    print_table(title, ["worker", "seconds", "processor seconds", "PSS, MB"], rows)
+    print_table(title + " (the baseline)" * bool(checkout), ["worker", "seconds", "processor seconds", "PSS, MB"], rows)
 
 
 def launch(options: Namespace) -> None:
@@ -45,6 +47,36 @@ def memory_use(options: Namespace) -> None:
     rows = [[name, *(f"{size / 1e6:.0f}" for size in it), f"{ours / it.peak:.2f}"] for name, it in results.items()]
     header = ["contestant", "peak", "between steps", "abreast's peak against it"]
     print_table("Memory: total PSS in MB, 25M-parameter MLP with Adam", header, rows)
+
+
+def checkpointing(options: Namespace, checkout: Path | None = None) -> None:
+    rows = [
+        [kind, *(f"{size / 1e6:.0f}" for size in report_of("checkpointing", kind, checkout=checkout))]
+        for kind in ("none", "not reentrant", "reentrant")
+    ]
+    title = "Checkpointing: the MB that a step adds to each process's peak" + " (the baseline)" * bool(checkout)
+    print_table(title, ["checkpoints", "caller", "worker"], rows)
+
+
+def against_another_version(options: Namespace) -> None:
+    names, checkout = ["abreast", "baseline"], options.baseline.resolve()
+    ENTRIES["baseline"] = Entry("abreast", checkout=checkout)
+    if "training" in options.parts:
+        compare(f"Training, with the version in {options.baseline} as the baseline", names, options)
+    if "memory" in options.parts:
+        peaks = {
+            it: [memory(name, it, options.cores).peak for name in names]
+            for it in options.workloads or [*USUAL, "mlp-25m"]
+        }
+        rows = [
+            [it, f"{ours / 1e6:.0f}", f"{theirs / 1e6:.0f}", f"{ours / theirs:.2f}"]
+            for it, (ours, theirs) in peaks.items()
+        ]
+        print_table("The peak of total PSS in MB", ["workload", *names, "ratio"], rows)
+    for name, part in (("worker", further_worker), ("checkpointing", checkpointing)):
+        if name in options.parts:
+            part(options)
+            part(options, checkout)
 
 
 def scaling(options: Namespace) -> None:

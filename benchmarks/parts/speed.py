@@ -4,7 +4,6 @@ from argparse import Namespace
 from operator import sub
 from statistics import geometric_mean, median
 
-from ..contestants import ENTRIES, Entry
 from ..measures import Ratio, Rounds, report_of, step_times
 from ..tables import print_speeds, print_table, summary
 
@@ -84,8 +83,3 @@ def drop_in(options: Namespace) -> None:
 def on_gpus(options: Namespace) -> None:
     names = ["abreast", "DDP", "DataParallel", "drop-in", "plain"]
     compare(f"Training on GPUs {options.gpus}", names, options)
-
-
-def against_another_version(options: Namespace) -> None:
-    ENTRIES["baseline"] = Entry("abreast", checkout=options.baseline.resolve())
-    compare(f"Training, with the version in {options.baseline} as the baseline", ["abreast", "baseline"], options)

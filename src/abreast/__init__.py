@@ -5,14 +5,14 @@ The names listed here are the whole public interface.
 
 from . import comm
 from ._api import parallelize, release, status
+from ._controller.rowwise import rowwise
 from ._data_parallel.applying import parallel_apply
 from ._data_parallel.gathering import gather
 from ._data_parallel.replicating import replicate
 from ._data_parallel.scattering import scatter, scatter_kwargs
 from ._data_parallel.wrapper import DataParallel, data_parallel
 from ._errors import NotSplitWarning, WorkerError
-from ._replica.rowwise import rowwise
-from ._replica.user_collectives import all_gather, all_sum
+from ._program.user_collectives import all_gather, all_sum
 from ._reports.check import Check, check
 from ._reports.profile import Profile, profile
 from ._sharing.parcel import Parcel, share

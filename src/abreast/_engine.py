@@ -1,118 +1,105 @@
 """A call of a parallelized model runs through this file, from top to bottom.
 
-It is a transaction. An attempt scatters the arguments, runs the replicas and gathers their result, and changes nothing
-of the user's. Only a successful one is committed. If none succeeds, the plain model runs on the whole batch.
+The engine guesses where the arguments have their rows, and runs the user's method once, under a controller.
 """
 
 import logging
+import os
+import threading
 import warnings
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
-from itertools import compress
-from typing import Any, NamedTuple, NoReturn, Self
+from functools import lru_cache, partial
+from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
+from torch import nn
+from torch.nn.utils.rnn import PackedSequence
 
-from ._autograd.node import SplitCall
-from ._batch.arguments import Arguments, Batch, ScatteredArguments
+from ._batch.arguments import Arguments, Batch
 from ._batch.dims import stated_gathers
-from ._batch.entries import update_entries
+from ._batch.library_batches import is_library_batch
+from ._batch.placing import placements_of
 from ._batch.row_axes import Guess
-from ._batch.scattering import scatter_tracked
 from ._choice.chooser import Chooser
 from ._choice.shortcut import Choice, Inside
-from ._errors import (
-    CannotSplit,
-    NotSplitWarning,
-    is_out_of_memory,
-    nothing_to_split,
-    stray_tensor,
-    summarize,
-    users_line_in,
-    users_stack_level,
-)
+from ._controller import interceptions, rowwise
+from ._controller.controller import Controller
+from ._controller.escapes import Escapes
+from ._controller.joining import Misfit
+from ._controller.journal import Journal
+from ._controller.on_shares import CallOnShares
+from ._controller.replicas import Replicas
+from ._controller.tensors import current, saving_under
+from ._errors import CannotSplit, NotSplitWarning, nothing_to_split, stray_tensor, users_stack_level
 from ._integrations.transformers import generating_methods
 from ._model.bypass import Bypass, count_weights
 from ._model.overrides import Overrides
 from ._model.reference import ModelReference
-from ._model.slot_table import SlotState
 from ._options import TIMEOUT, Method, Options
-from ._replica.messages import EntryPoint, Forwarded
-from ._replica.tracked import suspect_replica
-from ._replica_group.backoff import Backoff
-from ._replica_group.graph import Graph, OutputEdges
-from ._replica_group.group import ForwardPass, ReplicaGroup
-from ._replica_group.lock import CallLock
-from ._replica_group.manager import ReplicaManager
-from ._replica_group.results import Result, gather_result, inputs_reached
-from ._replica_group.untracked_results import OUTPUT, UntrackedReplies
 from ._sharding.collectives import current_communicator
-from ._sharding.placement import share_sizes
+from ._sharding.placement import Partition, share_sizes
+from ._sharding.tracker import Division
 from ._sharding.work import WorkReport
 from ._status import Status
 from ._system.allocator import return_freed_memory
 from ._system.interrupts import run_interruptibly
 from ._torch.compilers import Compiler
 from ._torch.phases import phase
-from ._torch.private import active_transform, has_global_module_hooks, is_tracing, swap_tensors
-from ._torch.rng import RngState, advance
+from ._torch.private import active_transform, is_tracing, saved_tensor_hooks
 from ._workers.launcher import Launcher
 from ._workers.local_launcher import LocalLauncher
 
-_MOST_ATTEMPTS = 12
 _LEAST_SPLIT_FRACTION = 0.5
 _LEAST_WATCHED_WEIGHTS = 250_000
 """With `devices=None`, nothing is lost by bypassing a smaller model, and watching its layers would slow it down."""
+_RAN_TWICE = "The call was started again, so the code before that line ran twice"
 
 _log = logging.getLogger("abreast")
 
 
-class _Attempt(NamedTuple):
-    """This is an attempt at a call in which every replica has succeeded."""
-
-    group: ReplicaGroup
-    scattered: ScatteredArguments
-    forward: ForwardPass
-    result: Result
+class _RunWhole(Exception):
+    """The signal that a call is to run whole. Unlike a `CannotSplit`, it cannot come from the user's code."""
 
 
 class Engine:
-    """An engine takes the calls of one parallelized model, and runs each on the replicas or, failing that, whole."""
+    """An engine takes the calls of one parallelized model, and runs each split or, failing that, whole."""
 
     def __init__(
         self, model: nn.Module, launcher: Launcher, options: Options, timeout: float = TIMEOUT, chooses: bool = False
     ) -> None:
         """With `chooses`, the launcher's devices are only on offer, and each call gets as many as pay off."""
         self.options = options
-        self.has_workers = len(launcher.devices) > launcher.in_process_replicas
+        self.has_workers = len(launcher.devices) > launcher.caller_has_rows
         self.own_dropout = True
         """Whether each replica draws its own dropout masks. `check` turns that off, to compare results."""
         self.last_report: WorkReport | None = None
-        self._name = type(model).__name__
-        self._device = launcher.model_device
+        self._name, self._device, self._timeout = type(model).__name__, launcher.model_device, timeout
+        rowwise.hand_back(model)
         names = dict.fromkeys(["forward", *options.methods, *generating_methods(model)])
         self._methods = {name: Method(model, name, options) for name in names}
         self._status = Status(launcher.devices)
-        self._lock = CallLock()
-        self._backoff = Backoff()
+        self._pid, self._lock = os.getpid(), threading.RLock()
         self._launcher = launcher
         self._thread, self._chooser = Inside(), None
         if chooses and isinstance(launcher, LocalLauncher):
             self._chooser = Chooser(launcher.devices, self._methods, self._thread)
             launcher = launcher.first(1)
-        reference = ModelReference(model)
-        self._manager = ReplicaManager(reference, launcher, options.verify, timeout)
+        self._replicas = Replicas(launcher, timeout)
+        self._escapes = {name: Escapes() for name in names}
+        self._known_to_run: set[tuple[str, bool]] = set()
         self._warned: set[str] = set()
-        self._overrides = Overrides(reference, list(names), self)
+        self._overrides = Overrides(ModelReference(model), list(names), self)
         if self._chooser is not None:
             self._overrides.stays_plain = self._chooser.shortcut.takes
         is_small = self._chooser is not None and count_weights(model) < _LEAST_WATCHED_WEIGHTS
         self._bypass = Bypass(model) if self.has_workers and not is_small else None
         if self.has_workers:
             try:
-                (self._manager.adopt_parameters if self._chooser else self._manager.start)()
+                if self._chooser is None:
+                    self._replicas.team()  # The workers import torch while the user sets up the rest.
+                self._replicas.adopt_parameters(model)
             except BaseException:
                 self.release()
                 raise
@@ -135,20 +122,23 @@ class Engine:
             threads = torch.get_num_threads()
         elif status.last_shares:
             threads = self._launcher.threads(len(status.last_shares))[1]
-        return replace(status, worker_pids=self._manager.worker_pids, last_threads=threads)
+        return replace(status, worker_pids=self._replicas.worker_pids, last_threads=threads)
 
     def release(self) -> None:
-        with self._lock.held_unless_forked():
+        # A forked child never takes the lock, since another thread may have held it at the fork.
+        with self._lock if os.getpid() == self._pid else nullcontext():
             self._overrides.remove()
             if self._bypass is not None:
                 self._bypass.stop()
-            self._manager.release()
+            self._replicas.release(model := self._overrides.model)
+            if rowwise.is_marked(model):
+                rowwise.take_over(model)
         return_freed_memory()
 
     def forget_model(self) -> None:
         if self._bypass is not None:
             self._bypass.stop()
-        self._manager.forget_records()
+        self._replicas.forget_model()
 
     def choice_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Choice:
         """Return what an engine that chooses would choose for a call."""
@@ -157,179 +147,231 @@ class Engine:
 
     def batch_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
         """Return the arguments with the axes on which a call would divide them."""
-        method = self._methods["forward"]
-        return method.guesser.guess(Arguments(args, kwargs, {}, method.parameters)).batch
+        return self._guess("forward", args, kwargs).batch
 
-    def __call__(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any], compiler: Compiler | None) -> Any:
+    def _guess(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Guess:
+        method = self._methods[name]
+        return method.guessers[self._overrides.model.training].guess(Arguments(args, kwargs, method.parameters))
+
+    def __call__(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], compiler: Compiler | None) -> Any:
         if (bypass := self._bypass) is not None:
             bypass.note_model_call(is_training=torch.is_grad_enabled())
-        if current_communicator() is not None or self._thread.runs_whole:
-            return self._overrides.plain_method(method)(*args, **kwargs)
+        if current.controller is not None or current_communicator() is not None or self._thread.runs_whole:
+            return self._method(name)(*args, **kwargs)
         model, replicas = self._overrides.model, len(self._status.devices)
-        name, weight = next(model.named_parameters("self"), ("", None))
+        path, weight = next(model.named_parameters("self"), ("", None))
         device = self._device if weight is None else weight.device
-        has_moved = device != self._device
-        if self._chooser and not has_moved and (replicas := self._chooser.choose(model, method, args, kwargs)) == 1:
-            return self._run_plain(method, args, kwargs, compiler)
-        entry, arguments = EntryPoint(method, compiler), Arguments(args, kwargs, {}, self._methods[method].parameters)
-        try:
-            if has_moved:  # Or the arguments, which have moved with it, would get the blame.
-                raise stray_tensor(name, device, self._device)
-            return run_interruptibly(self._run_split, entry, arguments, replicas)
-        except CannotSplit as error:
-            obstacle = error.without_traceback()
-        return self._run_whole(entry, arguments, obstacle, device)
+        if (
+            self._chooser
+            and device == self._device
+            and (replicas := self._chooser.choose(model, name, args, kwargs)) == 1
+        ):
+            return self._run_plain(name, args, kwargs, compiler)
 
-    def _run_plain(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any], compiler: Compiler | None) -> Any:
+        try:
+            try:
+                if device != self._device:  # Or the arguments, which have moved with it, would get the blame.
+                    raise stray_tensor(path, device, self._device)
+                guess = self._splittable(name, args, kwargs)
+            except CannotSplit as error:
+                raise _RunWhole(error.without_traceback()) from None
+            with self._turn(), phase("forward"):
+                return run_interruptibly(self._run_split, name, args, kwargs, guess, replicas)
+        except _RunWhole as signal:
+            (obstacle,) = signal.args
+        return self._run_whole(name, args, kwargs, compiler, obstacle, device)
+
+    def _method(self, name: str) -> Callable[..., Any]:
+        plain = self._overrides.plain_method(name)
+        return partial(rowwise.call_module, self._overrides.model, plain) if name == "forward" else plain
+
+    def _splittable(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Guess:
+        """Return where a call has its rows, or raise `CannotSplit`."""
+        if transform := active_transform(count_hooks=saving_under(saved_tensor_hooks()) is None):
+            raise CannotSplit(
+                f"it was called under {transform}, which cannot reach a worker", "Call abreast.release(model) first."
+            )
+        if not self.has_workers:
+            raise nothing_to_split()
+        if os.getpid() != self._pid:
+            raise CannotSplit(
+                "it was called in a forked child of the process that owns its workers",
+                "Call abreast.release(model) in the child, and parallelize it again if you wish.",
+            )
+        self._escapes[name].require_splittable()
+        if (guess := self._guess(name, args, kwargs)).batch.rows < 2:
+            raise nothing_to_split()
+        return guess
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Wait for the other threads' calls. One of them may be waiting for this one, so not for ever."""
+        if not self._lock.acquire(timeout=self._timeout):
+            raise _RunWhole(
+                CannotSplit(
+                    "another thread's call has kept the workers for longer than the timeout", "Pass a larger one."
+                )
+            )
+        bypass = self._bypass
+        try:
+            if bypass is not None:
+                bypass.is_in_split_call = True
+            yield
+        finally:
+            if bypass is not None:
+                bypass.is_in_split_call = False
+            self._lock.release()
+
+    def _run_split(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], guess: Guess, replicas: int) -> Any:
+        interceptions.install()
+        if replicas > len(self._replicas.launcher.devices) and isinstance(self._launcher, LocalLauncher):
+            self._replicas.grow(self._launcher.first(replicas))
+        model, method, escapes = self._overrides.model, self._methods[name], self._escapes[name]
+        with self._replicas.team().lock:
+            weights, layers = self._replicas.prepare(model)
+            first_rank, rows = int(not self._launcher.caller_has_rows), share_sizes(guess.batch.rows, replicas)
+            controller = Controller(weights, Division((0,) * first_rank + rows, first_rank, self.own_dropout), escapes)
+            self._divide(controller, guess.batch)
+            taken: list[int] = []
+            controller.other_rows = {
+                size: partial(self._divide_anew, controller, method, guess, size, taken) for size in guess.alternatives
+            }
+            journal = controller.journal = Journal(
+                layers.tables, layers.containers, self._device, (name, model.training) not in self._known_to_run
+            )
+            try:
+                with controller.following():
+                    output = self._call(controller, name, args, kwargs, guess.batch)
+            except BaseException as error:
+                journal.replace_lost()
+                if isinstance(error, Exception):
+                    self._start_again_if_escaped(escapes, journal, error)
+                raise
+            finally:
+                controller.journal, controller.other_rows = None, {}
+            self._start_again_if_escaped(escapes, journal, None)
+
+        self._known_to_run.add((name, model.training))
+        if taken and not controller.has_drawn:  # Or the first call's masks would differ from a later one's.
+            for is_training in {False, model.training}:
+                method.guessers[is_training].learn(guess, taken[0])
+        self._note_split_call(controller, guess.batch.arguments)
+        return output
+
+    def _divide(self, controller: Controller, batch: Batch) -> None:
+        """Tell the controller where the arguments have their rows."""
+        partitions: dict[Partition, None] = {}
+        for tensor, placement in placements_of(batch, _partition(controller.division.shares)):
+            if controller.spec_of(id(tensor)) is None:
+                controller.inputs.hint(tensor, placement)
+            if placement.axis is not None:
+                partitions[placement.partition] = None
+        controller.divide(controller.division._replace(partitions=tuple(partitions)))
+
+    def _divide_anew(self, controller: Controller, method: Method, guess: Guess, size: int, taken: list[int]) -> None:
+        """Go on with the arguments' rows on another axis, which a layer has shown to be the batch's."""
+        controller.other_rows, division = {}, controller.division
+        taken.append(size)
+        controller.make_all_whole()
+        controller.inputs.hints.clear()
+        rows = share_sizes(size, len(division.shares) - division.first_rank)
+        shares = (0,) * division.first_rank + rows
+        controller.divide(division._replace(shares=shares + (0,) * (len(division.shares) - len(shares))))
+        self._divide(controller, method.guessers[False].alternative(guess, size))
+
+    def _call(
+        self, controller: Controller, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], batch: Batch
+    ) -> Any:
+        method = self._methods[name]
+        if not method.is_tracked and _can_be_cut(batch):
+            division, plain = controller.division, self._overrides.plain_method(name)
+            axes = {id(it): axis for it, axis in zip(batch.leaves, batch.axes, strict=True) if axis is not None}
+            try:
+                with controller.paused():
+                    controller.divide(division._replace(is_rowwise=True))
+                    call = CallOnShares(controller, plain, args, kwargs, axes, _partition(division.shares))
+                    return call.run(method.out_dims)
+            except CannotSplit:  # Nothing has run yet, and a tracked call needs nothing of the model's to be sent.
+                controller.divide(division)
+            except Misfit:
+                assert controller.journal is not None
+                controller.journal.undo()
+                method.is_tracked = True
+                cause = "with verify=False, the replicas' parts of the output did not fit together"
+                raise _RunWhole(
+                    CannotSplit(cause, f"{_RAN_TWICE}. Give out_dims, or leave out verify=False.")
+                ) from None
+        output = self._method(name)(*args, **kwargs)
+        stated_gathers(method.out_dims, output, ())  # It is not needed, but must fit.
+        return output
+
+    def _start_again_if_escaped(self, escapes: Escapes, journal: Journal, error: Exception | None) -> None:
+        if (obstacle := escapes.learn(error)) is None:
+            return
+        if not journal.is_complete:
+            raise RuntimeError(
+                f"This call of {self._name} could not be finished: {obstacle.cause}. It cannot be started again, "
+                "since it has already changed gradients or large tensors. Later calls are prepared for that code."
+            ) from error
+        journal.undo()
+        later = (
+            "Later calls run whole" if escapes.obstacle else "Later calls are split, and give that code whole tensors"
+        )
+        raise _RunWhole(CannotSplit(obstacle.cause, f"{_RAN_TWICE}. {later}. {obstacle.way_out}")) from None
+
+    def _note_split_call(self, controller: Controller, arguments: Arguments) -> None:
+        self.last_report = report = controller.work.report()
+        fraction = 1.0 if controller.division.is_rowwise else report.split_fraction
+        shares, before = tuple(filter(None, controller.division.shares)), self._status
+        if len(shares) < 2:  # A layer has shown that the batch has one row, on another axis than was guessed.
+            reason = str(nothing_to_split())
+            self._status = Status(before.devices, (), before.split_calls, before.whole_calls + 1, shares, reason)
+            return
+        _log.debug("%s: split into shares %s, with %.2f of the work divided", self._name, shares, fraction)
+        self._status = Status(before.devices, (), before.split_calls + 1, before.whole_calls, shares, None, fraction)
+        if fraction < _LEAST_SPLIT_FRACTION and not arguments.may_have_one_row():
+            line, explanation = report.blame()
+            self._warn(line, f"{1 - fraction:.0%} of the work of {self._name} is not divided. {explanation}")
+
+    def _run_plain(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], compiler: Compiler | None) -> Any:
         """Run a call for which the plain model was chosen. Further ones like it take the chooser's shortcut."""
         if (bypass := self._bypass) is not None:  # Its watchers would cost more than all the rest, on every layer.
             self._bypass = None
             bypass.stop()
-        plain = self._overrides.plain_method(method)
-        self._thread.runs_whole = method != "forward"  # As on the shortcut.
+        plain = self._overrides.plain_method(name)
+        self._thread.runs_whole = name != "forward"  # As on the shortcut.
         try:
             return (compiler(plain) if compiler else plain)(*args, **kwargs)
         finally:
             self._thread.runs_whole = False
 
-    def _run_split(self, entry: EntryPoint, arguments: Arguments, replicas: int) -> Any:
-        """Run the call on the replicas, and again for as long as a failed attempt teaches something about the model."""
-        self._refuse_circumstances(entry, arguments)
-        guesser = self._methods[entry.method].guesser
-        with self._lock.held(), phase("forward"):
-            if replicas > self._manager.replicas and isinstance(self._launcher, LocalLauncher):
-                self._manager.grow(self._launcher.first(replicas))
-            for attempts_left in reversed(range(_MOST_ATTEMPTS)):
-                with phase("watching"):
-                    if self._manager.catch_up(entry.method, arguments):
-                        self._backoff.clear()
-                state = self._manager.slots.state()
-                guess = guesser.guess(arguments._replace(state=state.carried))
-                if guess.batch.rows < 2:
-                    raise nothing_to_split()
-                kind = entry.method, guess.kind, torch.is_grad_enabled()
-                self._backoff.raise_if_pausing(kind)
-                try:
-                    output = self._commit(self._attempt(entry, guess, state, replicas))
-                except CannotSplit as obstacle:
-                    _log.debug("%s: an attempt was abandoned: %s", self._name, obstacle.cause)
-                    lesson = obstacle.lesson if attempts_left else None
-                    if lesson and lesson.batch_size is not None:
-                        guesser.learn(guess, lesson.batch_size)
-                    has_learnt = lesson is not None and self._manager.learn(lesson)
-                    if not self._backoff.allows_another(kind, obstacle, has_learnt):
-                        raise
-                else:
-                    self._backoff.note_success(kind)
-                    return output
-        raise AssertionError
-
-    def _refuse_circumstances(self, entry: EntryPoint, arguments: Arguments) -> None:
-        if transform := active_transform():
-            cause = f"it was called under {transform}, which cannot reach a worker"
-            raise CannotSplit(cause, "Call abreast.release(model) first.")
-        if has_global_module_hooks():
-            cause = "a hook on all modules is registered, which would see only one share"
-            raise CannotSplit(cause, "Remove it when done.")
-        if not self.has_workers:
-            raise nothing_to_split()
-        if entry.method != "forward":
-            self._overrides.refuse_wrappers(entry.method)
-        arguments.refuse_unusual_leaves(self._device)
-
-    def _attempt(self, entry: EntryPoint, guess: Guess, state: SlotState, replicas: int) -> _Attempt:
-        group, method = self._manager.current_group(), self._methods[entry.method]
-        rows, rng = share_sizes(guess.batch.rows, replicas), RngState.capture(self._device)
-        try:
-            if method.is_tracked and len(rows) > 1:
-                scattered = scatter_tracked(guess.batch, rows)
-                forward = self._run_tracked(group, entry, guess, scattered, state, rng)
-                with phase("joining"):
-                    result = gather_result(group.record, scattered, forward.replies, forward.written)
-                stated_gathers(method.out_dims, result.output, (OUTPUT,))  # It is not needed, but must fit.
-            else:
-                scattered = guess.batch.scatter_untracked(rows)
-                forward = group.forward(entry, scattered, state, None, [rng, *rng.seeds(range(1, len(rows)))])
-                with phase("joining"):
-                    result = UntrackedReplies(group.record, guess.batch, rows, forward.replies).gather(method.out_dims)
-        except BaseException:
-            rng.restore(self._device)
-            raise
-        return _Attempt(group, scattered, forward, result)
-
-    def _run_tracked(
+    def _run_whole(
         self,
-        group: ReplicaGroup,
-        entry: EntryPoint,
-        guess: Guess,
-        scattered: ScatteredArguments,
-        state: SlotState,
-        rng: RngState,
-    ) -> ForwardPass:
-        tracking = group.tracking(scattered.rows, tuple(guess.alternatives), self.own_dropout)
-        try:
-            return group.forward(entry, scattered, state, tracking, [rng] * len(scattered.rows))
-        except Exception as error:
-            if (rank := suspect_replica(error)) is None:
-                raise
-            rng.restore(self._device)
-            _blame(error, rank, group.error_on_whole_batch(entry, guess.batch, state, rng))
-
-    def _commit(self, attempt: _Attempt) -> Any:
-        """Make a successful attempt count, and return its output. Only here is anything of the user's touched."""
-        group, scattered, (replies, _, tapes, trainable, kind), result = attempt
-        self._note_split_call(scattered, replies)
-        if replies[0].rng is not None:
-            replies[0].rng.restore(self._device)
-        if drew := [reply.drew for reply in replies if reply.drew]:
-            advance([*map(any, zip(*drew, strict=True))], self._device)
-        self._manager.commit(result.edits, result.stored)
-        for number, changed in result.entries.items():
-            update_entries(scattered.containers[number], changed)
-
-        same: dict[int, Tensor] = {}
-        for survivor, whole in result.survivors:  # Whatever holds replica 0's tensor then holds the whole batch's.
-            swap_tensors(same.setdefault(id(whole), survivor), whole)
-        outputs = [same.get(id(tensor), tensor) for tensor, _ in result.differentiable]
-        placements = [placement for _, placement in result.differentiable]
-        has_backward_code = replies[0].tracked is not None and replies[0].tracked.has_backward_code
-        graph = Graph(tapes, trainable, scattered.rows, scattered.placements, placements, kind, has_backward_code)
-        inputs = [*compress(group.record.weights, trainable), *inputs_reached(scattered, replies)]
-        SplitCall(group, self._lock, graph, inputs).attach(outputs, OutputEdges.of(replies, placements))
-        return result.output
-
-    def _note_split_call(self, scattered: ScatteredArguments, replies: Sequence[Forwarded]) -> None:
-        self.last_report = report = replies[0].tracked and replies[0].tracked.report
-        fraction = 1.0 if report is None else report.split_fraction
-        if report and fraction < _LEAST_SPLIT_FRACTION and not scattered.arguments.may_have_one_row():
-            line, explanation = report.blame()
-            self._warn(line, f"Every replica of {self._name} repeats {1 - fraction:.0%} of the work. {explanation}")
-        _log.debug("%s: split into shares %s, with %.2f of the work divided", self._name, scattered.rows, fraction)
-        before = self._status
-        self._status = Status(
-            before.devices, (), before.split_calls + 1, before.whole_calls, scattered.rows, None, fraction
-        )
-
-    def _run_whole(self, entry: EntryPoint, arguments: Arguments, obstacle: CannotSplit, device: torch.device) -> Any:
+        name: str,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        compiler: Compiler | None,
+        obstacle: CannotSplit,
+        device: torch.device,
+    ) -> Any:
         _log.debug("%s: runs whole: %s", self._name, obstacle.cause)
         before, is_traced = self._status, is_tracing()
         shares: tuple[int, ...] = ()
         if not is_traced:  # Under a trace, comparing sizes warns.
             with suppress(CannotSplit):
-                shares = (self._methods[entry.method].guesser.guess(arguments).batch.rows,)
+                shares = (self._guess(name, args, kwargs).batch.rows,)
         self._status = Status(before.devices, (), before.split_calls, before.whole_calls + 1, shares, str(obstacle))
-        is_expected = not (obstacle.way_out and self.has_workers) or (not is_traced and arguments.may_have_one_row())
-        plain, self._thread.runs_whole = self._overrides.plain_method(entry.method), True
+        is_expected = not (obstacle.way_out and self.has_workers) or (
+            not is_traced and Arguments(args, kwargs).may_have_one_row()
+        )
+        plain, self._thread.runs_whole = self._overrides.plain_method(name), True
         try:
-            output = (entry.compiler(plain) if entry.compiler else plain)(*arguments.args, **arguments.kwargs)
-        except Exception:
-            self._backoff.clear()  # The failures have said more about that batch than about the model.
-            raise
+            output = (compiler(plain) if compiler else plain)(*args, **kwargs)
         finally:
             self._thread.runs_whole = False
         if not is_expected:  # Only now: if the plain model fails too, its error is all that the user needs.
-            name = self._name + ("" if entry.method == "forward" else f".{entry.method}")
-            self._warn(obstacle.cause, f"{name} ran whole on {device}: {obstacle}")
+            title = self._name + ("" if name == "forward" else f".{name}")
+            self._warn(obstacle.cause, f"{title} ran whole on {device}: {obstacle}")
         return output
 
     def _warn(self, cause: str, message: str) -> None:
@@ -338,19 +380,9 @@ class Engine:
             self._warned.add(cause)  # Not reached if the user has made the warning an error.
 
 
-def _blame(error: Exception, rank: int, on_whole_batch: Exception | None) -> NoReturn:
-    """Raise what the plain model raises. If that is nothing, a replica's `error` is not the user's."""
-    if on_whole_batch is None:
-        raise CannotSplit(
-            f"at {users_line_in(error)}, forward() raises on a share or in a worker, but not on the whole batch",
-            "If a function there needs a plain tensor and treats each row by itself, call abreast.rowwise(function) "
-            "in its place. If it reads what was set in an imported module at run time, store that on the model.",
-            summarize(error),
-        )
-    try:
-        # If both are of one kind, the worker's says which replica has the rows that are to blame.
-        is_alike = rank and type(on_whole_batch) is type(error)
-        # A batch that is too large for one device never gets as far as the mistake.
-        raise error if is_alike or is_out_of_memory(on_whole_batch) else on_whole_batch from None
-    finally:
-        del error, on_whole_batch  # Or this frame and the traceback would hold each other, and the workers.
+_partition = lru_cache(maxsize=256)(Partition.of_shares)
+
+
+def _can_be_cut(batch: Batch) -> bool:
+    """Tell whether plain shares can be made of the arguments. A batch that describes its own rows would be spoilt."""
+    return not any(isinstance(it, PackedSequence) or is_library_batch(it) for it in (*batch.leaves, *batch.containers))

@@ -5,19 +5,21 @@ import copy
 import os
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
-from types import FrameType
-from typing import Any, NamedTuple, Self
+from collections.abc import Iterator
+from types import CodeType, FrameType
+from typing import Self
 
+import numpy as np
 import torch
 
 _NOT_THE_USERS = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep, contextlib.__file__)
+_NUMPY = os.path.dirname(np.__file__) + os.sep
 _OUT_OF_MEMORY = ("can't allocate memory", "CUDA out of memory", "CUDA error: out of memory", "_STATUS_ALLOC_FAILED")
 """These are the words of the CPU's allocator, of TorchScript's wrapper, of CUDA itself, and of cuBLAS and its kin."""
 
 
 class NotSplitWarning(UserWarning):
-    """A call gave the plain model's result, but ran whole in the calling process. The message says why."""
+    """A call gave the plain model's result, but your process did all or most of its work. The message says why."""
 
 
 class WorkerError(RuntimeError):
@@ -41,74 +43,26 @@ class TransferError(WorkerError):
         return cls(summarize(error))
 
 
-class Lesson(NamedTuple):
-    """A lesson is what an abandoned attempt at a call has found out, so that the next attempt may succeed.
-
-    An empty one says that the replicas have learnt something for themselves, such as that a part may be compiled.
-    """
-
-    batch_size: int | None = None
-    """The model's layers expect the rows on the axis of this size, and not on the one that was guessed."""
-    written_slots: Sequence[Any] = ()
-    """`forward` has stored values in these slots, which were not known."""
-    resized_slots: Sequence[Any] = ()
-    """Those among them whose tensors it has given another shape or other memory."""
-    is_portable: bool = True
-    """Whether all that it has stored could be sent to the caller."""
-    read_slot: str | None = None
-    """`forward` has read this slot, whose tensors were withheld."""
-    edited_slot: str | None = None
-    """`forward` has edited the container in this slot, so the snapshot had better include it."""
-    read_place: str | None = None
-    """`forward` has reached for cargo, which the snapshot has withheld at this place."""
-    grows_lent_buffer: bool = False
-    """`forward` has tried to enlarge a buffer in place, which one that is lent to the replicas does not allow."""
-    needs_snapshot: bool = False
-    is_doubtful: bool = False
-    """Whether another attempt is worth it only if this kind of call has not just failed."""
-
-
 class CannotSplit(Exception):
-    """This abandons a split call, which is then tried again if there is a `lesson`, and else done whole.
+    """The reason why a call runs whole.
 
     Users see it as a `NotSplitWarning`, unless there is no `way_out` because nothing is wrong. `cause` holds nothing
     that varies from call to call, since each cause is warned about once. Such figures go in `detail`.
     """
 
-    def __init__(self, cause: str, way_out: str, detail: str = "", lesson: Lesson | None = None) -> None:
+    def __init__(self, cause: str, way_out: str, detail: str = "") -> None:
         super().__init__(cause, way_out, detail)
         self.cause = cause
         self.way_out = way_out
         self.detail = detail
-        self.lesson = lesson
 
     def __str__(self) -> str:
         detail = f" ({self.detail})" if self.detail else ""
         return f"{self.cause}{detail}. {self.way_out}".rstrip()
 
     def without_traceback(self) -> Self:
-        """Return a copy that does not keep the failed attempt's tensors alive."""
+        """Return a copy that keeps no frames alive."""
         return copy.copy(self)
-
-
-class Disagreement(CannotSplit):
-    """The replicas have not done the same thing."""
-
-    def __init__(self, *_: object) -> None:
-        super().__init__(
-            "the replicas did not do the same thing. Workers import modules afresh, so they miss a change that was "
-            "made to one at run time, and forward() may depend on the process, the time or a share's own rows",
-            "Keep what varies in an attribute of the model, or pass it as an argument.",
-            # A tensor that a library caches may have been in one process's cache and not yet in another's.
-            lesson=Lesson(is_doubtful=True),
-        )
-
-
-class MissingImport(CannotSplit):
-    """A worker lacks a module."""
-
-
-USE_A_SUBMODULE = "Move that step out of forward(), or parallelize a submodule that does not contain it."
 
 
 def stray_tensor(name: str, found: object, expected: object) -> CannotSplit:
@@ -118,8 +72,15 @@ def stray_tensor(name: str, found: object, expected: object) -> CannotSplit:
     )
 
 
-def too_few_values() -> CannotSplit:
-    return CannotSplit("BatchNorm got fewer than two values for each channel", "Use a larger batch.")
+def too_few_values() -> ValueError:
+    return ValueError("Expected more than 1 value per channel when training, but the whole batch has fewer.")
+
+
+def disagreement() -> RuntimeError:
+    return RuntimeError(
+        "The replicas did not make the same collectives. Under rowwise or verify=False, every replica must call "
+        "all_sum, all_gather and BatchNorm in the same order, with tensors that fit together."
+    )
 
 
 def nothing_to_split() -> CannotSplit:
@@ -147,27 +108,24 @@ def tolerating(*kinds: type[Exception]) -> Iterator[None]:
             raise
 
 
-def not_rebuilt(what: str, error: Exception) -> Exception:
-    """Return what to raise when unpickling has failed with `error`."""
-    if is_out_of_memory(error):
-        return error
-    return (MissingImport if isinstance(error, ImportError) else CannotSplit)(
-        f"{what} could not be unpickled in another process",
-        "Make sure that a new interpreter can import its classes, or define them in the script.",
-        summarize(error),
-    )
-
-
 def summarize(error: BaseException) -> str:
     """Return an exception's type and the first line of its message."""
     return f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
 
 
+_is_users: dict[str, bool] = {}
+"""For the name of each source file that has been met, whether it is neither torch's nor ours."""
+
+
 def _users_frame() -> tuple[FrameType, int]:
-    for level, (frame, _) in enumerate(traceback.walk_stack(sys._getframe(2)), 1):
-        if frame.f_back is None or not frame.f_code.co_filename.startswith(_NOT_THE_USERS):
-            return frame, level
-    raise AssertionError
+    frame, level = sys._getframe(2), 1
+    while frame.f_back is not None:
+        if (is_users := _is_users.get(name := frame.f_code.co_filename)) is None:
+            is_users = _is_users[name] = not name.startswith(_NOT_THE_USERS)
+        if is_users:
+            break
+        frame, level = frame.f_back, level + 1
+    return frame, level
 
 
 def users_stack_level() -> int:
@@ -175,13 +133,23 @@ def users_stack_level() -> int:
     return _users_frame()[1]
 
 
+def users_place() -> tuple[CodeType, int]:
+    """Return the user's innermost running code, and the offset in it. `line_of` turns that into text."""
+    frame, _ = _users_frame()
+    return frame.f_code, frame.f_lasti
+
+
+def line_of(code: CodeType, offset: int) -> str:
+    line = next((line for start, end, line in code.co_lines() if start <= offset < end), code.co_firstlineno)
+    return f"{code.co_filename}:{line}"
+
+
 def users_line() -> str:
     frame, _ = _users_frame()
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
-def users_line_in(error: BaseException) -> str:
-    """Return the last line in an error's traceback that is neither torch's nor ours."""
-    frames = traceback.extract_tb(error.__traceback__)
-    frame = next((it for it in reversed(frames) if not it.filename.startswith(_NOT_THE_USERS)), frames[-1])
-    return f"{frame.filename}:{frame.lineno}"
+def is_from_users_code(error: BaseException) -> bool:
+    """Tell whether an error from within abreast's own code was raised by the user's, such as a signal handler."""
+    *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
+    return not innermost.f_code.co_filename.startswith((*_NOT_THE_USERS, _NUMPY))

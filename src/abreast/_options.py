@@ -28,5 +28,6 @@ class Method:
         # What the user has said of the model's code does not go for a library's loop around it.
         self.is_tracked = options.verify or name not in ("forward", *options.methods)
         self.in_dims = options.in_dims if name == "forward" else AUTO
-        self.guesser = RowAxisGuesser(self.in_dims, self.is_tracked)
+        self.guessers = {mode: RowAxisGuesser(self.in_dims, self.is_tracked) for mode in (False, True)}
+        """For evaluation and for training. What one learns must not change the dropout masks of the other."""
         self.out_dims = options.out_dims if name == "forward" else AUTO

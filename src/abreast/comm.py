@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._batch.placements import Shard
 from ._data_parallel import buckets, checks, transfers
 from ._data_parallel.gathering import first_mismatch
+from ._data_parallel.shards import Shard
 from ._torch.devices import Device, made_current
 
 __all__ = ["broadcast", "broadcast_coalesced", "gather", "reduce_add", "reduce_add_coalesced", "scatter"]

@@ -235,7 +235,9 @@ def test_a_forward_never_followed_by_backward_frees_its_graph_in_every_replica(t
         def backward(ctx, gradient):
             return gradient
 
-    model = abreast.parallelize(Function(lambda self, x: Mark.apply(self.net(x)), net=mlp()), 2)
+    model = abreast.parallelize(
+        Function(lambda self, x: abreast.rowwise(lambda y: Mark.apply(y))(self.net(x)), net=mlp()), 2
+    )
     output = model(lopsided(13, 4))
     assert len(list(tmp_path.iterdir())) == 2
     gc.disable()

@@ -11,7 +11,7 @@ from torch import nn
 from torch.autograd import grad
 from torch.utils.checkpoint import checkpoint
 
-from abreast._replica_group.group import ReplicaGroup
+from abreast._program import tape
 from tests.support import Function, Twins, lopsided, loss_of
 
 
@@ -161,18 +161,14 @@ def third_order_of_both(logits, features, low):
     loss_of((bend, slope, logits)).backward()
 
 
-def test_a_third_order_goes_through_linear_code_and_refuses_any_other():
+@pytest.mark.parametrize("hook", [lambda it: it.mean(0) - 3 * it, lambda it: it.clamp(-0.1, 0.1)])
+def test_a_third_order_goes_through_a_hook_on_a_tensor_that_has_died(hook):
     def forward(self, x):
-        (hidden := self.second(low := self.first(x)).tanh()).register_hook(self.hook)
+        (hidden := self.second(low := self.first(x)).tanh()).register_hook(hook)
         return self.head(features := hidden.sin()), features, low
 
-    twins, x = twins_of(forward), lopsided(7, 4)
-    for model in twins:
-        model.hook = lambda gradient: gradient.mean(0) - 3 * gradient
-    twins.compare(lambda model: third_order_of_both(*model(x)))
-    twins.model.hook = lambda gradient: gradient.clamp(-0.1, 0.1)
-    with pytest.raises(RuntimeError, match=r"third derivative .* not linear"):
-        third_order_of_both(*twins.model(x))
+    x = lopsided(7, 4)
+    twins_of(forward).compare(lambda model: third_order_of_both(*model(x)))
 
 
 class Recomputed(torch.autograd.Function):
@@ -267,9 +263,7 @@ def test_saliency_from_hidden_states():
 
 def test_a_backward_pass_that_observes_no_output_is_one_round_trip(monkeypatch):
     trips = []
-    monkeypatch.setattr(
-        ReplicaGroup, "backward", lambda *args, run=ReplicaGroup.backward: trips.append(1) or run(*args)
-    )
+    monkeypatch.setattr(tape, "backward", lambda *args, run=tape.backward: trips.append(1) or run(*args))
     model = twins_of(simple).model
     loss_of(model(lopsided(7, 4))).backward()
     grad(loss_of(model(lopsided(7, 4))), [*model.parameters()])
@@ -282,7 +276,7 @@ def test_the_outputs_and_the_graph_are_freed_without_the_garbage_collector():
     try:
         logits, features, low = model(x)
         (slope,) = grad(logits.sum(), features, create_graph=True)
-        memory, call = weakref.ref(low.untyped_storage()), weakref.ref(logits.grad_fn.output.source)
+        memory, call = weakref.ref(low.untyped_storage()), weakref.ref(logits.grad_fn.owners[0])
         del features, low
         assert memory() is None
         del logits, slope

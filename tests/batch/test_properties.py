@@ -8,33 +8,24 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch import nn
-from torch.nn.utils.rnn import PackedSequence, pack_sequence
+from torch.nn.utils.rnn import pack_sequence
 
 import abreast
-from abreast._batch.arguments import ITEMS, Arguments, Batch
-from abreast._batch.gathering import Gather, Parts
-from abreast._batch.tree import flatten, follow, leaf_key_paths, unflatten
+from abreast._batch.tree import map_tensors
 from abreast._sharding.placement import share_sizes
 from tests.support import Function, Twins, assert_same, lopsided, loss_of, state_of
 
 Pair = collections.namedtuple("Pair", "left right")
 
 
-class Column:
-    """A leaf of a nesting, with the axis of its rows."""
-
-    def __init__(self, value, axis):
-        self.value, self.axis = value, axis
-
-
 def columns(rows):
     lengths = st.lists(st.integers(1, 4), min_size=rows, max_size=rows)
     return st.one_of(
-        st.integers(0, 2).map(lambda axis: Column(torch.randn(rows, rows, 2).movedim(0, axis), axis)),
-        st.integers(0, 1).map(lambda axis: Column(np.moveaxis(torch.randn(rows, 3).numpy(), 0, axis), axis)),
-        lengths.map(lambda sizes: Column([{"box": torch.randn(size), "name": "x" * size} for size in sizes], ITEMS)),
-        lengths.map(lambda sizes: Column(pack_sequence([torch.randn(size, 2) for size in sizes], False), 0)),
-        st.sampled_from([None, 2.5, "flag", ()]).map(lambda it: Column(torch.eye(rows) if it == () else it, None)),
+        st.integers(0, 2).map(lambda axis: torch.randn(rows, rows, 2).movedim(0, axis)),
+        st.integers(0, 1).map(lambda axis: np.moveaxis(torch.randn(rows, 3).numpy(), 0, axis)),
+        lengths.map(lambda sizes: [{"box": torch.randn(size), "name": "x" * size} for size in sizes]),
+        lengths.map(lambda sizes: pack_sequence([torch.randn(size, 2) for size in sizes], False)),
+        st.sampled_from([None, 2.5, "flag", torch.eye(rows)]),
     )
 
 
@@ -47,26 +38,23 @@ def nestings(leaves):
     return st.recursive(leaves, branches, max_leaves=6)
 
 
-@given(st.data(), st.integers(1, 9), st.integers(1, 4))
-def test_split_then_join_is_the_identity(data, rows, replicas):
-    nesting = ((Column(torch.arange(rows), 0), data.draw(nestings(columns(rows)))), {}, {})
-    leaves, structure = flatten(nesting, lambda value: isinstance(value, tuple | list | dict))
-    key_paths, value = list(leaf_key_paths(structure)), unflatten([leaf.value for leaf in leaves], structure)
-    layout = tuple(
-        (key_path, leaf.axis) for key_path, leaf in zip(key_paths, leaves, strict=True) if leaf.axis is not None
-    )
+@given(st.integers(1, 100), st.integers(1, 20))
+def test_shares_are_even_and_none_is_empty(rows, replicas):
     shares = share_sizes(rows, replicas)
-    divided = [
-        unflatten(it.leaves, it.tree_spec)
-        for it in Batch.along(layout, Arguments(*value)).scatter_untracked(shares).shares
-    ]
+    assert (sum(shares), len(shares)) == (rows, min(rows, replicas))
+    assert 1 <= min(shares) >= max(shares) - 1
 
-    assert [len(share[0][0]) for share in divided] == list(shares)
-    for key_path, leaf in zip(key_paths, leaves, strict=True):
-        join = Gather("concatenate", leaf.axis) if isinstance(leaf.axis, int) else Gather(leaf.axis or "same")
-        is_packed = isinstance(leaf.value, PackedSequence)
-        parts = Parts([follow(share, key_path) for share in divided], shares, packed_inputs=[leaf.value] * is_packed)
-        assert_same((Gather("packed") if is_packed else join)(parts)[0], leaf.value)
+
+@settings(max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.data(), st.integers(2, 9), st.integers(2, 3))
+def test_any_nesting_of_arguments_is_split_and_comes_back_as_from_the_plain_model(spare_pools, data, rows, replicas):
+    def forward(self, x, nesting):
+        return self.net(x), map_tensors(lambda it: it * 2 if it.is_floating_point() else it, nesting)
+
+    x, nesting = lopsided(rows, 4), data.draw(nestings(columns(rows)))
+    twins = Twins(Function(forward, net=nn.Linear(4, 64)), replicas, in_dims={"x": 0})
+    twins.compare(lambda model: model(x=x, nesting=nesting))
+    spare_pools.take_back()
 
 
 # Each takes rows of width 4 on axis 0, and keeps their shape.
@@ -105,7 +93,7 @@ def test_a_random_model_is_split_and_equal(spare_pools, layers, end, axis, sizes
     net = nn.Sequential(nn.Linear(4, 4), *(LAYERS[name]() for name in layers))
     twins = Twins(Function(lambda self, x: end(self.net(x.movedim(axis, 0))), net=net), replicas)
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Every replica")  # Such small layers leave little to divide.
+        warnings.filterwarnings("ignore", ".* is not divided")  # Such small layers leave little to divide.
         for rows, steps in sizes:
             x = lopsided(rows, steps, 4).movedim(0, axis)
             assert_same(*(train(model, x) for model in twins), rtol=1e-7, atol=1e-9)

@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import abreast
 from abreast._choice import costs
@@ -124,15 +125,26 @@ def test_choosing_runs_no_forward_hook_or_parametrization(slow_cores, monkeypatc
     assert (chosen(model, lopsided(8, 4)) > 1, ran) == (is_worth_it, [])
 
 
-def test_forward_and_hooks_run_once_in_each_call(never_worth_it):
-    ran = []
-    model = Function(lambda self, x: ran.append("forward") or self.net(x), net=mlp())
-    model.register_forward_pre_hook(lambda *_: ran.append("before"))
-    model.net.register_forward_hook(lambda *_: ran.append("inner"))
+@pytest.mark.parametrize("is_worth_it", [False, True])
+def test_forward_and_hooks_run_once_in_each_call(slow_cores, monkeypatch, is_worth_it, tmp_path):
+    def note(event, x):
+        with (tmp_path / "log").open("a") as log:  # A worker's line would arrive too.
+            print(event, len(x), file=log)
+
+    monkeypatch.setattr(costs, "LEAST_GAIN", 1.06 if is_worth_it else 100)
+    model = Function(lambda self, x: note("forward", x) or self.net(x), net=mlp())
+    model.register_forward_pre_hook(lambda _, args: note("before", args[0]))
+    model.net.register_forward_hook(lambda _, args, output: note("inner", output))
+    model.register_forward_hook(lambda _, args, output: note("after", output))
+    model.net[2].register_full_backward_hook(lambda _, of_input, of_output: note("backward", of_output[0]))
     abreast.parallelize(model)
     for rows in (8, 8, 33):
-        model(lopsided(rows, 4))
-    assert ran == ["before", "forward", "inner"] * 3
+        model(lopsided(rows, 4)).sum().backward()
+    events = "before", "forward", "inner", "after", "backward"
+    assert (tmp_path / "log").read_text().splitlines() == [f"{it} {rows}" for rows in (8, 8, 33) for it in events]
+    status = abreast.status(model)
+    assert (status.split_calls, status.whole_calls) == ((3, 0) if is_worth_it else (0, 3))
+    assert (status.last_split_fraction > 0.75) == is_worth_it
 
 
 def test_a_cached_draw_is_the_plain_models(never_worth_it):
@@ -146,7 +158,6 @@ def test_a_cached_draw_is_the_plain_models(never_worth_it):
     assert "estimated" in twins.status.last_choice
 
 
-@pytest.mark.xfail(strict=True, reason="The engine cannot send a lock to its workers.")
 def test_a_model_that_holds_a_lock_is_split(slow_cores):
     twins = Twins.built_by(lambda: Function(lambda self, x: self.net(x), net=mlp(), lock=threading.Lock()), None)
     twins.step(lopsided(8, 4))
@@ -166,6 +177,11 @@ def test_a_call_under_vmap_is_plain_whatever_came_before(slow_cores):
     x = lopsided(3, 8, 4)
     twins.compare(lambda model: torch.vmap(model)(x), split=False)
     assert "transformed" in twins.status.last_choice
+
+
+def test_a_call_under_a_checkpoint_is_split(slow_cores):
+    twins, x = Twins(mlp(), None), lopsided(8, 4)
+    twins.compare(lambda model: loss_of(checkpoint(model, x, use_reentrant=False)).backward())
 
 
 def test_attention_keeps_its_fused_path(never_worth_it):

@@ -146,7 +146,7 @@ def test_forward_may_read_what_a_hook_has_stored():
         twins.step(lopsided(rows, 4))
 
 
-def test_a_variable_that_two_of_the_models_functions_close_over_runs_whole():
+def test_a_hook_and_forward_may_close_over_one_variable():
     def build():
         latest = None
 
@@ -158,7 +158,7 @@ def test_a_variable_that_two_of_the_models_functions_close_over_runs_whole():
         model.net[1].register_forward_hook(hook)
         return model
 
-    Twins.built_by(build).step_whole("the variable latest", lopsided(7, 4))
+    Twins.built_by(build).step(lopsided(7, 4))
 
 
 @pytest.mark.only_on("shared")

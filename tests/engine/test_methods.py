@@ -9,7 +9,7 @@ from torch import nn
 
 import abreast
 from tests.sharding.architectures import build, tokens
-from tests.support import Twins, lopsided, loss_of, mlp
+from tests.support import Twins, assert_same, lopsided, loss_of, mlp
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
 
@@ -60,7 +60,7 @@ def test_bad_names(methods, error, text):
         abreast.parallelize(Autoencoder(), 2, methods=methods)
 
 
-def test_a_method_that_would_miss_the_models_own_hook_runs_whole():
+def test_a_method_that_calls_the_model_runs_the_models_own_hook():
     class Net(nn.Linear):
         def predict(self, x):
             return self(x).softmax(1)
@@ -68,8 +68,8 @@ def test_a_method_that_would_miss_the_models_own_hook_runs_whole():
     twins, x = Twins(Net(4, 3), methods=["predict"]), lopsided(6, 4)
     for model in twins:
         model.register_forward_hook(lambda module, args, output: 2 * output)
-    with pytest.warns(abreast.NotSplitWarning, match="Net.predict ran whole.*a hook of its own"):
-        twins.compare(lambda model: model.predict(x), split=False)
+    twins.compare(lambda model: model.predict(x))
+    assert twins.status.split_calls == 1
 
 
 SEARCHES = {
@@ -137,3 +137,9 @@ def test_a_little_work_beside_split_calls_gets_no_warning():
     model = abreast.parallelize(Autoencoder(), 2)
     assert warnings_of(lambda: model.decode(model(lopsided(6, 4))[:, :3]).sum().backward(), 20) == []
     assert warnings_of(lambda: model.eval().encode(lopsided(1, 4)), 20) == []
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_a_child_may_be_called_with_a_nested_tensor():
+    twins, x = Twins(mlp()), torch.nested.nested_tensor([lopsided(2, 4), lopsided(3, 4)])
+    assert_same(*(model[0](x).unbind() for model in twins))

@@ -16,6 +16,8 @@ import pytest
 from tests.support import ROOT
 
 IN_A_PASS = [
+    "an operation",
+    "a backward operation",
     "inside a collective",
     "inside a backward collective",
     "forward",
@@ -57,7 +59,7 @@ def survive(folder, cases, site):
         finally:
             script.kill()
     assert script.returncode == 0, output + errors
-    assert "Traceback" not in errors
+    assert "Traceback" not in errors, errors
     *lines, last = [json.loads(line) for line in output.splitlines() if line.startswith("{")]  # Ray prints too.
     reports = [line for line in lines if "case" in line]
     assert [tuple(report["case"]) for report in reports] == cases

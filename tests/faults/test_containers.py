@@ -88,18 +88,24 @@ def test_a_cpu_quota_and_a_memory_limit(tmp_path):
         address = huge.table.data_ptr()
         refused(huge)
         assert huge.table.data_ptr() == address and "forward" not in vars(huge)
-        huge.table = nn.Parameter(torch.empty(75_000_000))
-        abreast.parallelize(huge, 2)
-        huge.other = nn.Parameter(torch.empty(75_000_000))
-        refused(huge)
+        def table():
+            return nn.Embedding.from_pretrained(torch.empty(75_000_000, 1), freeze=False)
+        class Tables(nn.ModuleList):
+            def forward(self, ids):
+                return sum(table(ids) for table in self)
+        huge, ids = abreast.parallelize(Tables([table()]), 2), torch.arange(6)
+        try:
+            huge.append(table())(ids).sum().backward()
+        except MemoryError as refusal:
+            print(refusal)
         with torch.no_grad():
-            huge(torch.ones(6, 4))
+            huge(ids)
         print(abreast.status(huge).last_shares)
     """
     cores, to_share, to_train, shares = run_in_container(tmp_path, limits(cores=1, megabytes=500), source)
     assert (cores, shares) == ("1", "(3, 3)")
     assert "needs 1,000 MB more of shared memory, but only 500 MB are available" in to_share
-    assert "needs 600 MB more for the gradients" in to_train
+    assert "needs 600 MB more of shared memory" in to_train
 
 
 def test_without_memory_files_temporary_files_serve_and_a_full_disk_is_no_bus_error(tmp_path):
@@ -120,7 +126,7 @@ def test_a_sandbox_that_forbids_memory_files(monkeypatch):
         raise PermissionError
 
     monkeypatch.setattr(os, "memfd_create", forbidden)
-    kept = segment.Segment()
+    kept = segment.SharedSegment()
     assert "memfd" not in os.readlink(f"/proc/self/fd/{kept.descriptor}")
     Twins(mlp()).step(lopsided(6, 4))
 
@@ -133,13 +139,15 @@ def test_more_replicas_than_there_is_memory_for(monkeypatch):
     assert "forward" not in vars(model)
 
 
+@pytest.mark.own_workers
+@pytest.mark.only_on("shared")
 def test_a_batch_too_large_for_memory_leaves_the_model_working(monkeypatch):
     twins = Twins(nn.Linear(4, 2))
     twins.step(lopsided(6, 4))
     with monkeypatch.context() as patch:
         patch.setattr(memory, "available_memory", lambda: 10**6)
         with pytest.raises(MemoryError, match="a smaller batch"):
-            twins.model(torch.zeros(1, 4).expand(10**8, 4))
+            twins.model(torch.zeros(10**5, 4))
     twins.step(lopsided(6, 4))
 
 

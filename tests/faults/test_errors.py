@@ -19,18 +19,6 @@ from tests.support import Function, Twins, assert_same, lopsided, loss_of, state
 MARK = 1234.5
 
 
-class Trap(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, spring):
-        ctx.spring = spring
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx, gradient):
-        ctx.spring()
-        return gradient, None
-
-
 class Fragile(nn.Module):
     """Springs `fault` at `moment` in the share that holds a marked row."""
 
@@ -39,19 +27,22 @@ class Fragile(nn.Module):
         self.fault, self.moment = fault, moment
         self.first, self.norm, self.last = nn.Linear(4, 3), nn.BatchNorm1d(3), nn.Linear(3, 2)
 
+    def trap(self, hidden, x, in_forward, in_backward):
+        fault, moment = self.fault, self.moment
+
+        def spring(hidden, x):
+            hidden, is_marked = hidden.clone(), bool((x == MARK).any())
+            if is_marked and moment == in_forward:
+                fault()
+            if is_marked and moment == in_backward:
+                hidden.register_hook(lambda _: fault())
+            return hidden
+
+        return abreast.rowwise(spring)(hidden, x)
+
     def forward(self, x):
-        marks = []
-        abreast.rowwise(lambda share: marks.append(bool((share == MARK).any())))(x)
-
-        def spring(moment):
-            if marks == [True] and moment == self.moment:
-                self.fault()
-
-        hidden = Trap.apply(self.first(x), lambda: spring("backward"))
-        spring("before a collective")
-        hidden = Trap.apply(self.norm(hidden), lambda: spring("backward, before a collective"))
-        spring("forward")
-        return self.last(hidden)
+        hidden = self.trap(self.first(x), x, "before a collective", "backward")
+        return self.last(self.trap(self.norm(hidden), x, "forward", "backward, before a collective"))
 
 
 MOMENTS = ["before a collective", "forward", "backward, before a collective", "backward"]
@@ -65,8 +56,8 @@ def suffer(fault, error, *, moment="forward", replica=1, replicas=2, **options):
     x[6 // replicas * replica, 0] = MARK
     with pytest.raises(error) as caught:
         loss_of(twins.model(x)).backward()
-    if moment.startswith("backward"):
-        twins.plain(x)  # The forward pass did count, for BatchNorm.
+    if moment != "before a collective":
+        twins.plain.norm(twins.plain.first(x))  # It has counted this batch.
     assert_same(*map(state_of, twins))
     twins.step(lopsided(6, 4))
     return caught.value
@@ -78,9 +69,13 @@ def divide_by_zero():
 
 @pytest.mark.parametrize("moment", MOMENTS)
 @pytest.mark.parametrize(("replica", "replicas"), [(0, 2), (1, 2), (0, 3), (1, 3), (2, 3)])
-def test_an_exception_keeps_its_type_and_names_its_replica_and_line(moment, replica, replicas):
+def test_an_exception_keeps_its_type_and_names_its_replica_and_line(moment, replica, replicas, replicas_on):
     error = suffer(divide_by_zero, ZeroDivisionError, moment=moment, replica=replica, replicas=replicas)
-    assert re.fullmatch(rf"division by zero \(raised in replica {replica}( on node .*)?\)", str(error))
+    if replica or replicas_on == "ray":
+        place = rf"replica {replica}( on node .*)?, at {re.escape(__file__)}:\d+"
+        assert re.fullmatch(rf"division by zero \(raised in {place}\)", str(error))
+    else:
+        assert str(error) == "division by zero"
     assert traceback.extract_tb(error.__traceback__)[-1].line == "return 1 / 0"
 
 
@@ -131,17 +126,9 @@ def test_an_exception_of_a_local_class_is_that_class():
     assert Local.describe is method
 
 
-@pytest.mark.only_on("shared", "gloo")
-def test_an_exception_in_a_worker_alone_is_raised():
-    caller = os.getpid()
-
-    class Net(nn.Linear):
-        def forward(self, x):
-            return super().forward(x) if os.getpid() == caller else divide_by_zero()
-
-    with pytest.raises(ZeroDivisionError, match="replica 1") as caught:
-        abreast.parallelize(Net(4, 2), 2)(lopsided(6, 4))
-    assert "else divide_by_zero()" in traceback.extract_tb(caught.tb)[-2].line  # Though the class went by value.
+def test_a_traceback_has_the_lines_of_a_function_that_went_by_value():
+    error = suffer(lambda: [].pop(), IndexError)
+    assert "[].pop()" in traceback.extract_tb(error.__traceback__)[-1].line
 
 
 def test_an_exit_code_and_the_replica_are_reported(replicas_on):
@@ -158,11 +145,11 @@ def test_a_worker_that_dies_over_a_call_that_had_failed_anyway_is_replaced_quiet
         if os.getpid() != caller:
             time.sleep(0.2)
             os._exit(1)
-        raise ValueError
+        raise ValueError("mine")
 
-    twins = Twins(Fragile(fault, "forward"))
+    twins = Twins(Fragile(fault, "before a collective"))
     twins.step(lopsided(6, 4))
-    with pytest.raises(ValueError, match="replica 0"):
+    with pytest.raises(ValueError, match=r"^mine$"):
         twins.model(lopsided(6, 4).index_fill(1, torch.tensor(0), MARK))
     twins.step(lopsided(6, 4))
 
@@ -174,12 +161,13 @@ def test_imports_in_a_workers_first_pass_are_start_up(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     caller = os.getpid()
 
-    def forward(self, x):
+    @abreast.rowwise
+    def importing(x):
         if os.getpid() != caller:
             __import__("slow_0")
-        return self.net(x)
+        return x
 
-    Twins(Function(forward, net=nn.Linear(4, 2)), timeout=1.5).step(lopsided(6, 4))
+    Twins(Function(lambda self, x: self.net(importing(x)), net=nn.Linear(4, 2)), timeout=1.5).step(lopsided(6, 4))
 
 
 @pytest.mark.own_workers

@@ -1,6 +1,7 @@
 """Faults at moments that no one chose: between any two of the caller's own instructions."""
 
 import contextlib
+import inspect
 import itertools
 import signal
 import sys
@@ -11,48 +12,76 @@ import torch
 from torch import nn
 
 from abreast._system.interrupts import run_interruptibly
-from abreast._workers.pool import WorkerPool
-from tests.support import Function, Twins, lopsided, run_script
+from abreast._torch.private import function_modes
+from tests.support import Function, Twins, assert_same, lopsided, loss_of, mlp, run_script
 
 
 class Alarm(Exception):
     pass
 
 
+def ring(*_):
+    raise Alarm
+
+
 @contextlib.contextmanager
-def interrupted_after(calls, error):
-    """Raises where a signal handler could, at the start of a function, but not while the workers are involved."""
-    count, depth = itertools.count(), 0
+def signalled_after(calls, number):
+    """Have a handler raise at the start of one of abreast's functions. Yield a list that gets that one's name."""
+    count, struck = itertools.count(), []
 
     def profile(frame, event, _):
-        nonlocal depth
-        if frame.f_code is WorkerPool.run.__code__:
-            depth += {"call": 1, "return": -1}.get(event, 0)
-        elif event == "call" and not depth and "abreast/_" in frame.f_code.co_filename and next(count) == calls:
-            raise error
+        # Closing a generator counts as a call too, but no handler ever runs there.
+        is_start = event == "call" and not frame.f_code.co_flags & inspect.CO_GENERATOR
+        if is_start and "abreast/_" in frame.f_code.co_filename and next(count) == calls:
+            struck.append(frame.f_code.co_qualname)
+            signal.raise_signal(number)
 
+    earlier = signal.signal(number, ring)
     sys.setprofile(profile)
     try:
-        yield
+        yield struck
     finally:
         sys.setprofile(None)
+        signal.signal(number, earlier)
 
 
-def test_a_change_to_the_model_is_not_lost_wherever_an_exception_lands():
+def gradients(model, x):
+    return torch.autograd.grad(loss_of(model(x)), [*model.parameters()])
+
+
+@pytest.mark.timeout(400, method="thread")  # The other method needs the alarm.
+@pytest.mark.parametrize("stride", [97, pytest.param(7, marks=pytest.mark.slow)])
+def test_an_alarms_exception_is_raised_wherever_it_lands_and_the_next_call_works(stride):
     def forward(self, x):
-        return self.net(x) * self.gain + self.shift
+        self.hidden = self.norm(self.net(x))
+        return self.hidden - self.hidden.mean(0)
 
-    twins = Twins(Function(forward, net=nn.Linear(4, 2), gain=1.0, shift=nn.Buffer(torch.zeros(2))))
-    x = lopsided(6, 4)
-    for calls in range(0, 120, 3):
-        for model in twins:
-            model.gain = 1 + calls / 1000
-        twins.step(x)
-        for model in twins:
-            model.gain += 0.1
-        with pytest.raises(Alarm), interrupted_after(calls, Alarm):
-            twins.model(x)
-        twins.step(x)
+    twins, x = Twins(Function(forward, net=mlp(), norm=nn.BatchNorm1d(3))), lopsided(6, 4)
+    expected, threads = gradients(twins.plain, x), torch.get_num_threads()
+    for calls in itertools.count(0, stride):
+        assert_same(gradients(twins.model, x), expected)
+        try:
+            with signalled_after(calls, signal.SIGALRM) as struck:
+                gradients(twins.model, x)
+        except Alarm:
+            assert (function_modes(), torch.is_grad_enabled(), torch.get_num_threads()) == ([], True, threads)
+        else:
+            break
+    assert (struck, twins.status.whole_calls) == ([], 0)
+    assert calls > 1000
+
+
+def test_dropping_a_graph_runs_no_python_in_which_ctrl_c_would_be_lost():
+    model, called = Twins(mlp()).model, []
+    output = model(lopsided(6, 4))
+    output.sum().backward(retain_graph=True)
+    parameters = [*model.parameters()]
+    sys.setprofile(lambda frame, event, _: event == "call" and called.append(frame.f_code.co_qualname))
+    del output
+    for parameter in parameters:
+        parameter.grad = None
+    sys.setprofile(None)
+    assert called == []
 
 
 def test_ctrl_c_waits_for_a_context_to_be_left():

@@ -89,7 +89,7 @@ CALLER = os.getpid()
 
 class Net(nn.Linear):
     def forward(self, x):
-        if os.getpid() != CALLER and len(x) == 12:
+        if os.getpid() != CALLER:
             time.sleep(0.1)
             os.kill(CALLER, signal.SIGSTOP)
             time.sleep(3)
@@ -97,7 +97,7 @@ class Net(nn.Linear):
             time.sleep(0.2)
         return super().forward(x)
 
-model = abreast.parallelize(Net(4, 2), 2, timeout=2)
+model = abreast.parallelize(abreast.rowwise(Net(4, 2)), 2, timeout=2)
 model(torch.randn(12, 4))
 print(abreast.status(model).last_shares)
 """
@@ -136,12 +136,13 @@ def test_the_workers_of_a_gans_idle_half_are_never_woken():
 def speak_in_a_worker(speak):
     caller = os.getpid()
 
-    def forward(self, x):
-        if os.getpid() != caller and len(x) > 6:
+    @abreast.rowwise
+    def speaking(x):
+        if os.getpid() != caller and len(x) > 3:
             speak()
-        return self.net(x)
+        return x
 
-    return Function(forward, net=mlp())
+    return Function(lambda self, x: self.net(speaking(x)), net=mlp())
 
 
 def test_a_workers_prints_follow_the_callers_streams(capsys):

@@ -33,7 +33,7 @@ LAYER = """
                 sum(range(10**15))
             return super().forward(x).{}() * SCALE
 """
-PARALLELIZE = "model = abreast.parallelize(torch.nn.Sequential(Layer(4, 4)), 2); compare()"
+PARALLELIZE = "model = abreast.parallelize(torch.nn.Sequential(abreast.rowwise(Layer(4, 4))), 2); compare()"
 SPLIT = "(6, 6)\n"
 
 
@@ -63,7 +63,8 @@ def test_a_working_day_in_a_notebook(notebook):
     assert notebook.run(PARALLELIZE) == SPLIT
     assert notebook.run("SCALE = 3.0; compare()") == SPLIT
     # The model now holds two classes of one name.
-    assert notebook.run(LAYER.format("sin")) + notebook.run("model.append(Layer(4, 4)); compare()") == SPLIT
+    assert notebook.run(LAYER.format("sin")) == ""
+    assert notebook.run("model.append(abreast.rowwise(Layer(4, 4))); compare()") == SPLIT
 
     kernel = notebook.client.km
     interrupting = notebook.client.process_message

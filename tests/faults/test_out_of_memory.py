@@ -1,11 +1,10 @@
 """Wherever memory runs out, the user gets that error, and it has no effect on later calls."""
 
-import copy
+import contextlib
 from pathlib import PurePosixPath
 
 import pytest
 import torch
-from torch import nn
 
 import abreast
 from abreast._errors import is_out_of_memory
@@ -28,6 +27,10 @@ def running_out():
 class TooLargeToLoad(PurePosixPath):
     def __reduce__(self):
         return run_out, ()
+
+
+class TooLargeToPickle:
+    __reduce__ = run_out
 
 
 def test_which_errors_say_that_memory_has_run_out():
@@ -58,23 +61,19 @@ def test_in_a_rule():
 
 
 @pytest.mark.parametrize(
-    "allocate", [lambda x: x.repeat(1, 1 << 54), lambda x: torch.empty(1 << 57)], ids=["on a share", "replicated"]
+    "allocate", [lambda x: x.repeat(1, 1 << 54), lambda x: torch.empty(1 << 57)], ids=["on a share", "in the caller"]
 )
-@pytest.mark.parametrize("is_caught", [False, True])
-def test_in_forward_even_if_that_catches_it(allocate, is_caught):
-    def forward(self, x, is_greedy):
-        try:
-            x = allocate(x) if is_greedy else x
-        except RuntimeError:
-            if not is_caught:
-                raise
-        return self.net(x)
+def test_in_forward_which_may_catch_it(allocate):
+    def forward(self, x, catches):
+        hidden = self.net(x)
+        with contextlib.suppress(RuntimeError) if catches else contextlib.nullcontext():
+            allocate(hidden)
+        return hidden
 
     twins, x = Twins(Function(forward, net=mlp())), lopsided(6, 4)
     with pytest.raises(RuntimeError, match="can't allocate memory"):
-        twins.model(x, True)
-    twins.step(x, False)
-    assert twins.status.whole_calls == 0
+        twins.model(x, False)
+    twins.step(x, True)
 
 
 def test_on_a_share_though_the_whole_batch_would_fit():
@@ -83,49 +82,15 @@ def test_on_a_share_though_the_whole_batch_would_fit():
         abreast.parallelize(Function(lambda self, x: greedy(x)), 2)(lopsided(6, 4))
 
 
-def test_a_mistake_is_not_hidden_by_a_whole_batch_that_would_not_fit():
-    greedy = abreast.rowwise(lambda x: x if len(x) < 6 else run_out())
-    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
-        abreast.parallelize(Function(lambda self, x: self.net(greedy(x)), net=mlp()), 2)(lopsided(6, 5))
-
-
-def test_while_a_replica_is_built():
-    twins, x = Twins(Function(lambda self, x: self.net(x) * bool(self.table), net=mlp(), table=1)), lopsided(6, 4)
-    twins.model.table = TooLargeToLoad()
+@pytest.mark.parametrize("obstacle", [TooLargeToLoad(), TooLargeToPickle()], ids=["in a worker", "in the caller"])
+def test_while_a_rowwise_function_is_sent(obstacle):
+    first = abreast.rowwise(lambda x, _: x)
+    twins, x = Twins(Function(lambda self, x, other: self.net(first(x, other)), net=mlp())), lopsided(6, 4)
     with running_out():
-        twins.model(x)
-    twins.model.table = 1
-    twins.step(x)
-
-
-def test_while_a_worker_unpickles_an_argument():
-    twins, x = Twins(Function(lambda self, x, _: self.net(x), net=mlp())), lopsided(6, 4)
-    with running_out():
-        twins.model(x, TooLargeToLoad())
+        twins.model(x, obstacle)
     twins.step(x, None)
-
-
-def test_while_the_model_is_pickled(monkeypatch):
-    twins, x = Twins(mlp()), lopsided(6, 4)
-    for model in twins:
-        model.append(nn.Tanh())
-    with monkeypatch.context() as patch:
-        patch.setattr("abreast._model.snapshot.Snapshot._pickle", run_out)
-        for attempt in (twins.model, lambda x: abreast.check(twins.plain, x), lambda x: abreast.profile(mlp(), x)):
-            with running_out():
-                attempt(x)
-    twins.step(x)
 
 
 def test_while_a_parcel_is_pickled():
     with running_out():
-        abreast.share([type("Lazy", (), {"__reduce__": run_out})()])
-
-
-def test_while_lazy_modules_get_their_shapes(monkeypatch):
-    model, x = abreast.parallelize(nn.Sequential(nn.LazyLinear(3)), 2), lopsided(6, 4)
-    with monkeypatch.context() as patch, running_out():
-        patch.setattr("abreast._model.lazy.private_copy", run_out)
-        model(x)
-    torch.testing.assert_close(model(x), copy.deepcopy(model)(x))
-    assert (abreast.status(model).split_calls, abreast.status(model).whole_calls) == (1, 0)
+        abreast.share([TooLargeToPickle()])

@@ -28,8 +28,9 @@ from torch.utils.checkpoint import CheckpointFunction
 
 import abreast
 from abreast import _api
+from abreast._program import tape
+from abreast._program.replica import Replica
 from abreast._torch.devices import GPU
-from abreast._transport.distributed.schedule import ScheduledPeers
 from abreast._transport.shared_memory import collectives
 from abreast._transport.shared_memory.collectives import SharedPeers
 from abreast._workers import channel, protocol
@@ -98,44 +99,63 @@ def exchange_and_reach(self, tag, payload, exchange=SharedPeers.exchange):
         return exchange(self, tag, payload)
 
 
-def start_and_reach(self, *args, start=ScheduledPeers._collective):
-    """The same on GPUs, where the worker has queued its part."""
-    start(self, *args)
-    reach_collective()
+def reaching(moment, function):
+    return lambda *args, **kwargs: (reach(moment), function(*args, **kwargs))[1]
 
 
 def is_recomputing():
     return torch._C._current_graph_task_id() != -1
 
 
+def prepare_worker():
+    """Give a worker the moments at which it runs none of the user's code."""
+    if os.getpid() != CALLER and signal.getsignal(signal.SIGUSR1) is signal.SIG_DFL:
+        signal.signal(signal.SIGUSR1, lambda *_: (reach("between the passes"), reach("idle")))
+        channel.Channel.send, SharedPeers.exchange = send_and_reach, exchange_and_reach
+        Replica.call = reaching("an operation", Replica.call)
+        tape.run_backward = reaching("a backward operation", tape.run_backward)
+
+
+class Visit:
+    """A function for `rowwise`, which takes a worker to a moment."""
+
+    def __init__(self, moment):
+        self.moment = moment
+
+    def __setstate__(self, state):
+        vars(self).update(state)
+        prepare_worker()
+        reach("loading")
+
+    def __call__(self, x):
+        x = x.clone()
+        if self.moment != "backward":
+            reach(self.moment)
+        elif x.requires_grad:
+            x.register_hook(lambda _: reach("backward"))
+        return x
+
+
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
         self.first, self.norm, self.middle, self.last = nn.Linear(4, 5), nn.BatchNorm1d(5), nn.Linear(5, 5), nn.PReLU()
-        self.checkpoints = False
+        self.moment = None
 
-    def __setstate__(self, state):
-        super().__setstate__(state)
-        if os.getpid() != CALLER:
-            signal.signal(signal.SIGUSR1, lambda *_: (reach("between the passes"), reach("idle")))
-            channel.Channel.send, SharedPeers.exchange = send_and_reach, exchange_and_reach
-            ScheduledPeers._collective = start_and_reach
-        reach("loading")
+    def visit(self, x, *moments):
+        return abreast.rowwise(Visit(self.moment))(x) if self.moment in moments else x
 
     def inner(self, x):
-        if is_recomputing():
-            reach("checkpointed backward")
+        x = abreast.rowwise(Visit("checkpointed backward" if is_recomputing() else None))(x)
         return self.middle(x).tanh()
 
     def forward(self, x):
-        x = self.first(x)
-        reach("before a collective")
-        x.register_hook(lambda _: reach("backward"))
+        x = self.visit(self.first(x), "preparation", "loading", "before a collective", "backward")
         x = self.last(self.norm(x))
-        # What `checkpoint(use_reentrant=True)` runs, which would also import the compiler in every new worker.
-        x = CheckpointFunction.apply(self.inner, True, x) if self.checkpoints else self.inner(x)
-        reach("forward")
-        return x
+        if self.moment == "checkpointed backward":
+            # What `checkpoint(use_reentrant=True)` runs, which would also import the compiler.
+            return CheckpointFunction.apply(self.inner, True, x)
+        return self.visit(self.middle(x).tanh(), "forward")
 
 
 class Run:
@@ -169,7 +189,7 @@ class Run:
             assert torch.allclose(ours, theirs, rtol=1e-9, atol=1e-11)
 
     def nudge(self):
-        """Have a worker that is waiting for its next job reach its moment."""
+        """Have a worker that is waiting for its next instruction reach its moment."""
         os.kill(abreast.status(self.model).worker_pids[-1], signal.SIGUSR1)
         while ARMED.exists():
             time.sleep(0.01)
@@ -185,22 +205,19 @@ class Run:
 
         if fault in SIGNALS:
             os.kill(worker, SIGNALS[fault])
-        elif fault == "Ctrl-C":
-            os.kill(worker, signal.SIGSTOP)  # Or a forked worker would have taken the whole step by then.
-            threading.Timer(0.1, interrupt).start()
         else:
-            threading.Timer(0.1, os.killpg, (CALLER, signal.SIGKILL)).start()
+            os.kill(worker, signal.SIGSTOP)  # Or a forked worker would have taken the whole step by then.
+            threading.Timer(0.1, interrupt if fault == "Ctrl-C" else lambda: os.killpg(CALLER, signal.SIGKILL)).start()
         ARMED.rename("struck")
 
     def suffer(self, fault, moment):
         timeout = TIMEOUT if fault in ("SIGSTOP", "endless loop") else 600
         if moment == "start-up" or timeout != self.timeout:
             self.parallelize(timeout)
-        self.model.checkpoints = moment == "checkpointed backward"
         if moment != "start-up":
+            self.model.moment = "preparation"
             self.train(batch())
-        if moment == "loading":
-            setattr(self.model, f"new_{time.monotonic_ns()}", None)
+        self.model.moment = moment
         print(json.dumps({"workers": abreast.status(self.model).worker_pids}))
         ARMED.write_text(f"{fault}:{moment}:{abreast.status(self.model).worker_pids[-1]}")
         x, error = batch(), None
@@ -215,7 +232,7 @@ class Run:
         seconds = time.time() - Path("struck").stat().st_ctime
         Path("struck").unlink()
         assert GPU != "sim" or simulator.in_flight() == 0
-        self.model.checkpoints = False
+        self.model.moment = None
         if error is None:
             self.step(self.plain, x)
         else:

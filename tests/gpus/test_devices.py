@@ -108,6 +108,24 @@ def test_a_bucket_may_hold_gradients_from_two_streams(gpus):
     devices.gpus.synchronize(gpus[0])
 
 
+@pytest.mark.parametrize("gpus", [launchers.on_gpus([0, 0]), launchers.on_gpus([1, 0])])
+def test_two_streams_may_read_one_argument(gpus):
+    def forward(self, x):
+        main, side = torch.accelerator.current_stream(x.device), torch.Stream(x.device)
+        side.wait_stream(main)
+        with side:
+            aside = self.left(x)
+        ahead = self.right(x)
+        main.wait_stream(side)
+        aside.record_stream(main)
+        return aside + ahead
+
+    twins, x = Twins(Function(forward, left=mlp(), right=mlp()).to(gpus[0]), gpus), lopsided(7, 4).to(gpus[0])
+    with torch.no_grad():
+        for _ in range(2):
+            twins.compare(lambda model: model(x))
+
+
 @pytest.mark.parametrize("gpus", [launchers.on_gpus([0])])
 @pytest.mark.parametrize("count", [None, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_model_that_is_moved_to_a_gpu_afterwards_says_so(gpus, count, monkeypatch):

@@ -12,14 +12,20 @@ from tests.support import run_script
 pytestmark = pytest.mark.simulated
 
 PRELUDE = """
-import os, sys, time, torch, abreast
+import os, signal, threading, time, torch, abreast
 from torch import nn
 from unittest import mock
 from tests import simulator
-from tests.faults.test_errors import Trap
-from tests.support import Function, Twins, lopsided
+from tests.support import Function, Twins, lopsided, mlp
 
 torch.set_default_dtype(torch.float64)
+
+def in_backward(action, x):
+    def hooked(own):
+        (own := own.clone()).register_hook(lambda _: action())
+        return own
+
+    return abreast.rowwise(hooked)(x)
 """
 
 
@@ -36,17 +42,17 @@ def test_a_fault_in_a_workers_backward_pass_leaves_nothing_in_flight(tmp_path):
                 os.remove("armed")
                 raise ValueError("on purpose")
 
-        forward = lambda self, x: self.last(Trap.apply(self.first(x), fail))
+        forward = lambda self, x: self.last(in_backward(fail, self.first(x)))
         twins = Twins(Function(forward, first=nn.Linear(4, 400), last=nn.Linear(400, 400)).to(0), [0, 1], timeout=900)
         twins.step(x := lopsided(6, 4).to(0))
         open("armed", "x").close()
         try:
             twins.model(x).sum().backward()
         except ValueError as error:
-            print(error, simulator.in_flight())
+            print("replica 1" in str(error), simulator.in_flight())
         twins.step(x)
     """
-    assert run(tmp_path, source) == "on purpose (raised in replica 1) 0\n"
+    assert run(tmp_path, source) == "True 0\n"
 
 
 def test_a_wait_for_the_whole_gpu_is_not_held_up_by_a_bucket_that_a_worker_has_later(tmp_path):
@@ -60,7 +66,7 @@ def test_a_wait_for_the_whole_gpu_is_not_held_up_by_a_bucket_that_a_worker_has_l
             torch.accelerator.empty_cache()
 
         def forward(self, x, is_routed):
-            return self.expert(Trap.apply(self.norm(self.first(x)), free_memory), is_routed)
+            return self.expert(in_backward(free_memory, self.norm(self.first(x))), is_routed)
 
         layers = {"first": nn.Linear(4, 1500), "norm": nn.BatchNorm1d(1500)}
         model = Function(forward, **layers, expert=abreast.rowwise(Expert(1500, 1500, bias=False)))
@@ -75,18 +81,9 @@ def test_a_wait_for_the_whole_gpu_is_not_held_up_by_a_bucket_that_a_worker_has_l
 @pytest.mark.slow
 def test_a_timeout_that_was_spent_waiting_for_the_gpu_is_not_spent_again_waiting_for_the_worker(tmp_path):
     source = """
-        CALLER = os.getpid()
-
-        def forward(self, x):
-            x = self.first(x)
-            if os.getpid() != CALLER and os.path.exists("armed"):
-                time.sleep(999)
-            return self.norm(x)
-
-        twins = Twins(Function(forward, first=nn.Linear(4, 4), norm=nn.BatchNorm1d(4)).to(0), [0, 1], timeout=3)
-        for _ in range(2):
-            twins.step(x := lopsided(6, 4).to(0))
-        open("armed", "x").close()
+        twins = Twins(Function(lambda self, x: self.net(x * x.sum().item()), net=mlp()).to(0), [0, 1], timeout=3)
+        twins.step(x := lopsided(6, 4).to(0))
+        os.kill(twins.status.worker_pids[0], signal.SIGSTOP)
         abreast._workers.monitor.Stopwatch = lambda: mock.Mock(read=lambda: 0)  # Only the watchdog's is left.
         try:
             twins.model(x)
@@ -94,3 +91,20 @@ def test_a_timeout_that_was_spent_waiting_for_the_gpu_is_not_spent_again_waiting
             print(error)
     """
     assert "did not answer for 3 seconds" in run(tmp_path, source)
+
+
+def test_a_death_is_noticed_during_a_wait_for_the_gpu_even_in_the_first_call(tmp_path):
+    source = """
+        def forward(self, x):
+            os.kill(pid := abreast.status(self).worker_pids[0], signal.SIGSTOP)
+            threading.Timer(1, os.kill, (pid, signal.SIGKILL)).start()
+            y = self.net(x)  # The rows are on their way to a worker that will never take them.
+            torch.accelerator.synchronize()
+            return y
+
+        try:
+            abreast.parallelize(Function(forward, net=mlp()).to(0), [0, 1])(lopsided(6, 4).to(0))
+        except abreast.WorkerError as error:
+            print(error)
+    """
+    assert "was killed by SIGKILL" in run(tmp_path, source)

@@ -5,11 +5,6 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from abreast._batch.arguments import ARGS, Arguments, Batch
-from abreast._batch.tree import Key, map_tensors
-from abreast._replica.arguments import OwnArguments
-from abreast._replica.untracked import WholeBatchLayers
-from abreast._torch.private import PACK_PADDED
 from tests.support import IGNORE, Function, Twins, lopsided, mlp
 
 pytestmark = pytest.mark.mainly_on_all_gpus
@@ -75,6 +70,7 @@ def test_torch_lets_a_gpus_tensor_meet_the_hosts_in(gpus, name):
         twins.step(lopsided(9, 4).to(gpus[0]))
 
 
+@pytest.mark.filterwarnings("error:RNN module weights are not part of single contiguous chunk")
 def test_a_flattened_rnn_with_lengths_on_the_cpu_and_a_loss_inside(gpus):
     def forward(self, x, lengths, labels):
         self.rnn.flatten_parameters()
@@ -82,29 +78,8 @@ def test_a_flattened_rnn_with_lengths_on_the_cpu_and_a_loss_inside(gpus):
         return F.cross_entropy(state[-1], labels), lengths * 2
 
     twins = Twins.built_by(lambda: Function(forward, rnn=nn.LSTM(4, 3, 2)).to(gpus[0]), gpus)
+    address = twins.model.rnn.weight_ih_l0.data_ptr()
     labels = torch.tensor([IGNORE] * 3 + [0, 1, 2, 1], device=gpus[0])
     for _ in range(2):
         twins.step(lopsided(6, 7, 4).to(gpus[0]), torch.tensor([6, 2, 3, 5, 1, 1, 4]), labels)
-
-
-@pytest.mark.simulated
-def test_what_torch_wants_on_the_host_returns_there_after_the_link_has_put_a_whole_share_on_a_gpu():
-    x, lengths = lopsided(3, 4, 2), torch.tensor([1, 3, 2, 2])
-    pack = nn.utils.rnn.pack_padded_sequence(x, lengths, enforce_sorted=False)
-    layout = (((ARGS, Key(0)), 0),)
-    share = (
-        Batch.along(layout, Arguments((pack,), {"memory": [pack._replace(data=x[0])]}, {}))
-        .scatter_untracked((2, 2))
-        .shares[1]
-    )
-    own = OwnArguments(share._replace(leaves=map_tensors(lambda tensor: tensor.to("sim:0"), share.leaves)))
-    for it in (own.args[0], *own.kwargs["memory"]):
-        assert (it.data.device.type, it.batch_sizes.device.type) == ("sim", "cpu")
-
-    class Recording(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, func, types, args=(), kwargs=None):
-            return [tensor.device.type for tensor in args[:2]] if func is PACK_PADDED else func(*args)
-
-    x, lengths = x.to("sim:0"), lengths.to("sim:0")
-    with Recording(), WholeBatchLayers(None):
-        assert PACK_PADDED(x, lengths, False) == ["sim", "cpu"]
+    assert twins.model.rnn.weight_ih_l0.data_ptr() == address  # Or the workers would need new copies for each call.

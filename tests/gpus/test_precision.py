@@ -86,7 +86,7 @@ USES = {
 
 
 @pytest.mark.parametrize("use", USES)
-@pytest.mark.filterwarnings("ignore:every replica of")  # The kernel has no sharding rule.
+@pytest.mark.filterwarnings("ignore:.* is not divided")  # The kernel has no sharding rule.
 def test_a_kernel_that_exists_only_on_a_gpu_and_in_half_precision(gpus, use):
     model = Function(lambda self, x: USES[use](self.layer(x)), layer=nn.Linear(4, 3)).to(gpus[0], torch.float16)
     twins, x = Twins(model, gpus), lopsided(7, 4).to(gpus[0], torch.float16)

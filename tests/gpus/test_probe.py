@@ -32,7 +32,7 @@ def test_all_connections_are_made_before_the_first_pass():
     with simulator.counting() as counts:
         for rows in (8, 2, 3):
             twins.step(lopsided(rows, 4).to(0))
-    assert len(counts.communicators) == 2
+    assert len(counts.communicators) == 1
     abreast.release(twins.model)
 
 

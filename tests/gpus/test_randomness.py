@@ -1,4 +1,4 @@
-"""On GPUs, draws come from each device's own generator, which must not be seeded anew in a steady step."""
+"""On GPUs, draws come from the generator of the model's device, and only dropout's from each replica's own."""
 
 import pytest
 import torch
@@ -77,7 +77,7 @@ def test_restoring_the_generators_resumes_a_run(gpus):
 @pytest.mark.simulated
 @pytest.mark.parametrize("verify", [True, False])
 @pytest.mark.parametrize("name", MASKING)
-def test_a_steady_step_reseeds_no_generator(gpus, name, verify):
+def test_every_replica_draws_masks_and_the_users_generator_is_never_reseeded(gpus, name, verify):
     twins, x = masking(name, gpus, verify=verify)
     for _ in range(2):
         twins.model(x).sum().backward()
@@ -85,7 +85,7 @@ def test_a_steady_step_reseeds_no_generator(gpus, name, verify):
         for _ in range(2):
             twins.model(x).sum().backward()
             torch.rand(3, device=gpus[0])
-    assert [it.reseeds for it in counts] == [[]] * len(gpus)
+    assert counts[0].reseeds == []
     assert all(any("bernoulli" in kernel.name for kernel in it.kernels) for it in counts)
 
 

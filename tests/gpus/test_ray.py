@@ -16,10 +16,16 @@ from tests.support import Function, Twins, lopsided
 pytestmark = [pytest.mark.simulated, pytest.mark.slow, pytest.mark.own_workers, pytest.mark.timeout(400)]
 
 
+def dying(scores, pid):
+    if pid == os.getpid():
+        os.kill(pid, signal.SIGKILL)
+    return scores
+
+
 def forward(self, x, labels):
     scores = self.last(self.norm(self.first(x)))
-    if self.fault == os.getpid():
-        os.kill(self.fault, signal.SIGKILL)
+    if self.fault:
+        scores = abreast.rowwise(dying)(scores, self.fault)
     return F.cross_entropy(scores, labels), scores
 
 
@@ -35,15 +41,17 @@ def test_a_model_trains_and_survives_an_exception_and_a_death(home):
             twins.step(x[:rows], labels[:rows])
         with simulator.counting(last := twins.status.worker_pids[-1]) as counts:
             twins.step(x, labels)
-        assert {"broadcast", "allgather", "allreduce", "reduce"} <= {it.name for it in counts.transfers}
+        assert {"broadcast", "reduce"} <= {it.name for it in counts.transfers}
 
-        with pytest.raises(IndexError):
-            twins.model(x, labels + (torch.arange(9).to(home) == 8))
+        for model in twins:
+            with pytest.raises(IndexError):
+                model(x, labels + (torch.arange(9).to(home) == 8))
         twins.step(x, labels)
 
         twins.model.fault = last
         with pytest.raises(abreast.WorkerError, match="replica 2"):
             twins.model(x, labels)
         twins.model.fault = None
+        twins.plain(x, labels)  # The failed call has got past BatchNorm.
         twins.step(x, labels)
         abreast.release(twins.model)

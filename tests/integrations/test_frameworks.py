@@ -165,14 +165,13 @@ def test_lightning_fits_saves_and_resumes(tmp_path, part):
     assert (abreast.status(split).split_calls >= 12, abreast.status(split).whole_calls) == (True, 0)
 
 
-def test_a_forward_that_reads_lightnings_epoch_runs_whole(tmp_path):
+def test_a_forward_that_reads_lightnings_epoch_is_split(tmp_path):
     class Annealed(Classifier):
         def forward(self, x):
             return super().forward(x) * (1 + self.current_epoch)
 
     twins, data = Twins(Annealed()), labelled()
-    with pytest.warns(abreast.NotSplitWarning, match="uses Annealed._trainer"):
-        twins.compare(lambda model: fit(model, tmp_path / str(id(model)), data).global_step, split=False)
+    twins.compare(lambda model: fit(model, tmp_path / str(id(model)), data).global_step)
 
 
 def test_training_only_the_children_warns_once_and_names_the_largest(tmp_path):

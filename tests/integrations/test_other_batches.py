@@ -197,14 +197,14 @@ def test_tensordict_modules_are_split():
     assert_divided_and_plain(model, [steps(7)], [steps(10)])
 
 
-def test_without_tracking_these_batches_run_whole():
-    Twins(Classifier(LAYERS["gcn"]), 3, verify=False).step_whole("DataBatch can be neither cut nor joined", batch())
+def test_without_tracking_these_batches_are_tracked_after_all():
+    Twins(Classifier(LAYERS["gcn"]), 3, verify=False).step(batch())
     module = TensorDictModule(nn.Linear(WIDTH, 2), ["observation"], ["value"])
-    Twins(module, 3, verify=False).step_whole("TensorDict can be neither cut nor joined", steps(7))
+    Twins(module, 3, verify=False).step(steps(7))
 
 
 @pytest.mark.own_workers
-def test_the_code_generated_for_a_scripts_layers_reaches_the_workers(tmp_path):
+def test_layers_whose_code_is_generated_in_a_script(tmp_path):
     source = """
         import copy, torch, abreast
         from torch import Tensor

@@ -137,7 +137,7 @@ def test_a_class_attribute_and_a_method_of_a_local_class():
     twins.step(lopsided(6, 4))
 
 
-def test_a_counter_and_a_buffer_that_forward_writes_alike_in_every_replica(replicas):
+def test_a_counter_and_a_buffer_that_forward_writes_and_reads(replicas):
     def forward(self, x):
         self.calls += 1
         self.decay.mul_(0.5)
@@ -166,7 +166,7 @@ class Forgetful(nn.Linear):
             return self.function(self, super().forward(x))
 
 
-def test_tensors_and_numbers_that_getstate_leaves_out_reach_the_replicas():
+def test_forward_uses_tensors_and_numbers_that_getstate_leaves_out():
     twins = Twins.built_by(lambda: Forgetful(lambda self, y: y * self.scale + (self.table[1] if self.table else 0)))
     for _ in range(2):
         twins.step(lopsided(6, 4))
@@ -175,19 +175,23 @@ def test_tensors_and_numbers_that_getstate_leaves_out_reach_the_replicas():
             model.owner = threading.Event()
 
 
-@pytest.mark.parametrize("verify", [True, False])
-def test_using_anything_else_that_getstate_leaves_out_runs_whole(verify):
+def test_forward_uses_any_other_object_that_getstate_leaves_out():
     def function(self, y):
-        return y if self.owner is None else y * self.owner.is_set()
+        return y if self.owner is None else y * (2 + self.owner.is_set())
 
-    twins = Twins.built_by(lambda: Forgetful(function), verify=verify)
+    twins = Twins.built_by(lambda: Forgetful(function))
     twins.step(lopsided(6, 4))
     for model in twins:
         model.owner = threading.Event()
-    twins.step_whole("uses Forgetful.owner, which __getstate__ leaves out", lopsided(6, 4))
-    assert "Forgetful.owner" in abreast.check(twins.model, lopsided(6, 4)).reason
-    with pytest.raises(TypeError, match=r"works on a copy .* uses Forgetful.owner"):
-        abreast.profile(twins.model, lopsided(6, 4))
+    twins.step(lopsided(6, 4))
+    assert abreast.check(twins.model, lopsided(6, 4)).ok
+
+
+def test_without_verify_every_replica_has_what_getstate_leaves_out():
+    def function(self, y):
+        return y * self.scale + self.table[1]
+
+    Twins.built_by(lambda: Forgetful(function), verify=False).step(lopsided(6, 4))
 
 
 def test_a_parcel_leaves_out_what_getstate_does():
@@ -203,7 +207,7 @@ def test_a_parcel_leaves_out_what_getstate_does():
         (nn.Module, {"__reduce__": lambda self: (type(self), ())}),
     ],
 )
-def test_other_ways_of_losing_a_number_in_a_pickle(base, methods):
+def test_forward_uses_a_number_that_a_pickle_would_lose(base, methods):
     cls = type("Schedule", (base,), {"epoch": 0, **methods})
 
     def build():

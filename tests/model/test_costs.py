@@ -1,10 +1,8 @@
 """A step costs what `forward` uses, whatever else the model carries."""
 
-import collections
 import json
 import sys
 import threading
-import types
 
 import numpy as np
 import pytest
@@ -12,29 +10,9 @@ import torch
 from torch import nn
 
 import abreast
-from abreast._model import references
-from abreast._replica_group import manager
 from tests.support import Function, Twins, assert_same, lopsided, mlp
 
 WORDS = 5000
-
-
-@pytest.fixture
-def records(monkeypatch):
-    taken, take = [], manager.ModelRecord
-
-    def noting(*arguments):
-        taken.append(record := take(*arguments))
-        record.pickled_bytes = len(record.snapshot.for_workers.pickled)
-        return record
-
-    monkeypatch.setattr(manager, "ModelRecord", noting)
-    return taken
-
-
-def size_of(record):
-    """The bytes that each worker is sent."""
-    return record.pickled_bytes + sum(tensor.nbytes for tensor in record.tensors)
 
 
 def vocabulary():
@@ -44,10 +22,6 @@ def vocabulary():
 class Tokenizer:
     def __init__(self):
         self.words, self.scale = vocabulary(), 2.0
-
-
-class Settings(dict):
-    __getattr__ = dict.get
 
 
 class Forgetful(Function):
@@ -75,47 +49,42 @@ CARGO = {
 }
 
 
+def python_calls(action):
+    """Count abreast's calls, except in the code that waits for workers, where their number is a matter of luck."""
+    count = 0
+
+    def note(frame, *_):
+        nonlocal count
+        package, _, module = frame.f_globals.get("__name__", "").partition(".")
+        count += package == "abreast" and not module.startswith(("_system", "_transport", "_workers"))
+
+    sys.setprofile(note)
+    try:
+        action()
+    finally:
+        sys.setprofile(None)
+    return count
+
+
 @pytest.mark.parametrize("kind", CARGO)
-def test_what_forward_does_not_read_is_not_sent(kind, records):
-    model = Function(lambda self, x: self.net(x), net=mlp(), cargo=CARGO[kind]())
-    model.net[0].more = CARGO[kind]()
-    twins = Twins(model)
-    for _ in range(3):
-        twins.step(lopsided(6, 4))
-    assert len(records) == 2
-    assert max(map(size_of, records)) < 10_000
+def test_what_forward_does_not_read_adds_no_work_to_a_step(kind):
+    def work(**cargo):
+        twins, x = Twins(Function(lambda self, x: self.net(x), net=mlp(), **cargo)), lopsided(6, 4)
+        for _ in range(2):
+            twins.step(x)
+        return min(python_calls(lambda: twins.model(x).sum().backward()) for _ in range(3))
+
+    assert work(cargo=CARGO[kind]()) < work() + 100
 
 
-@pytest.mark.parametrize("holder", [types.SimpleNamespace, Settings, dict, collections.OrderedDict])
-def test_the_unread_part_of_a_configuration_is_not_sent(holder, records):
-    def forward(self, x):
-        config = self.configs[0]
-        return self.net(x) * (config["scale"] if isinstance(config, dict) else config.scale)
-
-    model = Function(forward, net=mlp(), configs=[holder(scale=2.0, words=vocabulary())])
-    twins = Twins(model, plain=Function(forward, net=mlp(), configs=[{"scale": 2.0}]))
-    twins.plain.load_state_dict(model.state_dict())
-    x = lopsided(6, 4)
-    assert_same(model(x), twins.plain(x))
-    assert twins.status.split_calls == 1
-    assert max(map(size_of, records)) < 10_000
+class Unpicklable:
+    def __reduce__(self):
+        raise AssertionError("It was pickled.")
 
 
-def test_cargo_that_a_constructor_takes_from_its_closure_is_not_sent(records):
-    table = np.ones(100_000)
-
-    class Net(nn.Linear):
-        def __init__(self):
-            super().__init__(4, 3)
-            self.table = table
-
-    Twins(Net()).step(lopsided(6, 4))
-    assert max(map(size_of, records)) < 10_000
-
-
-def test_cargo_need_not_be_fit_to_send():
+def test_nothing_of_the_model_is_pickled():
     def build():
-        return Function(lambda self, x: self.net(x), net=mlp(), data=[vocabulary(), threading.Lock()])
+        return Function(lambda self, x: self.net(x) * len(self.data), net=mlp(), data=[Unpicklable(), threading.Lock()])
 
     Twins.built_by(build).step(lopsided(6, 4))
 
@@ -154,13 +123,6 @@ def test_cargo_that_a_later_call_reads_is_as_the_user_has_left_it(read):
         twins.step(lopsided(rows, 4))
 
 
-def test_forward_reads_many_large_attributes():
-    tables = {f"table_{number}": np.full(70_000 + number, number) for number in range(30)}
-    model = Function(lambda self, x: self.net(x) * sum(getattr(self, f"table_{it}")[0] for it in range(30)), **tables)
-    model.net = mlp()
-    Twins(model).step(lopsided(6, 4))
-
-
 def test_forward_replaces_edits_or_returns_cargo():
     def forward(self, x):
         self.last, self.words["seen"] = self.net(x).detach(), len(x)
@@ -192,40 +154,6 @@ def test_classes_that_pickle_in_their_own_way():
     )
 
 
-def test_a_compiled_model_with_cargo(records):
-    model = Function(lambda self, x: self.net(x), net=mlp())
-    model.net[0].words, model.net[0].mask = vocabulary(), nn.Buffer(torch.ones(100_000))
-    twins = Twins(model)
-    model.net.compile(backend="aot_eager")
-    for _ in range(3):
-        twins.step(lopsided(6, 4))
-    assert records[-1].pickled_bytes < 20_000
-
-
-def test_a_small_list_that_only_the_user_appends_to_costs_no_snapshots(records):
-    twins = Twins(Function(lambda self, x: self.net(x), net=mlp(), losses=[]))
-    for step in range(8):
-        twins.step(lopsided(6, 4))
-        for model in twins:
-            model.losses.append(step)
-    assert len(records) == 3
-
-
-@pytest.mark.skipif(not references.HAS_DICT_VERSIONS, reason="This interpreter's dicts have no versions.")
-def test_large_containers_that_forward_reads_are_not_gone_through(monkeypatch):
-    model = Function(lambda self, x: self.net(x) * self.words["word 2"] * self.ids[3], net=mlp())
-    model.words, model.ids = vocabulary(), list(range(WORDS))
-    twins, compared = Twins(model), []
-    twins.step(lopsided(6, 4))
-    for module in ("abreast._model.references", "abreast._system.identity"):
-        monkeypatch.setattr(f"{module}.is_", lambda a, b: compared.append(None) or a is b)
-    twins.step(lopsided(6, 4))
-    assert len(compared) < 500
-    for model in twins:
-        model.ids[3] = 3.5
-    twins.step(lopsided(6, 4))
-
-
 # Logs
 
 ITEMS = {
@@ -236,7 +164,7 @@ ITEMS = {
 
 
 @pytest.mark.parametrize("item", ITEMS)
-def test_appending_to_a_list_costs_no_snapshots(item, records, replicas):
+def test_forward_appends_to_a_list_that_the_user_edits(item, replicas):
     def forward(self, x):
         self.history.append(ITEMS[item](y := self.net(x)))
         return y * len(self.history)
@@ -246,15 +174,13 @@ def test_appending_to_a_list_costs_no_snapshots(item, records, replicas):
         twins.step(lopsided(rows, 4))
         for model in twins if step == 4 else ():
             del model.history[1:3]
-    assert len(records) == 2
     for model in twins:
         model.net[1] = nn.Sigmoid()
     twins.step(lopsided(6, 4))
-    assert len(records[-1].tensors) == 4
 
 
 @pytest.mark.parametrize("reach", [1, 5, 100])
-def test_forward_reads_what_it_has_appended(reach, records):
+def test_forward_reads_what_it_has_appended(reach):
     def forward(self, x):
         y = self.net(x) + sum(self.history[-reach:])
         self.history.append(y.detach().mean(0).tanh())
@@ -265,7 +191,6 @@ def test_forward_reads_what_it_has_appended(reach, records):
         twins.step(lopsided(6, 4))
         for model in twins:
             model.history[-1] *= 0.5
-    assert len(records[-1].tensors) == 4 + (2 if reach == 1 else 8)
 
 
 def test_a_list_of_which_forward_keeps_only_the_end():
@@ -279,31 +204,16 @@ def test_a_list_of_which_forward_keeps_only_the_end():
         twins.step(lopsided(6, 4))
 
 
-def test_a_global_list_keeps_its_own_items(records):
+def test_a_global_list_keeps_its_own_items():
     namespace = {"__name__": "__main__", "seen": []}
     exec("def forward(self, x):\n seen.append(self.net(x).detach()); return self.net(x) * len(seen)", namespace)
     model, x = abreast.parallelize(Function(namespace["forward"], net=mlp()), 2), lopsided(6, 4)
     outputs = [model(x).detach() / (step + 1) for step in range(5)]
     assert_same(namespace["seen"], outputs)
-    assert (abreast.status(model).split_calls, len(records)) == (5, 2)
+    assert abreast.status(model).split_calls == 5
 
 
 # Arguments
-
-
-def python_calls(action):
-    count = 0
-
-    def note(*_):
-        nonlocal count
-        count += 1
-
-    sys.setprofile(note)
-    try:
-        action()
-    finally:
-        sys.setprofile(None)
-    return count
 
 
 @pytest.mark.parametrize("verify", [True, False])

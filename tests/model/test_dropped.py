@@ -5,7 +5,6 @@ import functools
 import gc
 import inspect
 import pickle
-import threading
 import weakref
 
 import psutil
@@ -58,9 +57,8 @@ def fail(model):
 
 
 def run_whole(model):
-    model.lock = threading.Lock()
     with pytest.warns(abreast.NotSplitWarning):
-        model(lopsided(6, 4))
+        torch.vmap(model)(lopsided(2, 6, 4))
 
 
 USES = {

@@ -1,4 +1,4 @@
-"""A large buffer exists once, and still behaves as the plain model's does."""
+"""A large buffer, which workers may map, still behaves as the plain model's does."""
 
 import os
 
@@ -9,15 +9,9 @@ from torch import nn
 from torch.nn import functional
 
 import abreast
-from abreast._model.contents import Contents
-from abreast._system.pages import can_map_privately
-from abreast._torch.private import can_swap_memory
 from tests.support import Function, Twins, assert_same, lopsided, mlp
 
-LENT = 1 << 19
-"""So many doubles are just enough to be lent."""
-
-needs_loans = pytest.mark.skipif(not can_map_privately(), reason="This system cannot tell which pages were written.")
+LARGE = 1 << 19
 
 
 def with_table(write=None):
@@ -28,32 +22,22 @@ def with_table(write=None):
         assert x[-1, 0] < 50
         return y
 
-    return Function(forward, net=mlp(), writes=False, table=nn.Buffer(torch.rand(LENT)))
+    return Function(forward, net=mlp(), writes=False, table=nn.Buffer(torch.rand(LARGE)))
 
 
-@needs_loans
-@pytest.mark.only_on("shared")
-def test_a_large_constant_buffer_exists_once_and_follows_the_users_writes(monkeypatch, replicas):
-    copied, accept = [], Contents.accept
-
-    def counting(self):
-        accept(self)
-        copied.extend(len(saved.saved(index) or b"") for saved in self._all() for index in self._storages)
-
-    monkeypatch.setattr(Contents, "accept", counting)
+def test_a_large_constant_buffer_follows_the_users_writes(replicas):
     twins = Twins(with_table(), replicas)
     for write in (torch.Tensor.neg_, lambda it: it.data.add_(1), lambda it: it.numpy().fill(3), torch.Tensor.sqrt_):
         twins.step(lopsided(6, 4))
         for model in twins:
             write(model.table)
     twins.step(lopsided(6, 4))
-    assert any(copied) != can_swap_memory()  # Without that, it cannot be moved under the user's aliases.
     abreast.release(twins.model)
     assert_same(twins.model.table, twins.plain.table)
 
 
 def test_a_large_buffer_on_an_arrays_memory_follows_the_array():
-    twins, arrays = Twins(with_table()), [np.ones(LENT), np.ones(LENT)]
+    twins, arrays = Twins(with_table()), [np.ones(LARGE), np.ones(LARGE)]
     for model, array in zip(twins, arrays, strict=True):
         model.table = torch.from_numpy(array)
     for step in range(3):
@@ -69,18 +53,23 @@ WRITES = {
     "running estimates": lambda table, x: functional.batch_norm(x, table[:4], table[-4:], training=True),
     "rowwise": lambda table, x: abreast.rowwise(lambda x: x + table.data[2].add_(1))(x),
 }
+HAS_A_SHARE = pytest.mark.only_on("shared", "gloo")
+"""On a cluster, the caller runs no `rowwise` function, and does not hear of the writes of one that raises."""
 
 
-@pytest.mark.parametrize(("write", "verify"), [*((it, True) for it in WRITES), ("through .numpy()", False)])
-def test_a_write_to_a_large_buffer_counts_once_and_only_if_the_call_succeeds(write, verify):
+@pytest.mark.parametrize(
+    ("write", "verify"), [*((it, True) for it in WRITES), pytest.param("through .numpy()", False, marks=HAS_A_SHARE)]
+)
+def test_a_write_to_a_large_buffer_counts_once_even_if_the_call_fails(write, verify):
     twins, bad = Twins(with_table(WRITES[write]), verify=verify), lopsided(7, 4)
     bad[-1, 0] = 99
     for writes in (False, True, False, True):
         twins.model.writes = twins.plain.writes = writes
         twins.step(lopsided(6, 4))
-        twins.model.writes = True
-        with pytest.raises(AssertionError):
-            twins.model(bad)
+        for model in twins:
+            model.writes = True
+            with pytest.raises(AssertionError):
+                model(bad)
         assert twins.model.table.allclose(twins.plain.table, 1e-9)
         for model in twins:
             model.table.data[0] += 1
@@ -100,7 +89,7 @@ def test_a_backward_pass_writes_to_a_large_buffer():
         )
         return y
 
-    twins = Twins(Function(forward, net=mlp(), table=nn.Buffer(torch.rand(LENT))))
+    twins = Twins(Function(forward, net=mlp(), table=nn.Buffer(torch.rand(LARGE))))
     for _ in range(3):
         twins.step(lopsided(6, 4))
 

@@ -110,8 +110,7 @@ def test_functional_call_computes_with_the_given_weights():
         return output
 
     twins, x = Twins(mlp()), lopsided(6, 4)
-    with pytest.warns(abreast.NotSplitWarning, match="neither an argument nor one of the model's parameters"):
-        twins.compare(adapted, split=False)
+    twins.compare(adapted)
     twins.step(x)
 
 
@@ -144,7 +143,7 @@ def test_its_own_hooks_run_once_on_the_whole_batch():
     assert seen == [8, 8]
 
 
-def test_an_instances_own_forward_and_closures_over_the_model_point_at_each_replica():
+def test_an_instances_own_forward_is_split_and_comes_back_at_release():
     model = mlp()
     model.forward = lambda x, scale=2: model[2](model[0](x)) * scale
     x = lopsided(6, 4)

@@ -12,22 +12,22 @@ from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 import abreast
-from abreast._replica_group import manager
-from tests.support import Function, Twins, assert_same, is_running, lopsided, loss_of, mlp, wait_until
+from tests.support import (
+    Function,
+    Twins,
+    assert_same,
+    assert_split_like_plain,
+    is_running,
+    lopsided,
+    loss_of,
+    mlp,
+    wait_until,
+)
 
 
 def writing(write, **members):
     """A model that calls `write` on the output of a small net."""
     return Function(lambda self, x: (write(self, y := self.net(x)), y)[1], net=mlp(), **members)
-
-
-@pytest.fixture
-def snapshots(monkeypatch):
-    taken = []
-    monkeypatch.setattr(
-        manager, "ModelRecord", lambda *args, take=manager.ModelRecord: taken.append(None) or take(*args)
-    )
-    return taken
 
 
 WRITES = {
@@ -64,16 +64,6 @@ def test_forward_stores(write, replicas):
         twins.compare(lambda model, x=lopsided(rows, 4): train(model, x))  # noqa: B008
 
 
-def test_a_stored_tensor_costs_no_snapshots(snapshots):
-    twins = Twins(writing(WRITES["rows"]))
-    for _ in range(3):
-        twins.step(lopsided(8, 4))
-    before = len(snapshots)
-    for rows in (8, 4, 6, 9, 12, 5, 8):
-        twins.step(lopsided(rows, 4))
-    assert len(snapshots) == before
-
-
 def test_a_term_that_the_user_resets_and_forward_adds_to():
     twins = Twins(writing(lambda self, y: setattr(self, "penalty", self.penalty + y.square().mean()), penalty=0))
 
@@ -108,7 +98,7 @@ def test_a_state_that_is_as_large_as_a_share_of_the_next_batch():
         twins.step(lopsided(rows, 4))
 
 
-def test_a_cache_that_is_built_once_and_then_read(snapshots):
+def test_a_cache_that_is_built_once_and_then_read():
     def forward(self, x):
         if self.table is None or len(self.table) < x.shape[1]:
             self.table = torch.arange(x.shape[1] * 4.0).view(-1, 4).sin()
@@ -237,18 +227,20 @@ def test_keys_set_in_a_mapping_argument_which_keeps_its_identity(mapping, replic
         twins.compare(lambda model, x=lopsided(rows, 4): train(model, x))  # noqa: B008
 
 
-def test_a_failed_call_writes_nothing():
+def test_a_failed_call_keeps_what_it_has_written():
     def forward(self, features):
-        self.calls = 2
+        self.calls += 1
         features["y"] = self.kept = self.net(features["x"])
         assert features["x"][-1, 0] < 50
 
-    twins = Twins(Function(forward, net=mlp(), calls=0))
-    twins.compare(lambda model, x=lopsided(8, 4): [model({"x": x}), model({"x": x})])  # noqa: B008
-    features = {"x": torch.tensor([[0.0] * 4] * 7 + [[99] * 4])}
-    with pytest.raises(AssertionError):
-        twins.model(features)
-    assert_same((list(features), twins.model.calls, twins.model.kept), (["x"], 2, twins.plain.kept))
+    twins, x = Twins(Function(forward, net=mlp(), calls=0)), lopsided(8, 4)
+    twins.compare(lambda model: model({"x": x}))
+    x[-1, 0] = 99
+    found, expected = {"x": x}, {"x": x}
+    for model, features in zip(twins, (found, expected), strict=True):
+        with pytest.raises(AssertionError):
+            model(features)
+    assert_same((found, twins.model.calls, twins.model.kept), (expected, 2, twins.plain.kept))
 
 
 @pytest.mark.own_workers
@@ -304,7 +296,8 @@ def test_a_buffer_that_forward_resizes_stays_the_same_object(write):
     assert twins.model.seen is buffer
 
 
-def test_a_resized_buffer_that_has_two_names_runs_whole():
+def test_a_resized_buffer_may_have_two_names():
     model = writing(grow, seen=nn.Buffer(torch.zeros(1)))
     model.alias = [model.seen]
-    Twins(model).step_whole("changes the shape", lopsided(6, 4))
+    assert_split_like_plain(model, lopsided(6, 4))
+    assert model.alias[0] is model.seen

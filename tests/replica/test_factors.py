@@ -51,18 +51,18 @@ FACTORED = {
         words, self.weight, mode="sum", per_sample_weights=x[:, :4]
     ),
     "beside a hook": lambda self, x, words: ((y := F.embedding(words, self.weight)), y.register_hook(torch.tanh))[0],
-}
-DENSE = {
     "also in a penalty": lambda self, x, words: (F.linear(x, self.weight), self.weight.norm()),
     "also an output": lambda self, x, words: (x @ (transposed := self.weight.t()), transposed),
+    "hooked": hooked_transpose,
+    "reentrant": lambda self, x, words: checkpoint(torch.sin, F.embedding(words, self.weight), use_reentrant=True),
+}
+DENSE = {
     "scaled": lambda self, x, words: torch.addmm(self.bias, x, self.weight.t(), alpha=2),
     "on the left": lambda self, x, words: self.weight @ x.T,
-    "hooked": hooked_transpose,
     "a hooked node": lambda self, x, words: abreast.rowwise(hooked_node)(F.pad(x, (0, 10)), self.weight),
     "largest of a bag": lambda self, x, words: F.embedding_bag(words, self.weight, mode="max"),
     "many rows": lambda self, x, words: F.linear(x[:, None].expand(-1, 90, -1).sin(), self.weight),
     "checkpoint": lambda self, x, words: checkpoint(F.linear, x, self.weight, use_reentrant=False),
-    "reentrant": lambda self, x, words: checkpoint(torch.sin, F.embedding(words, self.weight), use_reentrant=True),
 }
 
 
@@ -83,12 +83,7 @@ def test_the_gradient_is_the_plain_one_with_factors_or_without(name, replicas, f
         return given.grad
 
     twins.compare(accumulate)
-    assert factored == ({(WIDE + 10, WIDE)} if name in FACTORED else set())
-
-
-def test_an_untracked_embedding_is_factored(factored):
-    twins_of(FACTORED["embedding"], verify=False).step(lopsided(7, WIDE), torch.randint(WIDE, (7, 4)))
-    assert factored
+    assert {*map(frozenset, factored)} == ({frozenset([WIDE + 10, WIDE])} if name in FACTORED else set())
 
 
 def test_accumulation_a_kept_graph_a_replaced_gradient_and_the_second_order(factored):

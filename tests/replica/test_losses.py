@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from abreast._replica.untracked import WholeBatchLayers
+from abreast._program.whole_batch_layers import WholeBatchLayers
 from tests.support import IGNORE, Function, Twins, assert_split_like_plain, lopsided, mlp
 
 LOSSES = {

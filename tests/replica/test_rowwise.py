@@ -97,3 +97,8 @@ def test_in_a_plain_model_it_does_nothing():
 def test_bad_arguments(arguments, error, text):
     with pytest.raises(error, match=text):
         abreast.rowwise(*arguments)
+
+
+def test_a_hook_on_an_argument_that_is_returned_as_it_is_fires(replicas):
+    hooked = abreast.rowwise(lambda y: (y.register_hook(lambda gradient: gradient * 3), y)[1])
+    Twins(Function(lambda self, x: hooked(self.net(x)).sin(), net=mlp()), replicas).step(lopsided(7, 4))

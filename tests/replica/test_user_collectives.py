@@ -62,10 +62,11 @@ def test_bad_arguments():
         all_gather(torch.ones(()))
 
 
-def test_calls_that_differ_between_the_replicas_run_whole():
-    twins = Twins(Function(lambda self, x: all_sum(self.net(x)), net=mlp()), verify=False)
-    twins.step_whole("did not do the same", lopsided(7, 4))
-    assert abreast.status(twins.model).split_calls == 0
+def test_calls_that_differ_between_the_replicas_are_refused():
+    twins = Twins(Function(lambda self, x: all_sum(self.net(x)).sum(), net=mlp()), verify=False)
+    with pytest.raises(RuntimeError, match="did not make the same collectives"):
+        twins.model(lopsided(7, 4))
+    twins.step(lopsided(6, 4))
 
 
 def test_within_a_rowwise_function_they_combine_the_shares(replicas):

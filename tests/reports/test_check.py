@@ -53,21 +53,20 @@ def test_the_report_lists_the_work_that_every_replica_repeats():
     assert report.split_fraction == 6 / (6 + 4)
 
 
-@pytest.mark.parametrize(
-    ("model", "rows", "reason"),
-    [
-        (lambda: Function(lambda self, x: self.net(x.relu_()), net=mlp()), 6, "edits an argument in place"),
-        (mlp, 1, "only one row"),
-    ],
-)
-def test_the_report_says_why_a_call_would_run_whole(model, rows, reason):
-    report = abreast.check(model(), lopsided(rows, 4))
+@pytest.mark.parametrize(("argument", "reason"), [(6, "no argument has a batch axis"), (torch.ones(1), "only one row")])
+def test_the_report_says_why_a_call_would_run_whole(argument, reason):
+    report = abreast.check(Function(lambda self, rows: self.net(torch.ones(int(rows), 4)), net=mlp()), argument)
     assert not report.ok
     assert "would run whole" in str(report)
     assert reason in report.reason
 
 
-@pytest.mark.xfail(strict=True, reason="The engine cannot send a lock to its workers.")
+def test_an_edit_of_an_argument_does_not_reach_the_users():
+    x = -lopsided(6, 4).abs()
+    assert abreast.check(Function(lambda self, x: self.net(x.relu_()), net=mlp()), x).ok
+    assert x.lt(0).all()
+
+
 def test_a_model_that_holds_a_lock_and_a_file_is_checked(tmp_path):
     with (tmp_path / "log").open("w") as log:
         model = Function(lambda self, x: self.net(x), net=mlp(), lock=threading.Lock(), log=log)

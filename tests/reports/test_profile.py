@@ -13,7 +13,7 @@ import abreast
 from abreast._reports import profile
 from abreast._reports.noise import CoreTimes, distortion_of
 from abreast._reports.timings import Span, Timing
-from tests.support import Twins, assert_same, lopsided, mlp, state_of
+from tests.support import Function, Twins, assert_same, lopsided, mlp, state_of
 
 
 @pytest.fixture(autouse=True)
@@ -33,9 +33,10 @@ def test_it_accounts_for_a_whole_step_in_each_replica_and_changes_nothing(tmp_pa
     assert (plain.replicas, plain.speed_up, split.replicas, len(split.lanes)) == (1, 1, 2, 2)
     assert split.memory > plain.memory > 0
     for lane in split.lanes:
-        assert {span.account for span in lane} == {"compute", "waiting", "transfer", "joining"}
+        assert {span.account for span in lane} - {"joining"} == {"compute", "waiting", "transfer"}
         assert all(span.start <= span.stop for span in lane)
         assert sum(span.stop - span.start for span in lane) == pytest.approx(split.seconds)
+    assert "joining" in {span.account for span in split.lanes[0]}
     assert sum(split.where.values()) == pytest.approx(1)
     assert repr(report).splitlines()[2].split()[:4] == ["replicas", "step", "speed-up", "memory"]
     assert report._repr_html_().count("<tr>") == 3
@@ -62,13 +63,12 @@ def test_the_best_count_is_the_smallest_that_is_as_fast_as_any(speed_ups, best, 
 
 
 def test_a_model_that_would_run_whole_gets_the_reason():
-    report = abreast.profile(nn.Embedding(9, 4, max_norm=0.5), torch.arange(8))
+    report = abreast.profile(Function(lambda self, rows: self.net(torch.ones(rows, 4)), net=mlp()), 8)
     assert (report.best, len(report.timings)) == (1, 1)
-    assert "would run whole: forward() edits a parameter in place" in repr(report)
+    assert "would run whole: no argument has a batch axis" in repr(report)
     assert len(report.plot().axes) == 2
 
 
-@pytest.mark.xfail(strict=True, reason="The engine cannot send a lock to its workers.")
 def test_a_model_that_holds_a_lock_is_profiled():
     model = mlp()
     model.lock = threading.Lock()
@@ -88,7 +88,7 @@ def test_torchs_profiler_sees_the_phases():
     twins = Twins(mlp())
     with torch.profiler.profile() as profiler:
         twins.step(lopsided(6, 4))
-    phases = "forward backward watching compute waiting transfer joining"
+    phases = "forward backward compute waiting transfer"
     assert {event.name for event in profiler.events() if "abreast::" in event.name} == {
         f"abreast::{name}" for name in phases.split()
     }

@@ -12,7 +12,6 @@ from unittest import mock
 import torch
 
 from abreast._batch.tree import flatten, unflatten
-from abreast._errors import CannotSplit, Disagreement
 from abreast._sharding.placement import Partition, Placement
 from tests.sharding.ranks import assert_alike, run_plain, run_split
 
@@ -103,10 +102,6 @@ def check_operator(name, most=None):
             try:
                 found = run_split(program, tensors, placements, (2, 2, 3))
                 assert_alike(found, expected[program])
-            except Disagreement:
-                raise
-            except CannotSplit:
-                counts["whole"] += 1
             except Exception as error:
                 error.add_note(f"{name} of {[tuple(it.shape) for it in tensors]}, placed as {placements}")
                 raise
@@ -128,4 +123,3 @@ if __name__ == "__main__":
     results = {name: check_operator(name) for name in operators()}
     print(f"{len(results)} operators, {sum(results.values(), Counter())}")
     print(sum(counts["sharded"] > 0 for counts in results.values()), "stay sharded along some axis")
-    print("whole:", *(name for name, counts in results.items() if counts["whole"]))

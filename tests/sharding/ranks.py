@@ -1,54 +1,15 @@
-"""Replicas that are threads, for tests that track thousands of small programs."""
+"""Runs a small program on tensors that are sharded in any given way."""
 
-import threading
-from concurrent.futures import ThreadPoolExecutor
+import warnings
+from functools import cache
 from typing import NamedTuple
 
 import torch
 
-from abreast._batch.placements import Partial, Sharding
+import abreast
 from abreast._batch.tree import flatten
-from abreast._errors import Disagreement
-from abreast._replica import tracked
-from abreast._sharding.collectives import Communicator
-from abreast._sharding.placement import dense_strides, partial_weights
-from abreast._sharding.provenance import ModelTensors
-from abreast._sharding.tensor import local_of
-from abreast._sharding.tracker import Tracker
-
-NO_MODEL = ModelTensors.of([], [], torch.device("cpu"))
-
-
-class Table:
-    """Where the ranks exchange. One runs at a time, with the random state that it left, as if it were a process."""
-
-    def __init__(self, size):
-        self.size = size
-        self.offers = [None] * size
-        self.barrier = threading.Barrier(size, timeout=30)
-        self.turn = threading.Lock()
-
-
-class Seat:
-    on_device = None
-
-    def __init__(self, table, rank):
-        self.table, self.rank, self.size = table, rank, table.size
-
-    def exchange(self, tag, payload):
-        table, random = self.table, torch.get_rng_state()
-        table.offers[self.rank] = tag, payload
-        table.turn.release()
-        try:
-            table.barrier.wait()
-            tags, parts = zip(*table.offers, strict=True)
-            table.barrier.wait()
-        finally:
-            table.turn.acquire()
-            torch.set_rng_state(random)
-        if len(set(tags)) > 1:
-            raise Disagreement
-        return list(parts)
+from abreast._controller.tensors import current
+from tests.support import Function
 
 
 class Outcome(NamedTuple):
@@ -72,78 +33,43 @@ def gradients_of(roots, seeds, leaves):
     return [next(found, None) if leaf.requires_grad else None for leaf in leaves]
 
 
-def run_plain(program, tensors):
-    """Return what `program(*tensors)` gives, with the gradients of a fixed function of it."""
+def outcome_of(call, tensors):
+    """Return what `call(tensors)` gives, with the gradients of a fixed function of it."""
     leaves = [tensor.detach().clone().requires_grad_(tensor.requires_grad) for tensor in tensors]
     torch.manual_seed(0)
-    outputs = flatten(program(*[leaf.clone() for leaf in leaves]))[0]
+    outputs = flatten(call(leaves))[0]
     roots = {index: output for index, output in enumerate(outputs) if is_differentiable(output)}
     seeds = [cotangent(output, index) for index, output in roots.items()]
     return Outcome(outputs, gradients_of(list(roots.values()), seeds, leaves))
 
 
+def run_plain(program, tensors):
+    return outcome_of(lambda leaves: program(*[leaf.clone() for leaf in leaves]), tensors)
+
+
+@cache
+def runner(replicas):
+    """A parallelized model that calls the function which it is given. Its first argument is only there to have rows."""
+    return abreast.parallelize(Function(lambda _, rows, action: action()), replicas)
+
+
 def run_split(program, tensors, placements, shares):
-    """Do the same in one thread for each of `shares`, with the tensors sharded as `placements` say."""
-    size, table = len(shares), Table(len(shares))
-    layouts = [
-        Partial.sum(shares) if at is None else Sharding(at, it.shape, dense_strides(it.shape, it.stride()), size)
-        for it, at in zip(tensors, placements, strict=True)
-    ]
+    """Do the same in one replica for each of `shares`, with the tensors sharded as `placements` say."""
+    model, reports = runner(len(shares)), []
 
-    def rank_runs(rank):
-        leaves = [
-            layout.scatter(tensor.detach())[rank].clone().requires_grad_(tensor.requires_grad)
-            for tensor, layout in zip(tensors, layouts, strict=True)
-        ]
-        given = [
-            layout.wrap(leaf.clone()) if type(layout) is Sharding else leaf.clone()
-            for leaf, layout in zip(leaves, layouts, strict=True)
-        ]
-        tracker = Tracker(Communicator(Seat(table, rank)), shares, NO_MODEL, own_dropout=False)
-        tracker.provenance.record_arguments(given, [])
-        torch.manual_seed(0)
-        with tracker.following():
-            result = program(*given)
-        outputs = flatten(result)[0]
-        summary = tracked.summarize(tracker, outputs)
-        tracked.agree(tracker, summary.digest)
+    def action(leaves):
+        controller = current.controller
+        controller.divide(controller.division._replace(shares=shares, own_dropout=False, partitions=()))
+        for leaf, placement in zip(leaves, placements, strict=True):
+            controller.inputs.hint(leaf, placement)
+        result = program(*[leaf.clone() for leaf in leaves])
+        reports.append(controller.work.report())
+        return result
 
-        own = list(map(local_of, outputs))
-        roots = {index: output for index, output in enumerate(own) if is_differentiable(output)}
-        spreads = [summary.shardings.get(index, Partial(partial_weights(size))).scatter for index in roots]
-        seeds = [spread(cotangent(outputs[index], index))[rank] for spread, index in zip(spreads, roots, strict=True)]
-        gradients = gradients_of(list(roots.values()), seeds, leaves)
-        tracker.communicator.exchange("done", b"")
-        return Outcome(own, gradients, tracker.work.report()), summary.shardings
-
-    def in_turn(rank):
-        try:
-            with table.turn:
-                return rank_runs(rank)
-        except BaseException:
-            table.barrier.abort()
-            raise
-
-    with ThreadPoolExecutor(size) as threads:
-        futures = [threads.submit(in_turn, rank) for rank in range(size)]
-    errors = [error for future in futures if (error := future.exception())]
-    if errors:
-        raise min(errors, key=lambda error: isinstance(error, threading.BrokenBarrierError))
-    outcomes, (shardings, *_) = zip(*(future.result() for future in futures), strict=True)
-
-    def joined(index, parts):
-        with torch.no_grad():
-            return (
-                shardings[index].gather(parts).requires_grad_(parts[0].requires_grad)
-                if index in shardings
-                else parts[0]
-            )
-
-    outputs = [joined(*pair) for pair in enumerate(zip(*(it.outputs for it in outcomes), strict=True))]
-    gradients = [
-        layout.gather(parts) for layout, *parts in zip(layouts, *(it.gradients for it in outcomes), strict=True)
-    ]
-    return Outcome(outputs, gradients, outcomes[0].report)
+    with warnings.catch_warnings(action="ignore", category=abreast.NotSplitWarning):
+        outcome = outcome_of(lambda leaves: model(torch.empty(sum(shares)), lambda: action(leaves)), tensors)
+    assert not abreast.status(model).whole_calls, abreast.status(model).last_reason
+    return outcome._replace(report=reports[0])
 
 
 def assert_alike(found, expected):

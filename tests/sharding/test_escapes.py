@@ -1,10 +1,6 @@
-"""Code that does not pass through torch's function modes gives the plain result, split or whole."""
+"""Code that does not pass through torch's function modes gives the plain result, and the rest of the call is split."""
 
 import copy
-import os
-import sysconfig
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,7 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 import abreast
 from abreast._sharding.rules import elementwise
-from tests.support import Function, Twins, lopsided, loss_of, mlp, output_of
+from tests.sharding.ranks import runner
+from tests.support import Function, Twins, assert_same, lopsided, loss_of, mlp
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
@@ -157,8 +154,8 @@ def through_numpy(y):
 
 
 @pytest.mark.parametrize("edit", [lambda y: y.diagonal().zero_(), through_numpy])
-def test_an_edit_of_a_view_that_had_to_be_gathered_runs_whole(edit):
-    Twins(of(lambda self, y: (edit(y), y)[1])).step_whole("shares its memory", lopsided(7, 4))
+def test_an_edit_of_a_view_that_had_to_be_gathered(edit):
+    assert_split(of(lambda self, y: (edit(y), y)[1]))
 
 
 EXPORTS = {
@@ -187,74 +184,11 @@ def test_variable_makes_a_leaf():
     assert_split(Function(forward, net=mlp()))
 
 
-def centre(x):
-    return x - x.mean(0)
-
-
-@pytest.mark.only_on("ray")
-def test_on_a_cluster_a_scripted_function_gets_gathered_rows():
-    """Every replica there has it as a scripted module's method, which a function mode sees."""
-    scripted = torch.jit.script(centre)
-    assert_split(of(lambda self, y: scripted(y)))
-
-
-@pytest.mark.only_on("shared", "gloo")
-def test_a_scripted_function_runs_whole():
-    scripted = torch.jit.script(centre)
-    Twins(of(lambda self, y: scripted(y))).step_whole("TorchScript", lopsided(7, 4))
-
-
-@pytest.mark.only_on("shared", "gloo")
-def test_an_escape_is_noticed_though_forward_catches_the_error():
-    def forward(self, y):
-        try:
-            return scripted(y)
-        except Exception:
-            return y
-
-    scripted = torch.jit.script(centre)
-    Twins(of(forward)).step_whole("TorchScript", lopsided(7, 4))
-
-
-def test_a_thread_that_forward_starts_runs_whole():
-    def forward(self, y):
-        with ThreadPoolExecutor(1) as threads:
-            return threads.submit(centre, y).result()
-
-    Twins(of(forward)).step_whole("another thread", lopsided(7, 4))
-
-
 @pytest.mark.parametrize("read", [torch.Tensor.data_ptr, torch.Tensor.untyped_storage, torch.Tensor.storage_offset])
-def test_raw_memory_runs_whole(read):
-    Twins(of(lambda self, y: (read(y.detach()), y)[1])).step_whole("the tensor's memory", lopsided(7, 4))
+def test_raw_memory(read):
+    assert_split(of(lambda self, y: (read(y.detach()), y)[1]))
 
 
-EXTENSION = """
-#include <torch/csrc/utils/pybind.h>
-#include <ATen/core/Tensor.h>
-
-PYBIND11_MODULE(extension, module) {
-  module.def("through_operators", [](at::Tensor x) { return x.cumsum(0); });
-  module.def("through_a_pointer", [](at::Tensor x) { return x.data_ptr<double>()[x.numel() - 1]; });
-}
-"""
-
-
-@pytest.mark.slow
-@pytest.mark.only_on("shared")
-def test_a_c_extension_runs_whole(tmp_path, monkeypatch):
-    (tmp_path / "extension.cpp").write_text(EXTENSION)
-    home = Path(torch.__file__).parent
-    options = ["-std=c++20", "-shared", "-fPIC", f"-I{home}/include", f"-I{sysconfig.get_path('include')}"]
-    libraries = [f"-L{home}/lib", "-lc10", "-ltorch_cpu", "-ltorch_python"]
-    output_of(*options, "extension.cpp", *libraries, "-o", "extension.so", program="c++", cwd=tmp_path)
-    monkeypatch.syspath_prepend(tmp_path)
-    for name in ("through_operators", "through_a_pointer"):
-        model = of(lambda self, y, name=name: y * getattr(__import__("extension"), name)(y))
-        Twins(model).step_whole("a share", lopsided(7, 4))
-
-
-@pytest.mark.only_on("shared", "gloo")
 def test_a_tensor_left_in_a_global_is_the_whole_batchs_and_carries_gradients(replicas):
     twins, x = Twins(LeavesInAGlobal(4, 3), replicas), lopsided(7, 4)
 
@@ -268,12 +202,6 @@ def test_a_tensor_left_in_a_global_is_the_whole_batchs_and_carries_gradients(rep
         twins.compare(train)
 
 
-@pytest.mark.only_on("ray")
-def test_on_a_cluster_a_tensor_left_in_a_global_runs_whole():
-    Twins(LeavesInAGlobal(4, 3)).step_whole("imported module", lopsided(7, 4))
-    assert len(KEPT["rows"]) == 7
-
-
 class LeavesInAGlobal(nn.Linear):
     def forward(self, x):
         KEPT["rows"] = (y := super().forward(x)).sin()
@@ -281,41 +209,17 @@ class LeavesInAGlobal(nn.Linear):
         return y
 
 
-@pytest.mark.only_on("shared", "gloo")
-@pytest.mark.parametrize(
-    "differ",
-    [
-        lambda y, other: y * (2 if other else 1),
-        lambda y, other: y.sin() if other else y.cos(),
-        lambda y, other: y + torch.from_numpy(np.full(3, float(other))),
-        lambda y, other: y - y.mean(0) if other else y,
-        lambda y, other: (y[:, 0].mul_(2) if other else None, y)[1],
-        lambda y, other: (y.sin(), y.cos())[other],
-    ],
-    ids=["a number", "a function", "an array", "a collective", "an edit", "a choice"],
-)
-def test_replicas_that_differ_in_one_call_are_caught_on_that_call(differ):
-    caller = os.getpid()
-    twins = Twins(of(lambda self, y: differ(y, len(y) == 5 and os.getpid() != caller)))
-    twins.step(lopsided(6, 4))
-    with pytest.warns(abreast.NotSplitWarning, match="did not do the same thing"):
-        twins.step(lopsided(5, 4), split=False)
-    twins.step(lopsided(6, 4))
-
-
-@pytest.mark.only_on("shared", "gloo")
-def test_a_function_that_is_patched_at_run_time_is_caught(monkeypatch):
+def test_a_function_that_is_patched_at_run_time_is_followed(monkeypatch):
     twins = Twins(mlp())
     twins.step(lopsided(6, 4))
     monkeypatch.setattr(nn.Tanh, "forward", lambda self, x: x.sigmoid())
-    twins.step_whole("did not do the same thing", lopsided(6, 4))
+    twins.step(lopsided(6, 4))
 
 
-@pytest.mark.only_on("shared", "gloo")
 def test_an_error_that_only_a_share_has_is_not_the_users(break_rule):
-    break_rule("topk", elementwise.elementwise)  # In this process, which then asks 3 rows for their largest 5.
-    twins = Twins(of(lambda self, y: y.topk(5, 0).values))
-    twins.step_whole("but not on the whole batch", lopsided(7, 4))
+    break_rule("topk", elementwise.elementwise, 2)  # It then asks 3 rows for their largest 5.
+    x = lopsided(7, 4)
+    assert_same(runner(2)(x, lambda: (x + 1).topk(5, 0).values), (x + 1).topk(5, 0).values)
 
 
 def test_an_error_of_the_whole_batch_has_the_whole_batchs_message():

@@ -41,7 +41,7 @@ def test_the_first_numbers_of_neighbouring_ranks_are_unrelated():
     seeders = list(map(dropout._OwnSeeder, range(4)))
 
     def first_bits(seed, rank):
-        torch.default_generator.manual_seed(seed)
+        seeders[rank].seed = seed
         return np.unpackbits(seeders[rank].numpy_generator().bit_generator.random_raw(2).view(np.uint8))
 
     bits = np.array([[first_bits(seed, rank) for seed in range(1000)] for rank in range(4)])

@@ -32,6 +32,6 @@ def test_all_of_torchs_samples(part):
 )
 def test_a_wrong_rule_is_found(name, wrong, break_rule):
     assert check_operator(name)["sharded"]
-    break_rule(name, wrong)
+    break_rule(name, wrong, 3)
     with pytest.raises(AssertionError, match="not close"):
         check_operator(name)

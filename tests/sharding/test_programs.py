@@ -6,7 +6,6 @@ from collections import Counter
 import pytest
 import torch
 
-from abreast._errors import CannotSplit, Disagreement
 from abreast._sharding.placement import Partition, Placement
 from abreast._sharding.rules import elementwise
 from tests.sharding.ranks import assert_alike, run_plain, run_split
@@ -160,11 +159,6 @@ def run_programs(seeds):
         try:
             found = run_split(program, tensors, placements, shares)
             assert_alike(found, run_plain(program, tensors))
-        except Disagreement:
-            raise
-        except CannotSplit as obstacle:
-            assert "shares its memory with a view" in obstacle.cause, seed  # noqa: PT017
-            counts["whole"] += 1
         except Exception as error:
             error.add_note(f"The seed is {seed}.")
             raise
@@ -181,6 +175,7 @@ def test_every_value_and_gradient_is_the_plain_one(seeds):
 
 
 def test_a_wrong_rule_is_found(break_rule):
-    break_rule("cumsum_", elementwise.elementwise)
+    for replicas in {*map(len, SHARES)}:
+        break_rule("cumsum_", elementwise.elementwise, replicas)
     with pytest.raises(AssertionError, match="not close"):
         run_programs(range(300))

@@ -1,5 +1,9 @@
 """Each warning names the true cause, and following its advice gets the call split."""
 
+import contextlib
+import ctypes
+import threading
+
 import numpy as np
 import pytest
 import torch
@@ -55,7 +59,7 @@ def under_vmap(x):
 
 
 def with_raw_memory(x):
-    return x * (x.data_ptr() != 0)
+    return torch.frombuffer(bytearray(ctypes.string_at(x.data_ptr(), x.nbytes)), dtype=x.dtype).view(x.shape)
 
 
 def with_saved_tensor_hooks(x):
@@ -71,12 +75,12 @@ def with_forward_mode(x):
 @pytest.mark.parametrize(
     ("step", "cause", "offset"),
     [
-        (without_a_rule, "renorm needed the whole batch", 1),
-        (in_numpy, "numpy needed the whole batch", 1),
+        (without_a_rule, "gathered for renorm", 1),
+        (in_numpy, "gathered for numpy", 1),
         (under_vmap, "vmap", 1),
-        (with_raw_memory, "reaches data_ptr", 1),
+        (with_raw_memory, "gathered for data_ptr", 1),
         (with_saved_tensor_hooks, "saved-tensor hooks", 2),
-        (with_forward_mode, "forward-mode AD", 2),
+        (with_forward_mode, "forward-mode AD", 1),
     ],
 )
 def test_rowwise_is_the_way_out_of(step, cause, offset):
@@ -99,45 +103,73 @@ def test_a_larger_batch_is_the_way_out_of_work_on_the_weights():
 
     model = Function(forward, left=nn.Parameter(torch.randn(4, 24)), right=nn.Parameter(torch.randn(24, 4)))
     warning = warning_of(model)
-    assert all(part in warning for part in ("repeats 75%", line_of(forward), "matmul", "Use a larger batch"))
+    assert all(part in warning for part in ("75% of the work", line_of(forward), "matmul", "Use a larger batch"))
     abreast.release(model)
     assert_divided(model, 256)
 
 
-def test_a_copy_is_the_way_out_of_editing_an_argument():
-    assert "work on a copy" in warning_of(Function(lambda self, x: self.net(x.relu_()), net=mlp()))
-    assert_divided(Function(lambda self, x: self.net(x.clone().relu_()), net=mlp()))
-
-
-def test_a_clone_is_the_way_out_of_editing_a_gathered_view():
+def test_work_on_the_weights_is_not_blamed_on_a_small_gather():
     def forward(self, x):
-        (y := self.net(x)).diagonal().zero_()
-        return y
+        return without_a_rule(x * 2) @ (self.left @ self.right).sin()
 
-    assert "do not edit in place" in warning_of(Function(forward, net=mlp()))
-    assert_divided(Function(lambda self, x: self.net(x) * (1 - torch.eye(len(x), 3)), net=mlp()))
-
-
-def test_a_submodule_is_the_way_out_of_editing_a_parameter():
-    model = Function(lambda self, x: self.net(x * self.scale.data.clamp_(0, 1)), net=mlp(), scale=nn.PReLU().weight)
-    assert "parallelize a submodule" in warning_of(model)
-    abreast.release(model)
-    abreast.parallelize(model.net, 2)
-    model(lopsided(8, 4))
-    assert abreast.status(model.net).last_shares == (4, 4)
+    warning = warning_of(Function(forward, left=nn.Buffer(torch.randn(4, 64)), right=nn.Buffer(torch.randn(64, 4))))
+    assert f"{line_of(forward)}, matmul works on tensors that are not divided" in warning
 
 
-def test_an_argument_is_the_way_out_of_a_foreign_gradient():
-    scale = torch.tensor(2.0, requires_grad=True)
+def test_a_tensor_is_the_way_out_of_a_call_without_rows():
+    twins = Twins(Function(lambda self, rows: self.net(torch.as_tensor(rows).view(-1, 1) * torch.ones(4)), net=mlp()))
+    twins.step_whole("Pass the batch as tensors", 2.0)
+    twins.step(torch.arange(8.0))
 
-    class Net(nn.Linear):
-        def forward(self, x, own=None):
-            return super().forward(x) * (scale if own is None else own)
 
-    model = Net(4, 3)
-    assert "Pass it as an argument" in warning_of(model)
-    abreast.release(model)
-    Twins(model).step(lopsided(8, 4), scale)
+def test_dropping_a_lock_is_the_way_out_of_a_rowwise_function_that_cannot_be_sent():
+    def locked(x):
+        with lock:
+            return x.cos()
+
+    lock = threading.Lock()
+    twins = Twins(Function(lambda self, x: self.net(abreast.rowwise(locked)(x)), net=mlp()))
+    with pytest.warns(abreast.NotSplitWarning, match="cannot be pickled.*_thread.lock.*Keep locks"):
+        twins.step(lopsided(8, 4))
+    lock = contextlib.nullcontext()
+    twins.step(lopsided(8, 4))
+
+
+def test_out_dims_is_the_way_out_of_outputs_that_do_not_fit_together():
+    def build():
+        return Function(lambda self, x: self.net(x)[x[:, 0] > 0].T, net=mlp())
+
+    x = lopsided(8, 4).abs() * torch.tensor([1, 1, -1, -1, 1, 1, 1, -1])[:, None]
+    with pytest.warns(abreast.NotSplitWarning, match="did not fit together.*ran twice.*Give out_dims"):
+        Twins(build(), verify=False).step(x, split=False)
+    Twins(build(), verify=False, out_dims=1).step(x)
+    Twins(build()).step(x)
+
+
+def test_parallelizing_a_part_is_the_way_out_of_a_bypass():
+    model = abreast.parallelize(nn.ModuleDict({"encoder": mlp()}), 2)
+    with pytest.warns(abreast.NotSplitWarning, match=r"abreast.parallelize\(model.encoder\)"):
+        model.encoder(lopsided(8, 4)).sum().backward()
+    abreast.parallelize(model.encoder, 2)(lopsided(8, 4)).sum().backward()
+    assert abreast.status(model.encoder).last_shares == (4, 4)
+
+
+def edit_a_view(self, x):
+    (y := self.net(x)).diagonal().zero_()
+    return y
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x: self.net(x.relu_()),
+        lambda self, x: self.net(x * self.net[0].bias.data.clamp_(0, 1)[0]),
+        edit_a_view,
+    ],
+    ids=["an argument", "a parameter", "a gathered view"],
+)
+def test_no_warning_is_needed_for_an_edit_of(forward):
+    assert_divided(Function(forward, net=mlp()))
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 import contextlib
 import datetime
-import inspect
 import weakref
 
 import pytest
@@ -15,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import abreast
 from abreast._torch import private as private
-from tests.support import run_script
+from abreast._torch.swapping import swap_contents
 
 
 def test_the_tables_of_a_module():
@@ -109,25 +108,12 @@ def test_differentiated_nodes():
     assert seen == [[x.grad_fn], []]
 
 
-@pytest.mark.filterwarnings("error")
-def test_leave_out_of_pickles(tmp_path):
-    (x := torch.ones(1, requires_grad=True)).register_hook(private.leave_out_of_pickles(lambda _: None))
-    torch.save(x, tmp_path / "x.pt")
-    assert torch.load(tmp_path / "x.pt") == x
-
-
 def test_is_vmapped():
     x, seen = torch.ones(2, requires_grad=True), []
     (y := x * 2).register_hook(lambda gradient: seen.append(private.is_vmapped(gradient)))
     torch.autograd.grad(y, x, torch.eye(2), is_grads_batched=True)
     torch.vmap(lambda row: seen.append(private.is_vmapped(row)) or row)(x)
     assert [*seen, private.is_vmapped(x)] == [True, True, False]
-
-
-def test_has_global_module_hooks():
-    with nn.modules.module.register_module_forward_pre_hook(print):
-        assert private.has_global_module_hooks()
-    assert not private.has_global_module_hooks()
 
 
 def test_is_compiled_wrapper():
@@ -156,14 +142,6 @@ def test_padding_is_seen_by_a_function_mode():
     with Recording():
         nn.utils.rnn.pad_packed_sequence(nn.utils.rnn.pack_sequence(rows))
     assert {private.PAD_SEQUENCE, private.PACK_PADDED, private.PAD_PACKED} <= set(seen)
-
-
-def test_materialize():
-    layer = nn.LazyLinear(2)
-    assert private.is_waiting_for_shapes(layer)
-    private.materialize(layer, (torch.ones(1, 3),), {})
-    assert not private.is_waiting_for_shapes(layer)
-    assert (type(layer), layer.weight.shape) == (nn.Linear, (2, 3))
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -230,9 +208,9 @@ def test_a_wrapper_has_a_shape_and_refuses_its_data_pointer():
 
 
 def test_sequence_numbers():
-    expected = private.next_sequence_number()
-    node = torch.ones(1, requires_grad=True).sin().grad_fn
-    assert (private.sequence_number(node), private.next_sequence_number()) == (expected, expected + 1)
+    x = torch.ones(1, requires_grad=True)
+    first, second = x.sin().grad_fn, x.cos().grad_fn
+    assert private.sequence_number(second) == private.sequence_number(first) + 1
 
 
 def test_the_node_with_the_highest_sequence_number_runs_first():
@@ -241,30 +219,97 @@ def test_the_node_with_the_highest_sequence_number_runs_first():
 
     x, order = torch.ones(1, requires_grad=True), []
     results = [x.sin(), Custom.apply(x), x.cos()]
+    latest = private.sequence_number(results[-1].grad_fn)
     for index, result in enumerate(results):
-        private.set_sequence_number(result.grad_fn, private.next_sequence_number() + 9 - index)
+        private.set_sequence_number(result.grad_fn, latest + 9 - index)
         result.register_hook(lambda _, index=index: order.append(index))
     torch.autograd.backward(results)
     assert order == [0, 1, 2]
 
 
-def test_replacing_saved_tensor_hooks():
+def test_saved_tensor_hooks():
     assert private.saved_tensor_hooks() is None
-    with torch.autograd.graph.saved_tensors_hooks(print, repr):
-        with private.replacing_saved_tensor_hooks(print, str):
-            assert private.saved_tensor_hooks() == (print, str)
-        assert private.saved_tensor_hooks() == (print, repr)
+    with torch.autograd.graph.saved_tensors_hooks(print, repr), torch.autograd.graph.saved_tensors_hooks(print, str):
+        assert private.saved_tensor_hooks() == (print, str)
+
+
+def test_with_saved_tensor_hooks_allowed():
+    with torch.autograd.graph.disable_saved_tensors_hooks("Not here."):
+        with private.with_saved_tensor_hooks_allowed(), torch.autograd.graph.saved_tensors_hooks(print, repr):
+            assert private.saved_tensor_hooks() == (print, repr)
+        with pytest.raises(RuntimeError, match="Not here"), torch.autograd.graph.save_on_cpu():
+            pass
 
 
 def test_owners_of_a_tensor():
-    tensor = torch.ones(2)
+    tensor, hooked = torch.ones(2), torch.ones(2, requires_grad=True)
     assert private.has_one_owner(tensor)
-    view, reference = tensor[1:], weakref.ref(tensor)
+    view, _ = tensor[1:], hooked.register_hook(print)
     assert [*map(private.is_view, (tensor, view, view.detach()))] == [False, True, False]
-    assert not private.has_one_owner(tensor)
-    assert private.is_referenced_from_python(reference)
-    del tensor
-    assert not private.is_referenced_from_python(reference)
+    assert not any(map(private.has_one_owner, (tensor, view, hooked)))
+
+
+def test_swap_contents():
+    first, second = torch.zeros(1), nn.Parameter(torch.ones(2))
+    first.label = "first"
+    swap_contents(first, second)
+    assert (type(first), first.label, first.tolist(), first.requires_grad) == (torch.Tensor, "first", [1, 1], True)
+    assert (type(second), second.tolist()) == (nn.Parameter, [0])
+
+
+def test_will_run_and_is_complete_pass():
+    x, weight, seen = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True), []
+    (y := x * weight).register_hook(lambda _: seen.append((private.will_run(node), private.is_complete_pass())))
+    node = get_gradient_edge(weight).node
+    for inputs in ([x], [x, weight]):
+        torch.autograd.grad(y.sum(), inputs, retain_graph=True)
+        y.sum().backward(inputs=inputs, retain_graph=True)
+    y.sum().backward()
+    assert seen == [(False, False), (False, False), (True, False), (True, False), (True, True)]
+
+
+def test_each_backward_pass_has_its_own_task():
+    x, seen = torch.ones((), requires_grad=True), []
+    (y := x.sin()).register_hook(lambda _: seen.append(private.backward_task()))
+    x.register_hook(lambda _: seen.append(private.backward_task()))
+    for _ in range(2):
+        y.backward(retain_graph=True)
+    assert seen[0] == seen[1] != seen[2] == seen[3]
+
+
+def test_function_subclasses():
+    class Tagged(torch.Tensor):
+        pass
+
+    tagged = torch.ones(1).as_subclass(Tagged)
+    assert private.overloaded_arguments([1, tagged, tagged])[0] is tagged
+    with private.without_function_modes():
+        assert (private.are_function_subclasses_on(), type(tagged + 1)) == (False, torch.Tensor)
+        with private.with_function_subclasses():
+            assert (private.are_function_subclasses_on(), type(tagged + 1)) == (True, Tagged)
+
+
+def test_dispatch_modes():
+    with TorchDispatchMode() as mode:
+        with private.without_dispatch_modes():
+            assert private.dispatch_modes() == []
+        assert private.dispatch_modes() == [mode]
+
+
+def test_active_functorch_transform():
+    seen = []
+    torch.vmap(lambda row: seen.append(private.active_functorch_transform()) or row)(torch.ones(2))
+    assert [*seen, private.active_functorch_transform()] == [True, False]
+
+
+def test_may_alias_or_write():
+    aten = torch.ops.aten
+    assert [*map(private.may_alias_or_write, (aten.view.default, aten.add_.Tensor, aten.add.Tensor))] == [1, 1, 0]
+
+
+def test_where_a_module_keeps_its_compiled_call():
+    (module := nn.Identity()).compile(backend="eager")
+    assert callable(vars(module)[private.COMPILED_CALL])
 
 
 def test_swap_tensors():
@@ -279,66 +324,10 @@ def test_swap_tensors():
     )
 
 
-def test_divert_custom_functions(tmp_path):
-    source = """
-        import torch
-        from abreast._torch.private import divert_custom_functions
-
-        class Double(torch.autograd.Function):
-            forward = staticmethod(lambda ctx, x: 2 * x)
-
-        double = Double.apply
-        divert_custom_functions(lambda apply, function, x: print(function.__name__) or apply(x + 1), lambda _: None)
-        print(double(torch.tensor(1)).item(), Double.apply(torch.tensor(2)).item())
-    """
-    assert run_script(tmp_path, source) == "Double\nDouble\n4 6\n"
-
-
-def test_an_apply_that_was_looked_up_early_keeps_its_gradients(tmp_path):
-    """Where `apply` is C++, one that is no global cannot be diverted, and the call runs whole."""
-    (tmp_path / "early.py").write_text(
-        "import torch\n"
-        "class Reverse(torch.autograd.Function):\n"
-        "    forward, backward = staticmethod(lambda ctx, x: x + 0), staticmethod(lambda ctx, grad: -grad)\n"
-        "reverse, hidden = Reverse.apply, [Reverse.apply]\n"
-        "class Net(torch.nn.Linear):\n"
-        "    def forward(self, x, hides):\n"
-        "        return (hidden[0] if hides else reverse)(super().forward(x))\n"
-    )
-    source = """
-        import warnings, torch, abreast, early
-
-        model = abreast.parallelize(early.Net(1, 1), 2)
-        for hides in (False, True):
-            model.zero_grad()
-            with warnings.catch_warnings(record=True) as caught:
-                model(torch.arange(4.0)[:, None], hides).sum().backward()
-            is_named = any("early.py:7, Reverse.apply" in str(it.message) for it in caught)
-            print(model.weight.grad.item(), abreast.status(model).whole_calls, is_named)
-    """
-    is_python = torch.__version__ < "2.14"
-    assert run_script(tmp_path, source).splitlines() == ["-6.0 0 False", "-6.0 0 False" if is_python else "-6.0 1 True"]
-
-
 def test_distributions_validate(monkeypatch):
     monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
     torch.distributions.Distribution.set_default_validate_args(False)
     assert not private.distributions_validate()
-
-
-def test_converting_code():
-    callers = []
-
-    class Recording(TorchFunctionMode):
-        def __torch_function__(self, function, types, args=(), kwargs=None):
-            if function == torch.Tensor.grad.__get__:
-                callers.append(inspect.currentframe().f_back.f_code)
-            return function(*args, **kwargs or {})
-
-    layer = nn.PReLU()
-    with Recording():
-        layer.to(layer.weight.dtype)
-    assert set(callers) == {private.CONVERTING_CODE}
 
 
 def test_swap_memory():
@@ -390,16 +379,6 @@ def test_nccl_backend():
     private.all_gather_into(group, gathered := torch.zeros_like(total), total).wait()
     assert gathered.tolist() == [1, 1]
     group.abort()
-
-
-def test_is_differentiating_for_any():
-    x, weight, answers = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True), []
-    (y := x * weight).register_hook(lambda _: answers.append(private.is_differentiating_for_any([weight])))
-    for inputs in ([x], [x, weight]):
-        torch.autograd.grad(y.sum(), inputs, retain_graph=True)
-        y.sum().backward(inputs=inputs, retain_graph=True)
-    y.sum().backward()
-    assert answers == [False, False, True, True, True]
 
 
 def test_what_a_node_has_saved_and_its_hooks():

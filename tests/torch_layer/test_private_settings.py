@@ -1,9 +1,11 @@
 """One test for each private name of torch's that tells a setting."""
 
+import contextlib
+
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.checkpoint import checkpoint
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from abreast._torch import private_settings
 
@@ -28,17 +30,38 @@ def test_the_choice_of_an_attention_kernel_can_be_asked_for():
         assert torch._fused_sdp_choice(query, query, query) == int(SDPBackend.MATH)
 
 
-@pytest.mark.parametrize("reentrant", [True, False])
-def test_may_be_checkpointed(reentrant):
+@contextlib.contextmanager
+def switched(set_to, on, off):
+    set_to(on)
+    try:
+        yield
+    finally:
+        set_to(off)
+
+
+VOLATILE = {
+    "no_grad": torch.no_grad,
+    "inference_mode": torch.inference_mode,
+    "autocast": lambda: torch.autocast("cpu"),
+    "default dtype": lambda: switched(torch.set_default_dtype, torch.float32, torch.float64),
+    "deterministic": lambda: switched(torch.use_deterministic_algorithms, True, False),
+    "matmul precision": lambda: switched(torch.set_float32_matmul_precision, "medium", "highest"),
+    "saved-tensor hooks": torch.autograd.graph.save_on_cpu,
+    "dispatch mode": TorchDispatchMode,
+    "forward-mode AD": torch.autograd.forward_ad.dual_level,
+}
+
+
+@pytest.mark.parametrize("setting", VOLATILE)
+def test_volatile_settings(setting):
+    with VOLATILE[setting]():
+        inside = private_settings.volatile_settings("cpu")
+    assert inside != private_settings.volatile_settings("cpu")
+
+
+def test_is_transformed():
     seen = []
-
-    def layer(x):
-        seen.append(private_settings.may_be_checkpointed())
-        return x.sin()
-
-    x = torch.ones(1, requires_grad=True)
-    checkpoint(layer, x, use_reentrant=reentrant).backward()
-    for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
-        with mode():
-            layer(x)
-    assert seen == [True, True, False, False, False]
+    torch.vmap(lambda row: seen.append(private_settings.is_transformed()) or row)(torch.ones(2))
+    with torch.autograd.forward_ad.dual_level():
+        seen.append(private_settings.is_transformed())
+    assert [*seen, private_settings.is_transformed()] == [True, True, False]

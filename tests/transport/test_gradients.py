@@ -10,8 +10,7 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from abreast._errors import Disagreement
-from abreast._transport.interface import Endpoint, FactorRows, ModelWeights, PassPlan
+from abreast._transport.interface import Endpoint, FactorRows
 from abreast._transport.shared_memory import gradients as gradients_module
 from abreast._transport.shared_memory.transport import SharedMemoryTransport
 from tests.support import assert_same
@@ -37,33 +36,30 @@ class Ends:
         for number in range(1, replicas):
             descriptors = list(map(os.dup, first.descriptors_for(number)))
             self.ends.append(SharedMemoryTransport(first.endpoint._replace(number=number), descriptors))
+        self.peers = [end.open(ThreadRelay(rank, replicas)) for rank, end in enumerate(self.ends)]
+        ticket = first.begin()
+        for end in self.ends[1:]:
+            end.begin(ticket)
 
-    def run(self, action, total=None):
-        def replica(rank):
-            with self.ends[rank].peers(ThreadRelay(rank, len(self.ends))) as peers:
-                return action(peers)
-
-        plan = PassPlan(len(self.ends), gradient_sum=total)
-        with self.ends[0].dispatching(None, plan), ThreadPoolExecutor(len(self.ends)) as threads:
-            return list(threads.map(replica, range(len(self.ends))))
+    def run(self, action):
+        with ThreadPoolExecutor(len(self.ends)) as threads:
+            return list(threads.map(action, self.peers))
 
     def summed(self, shapes, backward):
         """Return the totals after `backward(rank, weights, total)` has run in every replica."""
         weights = [[torch.empty_like(it).requires_grad_() for it in shapes] for _ in self.ends]
-        sums = [
-            end.gradient_sum(ModelWeights(0, own, frozenset()), (True,) * len(shapes), len(self.ends))
-            for end, own in zip(self.ends, weights, strict=True)
-        ]
+        sums = [end.gradient_sum(0, own, ()) for end, own in zip(self.ends, weights, strict=True)]
         buffer = sums[0].reserve()
 
         def reduce(peers):
             total, own = sums[peers.rank], weights[peers.rank]
-            with total.reducing(own, buffer):
+            with total.reducing(own, buffer, False):
                 backward(peers.rank, own, total)
-                return total.contribute([weight.grad for weight in own], True)
+                contribution = total.contribute([weight.grad for weight in own], True)
+            peers.exchange("contributed", b"")
+            return total.collect(buffer, contribution.present)
 
-        first = self.run(reduce, sums[0])[0]
-        return sums[0].collect(buffer, first.present, first)
+        return self.run(reduce)[0]
 
 
 @pytest.fixture(autouse=True)
@@ -170,7 +166,6 @@ def test_payloads_of_any_size_reach_every_replica_while_their_regions_grow():
     assert Ends(4).run(exchange) == [[True] * 40] * 4
 
 
-@pytest.mark.parametrize("odd_one", [lambda peers: peers.exchange("other", b""), lambda peers: None])
-def test_a_replica_with_another_tag_or_without_the_collective_is_a_disagreement(odd_one):
-    with pytest.raises(Disagreement):
-        Ends(3).run(lambda peers: odd_one(peers) if peers.rank == 1 else peers.exchange("usual", b""))
+def test_a_replica_with_another_tag_is_a_disagreement():
+    with pytest.raises(RuntimeError, match="did not make the same collectives"):
+        Ends(3).run(lambda peers: peers.exchange("other" if peers.rank == 1 else "usual", b""))

@@ -39,7 +39,7 @@ def test_the_memory_of_a_large_output_is_given_back(monkeypatch, kept_bytes, sma
     monkeypatch.setattr(outputs, "KEPT_BYTES", kept_bytes)
     model = abreast.parallelize(wide(), 2)
     output = model(torch.ones(64, 4))
-    segments = Engine.of(model)._manager._pool.transport.outputs.segments
+    segments = Engine.of(model)._replicas.team().transport._outputs.segments
 
     def used():
         return sum(os.fstat(segment.descriptor).st_blocks * 512 for segment in segments)

@@ -74,4 +74,4 @@ def test_a_model_that_the_user_shares_with_other_processes_stays_shared():
 
 def test_more_memory_than_the_machine_has_is_refused_at_once():
     with pytest.raises(MemoryError, match="MB more of shared memory"):
-        segment.Segment().grow(1 << 46)
+        segment.SharedSegment().grow(1 << 46)

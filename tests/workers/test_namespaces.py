@@ -39,12 +39,14 @@ def cut(_):
     if ray.util.get_node_ip_address() == "10.9.0.3":
         subprocess.run("ip link set eth0 down".split(), check=True)
 
+def cutting(hidden):
+    (hidden := hidden.clone()).register_hook(cut)
+    return hidden
+
 class Net(torch.nn.Sequential):
     def forward(self, x, cuts=False):
         hidden = self[0](x)
-        if cuts:
-            hidden.register_hook(cut)
-        return self[1](hidden)
+        return self[1](abreast.rowwise(cutting)(hidden) if cuts else hidden)
 
 def step():
     x = torch.randn(12, 4).cumsum(0)

@@ -44,10 +44,11 @@ def test_the_callers_traffic_does_not_grow_with_the_replicas(monkeypatch):
 @pytest.mark.own_workers
 def test_one_replica_runs_remotely_and_release_frees_it(ray):
     def forward(self, x):
-        return self.net(x), os.getpid()
+        return self.net(x), abreast.rowwise(lambda own: own.new_full((len(own),), os.getpid()))(x)
 
     model = abreast.parallelize(Function(forward, net=mlp()), abreast.RayCluster(1, cpus_per_replica=2))
-    output, pid = model(x := lopsided(6, 4))
+    output, pids = model(x := lopsided(6, 4))
+    (pid,) = set(pids.long().tolist())
     torch.testing.assert_close(output, model.net(x))
     assert abreast.status(model).worker_pids == (pid,) != (os.getpid(),)
     (group,) = [it for it in ray.util.placement_group_table().values() if it["bundles"] == {0: {"CPU": 2.0}}]
@@ -56,11 +57,10 @@ def test_one_replica_runs_remotely_and_release_frees_it(ray):
     wait_until(lambda: not is_running(pid))
 
 
-def test_a_missing_import_names_the_node(monkeypatch):
+def test_the_nodes_need_none_of_the_models_modules(monkeypatch):
     monkeypatch.setitem(sys.modules, "only_here", module := types.ModuleType("only_here"))
     module.Net = type("Net", (nn.Linear,), {"__module__": "only_here"})
-    with pytest.raises(ImportError, match=r"replica 0 on node .*No module named 'only_here'.*every node"):
-        abreast.parallelize(module.Net(4, 2), 2)(lopsided(6, 4))
+    Twins(module.Net(4, 2)).step(lopsided(6, 4))
 
 
 @pytest.mark.own_workers

@@ -24,6 +24,7 @@ SCALE = 2.0
 class Output:
     scores: torch.Tensor
 
+@abreast.rowwise
 def scaled(x):
     return x * SCALE
 
@@ -62,11 +63,11 @@ def test_a_file_beside_the_script_and_one_found_after_the_workers_started(tmp_pa
         (tmp_path / path).write_text("import torch\nclass Net(torch.nn.Linear): pass\n")
     source = """
 import sys, beside
-model = abreast.parallelize(torch.nn.Sequential(beside.Net(4, 4)), 2)
+model = abreast.parallelize(torch.nn.Sequential(abreast.rowwise(beside.Net(4, 4))), 2)
 sys.path.append("later")
 import found
 x = torch.randn(6, 4)
-torch.testing.assert_close(model.append(found.Net(4, 2))(x), model[1](model[0](x)))
+torch.testing.assert_close(model.append(abreast.rowwise(found.Net(4, 2)))(x), model[1](model[0](x)))
 print(abreast.status(model).split_calls)
 """
     assert run_script(tmp_path, PRELUDE + source) == "1\n"
@@ -114,25 +115,34 @@ print(abreast.status(model).worker_pids == pids, abreast.status(model).split_cal
     assert run_script(tmp_path, PRELUDE + source) == "it was called in a forked child\nTrue 2\n"
 
 
-def test_a_first_step_imports_neither_the_compiler_nor_sympy_in_a_worker(tmp_path):
+def test_a_worker_imports_a_library_only_for_rowwise_and_never_the_compiler_or_sympy(tmp_path):
+    (tmp_path / "library.py").write_text("import torch\nclass Net(torch.nn.BatchNorm1d): pass\n")
+    (tmp_path / "kernels.py").write_text("def double(x): return 2 * x\n")
     source = """
-class Net(torch.nn.BatchNorm1d):
-    def forward(self, x):
-        import sys
-        return super().forward(x), [name for name in ("torch._dynamo", "sympy") if name in sys.modules]
-model = abreast.parallelize(Net(4), 2)
-for _ in range(2):
-    output, imported = model(torch.randn(6, 4))
-    output.sum().backward()
-print(imported, abreast.status(model).split_calls)
+import sys, kernels, library
+NAMES = "kernels", "library", "torch._dynamo", "sympy"
+
+class Net(torch.nn.Sequential):
+    def forward(self, x, function=None):
+        return abreast.rowwise(function)(x) if function else super().forward(x)
+
+def imported(x):
+    return torch.tensor([[name in sys.modules for name in NAMES]] * len(x))
+
+model, x = abreast.parallelize(Net(torch.nn.Linear(4, 4), library.Net(4)), 2), torch.randn(6, 4)
+for function in (None, kernels.double):
+    model(x).sum().backward()
+    model(x, function)
+    print([name for name, is_there in zip(NAMES, model(x, imported)[-1]) if is_there])
 """
-    assert run_script(tmp_path, PRELUDE + source) == "[] 2\n"
+    assert run_script(tmp_path, PRELUDE + source) == "[]\n['kernels']\n"
 
 
 def test_a_module_that_trains_while_it_is_being_imported(tmp_path):
     source = """
         import torch, abreast
 
+        @abreast.rowwise
         def squash(x):
             return x.tanh()
 

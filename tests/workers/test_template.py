@@ -1,12 +1,10 @@
 """Workers are forked from a template, and are what a newly started process would be."""
 
 import contextlib
-import importlib
 import os
 import random
 import signal
 import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +14,6 @@ import torch
 from torch import nn
 
 import abreast
-from abreast._workers import template as templates
 from abreast._workers.local_launcher import LocalLauncher
 from tests.support import Function, Twins, is_running, lopsided, mlp, run_script, wait_until
 
@@ -34,7 +31,7 @@ def worker_and_template(model):
 
 
 class Probe(nn.Linear):
-    """Has each worker run `action` when it loads the model, and keeps what that returns in a folder."""
+    """Has each worker run `action` when it loads this rowwise module, and keeps what that returns in a folder."""
 
     def __init__(self, folder, action):
         super().__init__(4, 2)
@@ -46,7 +43,7 @@ class Probe(nn.Linear):
             Path(self.folder, f"{os.getpid()}.found").write_text(repr(self.action()))
 
     def findings(self, replicas=2):
-        abreast.parallelize(self, replicas)(lopsided(6, 4))
+        abreast.parallelize(abreast.rowwise(self), replicas)(lopsided(6, 4))
         return [Path(self.folder, f"{pid}.found").read_text() for pid in abreast.status(self).worker_pids]
 
 
@@ -82,13 +79,14 @@ def test_a_killed_template_is_reported_and_replaced(monkeypatch):
     monkeypatch.setenv("ONLY_THIS_TEST", "1")
     caller = os.getpid()
 
-    def forward(self, x):
-        if os.getpid() != caller and len(x) > 6:
+    @abreast.rowwise
+    def strike(x):
+        if os.getpid() != caller and len(x) > 3:
             os.kill(os.getppid(), signal.SIGKILL)
             sum(range(10**15))
-        return self.net(x)
+        return x
 
-    twins = Twins(Function(forward, net=mlp()))
+    twins = Twins(Function(lambda self, x: self.net(strike(x)), net=mlp()))
     with pytest.raises(abreast.WorkerError, match=r"replica 1 .* forked from, which was killed by SIGKILL"):
         twins.model(lopsided(12, 4))
     twins.step(lopsided(6, 4))
@@ -97,13 +95,14 @@ def test_a_killed_template_is_reported_and_replaced(monkeypatch):
 def test_a_stopped_template_still_forks_and_reports():
     caller = os.getpid()
 
-    def forward(self, x):
-        if os.getpid() != caller and len(x) > 6:
+    @abreast.rowwise
+    def strike(x):
+        if os.getpid() != caller and len(x) > 3:
             os.kill(os.getppid(), signal.SIGSTOP)
             os._exit(7)
-        return self.net(x)
+        return x
 
-    twins = Twins(Function(forward, net=mlp()))
+    twins = Twins(Function(lambda self, x: self.net(strike(x)), net=mlp()))
     _, template = worker_and_template(twins.model)
     with pytest.raises(abreast.WorkerError, match="exited with code 7"):
         twins.model(lopsided(12, 4))
@@ -131,44 +130,6 @@ def test_a_workers_children_end_with_it(tmp_path, ending):
     (child,) = probe.findings()
     abreast.release(probe) if ending == "release" else worker_and_template(probe)[0].kill()
     wait_until(lambda: not is_running(int(child)))
-
-
-LIBRARY = """
-import os, pathlib, threading, time, torch
-IMPORTER = os.getpid()
-class Layer(torch.nn.Tanh): pass
-if __name__ == "restless" and IMPORTER != {caller}:
-    threading.Thread(target=time.sleep, args=[600], daemon=True).start()
-    pathlib.Path(__file__).with_name("importing").touch()
-    while not pathlib.Path(__file__).with_name("go").exists():
-        time.sleep(0.01)
-"""
-
-
-def test_a_librarys_import_is_shared_unless_it_starts_a_thread_and_holds_up_no_report(tmp_path, monkeypatch):
-    def probe_with(name):
-        (tmp_path / f"{name}.py").write_text(LIBRARY.format(caller=os.getpid()))
-        importlib.invalidate_caches()
-        probe = Probe(tmp_path, lambda: os.getpid() == sys.modules[name].IMPORTER)
-        probe.layer = importlib.import_module(name).Layer()
-        return probe
-
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setenv("MALLOC_ARENA_MAX", "3")
-    monkeypatch.setattr(templates, "_LIBRARIES", {"calm", "restless"})
-    calm, restless = probe_with("calm"), probe_with("restless")
-    assert calm.findings() == ["False"]
-    worker, _ = worker_and_template(calm)
-    assert worker.environ()["MALLOC_ARENA_MAX"] == "3"
-
-    loss = calm(lopsided(6, 4)).sum()
-    abreast.parallelize(restless, 2)  # It does not wait for the import, which has yet to be let go.
-    wait_until((tmp_path / "importing").exists)
-    worker.terminate()
-    with pytest.raises(abreast.WorkerError, match="SIGTERM"):
-        loss.backward()
-    (tmp_path / "go").touch()
-    assert restless.findings() == ["True"]
 
 
 def test_where_forking_is_not_safe_workers_are_started_by_exec(monkeypatch):

@@ -5,6 +5,8 @@ from collections import UserDict
 from collections.abc import Callable, Iterator
 from typing import Any, Final, TypeAlias
 
+from torch.nn.utils.rnn import PackedSequence
+
 from .._integrations.torch_geometric import is_graph
 from .arguments import ARGS, ITEMS, KWARGS, Arguments, is_plain_list, sizes_of
 from .tree import Key, KeyPath, is_branch, members_of
@@ -46,7 +48,7 @@ def _check_form(option: str, dims: Dims) -> None:
 
 def stated_axes(in_dims: Dims, arguments: Arguments) -> dict[KeyPath, Any]:
     """Return what `in_dims` states for the tensors, arrays and lists among the arguments, if anything, by key path."""
-    args, kwargs, _, names = arguments
+    args, kwargs, names = arguments
     if isinstance(in_dims, tuple | list) and len(args) > len(in_dims):
         raise ValueError(
             f"in_dims has {len(in_dims)} entries, but the call has {len(args)} positional arguments. Give one for "
@@ -81,10 +83,10 @@ def _resolve(
     """
     if dims == AUTO or value is None:
         return
-    sizes = sizes_of(value)
+    axes = {0} if isinstance(value, PackedSequence) else set(sizes_of(value))  # A worker's pack cannot be read here.
     if dims == ITEMS and is_plain_list(value):
         yield key_path, ITEMS
-    elif is_branch(value) and 0 not in sizes and not is_graph(value):  # A graph's members lead back to it.
+    elif is_branch(value) and 0 not in axes and not is_graph(value):  # A graph's members lead back to it.
         if is_plain_list(value):
             yield key_path, None
         if isinstance(value, UserDict):
@@ -92,11 +94,11 @@ def _resolve(
             return
         for step, member, part in _pair_up(option, dims, value, name):
             yield from _resolve(option, part, member, (*key_path, step), f"{name}[{step.name!r}]", part is not dims)
-    elif isinstance(dims, int) and -len(sizes) <= dims < len(sizes):
-        yield key_path, dims % len(sizes)
+    elif isinstance(dims, int) and -len(axes) <= dims < len(axes):
+        yield key_path, dims % len(axes)
     elif dims is None or (dims in ("mean", "sum") and (is_own or not isinstance(value, str | bool))):
         yield key_path, dims
-    elif (is_own and (hasattr(value, "shape") or not isinstance(dims, int))) or (sizes and dims != ITEMS):
+    elif (is_own and (hasattr(value, "shape") or not isinstance(dims, int))) or (axes and dims != ITEMS):
         kind = f"has shape {tuple(value.shape)}" if hasattr(value, "shape") else f"is of type {type(value).__name__}"
         raise ValueError(f"{option} gives {dims!r} for {name}, which {kind}. Give an axis that it has, or None.")
 

@@ -1,4 +1,4 @@
-"""This module tells which leaves can be sent to a replica, and mean the same there."""
+"""This module tells what kind of value a leaf of a nested value is."""
 
 import sys
 from datetime import date, timedelta
@@ -10,23 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .._integrations.transformers import is_encoding
-from .._sharding.tensor import local_of
 from .._torch.devices import GPU
-from .tree import SCALARS
 
 _ATOMS = (
     *(NoneType, bool, int, float, complex, str, bytes, range, EllipsisType, Enum, type),
     *(PurePath, date, timedelta),
     *(np.number, np.bool_, torch.dtype, torch.device, torch.memory_format, torch.layout),
 )
-
-
-class Mark(Enum):
-    """A mark takes the place of a value in the record of what a call writes."""
-
-    ABSENT = "absent"
-    UNCHANGED = "unchanged"
 
 
 def is_atom(value: object) -> bool:
@@ -54,20 +44,9 @@ def is_ordinary(tensor: Tensor) -> bool:
     )
 
 
-def is_portable(leaf: object, device: torch.device | None = None) -> bool:
-    """Tell whether a leaf can be sent to a replica. With the model's `device`, a tensor must be there or on the CPU."""
-    if type(leaf) in SCALARS:
-        return True
-    if isinstance(leaf := local_of(leaf), Tensor):
-        return is_ordinary(leaf) and (leaf.is_cpu or device is None or leaf.device == device)
-    if type(leaf) is np.ndarray:
-        return not leaf.dtype.hasobject or all(map(is_atom, leaf.flat))
-    return is_atom(leaf) or is_encoding(leaf)
-
-
 def describe(leaf: object) -> str:
-    """Return a phrase that says what keeps a leaf from being portable, such as "quantized"."""
-    if not isinstance(leaf := local_of(leaf), Tensor) or type(leaf) not in (Tensor, nn.Parameter):
+    """Return a phrase that says what keeps a leaf from being an ordinary tensor, such as "quantized"."""
+    if not isinstance(leaf, Tensor) or type(leaf) not in (Tensor, nn.Parameter):
         return f"of type {type(leaf).__name__}"
     if is_ordinary(leaf) or leaf.device.type not in ("cpu", GPU):
         return f"on {leaf.device}"

@@ -1,14 +1,13 @@
 """A library batch is a `TensorDict`, or a torch_geometric graph or one of its stores.
 
 They are flattened like plain objects, though they hold more than their data: they may be callable, and keep caches
-and weak references. `forward` may set their attributes as it sets a dict's keys.
+and weak references.
 """
 
 from typing import Any
 
-from .._errors import CannotSplit
 from .._integrations.tensordict import is_tensordict, restore_tensordict, tensordict_attributes
-from .._integrations.torch_geometric import is_graph, is_graph_batch, is_store, restore_store, store_attributes
+from .._integrations.torch_geometric import is_graph, is_store, restore_store, store_attributes
 
 
 def is_library_batch(value: object) -> bool:
@@ -24,22 +23,9 @@ def library_attributes(value: Any) -> dict[str, Any] | None:
     return dict(vars(value)) if is_graph(value) else None
 
 
-def restore_library_batch(value: object, changed: dict[str, Any]) -> None:
-    """Make a library batch usable after the `changed` attributes were written to its dict. Leave other values alone."""
+def restore_library_batch(value: object) -> None:
+    """Make a library batch usable after its attributes were written to its dict. Leave other values alone."""
     if is_store(value):
-        restore_store(value, changed)
+        restore_store(value, vars(value))
     elif is_tensordict(value):
         restore_tensordict(value)
-
-
-def refuse_untracked(value: Any) -> None:
-    """Raise `CannotSplit` for a library batch that describes its own rows, which slicing would spoil."""
-    if is_graph_batch(value) or (is_tensordict(value) and value.batch_size):
-        raise cannot_scatter(value)
-
-
-def cannot_scatter(value: object) -> CannotSplit:
-    """Return the error for a library batch that cannot be scattered or gathered with `verify=False`."""
-    return CannotSplit(
-        f"with verify=False, a {type(value).__name__} can be neither cut nor joined", "Leave out verify=False."
-    )

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._errors import CannotSplit
 from .._integrations.torch_geometric import is_graph, is_graph_batch
-from .arguments import ITEMS, PASS_ROWS, STATE, Arguments, Axis, Batch, sizes_of
+from .arguments import ITEMS, PASS_ROWS, Arguments, Axis, Batch, sizes_of
 from .dims import Dims, stated_axes
 from .library_batches import is_library_batch
 from .tree import SCALARS, KeyPath, Met, flatten, is_branch, members_of
@@ -21,7 +21,7 @@ _SHORT = 4
 
 _MOST_LEARNED = 64
 _SHAPELESS = frozenset([type(None), bool, int, float, str])
-_NONE = Arguments((), {}, {})
+_NONE = Arguments((), {})
 
 
 class _Node(NamedTuple):
@@ -58,7 +58,12 @@ class RowAxisGuesser:
 
     def guess(self, arguments: Arguments) -> Guess:
         """Choose the row axes: by `in_dims`, else by what `learn` was told, else by the arguments' sizes."""
-        leaves, tree_spec = flatten(arguments.tree, met=(met := Met()))
+        try:
+            leaves, tree_spec = flatten(arguments.tree, met=(met := Met()))
+        except (RecursionError, NotImplementedError):  # An object that cannot be walked gives no clue.
+            args = tuple([it if isinstance(it, Tensor) else None for it in arguments.args])
+            kwargs = {name: it for name, it in arguments.kwargs.items() if isinstance(it, Tensor)}
+            return self.guess(arguments._replace(args=args, kwargs=kwargs))
         if not all((not leaf.is_nested if type(leaf) is Tensor else type(leaf) in _SHAPELESS) for leaf in leaves):
             return self._guess_anew(arguments)
         key = tree_spec, *[getattr(leaf, "shape", None) for leaf in leaves]
@@ -78,7 +83,6 @@ class RowAxisGuesser:
         nodes = [
             node
             for group, members in members_of(arguments.tree).items()
-            if not (self._is_tracked and group == STATE)
             for step, member in members_of(members).items()
             for node in _nodes_in(member, (group, step), met)
         ]
@@ -89,9 +93,7 @@ class RowAxisGuesser:
             key_path, preferred = self._learned[kind]
             rows = next((node.sizes.get(preferred) for node in nodes if node.key_path == key_path), None)
         if rows is None:
-            rows = _likeliest_rows(
-                [node for node in nodes if node.key_path not in stated and node.key_path[0] != STATE]
-            )
+            rows = _likeliest_rows([node for node in nodes if node.key_path not in stated])
 
         sharded = list(self._sharded(nodes, stated, rows, preferred))
         batch = Batch.along(tuple([(node.key_path, axis) for node, axis in sharded]), arguments)
@@ -104,6 +106,12 @@ class RowAxisGuesser:
             self._learned.clear()
         self._recent.clear()
         self._learned[guess.kind] = guess.alternatives[size]
+
+    def alternative(self, guess: Guess, size: int) -> Batch:
+        """Return a call's batch as it would be after `learn`."""
+        taught = RowAxisGuesser(self._in_dims, self._is_tracked)
+        taught.learn(guess, size)
+        return taught.guess(guess.batch.arguments).batch
 
     def _sharded(
         self, nodes: list[_Node], stated: Mapping[KeyPath, Any], rows: int, preferred: int | None

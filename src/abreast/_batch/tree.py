@@ -59,15 +59,10 @@ def flatten(
 ) -> tuple[list[Any], TreeSpec]:
     """Return the leaves of a value, with each tensor once, and the hashable tree spec that holds them.
 
-    `opens` takes the place of `is_branch`. What `met` holds already is only referred to, and the rest is added to it.
+    `opens` takes the place of `is_branch`. `met`, if given, is filled with the tensors and mutable branches.
     """
     leaves: list[Any] = []
     return leaves, _take_apart(value, leaves, {} if met is None else met, opens or is_branch)
-
-
-def already_met(branches: Iterable[Any]) -> Met:
-    """Return a `met` for `flatten`, with which it refers to these branches by number and does not open them."""
-    return {id(branch): (number, branch) for number, branch in enumerate(branches)}
 
 
 def _take_apart(value: Any, leaves: list[Any], met: Met, opens: Callable[[Any], bool]) -> TreeSpec:
@@ -145,12 +140,9 @@ def _attribute(value: object, name: str) -> Any:
     return vars(value)[name] if is_in_dict else _attributes(value).get(name, NOWHERE)
 
 
-def unflatten(leaves: Iterable[Any], tree_spec: TreeSpec, met: list[Any] | None = None) -> Any:
-    """Rebuild the value that `flatten` took apart.
-
-    A tensor may be replaced only by a tensor. `met` is as in `flatten`, but indexed by number.
-    """
-    return _build(tree_spec, iter(leaves), [] if met is None else met)
+def unflatten(leaves: Iterable[Any], tree_spec: TreeSpec) -> Any:
+    """Rebuild the value that `flatten` took apart. A tensor may be replaced only by a tensor."""
+    return _build(tree_spec, iter(leaves), [])
 
 
 def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
@@ -189,26 +181,18 @@ def _build(tree_spec: TreeSpec, leaves: Iterator[Any], met: list[Any]) -> Any:
         else:
             vars(value)[name] = _build(child, leaves, met)
     if attributes and is_library_batch(value):
-        restore_library_batch(value, dict(vars(value)))
+        restore_library_batch(value)
     return value
 
 
-def walk(tree_spec: TreeSpec, path: str = "") -> Iterator[tuple[str, Branch | None]]:
-    """Yield each branch and leaf in `flatten`'s order, with the expression that reaches it, such as `['a'][0].b`."""
-    if tree_spec is None:
-        yield path, None
-    elif isinstance(tree_spec, Branch):
-        yield path, tree_spec
-        fields = getattr(tree_spec.cls, "_fields", None) if issubclass(tree_spec.cls, tuple) else None
-        steps = [f".{name}" for name in fields] if fields else [f"[{key!r}]" for key in tree_spec.keys]
-        steps += [f".{name}" for name in tree_spec.attributes]
-        for step, child in zip(steps, tree_spec.children, strict=True):
-            yield from walk(child, path + step)
-
-
 def leaf_paths(tree_spec: TreeSpec, root: str) -> list[str]:
-    """Return for each leaf the expression that reaches it from `root`."""
-    return [path for path, branch in walk(tree_spec, root) if branch is None]
+    """Return for each leaf the expression that reaches it from `root`, such as `root['a'][0].b`."""
+    if not isinstance(tree_spec, Branch):
+        return [root] if tree_spec is None else []
+    fields = getattr(tree_spec.cls, "_fields", None) if issubclass(tree_spec.cls, tuple) else None
+    steps = [f".{name}" for name in fields] if fields else [f"[{key!r}]" for key in tree_spec.keys]
+    steps += [f".{name}" for name in tree_spec.attributes]
+    return [it for step, child in zip(steps, tree_spec.children, strict=True) for it in leaf_paths(child, root + step)]
 
 
 def leaf_key_paths(tree_spec: TreeSpec, key_path: KeyPath = ()) -> Iterator[KeyPath]:

@@ -51,14 +51,14 @@ class Chooser:
 
     def verdict(self, model: nn.Module, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verdict:
         """Return the choice for a call, without counting it. Raise if `in_dims` does not fit the arguments."""
-        if active_transform():
+        if active_transform(count_hooks=False):
             return Verdict(_INTERCEPTED, ())
         if (known := self._known) is None or not known[0].is_current(model):
             known = self._known = Outline(model), {}
             self.shortcut.clear()
         (outline, choices), options = known, self._methods[method]
         settings = outline.settings(model)
-        arguments = Arguments(args, kwargs, {}, options.parameters)
+        arguments = Arguments(args, kwargs, options.parameters)
         try:
             batch = self._guessers[method].guess(arguments).batch
         except CannotSplit as obstacle:

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from .._batch.placements import Shard
 from .._batch.tree import TreeSpec, flatten, is_container, leaf_paths, unflatten
 from .._torch.devices import Device
 from .broadcasting import broadcast
 from .checks import checked_devices, refuse, require_integer, require_keywords
 from .repeated_rows import ShareArguments
+from .shards import Shard
 from .transfers import chunk_sizes_for, deliver
 
 

@@ -51,14 +51,14 @@ class Schedule:
         self.queues = [[rank for rank, key in enumerate(keys) if key == queue] for queue in dict.fromkeys(keys)]
         """The ranks in each run queue. Those in one queue run one after another."""
 
-        self._host = RngState.capture()
+        self._host = RngState.capture().digests()
         self._repeated = _DeviceRngStates(device for device in set(devices) if devices.count(device) > 1)
 
     def review(self, waited_for_each_other: bool) -> None:
         """Record how the replicas behaved, and warn if they drew from one generator at the same time."""
         behaviour = self._behaviour
         behaviour.waits_for_others |= waited_for_each_other
-        drew_on_host = RngState.capture() != self._host
+        drew_on_host = RngState.capture().digests() != self._host
         behaviour.draws_on_host = behaviour.draws_on_host or drew_on_host
         if behaviour.waits_for_others and (drew_on_host or self._repeated.have_advanced()):
             _warn_of_a_race("They wait for each other, and so cannot take turns. Draw on distinct GPUs instead.")

@@ -9,8 +9,8 @@ import torch.distributed
 from torch import Tensor
 from torch.cuda import nccl
 
-from .._batch.placements import Shard
 from .._torch.devices import has_streams, made_current
+from .shards import Shard
 
 _NCCL_DTYPES = frozenset(
     (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int8, torch.uint8, torch.int32, torch.int64)

@@ -107,9 +107,3 @@ def regenerates_on_loading(module: nn.Module) -> bool:
     """Tell whether unpickling a module would write its `forward` anew, which draws a name from Python's `random`."""
     sequential = _class("nn.sequential", "Sequential")
     return isinstance(module, sequential) and type(module).__setstate__ is sequential.__setstate__
-
-
-def is_lazy_layer(module: nn.Module) -> bool:
-    """Tell whether a module is one of the library's layers that still waits for its `in_channels`."""
-    initialize = getattr(module, "initialize_parameters", None) if "_hook" in vars(module) else None
-    return getattr(initialize, "__module__", "").startswith("torch_geometric.")

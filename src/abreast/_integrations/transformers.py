@@ -1,15 +1,8 @@
-"""This module adapts to how transformers collects hidden states and attentions, and to what its tokenizers return."""
+"""This module adapts to transformers' `generate`, its `Trainer`, and how it collects hidden states."""
 
 import sys
 from collections.abc import Iterable
 from typing import Any
-
-_HOOKS_INSTALLED = "_output_capturing_hooks_installed"
-
-
-def is_encoding(value: object) -> bool:
-    """Tell whether a value is a `tokenizers.Encoding`, of which a `BatchEncoding` has one for each row."""
-    return (type(value).__module__, type(value).__name__) == ("tokenizers", "Encoding")
 
 
 def generating_methods(model: Any) -> list[str]:
@@ -25,17 +18,6 @@ def register_outputs(modules: Iterable[Any]) -> None:
         for model in modules:
             if isinstance(model, library.PreTrainedModel):
                 dict.setdefault(registry, str(type(model)), model._can_record_outputs)
-
-
-def install_hooks(writes: Iterable[tuple[Any, Any]]) -> bool:
-    """If a replica's `forward` has hooked its layers to collect their outputs, do that to the real model.
-
-    `writes` are the objects that it wrote to, each with the attribute. Returns whether there was anything to do.
-    """
-    models = [model for model, name in writes if name == _HOOKS_INSTALLED and not getattr(model, name, False)]
-    for model in sorted(models, key=lambda model: -len(list(model.modules()))):  # A model hooks those inside it too.
-        sys.modules["transformers.utils.output_capturing"].maybe_install_capturing_hooks(model)
-    return bool(models)
 
 
 def trainer_advice() -> str:

@@ -1,1 +1,1 @@
-"""This package copies a model around other tensors, notices when it changes, and diverts its calls."""
+"""This package diverts a model's calls, lists its layers, and pickles it for `rowwise` and for parcels."""

@@ -1,5 +1,6 @@
 """This module warns when a parallelized model's work is done by calls that bypass it, and so are not split."""
 
+import inspect
 import sys
 import traceback
 import warnings
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 
 from .._errors import NotSplitWarning, users_stack_level
 from .._torch.compilers import never_compile, outside_of_compiler
-from .._torch.private import CALL_IMPLEMENTATION, after_backward, is_in_backward
+from .._torch.private import CALL_IMPLEMENTATION, after_backward, is_in_backward, is_tracing
 from .hidden import hidden_value, hide, remove_hidden
 from .overrides import Overrides
 
@@ -29,6 +30,8 @@ class Bypass:
         children = _callable_children(model)
         self._sizes = {name: size for name, child in children.items() if (size := count_weights(child))}
         self._children = {name: children[name] for name in self._sizes}
+        self.is_in_split_call = False
+        """While it is set, the watchers return at once."""
         self._work = 0
         """The number of weights that bypassing calls have used. Each call of the model takes off half of its own."""
         self._calls = Counter[tuple[str | None, str]]()
@@ -68,15 +71,17 @@ class Bypass:
 
         @never_compile
         def watched(*args: Any, **kwargs: Any) -> Any:
-            if not torch.compiler.is_compiling():
+            if not (torch.compiler.is_compiling() or self.is_in_split_call):
                 outside_of_compiler(self._note_child_call, name, [*args, *kwargs.values()])
             return call(child, *args, **kwargs)
 
         return watched
 
     def _note_child_call(self, name: str, arguments: list[Any], _: object) -> None:
-        rows = next((it.shape[:1] for it in arguments if isinstance(it, Tensor)), None)
-        if (model := self._model()) is None or rows == (1,) or is_in_backward() or _is_inside_a_model_call():
+        if is_tracing():  # Comparing sizes would warn.
+            return
+        rows = next((it.size(0) for it in arguments if isinstance(it, Tensor) and it.ndim), None)
+        if (model := self._model()) is None or rows == 1 or is_in_backward() or _is_inside_a_model_call():
             return
         if any(map(Overrides.of, self._children[name].modules())):  # It is split by itself.
             return
@@ -141,7 +146,7 @@ def _callable_children(model: nn.Module) -> dict[str, nn.Module]:
     """
     found = {}
     for name, child in model.named_children():
-        if type(child).forward is not nn.Module.forward:
+        if inspect.getattr_static(type(child), "forward") is not nn.Module.forward:
             found[name] = child
             continue
         for inner, module in _callable_children(child).items():

@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from .._batch.leaves import Mark
+ABSENT = object()
+"""It stands for the value of an attribute that does not exist."""
 
 
 class Attributes(dict[str, Any]):
@@ -15,14 +16,14 @@ class Attributes(dict[str, Any]):
     """
 
     hidden: dict[str, tuple[Any, Any]]
-    """By name, our value and the one that it covers, which may be `Mark.ABSENT`."""
+    """By name, our value and the one that it covers, which may be `ABSENT`."""
 
     def is_hidden(self, name: str) -> bool:
         """Tell whether our value is still there. Someone may have assigned another since, such as a wrapper of it."""
         return name in self.hidden and self.get(name) is self.hidden[name][0]
 
     def __iter__(self) -> Iterator[str]:
-        return (it for it in super().__iter__() if not self.is_hidden(it) or self.hidden[it][1] is not Mark.ABSENT)
+        return (it for it in super().__iter__() if not self.is_hidden(it) or self.hidden[it][1] is not ABSENT)
 
     def keys(self) -> KeysView[str]:  # type: ignore[override]
         return dict.fromkeys(iter(self)).keys()
@@ -44,7 +45,7 @@ class _CoveringAttributes(Attributes):
     """These also give a covered value for its name. That slows every use of a layer, so only few modules have them."""
 
     def __getitem__(self, name: str) -> Any:
-        is_covering = self.is_hidden(name) and self.hidden[name][1] is not Mark.ABSENT
+        is_covering = self.is_hidden(name) and self.hidden[name][1] is not ABSENT
         return self.hidden[name][1] if is_covering else super().__getitem__(name)
 
 
@@ -54,8 +55,8 @@ def hide(module: nn.Module, name: str, value: Any) -> None:
         attributes = Attributes(attributes)
         attributes.hidden = {}
         _replace_dict(module, attributes)
-    attributes.hidden[name] = value, attributes[name] if name in attributes.keys() else Mark.ABSENT  # noqa: SIM118
-    if attributes.hidden[name][1] is not Mark.ABSENT:
+    attributes.hidden[name] = value, attributes[name] if name in attributes.keys() else ABSENT  # noqa: SIM118
+    if attributes.hidden[name][1] is not ABSENT:
         attributes.__class__ = _CoveringAttributes
     attributes[name] = value
 
@@ -71,7 +72,7 @@ def remove_hidden(module: nn.Module, name: str) -> None:
     attributes = vars(module)
     if isinstance(attributes, Attributes) and name in attributes.hidden:
         is_ours, (_, covered) = attributes.is_hidden(name), attributes.hidden.pop(name)
-        if is_ours and covered is Mark.ABSENT:
+        if is_ours and covered is ABSENT:
             del attributes[name]
         elif is_ours:
             attributes[name] = covered
@@ -80,6 +81,4 @@ def remove_hidden(module: nn.Module, name: str) -> None:
 
 
 def _replace_dict(module: nn.Module, attributes: dict[str, Any]) -> None:
-    old = vars(module)
     object.__setattr__(module, "__dict__", attributes)
-    old["_abreast_replaced"] = []  # A watch on a model that contains this module must learn that it is out of date.

@@ -10,11 +10,9 @@ from typing import Any, NoReturn, Protocol
 import torch
 from torch import nn
 
-from .._batch.leaves import Mark
-from .._errors import CannotSplit
 from .._integrations.transformers import trainer_advice
 from .._torch.compilers import Compiler, compiler_of, is_exporting, leave_graph, never_compile, outside_of_compiler
-from .._torch.private import CALL_IMPLEMENTATION, COMPILED_CALL, DATA_PARALLEL_COPY, HOOK_TABLES
+from .._torch.private import CALL_IMPLEMENTATION, COMPILED_CALL, DATA_PARALLEL_COPY
 from .hidden import hidden_value, hide, remove_hidden
 from .reference import LooseMethod, ModelReference
 
@@ -24,7 +22,7 @@ _PLAIN = "_abreast_plain"
 class Handler(Protocol):
     """A handler takes the calls of a model. It must hold the model only through the overrides' reference."""
 
-    def __call__(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any], compiler: Compiler | None) -> Any:
+    def __call__(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], compiler: Compiler | None) -> Any:
         """Run a method, which was called under `compiler`."""
 
     def forget_model(self) -> None:
@@ -55,8 +53,9 @@ class Overrides:
         self._is_diverting = self._is_installed = True
         self.stays_plain: Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], bool] | None = None
         """It tells which calls of `forward` need not reach the handler."""
-        self._covered = {name: vars(model).get(name, Mark.ABSENT) for name in methods}
         self._plain = {name: _unbound(getattr(model, name), model) for name in methods}
+        self._of_class = {name for name, it in self._plain.items() if it is getattr(type(model), name, None)}
+        """These methods are looked up on every call, since the class's may be replaced."""
         for name in methods:
             hide(model, name, self._diverting(name, handler))
         hide(model, DATA_PARALLEL_COPY, self._refuse_data_parallel)
@@ -81,7 +80,8 @@ class Overrides:
 
     def plain_method(self, name: str) -> Callable[..., Any]:
         """Return what the model's method would be without us."""
-        return MethodType(self._plain[name], self.model)
+        model = self.model
+        return MethodType(getattr(type(model), name) if name in self._of_class else self._plain[name], model)
 
     def remove(self) -> None:
         self._is_diverting = False
@@ -96,36 +96,15 @@ class Overrides:
     def _on_drop(self) -> None:
         if (handler := self.handler) is not None:
             handler.forget_model()
-            if not self._wrapped():  # A snapshot needs the overrides, to leave a wrapper out.
-                self._uninstall()
-
-    def _wrapped(self) -> list[str]:
-        attributes: Any = vars(self.model)
-        return [name for name in self._plain if self._is_installed and not attributes.is_hidden(name)]
-
-    def refuse_wrappers(self, method: str) -> None:
-        """Raise `CannotSplit` if `method` could reach something that stays in the caller, and that replicas lack."""
-        attributes, wrapped = vars(self.model), [name for name in self._wrapped() if name != method]
-        if wrapped or any(attributes[table] for table in HOOK_TABLES):
-            what = f"its {wrapped[0]}() has been wrapped" if wrapped else "it has a hook of its own"
-            raise CannotSplit(
-                f"{what}, which {method}() would miss in the replicas",
-                "Put hooks on an inner layer, and wrap methods before parallelize().",
-            )
-
-    def unwrapped_twin(self) -> nn.Module:
-        """Return a shallow copy without what others have wrapped around our methods."""
-        twin = object.__new__(type(self.model))
-        attributes = vars(self.model).copy() | self._covered
-        vars(twin).update({name: value for name, value in attributes.items() if value is not Mark.ABSENT})
-        return twin
+            self._uninstall()
 
     def _diverting(self, name: str, handler: Handler) -> Any:
-        plain = self._plain[name]
+        original, is_of_class = self._plain[name], name in self._of_class
 
         # It is given the model, since libraries that wrap `forward` reach for its `__func__` and bind that to copies.
         @never_compile
         def diverted(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            plain = getattr(type(model), name) if is_of_class else original
             if is_exporting() or (torch.compiler.is_dynamo_compiling() and not leave_graph()):
                 return plain(model, *args, **kwargs)
             if not self._is_diverting or model is not self.reference.get():
@@ -134,13 +113,13 @@ class Overrides:
                 return plain(model, *args, **kwargs)
             return outside_of_compiler(handler, name, args, kwargs)
 
-        if isinstance(plain, partial):
+        if isinstance(original, partial):
             signature = inspect.signature(getattr(self.model, name))
             receiver = inspect.Parameter("_model", inspect.Parameter.POSITIONAL_ONLY)
             vars(diverted)["__signature__"] = signature.replace(parameters=[receiver, *signature.parameters.values()])
         else:
-            update_wrapper(diverted, plain, updated=())
-        vars(diverted)[_PLAIN] = id(diverted), plain
+            update_wrapper(diverted, original, updated=())
+        vars(diverted)[_PLAIN] = id(diverted), original
         return LooseMethod(diverted, self.reference)
 
     def _refuse_data_parallel(self) -> NoReturn:
@@ -148,11 +127,6 @@ class Overrides:
             f"{type(self.model).__name__} is parallelized by abreast, so DataParallel cannot copy it. "
             "Remove the DataParallel wrapper, or call abreast.release(model) first." + trainer_advice()
         )
-
-
-def alias_of(model: nn.Module) -> nn.Module:
-    """Return what a parallelized model's engine may hold in its place."""
-    return overrides.reference.current_alias() if (overrides := Overrides.of(model)) else model
 
 
 def _unbound(method: Callable[..., Any], model: nn.Module) -> Callable[..., Any]:

@@ -1,4 +1,4 @@
-"""This module pickles a model without its tensors, for another process or for a copy in this one."""
+"""Picklers that send the user's functions and modules to another process, and bring objects of their classes back."""
 
 import copyreg
 import importlib
@@ -10,31 +10,49 @@ import pkgutil
 import sys
 import warnings
 import weakref
-from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import cloudpickle
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
+from torch.nn.utils.rnn import PackedSequence
 
-from .._batch.leaves import is_atom, is_running_script
-from .._batch.tree import SCALARS
+from .._batch.leaves import is_running_script
+from .._batch.tree import SCALARS, flatten
 from .._integrations.accelerate import reduce_wrapper
 from .._integrations.torch_geometric import reduce_generated, regenerates_on_loading
 from .._torch.compilers import compiler_of, is_compiler, reduce_compiler, uncompiled
-from .._torch.private import COMPILED_CALL, FORWARD_HOOK_TABLES, HOOK_TABLES, is_operator
-from .cargo import Manifest
-from .omissions import may_omit, with_omissions
-from .overrides import Overrides, plain_function
+from .._torch.private import is_operator
+from .layers import MODULE_ATTRIBUTES
+from .overrides import plain_function
 from .reference import LooseMethod
-from .scopes import has_own_globals, is_importable, is_installed
-from .stand_ins import Placeholder, Tripwire
 
-COMPILER = "_abreast_compiler"
-"""In a replica, the attribute of a module whose original has been compiled in place."""
+_sent = weakref.WeakValueDictionary[tuple[str, str], type]()
+"""The classes that have been sent by value. They come back by name, since loading one would rewrite the original."""
+
+
+def is_found_by_name(definition: type | FunctionType) -> bool:
+    found: Any = sys.modules.get(definition.__module__)
+    for name in definition.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is definition
+
+
+def is_importable(definition: type | FunctionType) -> bool:
+    """Tell whether a worker finds this class or function by its name. Otherwise it is sent by value."""
+    return not is_running_script(definition.__module__) and is_found_by_name(definition)
+
+
+def is_installed(module: str) -> bool:
+    """Tell whether a module is a library's, and not the user's own."""
+    if module == "__main__" or module not in sys.modules:
+        return False
+    file = getattr(sys.modules[module], "__file__", None)
+    return module.partition(".")[0] in {"torch", *sys.stdlib_module_names} or "-packages" in str(file)
 
 
 class ByValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -71,21 +89,37 @@ def _load_script(saved: bytes) -> Any:
         return torch.jit.load(io.BytesIO(saved)).forward
 
 
-class _ModelPickler(ByValuePickler):
-    """This pickles modules as their plain selves. `root`, if given, is the parallelized one, and loses its hooks."""
+class ReturnPickler(ByValuePickler):
+    """A worker's pickler for the caller, which names the classes that the caller has sent by value."""
 
-    def __init__(self, root: nn.Module | None, restores_omissions: bool, manifest: Manifest | None) -> None:
-        super().__init__()
-        self._manifest = manifest = manifest or Manifest()
-        self._withheld, self._copies = manifest.entries, manifest.copies
-        self.temporary: dict[int, Any] = {}
-        """The dicts that were made only to be pickled, which nobody can change."""
-        self._root = root
-        self._restores_omissions = restores_omissions
+    def dumps(self, obj: object) -> bytes:
+        self.dump(obj)
+        return self.file.getvalue()
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, type) and obj.__module__ != "builtins" and not is_importable(obj):
+            return reduce_generated(obj) or (_sent_class, (obj.__module__, obj.__name__))
+        if type(obj) is PackedSequence:  # Its constructor would refuse the tensors that stand for a worker's.
+            return PackedSequence._make, (tuple(obj),)
+        return super().reducer_override(obj)
+
+
+def _sent_class(module: str, name: str) -> type:
+    return _sent[module, name]
+
+
+def load_returned(pickled: bytes, persistent_load: Callable[[Any], Any] | None = None) -> Any:
+    """Load what a `ReturnPickler` has dumped."""
+    methods = {"persistent_load": staticmethod(persistent_load)} if persistent_load else {}
+    return type("Unpickler", (pickle.Unpickler,), methods)(io.BytesIO(pickled)).load()
+
+
+class ModelPickler(ByValuePickler):
+    """A pickler that takes modules as their plain selves."""
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, nn.Module):
-            return self._reduce_module(obj)
+            return _reduce_module(obj)
         if type(obj) is LooseMethod:
             return _itself, (obj.as_ordinary(),)
         if type(obj) is MethodType and getattr(type(obj.__self__), getattr(obj, "__name__", ""), None) is obj.__func__:
@@ -94,176 +128,81 @@ class _ModelPickler(ByValuePickler):
             return weakref.ref, (obj(),)
         if type(obj) is FunctionType and (plain := plain_function(obj)) is not None:
             return _itself, (plain,)
-        if self._restores_omissions and may_omit(obj):
-            reduced = self._withholding(obj, obj.__reduce_ex__(pickle.HIGHEST_PROTOCOL))
-            return with_omissions(obj, reduced, self._withheld.get(id(obj), {}))
-        if (wrapper := reduce_wrapper(obj)) or id(obj) not in self._withheld:
-            return wrapper or super().reducer_override(obj)
-        return self._withholding(obj, obj.__reduce_ex__(pickle.HIGHEST_PROTOCOL))
-
-    def _withholding(self, obj: Any, reduced: Any) -> Any:
-        """Put placeholders for an object's withheld attributes and items into the recipe that rebuilds it."""
-        if not (withheld := self._withheld.get(id(obj))) or isinstance(reduced, str):
-            return reduced
-        own, parts = obj if isinstance(obj, dict) else vars(obj), list(reduced)
-
-        def replaced(items: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
-            return {key: withheld[key] if key in withheld and it is dict.get(own, key) else it for key, it in items}
-
-        if len(parts) > 2 and isinstance(parts[2], dict) and parts[2] is not obj:
-            parts[2] = replaced(parts[2].items())
-        if len(parts) > 4 and parts[4] is not None:
-            parts[4] = iter(replaced(parts[4]).items())
-        return tuple(parts)
-
-    def _reduce_module(self, module: nn.Module) -> Any:
-        is_root, original = module is self._root, module
-        if is_root and (overrides := Overrides.of(module)):
-            module = overrides.unwrapped_twin()
-        # A parametrized module refuses pickling only because its class has no name to import it by.
-        reduced: Any = (
-            (copyreg.__newobj__, (type(module),), vars(module))  # type: ignore[attr-defined]
-            if parametrize.is_parametrized(module)
-            else module.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
-        )
-        reduced = self._withholding(original, reduced)
-        if len(reduced) > 2 and isinstance(reduced[2], dict):
-            state = dict(reduced[2].items())
-            if is_root:  # Its own hooks run around the split call, on the whole batch.
-                state |= {table: OrderedDict() for table in HOOK_TABLES}
-            elif compiler := compiler_of(vars(module).get(COMPILED_CALL)):  # Pickling drops what `compile()` sets.
-                state[COMPILER] = compiler
-            reduced = *reduced[:2], state, *reduced[3:]
-            if type(module).__setstate__.__module__.startswith("torch."):  # Another may keep the dict.
-                self.temporary[id(state)] = state
-        if regenerates_on_loading(module):
-            return *reduced[:3], None, None, nn.Module.__setstate__
-        if self._restores_omissions and may_omit(module):
-            return with_omissions(module, reduced, self._withheld.get(id(original), {}))
-        return reduced
+        return reduce_wrapper(obj) or super().reducer_override(obj)
 
 
-class WorkerPickler(_ModelPickler):
-    """This pickles for another process, and lists the tensors and other objects that it reaches on the way."""
+def _reduce_module(module: nn.Module) -> Any:
+    # A parametrized module refuses pickling only because its class has no name to import it by.
+    reduced: Any = (
+        (copyreg.__newobj__, (type(module),), vars(module).copy())  # type: ignore[attr-defined]
+        if parametrize.is_parametrized(module)
+        else module.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+    )
+    return (*reduced[:3], None, None, nn.Module.__setstate__) if regenerates_on_loading(module) else reduced
 
-    def __init__(
-        self, root: nn.Module | None, restores_omissions: bool = True, manifest: Manifest | None = None
-    ) -> None:
-        super().__init__(root, restores_omissions, manifest)
+
+class WorkerPickler(ModelPickler):
+    """A pickler for another process. It leaves out the tensors, and lists them and the other objects that it meets."""
+
+    def __init__(self) -> None:
+        super().__init__()
         self.tensors: list[Tensor] = []
-        self.objects: list[Any] = []
         self.indices: dict[int, int] = {}
-        self._met: set[int] = set()
-        self._hooks: set[int] = set()
+        """The position of each among `tensors`, by its `id`."""
+        self.objects: dict[int, Any] = {}
 
     def persistent_id(self, obj: Any) -> Any:
-        if type(obj) in SCALARS:
+        if type(obj) in SCALARS or type(obj) is tuple:
             return None
-        if type(obj) is Placeholder:
-            return tuple(obj)
-        if isinstance(obj, Tensor):
-            if id(obj) not in self.indices:
-                self.indices[id(obj)] = len(self.tensors)
-                self.tensors.append(obj)
-            return self.indices[id(obj)]
-        if id(obj) not in self._met and id(obj) not in self.temporary and _can_change(obj):
-            self._met.add(id(obj))
-            self.objects.append(obj)
-        return self._copies.get(id(obj))
+        if not isinstance(obj, Tensor):
+            self.objects.setdefault(id(obj), obj)
+            return None
+        if id(obj) not in self.indices:
+            self.indices[id(obj)] = len(self.tensors)
+            self.tensors.append(obj)
+        return self.indices[id(obj)]
 
     def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, nn.Module) and obj is not self._root:
-            hooks = [hook for table in FORWARD_HOOK_TABLES for hook in vars(obj).get(table, {}).values()]
-            self._hooks.update(id(getattr(hook, "func", hook)) for hook in hooks)
-        elif id(obj) in self._hooks and self._root is not None and has_own_globals(obj, self._root):
-            # Sent by value, it brings along the globals in which it stores things, and they are watched.
-            duplicate = FunctionType(obj.__code__, obj.__globals__, None, obj.__defaults__, obj.__closure__)
-            duplicate.__kwdefaults__ = obj.__kwdefaults__
-            return _itself, (duplicate,)
+        if isinstance(obj, type) and not is_importable(obj):
+            _sent[obj.__module__, obj.__name__] = obj
         # A closure that a library made, such as a hook, needs that library's globals and not copies of them.
         if type(obj) is FunctionType and not (is_importable(obj) or plain_function(obj) or compiler_of(obj)):
             home = obj.__globals__.get("__name__", "")
             if is_installed(home) and vars(sys.modules[home]) is obj.__globals__:
-                return _library_function, (obj.__code__, home), _state_of(obj), None, None, _fill_function
-        reduced = super().reducer_override(obj)
-        if type(obj) is FunctionType and obj.__name__ == "__init__" and isinstance(reduced, tuple) and reduced[2:]:
-            self._withhold_variables(reduced[2][1])
-        return reduced
-
-    def _withhold_variables(self, state: dict[str, Any]) -> None:
-        """A constructor that is sent by value would bring along the cargo that it takes from a global or a closure."""
-        withheld = self._manifest.values
-        state["__globals__"] = {name: withheld.get(id(it), it) for name, it in state["__globals__"].items()}
-        if cells := state["__closure__"]:
-            found = [withheld.get(id(cell.cell_contents)) if is_set(cell) else None for cell in cells]
-            state["__closure__"] = tuple([CellType(it) if it else cell for it, cell in zip(found, cells, strict=True)])
-
-
-def _can_change(obj: object) -> bool:
-    is_constant = type(obj) is tuple or is_atom(obj) or is_compiler(obj) or compiler_of(obj) is not None
-    return isinstance(obj, type) or not is_constant
-
-
-class InProcessPickler(_ModelPickler):
-    """This pickles for a copy in the same process: classes and globals are referred to, never copied.
-
-    Loading a `WorkerPickler`'s pickle here instead would rewrite the methods of every class that the script defines.
-    """
-
-    def __init__(
-        self,
-        root: nn.Module | None,
-        indices: dict[int, int],
-        restores_omissions: bool = True,
-        manifest: Manifest | None = None,
-    ) -> None:
-        super().__init__(root, restores_omissions, manifest)
-        self.kept: list[Any] = []
-        self.tensors_met: set[int] = set()
-        self._indices = indices
-        self._copied: dict[int, Any] = {}
-        self._copying = True
-
-    def stop_copying(self) -> None:
-        """From now on, refer to every object that has not been copied already."""
-        self._copying = False
-
-    def persistent_id(self, obj: Any) -> Any:
-        """Return `None` for what is to be copied, and otherwise what `Loader.persistent_load` takes."""
-        if type(obj) is tuple or type(obj) in SCALARS:
-            return None
-        if type(obj) is Placeholder:
-            return tuple(obj)
-        if isinstance(obj, Tensor) and id(obj) in self._indices:
-            if self._copying:
-                self.tensors_met.add(self._indices[id(obj)])
-            return self._indices[id(obj)]
-        if id(obj) in self._copied or (self._copying and not _is_identity(obj)):
-            self._copied[id(obj)] = obj
-            return self._copies.get(id(obj))
-        self.kept.append(obj)
-        return ~(len(self.kept) - 1)
-
-    def reducer_override(self, obj: Any) -> Any:
-        # A closure may hold the model or its parts, and the copy's must hold the copy's.
-        if isinstance(obj, FunctionType) and plain_function(obj) is None and compiler_of(obj) is None:
-            return _empty_function, (_Original(obj),), _state_of(obj), None, None, _fill_function
+                return _library_function, (obj.__code__, home), state_of(obj), None, None, fill_function
         return super().reducer_override(obj)
 
 
-class _Original:
-    """This carries a function through a pickle by reference, so that its copy can be built from it."""
+class CallPickler(WorkerPickler):
+    """A pickler for modules that are to compute as the originals do.
 
-    def __init__(self, function: FunctionType) -> None:
-        self.function = function
+    A `__getstate__` is meant for files. The tensors and numbers that it leaves out are sent all the same.
+    """
+
+    def reducer_override(self, obj: Any) -> Any:
+        reduced: Any = super().reducer_override(obj)
+        if not isinstance(obj, nn.Module) or not _has_own_state(type(obj)):
+            return reduced
+        make, arguments, state, items, entries, restore = [*reduced, None, None, None, None][:6]
+        data = {name: it for name, it in vars(obj).items() if name not in MODULE_ATTRIBUTES and _is_data(it)}
+        return make, arguments, (restore, state, data), items, entries, _restore_with_data
 
 
-def _is_identity(obj: object) -> bool:
-    """Tell whether a copy of `obj` would be no use, or not the same thing. A bare `object()` is a sentinel."""
-    if isinstance(obj, FunctionType):
-        return is_atom(obj) or not (obj.__closure__ or obj.__defaults__ or obj.__kwdefaults__)
-    is_definition = isinstance(obj, type | ModuleType | torch.jit.ScriptFunction | _Original)
-    return is_definition or isinstance(obj, Tensor) or type(obj) is object or is_compiler(obj)
+def _has_own_state(cls: type) -> bool:
+    authors = (it for it in cls.__mro__[:-1] if not it.__module__.startswith("torch."))
+    return any(vars(it).keys() & {"__getstate__", "__setstate__", "__reduce__", "__reduce_ex__"} for it in authors)
+
+
+def _is_data(value: object) -> bool:
+    leaves, _ = flatten(value, lambda it: type(it) in (tuple, list, dict))
+    return all(type(it) in SCALARS or isinstance(it, Tensor | np.ndarray) for it in leaves)
+
+
+def _restore_with_data(module: nn.Module, parts: tuple[Any, Any, dict[str, Any]]) -> None:
+    restore, state, data = parts
+    if state is not None:
+        (restore or type(module).__setstate__)(module, state)
+    vars(module).update(data)
 
 
 def is_set(cell: CellType) -> bool:
@@ -283,7 +222,7 @@ def _itself(obj: Any) -> Any:
     return obj
 
 
-def _state_of(function: FunctionType) -> tuple[dict[int, Any], Any, Any]:
+def state_of(function: FunctionType) -> tuple[dict[int, Any], Any, Any]:
     cells = {index: cell.cell_contents for index, cell in enumerate(function.__closure__ or ()) if is_set(cell)}
     return cells, function.__defaults__, function.__kwdefaults__
 
@@ -293,36 +232,8 @@ def _library_function(code: CodeType, home: str) -> FunctionType:
     return FunctionType(code, vars(importlib.import_module(home)), None, None, cells)
 
 
-def _empty_function(original: _Original) -> FunctionType:
-    function = original.function
-    cells = tuple(CellType() for _ in function.__closure__ or ())
-    duplicate = FunctionType(function.__code__, function.__globals__, function.__name__, None, cells)
-    vars(duplicate).update(vars(function))
-    return duplicate
-
-
-def _fill_function(function: FunctionType, state: tuple[dict[int, Any], Any, Any]) -> None:
+def fill_function(function: FunctionType, state: tuple[dict[int, Any], Any, Any]) -> None:
     cells, function.__defaults__, function.__kwdefaults__ = state
     for index, cell in enumerate(function.__closure__ or ()):
         if index in cells:
             cell.cell_contents = cells[index]
-
-
-class Loader(pickle.Unpickler):
-    """This loads what the two model picklers have dumped, one `load` for each `dump`, around other tensors."""
-
-    def __init__(
-        self, pickled: bytes, tensors: Sequence[Tensor], kept: Sequence[Any], wire: Tripwire | None = None
-    ) -> None:
-        super().__init__(io.BytesIO(pickled))
-        self._wire = wire or Tripwire()
-        self._tensors = tensors
-        self._kept = kept
-
-    def persistent_load(self, index: Any) -> Any:
-        """Take a tensor's index, the complement of one into `kept`, a place in a tuple, or a container's substitute."""
-        if type(index) is tuple:
-            return self._wire.stand_in(*index)
-        if type(index) is not int:
-            return index
-        return self._tensors[index] if index >= 0 else self._kept[~index]

@@ -45,12 +45,6 @@ class ModelReference:
         self.alias = self.get()
         self._weak = weakref.ref(self.alias)
 
-    def current_alias(self) -> nn.Module:
-        """Return the alias, with the class that the model has now. A parametrization changes that."""
-        if type(self.alias) is not (kind := type(self.get())):
-            object.__setattr__(self.alias, "__class__", kind)
-        return self.alias
-
 
 class LooseMethod(partial[Any]):
     """This method is bound through a `ModelReference`. It passes for an ordinary one, also in `isinstance`.

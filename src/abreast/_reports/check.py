@@ -15,8 +15,7 @@ from .._engine import Engine
 from .._errors import CannotSplit, NotSplitWarning, nothing_to_split
 from .._options import Options
 from .._sharding.work import WorkReport
-from .._torch.gpu_generator import restart
-from .._torch.rng import preserved
+from .._torch.rng import RngState, preserved
 from .._workers.local_launcher import LocalLauncher
 from .comparing import is_rounding, relative_errors
 from .copying import private_copy
@@ -60,7 +59,7 @@ class Check(Report):
     exchanges: tuple[Line, ...] = ()
     """Where rows meet in the forward pass, with the bytes that the replicas exchange, the most first."""
     repeated: tuple[Line, ...] = ()
-    """Where every replica does the same work, with its operations, the most first."""
+    """Where work is not divided, with its operations, the most first."""
 
     @property
     def ok(self) -> bool:
@@ -81,7 +80,8 @@ class Check(Report):
         rows = [(name, how, "" if error is None else f"{error:.0e}" if error else "0") for name, how, error in findings]
         rows += [(it.place, f"{it.function} exchanges {it.amount:,} bytes", "") for it in self.exchanges[:_MOST_LINES]]
         rows += [
-            (it.place, f"{it.function} repeats {it.amount:,} operations", "") for it in self.repeated[:_MOST_LINES]
+            (it.place, f"{it.function} leaves {it.amount:,} operations undivided", "")
+            for it in self.repeated[:_MOST_LINES]
         ]
         return [("what", "how", "relative error"), *rows] if rows else []
 
@@ -131,7 +131,7 @@ def _step(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], model
     own_args, own_kwargs = map_tensors(Tensor.clone, leaves)
     before = {path: buffer.clone() for path, buffer in model.named_buffers() if not nn.parameter.is_lazy(buffer)}
     with preserved(model_device):
-        restart(model_device)
+        RngState.capture(model_device).restore(model_device)  # Which makes cuDNN start its dropout anew.
         outputs, tree_spec = flatten(model(*own_args, **own_kwargs))
         roots = [leaf for leaf in outputs if isinstance(leaf, Tensor) and leaf.requires_grad]
         generator = torch.Generator().manual_seed(0)

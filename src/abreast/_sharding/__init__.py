@@ -1,4 +1,4 @@
-"""This package follows the rows of a batch through the torch functions that a replica calls.
+"""Sharded tensors, and the rules by which torch functions run on them.
 
 A sharded tensor holds one replica's rows, and reports the whole batch's shape. Every other tensor in a replica is
 replicated: all replicas have the same values in it. The gradient of a replicated tensor is partial, which means that

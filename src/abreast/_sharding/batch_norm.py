@@ -75,7 +75,7 @@ def batch_norm(
     may_lack_rows: bool = True,
 ) -> Tensor:
     """Return this share's rows of what `F.batch_norm` gives for the whole batch in training."""
-    tag = communicator.next_tag("BatchNorm", weight if running_mean is None else running_mean)
+    tag = communicator.next_tag("BatchNorm")
     output: Tensor
     if communicator.is_on_device(x):
         estimates = running_mean, running_var

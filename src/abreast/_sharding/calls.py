@@ -1,7 +1,5 @@
 """These helpers take a call of a torch function apart into tensors and a hashable key, and swap other tensors in."""
 
-import operator
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import Enum
 from typing import Any, NamedTuple
@@ -9,13 +7,24 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import Parameter
 
 from .tensor import Sharded
 
 _AS_THEY_ARE = frozenset(
-    [int, type(None), str, torch.dtype, torch.memory_format, torch.layout, type(Ellipsis), range, bytes]
+    [int, type(None), str, torch.dtype, torch.memory_format, torch.layout, torch.device, type(Ellipsis), range]
 )
+UNUSUAL = object()
+"""In a key, it marks an argument that the key does not describe, such as a generator or a NumPy array."""
+
+
+class CallerOnly:
+    """An operand that only the caller's replica is given, since it is written and not read. Workers get no tensor."""
+
+    def __init__(self, tensor: Tensor | None = None) -> None:
+        self.tensor = tensor
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CallerOnly, ()
 
 
 class Call(NamedTuple):
@@ -64,56 +73,36 @@ def _replaced(values: Iterable[Any], tensors: Iterator[Any]) -> list[Any]:
     return result
 
 
-def describe(values: Iterable[Any], key: list[Any], tensors: list[Tensor]) -> list[Any]:
-    """Return `values` with local tensors for the sharded ones.
+def describe(
+    values: Iterable[Any], key: list[Any], tensors: list[Tensor], spec_of: Callable[[int], Any] | None = None
+) -> None:
+    """Append to `key` all about `values` that a plan may depend on, and to `tensors` the tensors among them.
 
-    On the way, append to `key` all that a rule may depend on, and to `tensors` the tensors among `values`. The key's
-    `repr` is the same in every process in which the call is the same.
+    `spec_of` returns the spec of a tensor that is no `Sharded`, given its `id`, or `None` if it is replicated.
     """
-    own = []
     for value in values:
-        if (kind := type(value)) is Sharded:
-            key.append(value.spec)
-            tensors.append(value)
-            value = value.local
-        elif kind is Parameter:
-            key += Tensor, value.dtype, value.shape
-            tensors.append(value)
-        elif kind in _AS_THEY_ARE:
+        if (kind := type(value)) in _AS_THEY_ARE:
             key.append(value)
-        elif kind is float:
-            key += float, value + 0.0  # With its type, since 1 == 1.0. And -0.0 == 0.0 prints in another way.
+        elif isinstance(value, Tensor):
+            tensors.append(value)
+            if (spec := value.spec if kind is Sharded else spec_of and spec_of(id(value))) is not None:  # type: ignore[attr-defined]
+                key.append(spec)
+            else:
+                key += value.device, value.dtype, None if value.is_nested else value.shape
+        elif kind is float:  # With its type, since 1 == 1.0. Zeros have signs, and a NaN equals nothing.
+            key += float, value if 0 != value == value else repr(value)
         elif kind is bool or kind is torch.Size:
             key += kind, value
-        elif isinstance(value, Tensor):
-            key += Tensor, value.dtype, None if value.is_nested else value.shape
-            tensors.append(value)
         elif kind is slice:
             key.append(slice)
-            describe((value.start, value.stop, value.step), key, tensors)
-        elif isinstance(value, list):
-            key += list, len(value)
-            value = describe(value, key, tensors)
-        elif isinstance(value, tuple):
-            key += tuple, len(value)
-            value = tuple(describe(value, key, tensors))
+            describe((value.start, value.stop, value.step), key, tensors, spec_of)
+        elif isinstance(value, list | tuple):
+            key += list if isinstance(value, list) else tuple, len(value)
+            describe(value, key, tensors, spec_of)
+        elif isinstance(value, int | float | complex | str | np.generic | Enum):
+            key += kind, repr(value)
         else:
-            key.append(_token(value))
-        own.append(value)
-    return own
-
-
-def _token(value: Any) -> Any:
-    """Return a hashable summary of an unusual argument, which is the same in every process."""
-    if isinstance(value, torch.device):
-        return torch.device, value.type
-    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        return np.ndarray, value.shape, value.dtype.str, zlib.crc32(value.tobytes())
-    if isinstance(value, int | float | complex | str | np.generic | Enum):
-        return type(value).__name__, repr(value)
-    if hasattr(value, "__index__") and not isinstance(value, type):
-        return operator.index(value)
-    return "object", getattr(value, "__name__", type(value).__name__)
+            key.append(CallerOnly if kind is CallerOnly else UNUSUAL)
 
 
 def tensors_in(result: Any) -> list[Tensor]:
@@ -132,12 +121,6 @@ def map_result(change: Callable[[Tensor], Any], result: Any) -> Any:
     if isinstance(result, list | tuple):
         return type(result)([map_result(change, item) for item in result])
     return result
-
-
-def name_hash(function: object) -> int:
-    """Return a hash of a function's name that is the same in every process. A scripted one is a method in some."""
-    is_scripted = isinstance(function, torch.jit.ScriptFunction | torch.ScriptMethod)
-    return 0 if is_scripted else zlib.crc32(repr(_token(function)).encode())
 
 
 def names_in(text: str) -> frozenset[str]:

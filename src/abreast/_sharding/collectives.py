@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,45 +12,41 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .._torch.private import without_function_modes
-from .._transport.peers import Alone, Peers
+from .._transport.peers import Peers
 from .placement import Placement
-from .tensor import Spec, current
+from .tensor import Spec
 
 
 class Communicator:
-    """A communicator runs one replica's collectives in one call of the model, and in its backward passes.
+    """A communicator runs one replica's collectives, in forward and backward passes.
 
     Each collective has a tag, which says what is combined and counts the collectives before it. Replicas that have
-    taken different paths through the model then find that their tags differ, and never add unrelated values.
+    taken different paths, as they can in a `rowwise` function, then find that their tags differ.
     """
 
-    def __init__(self, peers: Peers, weights_and_buffers: Sequence[Tensor] = ()) -> None:
-        self._peers = peers
-        self.rank, self.size = peers.rank, peers.size
-        self.fingerprint = 0
-        """The fingerprint of the tracked call that is running. It is part of each new tag."""
+    def __init__(self, peers: Peers) -> None:
+        self.peers = peers
         self.on_exchange: Callable[[int], None] | None = None
         """A callback that is given the number of bytes that all replicas together put into each exchange."""
         self.count = 0
-        """The number of collectives so far."""
-        self._tensors = weights_and_buffers
-        self._indices: dict[int, int] = {}
+        """The number of collectives of the running instruction so far."""
 
-    @classmethod
-    def alone(cls) -> "Communicator":
-        """Return the communicator of a replica that has the whole batch."""
-        return cls(Alone())
+    @property
+    def rank(self) -> int:
+        return self.peers.rank
 
-    def next_tag(self, kind: str, owned: Tensor | None = None) -> str:
-        """Return a tag for a new collective. `owned` is a tensor of a layer, by which the replicas know the layer."""
+    @property
+    def size(self) -> int:
+        return self.peers.size
+
+    def next_tag(self, kind: str) -> str:
+        """Return a tag for a new collective."""
         self.count += 1
-        if owned is not None:
-            self._indices = self._indices or {id(tensor): index for index, tensor in enumerate(self._tensors)}
-        return f"{kind} {self._indices.get(id(owned))} {self.count} {self.fingerprint}"
+        return f"{kind} {self.count}"
 
     def exchange(self, tag: str, payload: bytes, is_counted: bool = True) -> list[bytes]:
         """All-gather `payload`, and return every replica's bytes in rank order."""
-        parts = self._peers.exchange(tag, payload)
+        parts = self.peers.exchange(tag, payload)
         if is_counted:
             self._note_bytes(sum(map(len, parts)))
         return parts
@@ -89,32 +85,29 @@ class Communicator:
 
     def is_on_device(self, tensor: Tensor) -> bool:
         """Tell whether a tensor's collectives run on its GPU. All others go by way of the host."""
-        return (on_device := self._peers.on_device) is not None and tensor.device == on_device.device
+        return (on_device := self.peers.on_device) is not None and tensor.device == on_device.device
 
     def all_reduce_on_device(self, tag: str, flat: Tensor) -> Tensor:
         """Replace a real vector with the sum of all replicas', and return it."""
-        assert self._peers.on_device is not None
-        self._peers.on_device.all_reduce(tag, flat)
+        assert self.peers.on_device is not None
+        self.peers.on_device.all_reduce(tag, flat)
         self._note_bytes(flat.nbytes * self.size)
         return flat
 
     def all_gather_on_device(self, tag: str, flat: Tensor) -> Tensor:
         """Return a table with each replica's vector as a row."""
-        assert self._peers.on_device is not None
+        assert self.peers.on_device is not None
         self._note_bytes(flat.nbytes * self.size)
-        return self._peers.on_device.all_gather(tag, flat)
+        return self.peers.on_device.all_gather(tag, flat)
 
     def _note_bytes(self, count: int) -> None:
         if self.on_exchange is not None:
             self.on_exchange(count)
 
     def _any_requires_grad(self, tag: str, tensor: Tensor) -> bool:
-        """Tell whether any replica's tensor does. The hosts need not ask each other while their graphs are alike."""
-        tracker = current.tracker
+        """Tell whether any replica's tensor does. In a graph of gradients, one's may when another's does not."""
         if not torch.is_grad_enabled() or not _is_inexact(tensor):
             return False
-        if tracker is not None and not (tracker.has_idle_replicas or tracker.has_unseen_code):
-            return tensor.requires_grad
         return b"\1" in self.exchange(tag, bytes([tensor.requires_grad]), is_counted=False)
 
     def _exchange_tensor(self, tag: str, tensor: Tensor, dtype: torch.dtype) -> tuple[list[Tensor], bool]:
@@ -185,7 +178,7 @@ def _is_inexact(tensor: Tensor) -> bool:
 
 
 class _Running(threading.local):
-    """Each thread remembers here the communicator of the replica's pass that it is running."""
+    """The communicator of the `rowwise` function that a thread is running on a share."""
 
     communicator: Communicator | None = None
 
@@ -194,8 +187,8 @@ _running = _Running()
 
 
 @contextmanager
-def communicating_through(communicator: Communicator) -> Iterator[None]:
-    """Mark this thread as running a replica's pass."""
+def communicating_through(communicator: Communicator | None) -> Iterator[None]:
+    """Mark this thread as running a `rowwise` function."""
     before, _running.communicator = _running.communicator, communicator
     try:
         yield
@@ -204,5 +197,5 @@ def communicating_through(communicator: Communicator) -> Iterator[None]:
 
 
 def current_communicator() -> Communicator | None:
-    """Return the communicator of the replica's pass that this thread is running, or `None` outside a pass."""
+    """Return the communicator of the `rowwise` function that this thread is running on a share, if there is one."""
     return _running.communicator

@@ -26,14 +26,6 @@ _EDITING_OPERATORS = names_in(
     """
 )
 _KEEPING_VALUES = names_in("requires_grad_ detach_ share_memory_")
-_OVERWRITING = names_in("zero_ fill_ copy_ normal_ uniform_ random_ bernoulli_ exponential_ resize_ resize_as_")
-_DRAWING = names_in(
-    """
-    rand randn randint randperm rand_like randn_like randint_like normal bernoulli multinomial poisson binomial normal_
-    uniform_ random_ bernoulli_ exponential_ cauchy_ geometric_ log_normal_ _standard_gamma _sample_dirichlet rrelu
-    rrelu_ dropout dropout_ feature_dropout alpha_dropout feature_alpha_dropout native_dropout
-    """
-)
 _HOOK_CHECKS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
 
 
@@ -41,6 +33,8 @@ class Traits(NamedTuple):
     """The traits of a torch function are the facts about it that hold for every call."""
 
     name: str
+    full_name: str
+    """For a function that is written in Python, it starts with the module's. Builtins have many of the same names."""
     rule: Rule | None
     asks: str | None
     """For a mere metadata query, whether it is about the `"whole"` tensor or the `"local"` one."""
@@ -48,10 +42,6 @@ class Traits(NamedTuple):
     """For a function that is written in Python and has no rule: a copy whose calls can be followed one by one."""
     edits: bool
     """Whether the function edits an argument in place, even without `out=`."""
-    overwrites: bool
-    """Whether that edit ignores the old values."""
-    draws: bool
-    """Whether the function draws random numbers."""
 
 
 @lru_cache(maxsize=4096)
@@ -60,17 +50,14 @@ def traits_of(func: Callable[..., Any]) -> Traits:
     if name in ("__get__", "__set__"):  # A property.
         name = func.__self__.__name__ + ("" if name == "__get__" else "=")  # type: ignore[attr-defined]
     if is_operator(func):  # Anyone may define one, under any name, so torch's rules do not apply.
-        return Traits(str(func), None, None, None, bool(written_arguments(func)), False, False)
+        return Traits(str(func), str(func), None, None, None, bool(written_arguments(func)))
 
     in_python = isinstance(func, FunctionType)
-    # Python functions often have the name of a builtin with another signature.
-    rule = RULES.get(f"{func.__module__}.{name}" if in_python else name)
+    rule = RULES.get(full_name := f"{func.__module__}.{name}" if in_python else name)
     asks = "whole" if name in _OF_THE_WHOLE else "local" if name in _OF_THE_LOCAL else None
     body = unhooked(func) if isinstance(func, FunctionType) and rule is None else None
     has_underscore = name.endswith("_") and not name.endswith("__") and name not in _KEEPING_VALUES
-    return Traits(
-        name, rule, asks, body, has_underscore or name in _EDITING_OPERATORS, name in _OVERWRITING, name in _DRAWING
-    )
+    return Traits(name, full_name, rule, asks, body, has_underscore or name in _EDITING_OPERATORS)
 
 
 @cache
@@ -87,7 +74,7 @@ def unhooked(func: FunctionType) -> Callable[..., Any] | None:
 def edited_by(traits: Traits, call: Call) -> list[Tensor]:
     """Return the tensors that a call edits in place."""
     args, kwargs = call.args, call.kwargs
-    if "out" in kwargs:
+    if kwargs.get("out") is not None:
         return tensors_in(kwargs["out"])
     if not traits.edits:
         return []

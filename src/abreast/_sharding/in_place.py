@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from .._torch.private import has_one_owner, swap_tensors, tensors_using
-from .placement import Placement, dense_strides
+from .._torch.private import is_view, swap_tensors
+from .placement import Placement
 from .tensor import Sharded
 
 if TYPE_CHECKING:
@@ -15,19 +15,10 @@ if TYPE_CHECKING:
 def shard_in_place(tracker: "Tracker", tensor: Tensor, placement: Placement) -> bool:
     """Make a tensor such as `torch.zeros(rows, width)` sharded, and tell whether that was possible.
 
-    It is impossible if anything else could see the tensor's memory: a view, autograd, the model or the user.
+    A replica edits no replicated tensor but a copy that was made for the call, so nothing else sees its memory.
     """
-    if not (
-        type(tensor) is Tensor
-        and tracker.provenance.is_temporary(tensor)
-        and has_one_owner(tensor)
-        and tensors_using(tensor.untyped_storage()) == 1
-        and tensor.stride() == dense_strides(tensor.shape, tensor.stride())
-        and not (tensor.requires_grad and (tensor.is_leaf or tensor.retains_grad))
-    ):
+    if type(tensor) is not Tensor or is_view(tensor):
         return False
-    fingerprint = tracker.fingerprint_of(tensor)
     sharded = Sharded.around(placement.part(tensor, tracker.rank).clone(), tensor.shape, placement, tensor.stride())
     swap_tensors(tensor, sharded)
-    tracker.provenance.record(tensor, fingerprint)
     return True

@@ -12,6 +12,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from .._torch.storage import dense_strides
+
 
 @dataclass(frozen=True)
 class Partition:
@@ -158,20 +160,6 @@ def partial_weights(replicas: int) -> tuple[float, ...]:
     power = 1 << (replicas - 1).bit_length()
     doubled = power - replicas
     return (2 / power,) * doubled + (1 / power,) * (replicas - doubled)
-
-
-def dense_strides(shape: Sequence[int], like: Sequence[int]) -> tuple[int, ...]:
-    """Return strides without gaps or overlap, which order the axes in memory as the strides `like` do."""
-    order = list(range(len(shape)))
-    # A broadcast axis says nothing about the order, so it keeps its place.
-    telling = [axis for axis in order if like[axis]]
-    for place, axis in zip(telling, sorted(telling, key=lambda it: (-like[it], shape[it] == 1)), strict=True):
-        order[place] = axis
-    strides, step = [0] * len(shape), 1
-    for axis in reversed(order):
-        strides[axis] = step
-        step *= max(shape[axis], 1)
-    return tuple(strides)
 
 
 def in_layout(local: Tensor, strides: Sequence[int]) -> Tensor:

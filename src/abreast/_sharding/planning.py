@@ -1,67 +1,48 @@
 """The planner chooses how a call is run, from its function's rule and its operands' placements."""
 
 import inspect
-import zlib
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from .._errors import tolerating
-from .._torch.private import saved_tensor_hooks
 from .calls import Call
 from .functions import Traits
 from .in_place import shard_in_place
 from .placement import Partition, Placement
 from .registry import Label, Labels, Operand, Rule
-from .shortcuts import Shortcut
 from .steps.on_one_replica import OnOneReplica
 from .steps.on_shares import OnShares
-from .steps.whole import Whole
 from .tensor import Sharded
 
 if TYPE_CHECKING:
     from .tracker import Tracker
 
 Step = Callable[["Tracker", Call], Any]
-"""A step runs one call, and returns its result. `steps/` has the main ones."""
+"""A step runs one call, and returns its result, or `NotImplemented` if it turns out to need gathered inputs."""
 
 _BIAS_TO_ROWS = 8
 _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
 
 
-@dataclass(slots=True)
-class Plan:
-    """A plan says how to run every call that has the same function, operand specs and other arguments."""
-
-    digest: int
-    """A hash of the call without its operands' values, which is the same in every replica."""
-    run: Step
-    shortcut: Shortcut | None = None
-    """A faster way to run the call, which some steps offer after their first run."""
-
-
-def plan_for(tracker: "Tracker", traits: Traits, call: Call, description: str) -> Plan:
-    """Return the plan for a call: the step that its rule allows, or else one that gathers the operands."""
-    whole = Whole(traits)
-    return Plan(zlib.crc32(description.encode()), _step_by_rule(tracker, traits, call, whole) or whole)
-
-
-def _step_by_rule(tracker: "Tracker", traits: Traits, call: Call, whole: Step) -> Step | None:
+def step_for(tracker: "Tracker", traits: Traits, call: Call) -> Step | None:
+    """Return the step that a call's rule allows, or `None` if the function needs its inputs gathered."""
     rule, placements = traits.rule, [tensor.spec.placement for tensor in call.tensors if type(tensor) is Sharded]
     if rule is None or call.kwargs.get("out") is not None or not (placements or rule.for_replicated):
         return None
+    if rule.kind == "composite":
+        return lambda _, call: rule.function(call.func, *call.args, **call.kwargs)
     if rule.kind == "handler":
-        return _handled_by(rule.function, call, whole)
+        return _handled_by(rule.function, call)
     if any(tensor.is_nested or tensor.layout != torch.strided for tensor in call.tensors):
         return None
 
     owners = {placement.owner for placement in placements}
     on_one = None
     if placements and None not in owners:
-        on_one = _unless_recomputed(OnOneReplica(traits, call, whole), whole)
+        on_one = OnOneReplica(traits, call)
     is_undivided = any(placement.axis is None for placement in placements)
 
     if rule.kind == "view":
@@ -69,51 +50,46 @@ def _step_by_rule(tracker: "Tracker", traits: Traits, call: Call, whole: Step) -
             step = None if is_undivided else _ask(rule, call, [call.tensors[0].spec], tracker.rank, call.func)  # type: ignore[attr-defined]
             if step or on_one:
                 return step or on_one
-        return rule.otherwise and _handled_by(rule.otherwise, call, whole)
+        return rule.otherwise and _handled_by(rule.otherwise, call)
 
     operands = [_operand(index, tensor) for index, tensor in enumerate(call.tensors)]
     answer = _ask(rule, call, operands)
     if not isinstance(answer, Labels):
         stays_with_owner = len(owners) == 1 and type(call.tensors[0]) is Sharded
-        return answer and ((stays_with_owner and on_one) or _handled_by(answer, call, whole))
-    if (answer.draws and not tracker.own_dropout) or any(_may_be_a_size(it, answer) for it in operands):
+        return answer and ((stays_with_owner and on_one) or _handled_by(answer, call))
+    if (answer.draws and not tracker.division.own_dropout) or any(_may_be_a_size(it, answer) for it in operands):
         return None
     if is_undivided and on_one:
         return on_one
-    return _sharded_step(tracker, traits, answer, operands, whole) or (on_one if len(owners) == 1 else None)
+    return _sharded_step(tracker, traits, answer, operands) or (on_one if len(owners) == 1 else None)
 
 
 def _sharded_step(
-    tracker: "Tracker", traits: Traits, labels: Labels, operands: list[Operand], whole: Step
+    tracker: "Tracker",
+    traits: Traits,
+    labels: Labels,
+    operands: list[Operand],
 ) -> Step | None:
     """Return a step that runs the call on shares, or `None` if the labels allow none."""
     if traits.edits and operands[0].placement is None:
         choice = _cheapest(tracker, labels, operands, operands)
-        return None if choice is None or choice[2][0] is None else partial(_after_sharding_target, choice[2][0], whole)
+        return None if choice is None or choice[2][0] is None else partial(_after_sharding_target, choice[2][0])
     if (choice := _cheapest(tracker, labels, operands, operands[:1] if traits.edits else operands)) is not None:
         return OnShares(traits, labels, *choice, tracker)
-    if (
-        labels.layer_input is None
-        or tracker.mimics_plain_shares
-        or (sharding := _new_sharding(tracker, labels, labels.layer_input)) is None
-    ):
+    if labels.layer_input is None or (sharding := _new_sharding(tracker, labels, labels.layer_input)) is None:
         return None
     if (choice := _choice(*sharding, labels, operands)) is None:
         return None
     step = OnShares(traits, labels, *choice, tracker)
-    return step if labels.layer_input.placement is None else partial(_unless_rows_are_elsewhere, sharding[1].size, step)
+    if labels.layer_input.placement is not None:
+        step.likely_rows = sharding[1].size
+    return step
 
 
-def _after_sharding_target(placement: Placement, whole: Step, tracker: "Tracker", call: Call) -> Any:
+def _after_sharding_target(placement: Placement, tracker: "Tracker", call: Call) -> Any:
     if shard_in_place(tracker, call.tensors[0], placement):
         return tracker.run(call.func, call.args, call.kwargs)
-    return whole(tracker, call)
-
-
-def _unless_rows_are_elsewhere(size: int, step: Step, tracker: "Tracker", call: Call) -> Any:
-    """Run a layer whose input is sharded on the wrong axis, unless the arguments' batch axis can be guessed anew."""
-    tracker.suggest_batch_size(size)
-    return step(tracker, call)
+    return NotImplemented
 
 
 def _may_be_a_size(operand: Operand, labels: Labels) -> bool:
@@ -138,25 +114,16 @@ def _ask(rule: Rule, call: Call, operands: list[Any], *leading: Any) -> Any:
     return None
 
 
-def _handled_by(handler: Callable[..., Any], call: Call, whole: Step) -> Step | None:
+def _handled_by(handler: Callable[..., Any], call: Call) -> Step | None:
     try:
         inspect.signature(handler).bind(None, None, *call.args, **_keywords(call.kwargs))
     except TypeError:
         return None
-    return partial(_handle, handler, whole)
+    return partial(_handle, handler)
 
 
-def _handle(handler: Callable[..., Any], whole: Step, tracker: "Tracker", call: Call) -> Any:
-    result = handler(tracker, call.func, *call.args, **_keywords(call.kwargs))
-    return whole(tracker, call) if result is NotImplemented else result
-
-
-def _unless_recomputed(step: Step, whole: Step) -> Step:
-    """Return a step that runs `whole` in place of `step` under saved-tensor hooks.
-
-    Replicas that save different tensors would run a checkpoint again at different moments, and miss each other.
-    """
-    return lambda tracker, call: (step if saved_tensor_hooks() is None else whole)(tracker, call)
+def _handle(handler: Callable[..., Any], tracker: "Tracker", call: Call) -> Any:
+    return handler(tracker, call.func, *call.args, **_keywords(call.kwargs))
 
 
 Choice = tuple[Label, Partition, list[Placement | None]]

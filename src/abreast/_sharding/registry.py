@@ -62,7 +62,7 @@ class Rule(NamedTuple):
 
     function: Callable[..., Any]
     kind: str
-    """The decorator that registered it: `"labels"`, `"view"` or `"handler"`."""
+    """The decorator that registered it: `"labels"`, `"view"`, `"handler"` or `"composite"`."""
     for_replicated: bool
     """Whether the rule also applies to a call without a sharded operand."""
     otherwise: Callable[..., Any] | None = None
@@ -107,3 +107,8 @@ def handler(names: str, *, for_replicated: bool = False, in_place: bool = False)
     It is given the tracker, the function and the real arguments. What it does with sharded tensors is tracked too.
     """
     return _registrar("handler", names, for_replicated, in_place)
+
+
+def composite(names: str) -> Callable[[Function], Function]:
+    """Register a rule that only calls other torch functions, which have rules. It is given the function first."""
+    return _registrar("composite", names, False, False)

@@ -1,4 +1,4 @@
-"""Shortcuts let the tracker run the commonest calls with little more than a look-up."""
+"""Shortcuts let a replica run the commonest calls with little more than a look-up."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,27 +1,20 @@
 """A sharded tensor wraps one replica's local tensor, and its spec describes the whole tensor that it stands for."""
 
 import math
-import sys
 import threading
-import traceback
 import weakref
-import zlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from types import FrameType
-from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from .._errors import CannotSplit, users_line
-from .._torch.private import forbid_data_pointer, make_wrapper, without_function_modes
-from .placement import Placement, dense_strides, in_layout
+from .._torch.private import make_wrapper, without_function_modes
+from .._torch.storage import dense_strides
+from .placement import Placement, in_layout
 
 if TYPE_CHECKING:
     from .tracker import Tracker
-
-CHECKPOINTING = "torch.utils.checkpoint"
 
 
 class Spec:
@@ -38,7 +31,7 @@ class Spec:
     digest: int
     """A hash that is the same in every replica, whatever its device."""
     wrapper: tuple[Any, ...]
-    """The arguments with which torch makes a sharded tensor of this spec."""
+    """The arguments after the class with which torch makes a wrapper of this spec."""
 
     @classmethod
     def of(cls, shape: Sequence[int], strides: Sequence[int], like: Any, placement: Placement) -> "Spec":
@@ -47,13 +40,13 @@ class Spec:
         if (spec := cls._interned.get(key)) is None:
             spec = cls()
             spec.shape, spec.strides, spec.dtype, spec.placement, spec.device = torch.Size(shape), *key[1:]
-            spec.digest = zlib.crc32(repr((key[:3], placement.axis, hash(placement.partition))).encode())
-            spec.wrapper = Sharded, key[0], spec.strides, None, None, spec.dtype, torch.strided, spec.device
+            spec.digest = hash((key[0], -1 if placement.axis is None else placement.axis, placement.partition))
+            spec.wrapper = key[0], spec.strides, None, None, spec.dtype, torch.strided, spec.device
             cls._interned[key] = spec
         return spec
 
     def __repr__(self) -> str:
-        return f"Spec({self.digest})"
+        return f"Spec({tuple(self.shape)}, {self.dtype}, axis={self.placement.axis})"
 
     def meta(self) -> Tensor:
         """Return a meta tensor, on which a view function gives the shape and strides that the plain model would get."""
@@ -72,37 +65,23 @@ class _Current(threading.local):
 
 
 current = _Current()
-"""`current.tracker` follows this thread's tensors while a replica runs tracked code."""
-
-
-@contextmanager
-def tracking_by(tracker: "Tracker | None") -> Iterator[None]:
-    """Make `tracker` this thread's current one. With `None`, even an active tracker lets every call pass."""
-    before, current.tracker = current.tracker, tracker
-    try:
-        yield
-    finally:
-        current.tracker = before
+"""`current.tracker` runs the calls that a rule makes on sharded tensors in this thread."""
 
 
 class Sharded(Tensor):
     """A sharded tensor is a wrapper without memory that reports the whole batch's shape.
 
-    It holds this replica's part as a plain tensor, `local`. Autograd never sees the wrapper. It records the operations
-    on the local tensor, so a backward pass costs nothing extra. The properties here only let the commonest metadata
-    queries skip the tracker.
+    It holds this replica's part as a plain tensor, `local`, on which autograd runs as usual. Only rules see these
+    wrappers: the user's code has proxies. The properties here let the commonest metadata queries skip the tracker.
     """
 
     local: Tensor
     spec: Spec
-    fingerprint: int = 0
-    """A hash of the calls that led to this tensor. See `Provenance`."""
 
     @staticmethod
     def of(local: Tensor, spec: Spec) -> "Sharded":
         """Wrap a local tensor whose layout already agrees with `spec`."""
-        tensor: Sharded = make_wrapper(*spec.wrapper)
-        forbid_data_pointer(tensor)  # A C extension then gets an error, and not a null pointer.
+        tensor: Sharded = make_wrapper(Sharded, *spec.wrapper)
         tensor.local, tensor.spec = local, spec
         return tensor
 
@@ -114,35 +93,17 @@ class Sharded(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # The tracker is a mode and comes first. But a mode is off while it handles a call, so the operations with
-        # which a rule computes its result arrive here.
-        if (tracker := current.tracker) is None:
-            raise RuntimeError(
-                "This tensor holds only one replica's rows, and is used in another thread than the one that runs "
-                "forward(), or after a call that did not finish. Return it from forward(), or store it on a module."
-            )
+        tracker = current.tracker
+        assert tracker is not None
         return tracker.run(func, args, kwargs or {})
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if func is not torch.ops.aten.detach.default or current.tracker is None:
-            escape(f"code that abreast cannot see into, such as TorchScript or a C extension, which called {func}")
-        return current.tracker.detached_in_cpp(args[0])
+        raise RuntimeError(f"A sharding rule has passed a sharded tensor to {func} behind the tracker's back.")
 
     def __repr__(self) -> str:  # type: ignore[override]
-        # No gather, since a replica may print when the others do not.
         with without_function_modes():
             return f"Sharded(shape={tuple(self.spec.shape)}, local={self.local!r})"
-
-    def __format__(self, format_spec: str) -> str:
-        return repr(self) if self.spec.shape else format(self.item(), format_spec)
-
-    def detach(self) -> Tensor:
-        # An outer checkpoint detaches an inner one's inputs, and counts on autograd to attach them again. Autograd
-        # cannot do that for a wrapper, so they stay attached.
-        if current.tracker is not None and current.tracker.is_recomputing and is_called_by_checkpoint():
-            return self
-        return super().detach()
 
     def __len__(self) -> int:
         return self.spec.shape[0] if self.spec.shape else len(self.spec.meta())
@@ -176,25 +137,3 @@ class Sharded(Tensor):
 def local_of(tensor: Any) -> Any:
     """Return the local tensor of a sharded tensor, and any other value as it is."""
     return tensor.local if type(tensor) is Sharded else tensor
-
-
-def calling_frame() -> FrameType:
-    """Return the innermost frame that is not abreast's own."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    return next(it for it in frames if it.f_back is None or not it.f_globals.get("__name__", "").startswith("abreast."))
-
-
-def is_called_by_checkpoint() -> bool:
-    return calling_frame().f_globals.get("__name__") == CHECKPOINTING
-
-
-def escape(destination: str) -> NoReturn:
-    """Abandon the split call, because a sharded tensor has gone where its rows can be neither followed nor gathered."""
-    obstacle = CannotSplit(
-        f"at {users_line()}, a share of the rows reaches {destination}",
-        "If the function that is called there treats each row by itself, call abreast.rowwise(function) in its place, "
-        "or abreast.rowwise(module) on the layer that calls it.",
-    )
-    if current.tracker is not None:
-        current.tracker.refuse(obstacle)
-    raise obstacle

@@ -19,11 +19,11 @@ class WorkReport(NamedTuple):
     divided: int
     """The operations that the replicas divided among themselves."""
     repeated: dict[tuple[str, str], int]
-    """The operations that every replica did, by line and function."""
+    """The operations that were not divided, by line and function."""
     exchanged: dict[tuple[str, str], int]
     """The bytes that the replicas exchanged, by line and function."""
     gathered: dict[tuple[str, str], int]
-    """The work that was repeated on a gathered tensor and its results, by the line and function that gathered it."""
+    """The work that was done on a gathered tensor and its results, by the line and function that gathered it."""
 
     @property
     def split_fraction(self) -> float:
@@ -31,13 +31,13 @@ class WorkReport(NamedTuple):
         return self.divided / (self.divided + repeated) if repeated else 1.0
 
     def blame(self) -> tuple[str, str]:
-        """Return the line that most of the repeated work goes back to, and an explanation with the way out."""
+        """Return the line that most of the undivided work goes back to, and an explanation with the way out."""
         if 2 * sum(self.gathered.values()) >= sum(self.repeated.values()):
             line, function = max(self.gathered, key=self.gathered.__getitem__)
             return line, (
-                f"At {line}, {function} needed the whole batch, so every replica gathered it and went on with all "
-                "rows. If that step treats each row by itself, put it in a function and call "
-                "abreast.rowwise(function). Otherwise do it outside forward()."
+                f"At {line}, the rows were gathered for {function}, and one process went on with all of them. If that "
+                "step treats each row by itself, put it in a function and call abreast.rowwise(function) in its "
+                "place, or mark its layer with abreast.rowwise(module). Otherwise do it outside forward()."
             )
         line, function = max(self.repeated, key=self.repeated.__getitem__)
         return line, (
@@ -51,46 +51,49 @@ class WorkCounter:
 
     def __init__(self) -> None:
         self.divided = 0
-        self.collectives = self.gathers = 0
-        """How often the replicas have exchanged anything, and how often a sharded tensor was gathered."""
         self.function = ""
         """The name of the function that is running."""
         self._repeated = Counter[tuple[str, str]]()
         self._exchanged = Counter[tuple[str, str]]()
         self._gathered = Counter[tuple[str, str]]()
         self._origins = WeakKeyDictionary[UntypedStorage, tuple[str, str]]()
-        self._last_export: tuple[str, str] | None = None
+        self._last_gather: tuple[tuple[str, str], torch.Size] | None = None
+        """The origin and the first size of the tensor that was gathered last."""
 
     def repeat(self, operations: int, inputs: Sequence[Tensor] = (), result: Any = None) -> None:
-        """Count a call that every replica has run whole. If its inputs go back to a gather, so do its results."""
+        """Count a call that has run whole. If its inputs go back to a gather, so do its results."""
         if operations:
             self._repeated[users_line(), self.function] += operations
-        if self._origins and (origin := next(filter(None, map(self._origins.get, _storages(inputs))), None)):
+        if self._gathered and (origin := next(filter(None, map(self._origin_of, _plain(inputs))), None)):
             self._gathered[origin] += operations
-            self._origins.update(dict.fromkeys(_storages(tensors_in(result)), origin))
+            self._origins.update({it.untyped_storage(): origin for it in _plain(tensors_in(result))})
+
+    def _origin_of(self, tensor: Tensor) -> tuple[str, str] | None:
+        """Return the gather that a tensor goes back to.
+
+        NumPy, transforms and extensions compute unseen. So a tensor is presumed to go back to the last gather if it has
+        as many rows, or memory that cannot be resized, which is mostly NumPy's.
+        """
+        if (origin := self._origins.get(storage := tensor.untyped_storage())) or self._last_gather is None:
+            return origin
+        origin, rows = self._last_gather
+        return origin if tensor.shape[:1] == rows or not storage.resizable() else None
 
     def exchange(self, size: int) -> None:
-        self.collectives += 1
         self._exchanged[users_line(), self.function] += size
 
     def gather(self, whole: Tensor) -> None:
-        self.gathers += 1
+        self.exchange(whole.nbytes)
         self._origins[whole.untyped_storage()] = origin = users_line(), self.function
         self._gathered[origin] += 0
-        if self.function == "numpy":
-            self._last_export = origin
-
-    def admit(self, tensor: Tensor) -> None:
-        """Blame the last `numpy()` gather for a tensor that no torch function has made, as it presumably came back."""
-        if self._last_export is not None:
-            self._origins.update(dict.fromkeys(_storages([tensor]), self._last_export))
+        self._last_gather = origin, whole.shape[:1]
 
     def report(self) -> WorkReport:
         return WorkReport(self.divided, dict(self._repeated), dict(self._exchanged), dict(self._gathered))
 
 
-def _storages(tensors: Sequence[Tensor]) -> list[UntypedStorage]:
-    return [it.untyped_storage() for it in tensors if type(it) is Tensor and it.layout == torch.strided]
+def _plain(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [it for it in tensors if type(it) is Tensor and it.layout == torch.strided and not it.is_nested]
 
 
 def operations(name: str, call: Call, result: Any) -> int:

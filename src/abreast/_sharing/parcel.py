@@ -2,7 +2,7 @@
 
 import pickle
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from multiprocessing.reduction import ForkingPickler
 from types import FunctionType
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -13,14 +13,14 @@ from torch import Tensor, UntypedStorage, nn
 from .._batch.leaves import describe
 from .._batch.tree import flatten, leaf_paths
 from .._errors import is_out_of_memory, summarize
-from .._model.names import Names
-from .._model.pickling import InProcessPickler, Loader, WorkerPickler
-from .._model.scopes import is_found_by_name
-from .._model.tensors import TensorSpec, first_users
+from .._model.pickling import WorkerPickler, is_found_by_name
 from .._system.support import require_support
 from .._torch.private import can_swap_memory, sparse_parts
 from .._transport.shared_memory.parameters import SharedLocation, share_for_good, storage_for_good
-from .._transport.shared_memory.segment import Segment
+from .._transport.shared_memory.segment import SharedSegment
+from .in_process import InProcessPickler, Loader
+from .names import Names
+from .tensors import TensorSpec, first_users
 from .transit import PicklableSegment
 
 Contents = TypeVar("Contents")
@@ -57,14 +57,15 @@ class Parcel(Generic[Contents]):
         except Exception as error:
             if is_out_of_memory(error):
                 raise
-            culprit = Names(pickler.objects).of(pickler.objects[-1], "obj") if pickler.objects else "obj"
+            objects = [*pickler.objects.values()]
+            culprit = Names(objects).of(objects[-1], "obj") if objects else "obj"
             raise TypeError(
                 f"{culprit} cannot be sent to another process ({summarize(error)}). Leave it out of what you share."
             ) from None
         for tensor in pickler.tensors:
-            _require_shareable(tensor, pickler.objects)
+            _require_shareable(tensor, pickler.objects.values())
         # For this process and those forked from it, where loading a class that was sent by value would rewrite it.
-        in_process = InProcessPickler(None, pickler.indices, restores_omissions=False)
+        in_process = InProcessPickler(pickler.indices)
         in_process.dump(obj)
         in_process.dump(extras)
         self._in_process: tuple[bytes, Sequence[Any]] | None = in_process.file.getvalue(), in_process.kept
@@ -117,9 +118,6 @@ class Parcel(Generic[Contents]):
 class _ParcelPickler(WorkerPickler):
     """This pickler names a script's classes as multiprocessing does, so that `isinstance` holds in a child process."""
 
-    def __init__(self) -> None:
-        super().__init__(None, restores_omissions=False)
-
     def reducer_override(self, obj: Any) -> Any:
         in_script = isinstance(obj, type | FunctionType) and obj.__module__ == "__main__" and is_found_by_name(obj)
         if in_script and hasattr(sys.modules["__main__"], "__file__"):
@@ -131,7 +129,7 @@ def _extras_of(tensors: list[Tensor]) -> list[tuple[type, dict[str, Any], Tensor
     return [(type(tensor), vars(tensor), tensor.grad if tensor.is_leaf else None) for tensor in tensors]
 
 
-def _require_shareable(tensor: Tensor, objects: list[Any]) -> None:
+def _require_shareable(tensor: Tensor, objects: Collection[Any]) -> None:
     if nn.parameter.is_lazy(tensor):
         kind, way_out = "lazy and has no shape yet", "Call the module once first."
     elif tensor.is_conj() or tensor.is_neg():
@@ -146,7 +144,7 @@ def _require_shareable(tensor: Tensor, objects: list[Any]) -> None:
         kind, way_out = describe(tensor), "Dense and sparse COO tensors on the CPU or CUDA can be."
     else:
         return
-    name = Names(objects).of(tensor, "a tensor") if objects else "obj"
+    name = Names([*objects]).of(tensor, "a tensor") if objects else "obj"
     raise TypeError(f"{name} is {kind}, so it cannot be shared. {way_out}")
 
 
@@ -213,8 +211,8 @@ def _share_storages(
     return list(numbers), places
 
 
-def _segment_with(contents: bytes) -> Segment:
-    segment = Segment()
+def _segment_with(contents: bytes) -> SharedSegment:
+    segment = SharedSegment()
     segment.grow(len(contents))
     segment.memory(len(contents))[:] = contents
     return segment

@@ -18,7 +18,7 @@ from multiprocessing import reduction
 from multiprocessing.context import get_spawning_popen
 from typing import Any
 
-from .._transport.shared_memory.segment import Segment
+from .._transport.shared_memory.segment import SharedSegment
 from . import keeper
 
 _MOST_INHERITED = 64
@@ -36,17 +36,17 @@ class PicklableSegment:
     The error is raised when `segment` is read instead.
     """
 
-    def __init__(self, segment: Segment | None, failure: str = "") -> None:
+    def __init__(self, segment: SharedSegment | None, failure: str = "") -> None:
         self._segment = segment
         self._failure = failure
 
     @staticmethod
-    def of(segment: Segment) -> "PicklableSegment":
+    def of(segment: SharedSegment) -> "PicklableSegment":
         """Return the one wrapper of `segment`, since multiprocessing refuses to pass the same descriptor twice."""
         return _by_segment.setdefault(id(segment), PicklableSegment(segment))
 
     @property
-    def segment(self) -> Segment:
+    def segment(self) -> SharedSegment:
         if self._segment is None:
             raise RuntimeError(self._failure)
         return self._segment
@@ -81,7 +81,7 @@ def _claim(address: str, ticket: bytes) -> PicklableSegment:
 
 def _arrived(descriptor: int) -> PicklableSegment:
     os.set_inheritable(descriptor, False)
-    return PicklableSegment.of(Segment.received(descriptor))
+    return PicklableSegment.of(SharedSegment.received(descriptor))
 
 
 def _deposit(descriptor: int) -> tuple[str, bytes]:

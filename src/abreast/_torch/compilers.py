@@ -1,4 +1,4 @@
-"""This module steps out from under `torch.compile`, and takes its options along to the replicas.
+"""This module steps out from under `torch.compile`, and pickles its options for workers.
 
 Nothing here imports the compiler before the user has. Like `private.py`, it relies on private names of torch's.
 """
@@ -11,7 +11,6 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
 from types import FunctionType
 from typing import Any, TypeAlias, TypeVar
 
@@ -148,45 +147,3 @@ def stance(name: str) -> Iterator[None]:
             _stances[:] = [it for it in _stances if it is not own]
             if _stances:
                 frames._stance = _stances.pop() if len(_stances) == 1 else _stances[-1]
-
-
-@cache
-def show_cross_entropy_to_modes() -> None:
-    """Patch the compiler so that function modes see a `CrossEntropyLoss` that is made in traced code.
-
-    By itself, the compiler puts that straight into the graph, past any mode.
-    """
-    variables: Any = torch._dynamo.variables
-    names = list(inspect.signature(torch.nn.CrossEntropyLoss).parameters)
-
-    def construct(_: Any, translator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        function = variables.TorchInGraphFunctionVariable(torch.nn.functional.cross_entropy)
-        options = dict(zip(names, args, strict=False)) | kwargs
-        return variables.LambdaVariable(
-            lambda *given, **named: function.call_function(translator, given, named | options)
-        )
-
-    variables.UserDefinedClassVariable._call_cross_entropy_loss = construct
-
-
-def graphs_compiled() -> int:
-    """Return the number of graphs that the compiler has made in this process."""
-    return int(torch._dynamo.utils.counters["stats"]["unique_graphs"])
-
-
-@contextmanager
-def as_if_compiling() -> Iterator[None]:
-    """Have code that asks `torch.compiler.is_compiling()` take the path that it takes under the compiler."""
-    before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
-    try:
-        yield
-    finally:
-        torch.compiler._is_compiling_flag = before
-
-
-@contextmanager
-def without_data() -> Iterator[Callable[[torch.Tensor], torch.Tensor]]:
-    """Have torch functions compute only shapes. Yields a function that returns a stand-in for a real tensor."""
-    fakes = torch._subclasses.fake_tensor
-    with fakes.FakeTensorMode(allow_non_fake_inputs=True) as mode:
-        yield lambda it: it if isinstance(it, fakes.FakeTensor) else mode.from_tensor(it, static_shapes=True)

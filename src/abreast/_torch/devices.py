@@ -121,3 +121,21 @@ def made_current(device: torch.device, stream: torch.Stream | None = None) -> It
             stack.callback(torch.accelerator.set_stream, torch.accelerator.current_stream(device))
             torch.accelerator.set_stream(stream)
         yield
+
+
+class StreamChain:
+    """A chain has a GPU's streams run in the order in which the host has used them, as a worker's one stream does.
+
+    The user's own waits between streams cannot cover the copies that abreast makes on one and reads on another.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._index, self._last = device.index, torch.accelerator.current_stream(device)
+
+    def add_current(self) -> bool:
+        """Have the current stream follow the last, and tell whether it is another."""
+        if (stream := torch.accelerator.current_stream(self._index)) == self._last:
+            return False
+        stream.wait_stream(self._last)
+        self._last = stream
+        return True

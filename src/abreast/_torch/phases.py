@@ -10,7 +10,7 @@ from torch.profiler import record_function
 
 from .private import is_profiling
 
-Phase = Literal["forward", "backward", "job", "watching", "compute", "waiting", "transfer", "joining"]
+Phase = Literal["forward", "backward", "compute", "waiting", "transfer"]
 Timeline = list[tuple[float, Phase | None]]
 """A timeline lists when a process entered each phase, or left the outermost. A machine's processes use one clock."""
 

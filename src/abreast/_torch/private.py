@@ -2,22 +2,19 @@
 
 import sys
 import traceback
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
-from functools import cache, partial
+from functools import partial
 from operator import attrgetter
-from types import BuiltinMethodType, ModuleType
 from typing import Any
 
 import torch
+import torch.utils._python_dispatch
 from torch import Tensor, nn
-from torch.autograd.graph import GradientEdge, _engine_run_backward, get_gradient_edge
+from torch.autograd.graph import GradientEdge, _engine_run_backward
 
-FORWARD_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
-BACKWARD_HOOK_TABLES = ("_backward_pre_hooks", "_backward_hooks")
-HOOK_TABLES = (*FORWARD_HOOK_TABLES, *BACKWARD_HOOK_TABLES)
+HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 MEMBER_TABLES = ("_modules", "_parameters", "_buffers")
 BUFFER_TABLE = "_buffers"
 COMPILED_CALL = "_compiled_call_impl"
@@ -41,8 +38,6 @@ HIDDEN_EVENT_DIMS = {
 """The tensors that distributions keep without broadcasting them, each with the number of its axes for one row."""
 TRANSFORM_CACHE = "_cached_x_y"
 """The last input and output of a distribution's transform."""
-CONVERTING_CODE = nn.Module._apply.__code__
-"""The code with which `module.to()` and the like go through the parameters."""
 RNN_WEIGHTS = "_flat_weights"
 """The list from which an RNN reads its parameters."""
 
@@ -55,26 +50,35 @@ backward_task = torch._C._current_graph_task_id
 is_profiling = torch._C._autograd._profiler_enabled
 is_tracing = torch._C._is_tracing
 without_function_modes = torch._C.DisableTorchFunction
+with_function_subclasses = torch._C._EnableTorchFunction
+are_function_subclasses_on = torch._C._is_torch_function_enabled
+without_dispatch_modes: Callable[[], Any] = torch.utils._python_dispatch._disable_current_modes
+dispatch_modes: Callable[[], list[Any]] = torch.utils._python_dispatch._get_current_dispatch_mode_stack
+overloaded_arguments: Callable[..., list[Any]] = torch.overrides._get_overloaded_args
+is_complete_pass: Callable[[], bool] = torch.autograd._is_checkpoint_valid
+"""Tell whether the running backward pass is for all leaves, and not for some `inputs`."""
 active_functorch_transform = torch._C._are_functorch_transforms_active
 function_modes: Callable[[], list[Any]] = torch.overrides._get_current_function_mode_stack
 without_top_function_mode: Callable[[], Any] = torch.overrides._pop_mode_temporarily
 
 make_wrapper: Callable[..., Any] = Tensor._make_wrapper_subclass
 forbid_data_pointer = torch._C._set_throw_on_mutable_data_ptr
-next_sequence_number = torch._C._autograd._get_sequence_nr
-"""Return the number that autograd will give to the next node that this thread makes."""
 saved_tensor_hooks: Callable[[], Any] = partial(torch._C._autograd._top_saved_tensors_default_hooks, True)
 """Return the innermost pair of pack and unpack hooks, or `None`."""
 
 _version = attrgetter("_version")
 
 
+def version_of(tensor: Tensor) -> int:
+    """Return how often a tensor has been edited in place. An inference tensor keeps no count, and gives 0."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def versions(tensors: Sequence[Tensor]) -> list[int]:
-    """Return how often each tensor has been edited in place. Inference tensors keep no count, and give 0."""
     try:
         return list(map(_version, tensors))
     except RuntimeError:
-        return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+        return list(map(version_of, tensors))
 
 
 def run_backward(
@@ -98,7 +102,7 @@ def run_backward(
 
 def differentiated_nodes() -> list[Any] | None:
     """Return the nodes of the running backward pass's `inputs`, or `None` if this thread cannot tell."""
-    if torch.autograd._is_checkpoint_valid():
+    if is_complete_pass():
         return []
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_code is _engine_run_backward.__code__:
@@ -106,19 +110,12 @@ def differentiated_nodes() -> list[Any] | None:
     return None
 
 
-def is_differentiating_for_any(leaves: Sequence[Tensor]) -> bool:
-    """Tell whether the running backward pass wants the gradient of one of these leaves."""
+def will_run(node: Any) -> bool:
+    """Tell whether the running backward pass needs the gradient that flows into a node."""
     try:
-        nodes = (get_gradient_edge(leaf).node for leaf in leaves)
-        return torch.autograd._is_checkpoint_valid() or any(map(torch._C._will_engine_execute_node, nodes))
+        return node is not None and torch._C._will_engine_execute_node(node)
     except RuntimeError:  # That is torch's answer for a leaf whose gradient `autograd.grad` is to return.
         return True
-
-
-def leave_out_of_pickles(hook: Any) -> Any:
-    """Mark a tensor hook, so that saving its tensor does not warn."""
-    hook.__torch_unserializable__ = True
-    return hook
 
 
 def backward_keeps_graph() -> bool:
@@ -155,10 +152,6 @@ def transform_state(transform: Any) -> dict[str, Any]:
     return dict(vars(transform)) if is_an_inverse else {**vars(transform), "_inv": None}
 
 
-def has_global_module_hooks() -> bool:
-    return any(getattr(nn.modules.module, f"_global{table}") for table in HOOK_TABLES)
-
-
 def is_compiled_wrapper(module: nn.Module) -> bool:
     """Tell whether `torch.compile(...)` returned this module."""
     return "_orig_mod" in module._modules
@@ -167,16 +160,6 @@ def is_compiled_wrapper(module: nn.Module) -> bool:
 def is_compiled(module: nn.Module) -> bool:
     """Tell whether `torch.compile(...)` returned this module, or `module.compile()` was called."""
     return is_compiled_wrapper(module) or getattr(module, COMPILED_CALL) is not None
-
-
-def is_waiting_for_shapes(module: nn.Module) -> bool:
-    """Tell whether this is one of torch's lazy modules, and has not been initialized yet."""
-    return "_initialize_hook" in vars(module)
-
-
-def materialize(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """Do what a lazy module does at the start of its first call."""
-    module._infer_parameters(module, args, kwargs)
 
 
 def active_transform(count_hooks: bool = True) -> str | None:
@@ -208,19 +191,6 @@ def without_saved_tensor_hooks() -> Iterator[None]:
         yield
 
 
-@contextmanager
-def replacing_saved_tensor_hooks(pack: Callable[..., Any], unpack: Callable[..., Any]) -> Iterator[None]:
-    """Replace the innermost pair of saved-tensor hooks with `pack` and `unpack`."""
-    autograd, replaced = torch._C._autograd, saved_tensor_hooks()
-    autograd._pop_saved_tensors_default_hooks()
-    autograd._push_saved_tensors_default_hooks(pack, unpack)
-    try:
-        yield
-    finally:
-        autograd._pop_saved_tensors_default_hooks()
-        autograd._push_saved_tensors_default_hooks(*replaced)
-
-
 def is_operator(func: object) -> bool:
     """Tell whether a function is one from `torch.ops`."""
     return isinstance(func, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
@@ -235,6 +205,11 @@ def written_arguments(operator: Any) -> list[tuple[int, str]]:
         for position, argument in enumerate(schema.arguments)
         if argument.alias_info is not None and argument.alias_info.is_write and not argument.is_out
     ]
+
+
+def may_alias_or_write(operator: Any) -> bool:
+    """Tell whether one overload of an operator returns a view of an argument, or edits one."""
+    return any(argument.alias_info is not None for argument in operator._schema.arguments)
 
 
 def sequence_number(node: Any) -> int:
@@ -281,6 +256,18 @@ def sparse_bag_gradient(node: Any, gradient: Tensor) -> Tensor:
     return result
 
 
+@contextmanager
+def with_saved_tensor_hooks_allowed() -> Iterator[None]:
+    """Lift the ban that `torch.func.grad` puts on them."""
+    message = torch._C._autograd._saved_tensors_hooks_get_disabled_error_message()
+    torch._C._autograd._saved_tensors_hooks_enable()
+    try:
+        yield
+    finally:
+        if message is not None:
+            torch._C._autograd._saved_tensors_hooks_disable(message)
+
+
 def is_view(tensor: Tensor) -> bool:
     return tensor._base is not None
 
@@ -290,58 +277,12 @@ def has_one_owner(tensor: Any) -> bool:
     return tensor._use_count() == 1 and not is_view(tensor) and not tensor._backward_hooks
 
 
-def is_referenced_from_python(reference: "weakref.ref[Tensor]") -> bool:
-    """Tell whether a live tensor is held by a Python object. C++ code that holds it keeps one reference too."""
-    tensor: Any = reference()
-    with without_function_modes():
-        return sys.getrefcount(tensor) > 2 + int(tensor._use_count() > 1)
-
-
 def swap_tensors(first: Tensor, second: Tensor) -> None:
     """Let each Python object be the other's tensor, with its class. Unlike torch's own, it allows weak references."""
     with without_function_modes():
         first.__class__, second.__class__ = second.__class__, first.__class__
         first.__dict__, second.__dict__ = second.__dict__, first.__dict__
         torch._C._swap_tensor_impl(first, second)
-
-
-@cache
-def divert_custom_functions(divert: Callable[..., Any], notice: Callable[[type], None]) -> None:
-    """From now on, have `function.apply(*args)` call `divert(apply, function, *args)` for every autograd function.
-
-    From torch 2.14 on, an `apply` that was looked up earlier goes straight to C++. Those that are a module's globals
-    are looked up again. For the others, `notice(function)` is called there whenever torch's own `apply` begins.
-    """
-    module: Any = torch.autograd.function
-    in_cpp = vars(torch._C._FunctionBase)["apply"]
-
-    def diverted(function: type, /, *args: Any, **kwargs: Any) -> Any:
-        return divert(in_cpp.__get__(None, function), function, *args, **kwargs)
-
-    def apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Do what `Function.apply` did in Python before torch 2.14. The compiler knows it by its name."""
-        if torch._C._are_functorch_transforms_active():
-            return in_cpp.__get__(None, function)(*args, **kwargs)
-        if module._is_setup_context_defined(function.setup_context):
-            args, kwargs = module._bind_default_args(function.forward, args, kwargs)
-        return diverted(function, *args, **kwargs)
-
-    # Where `Function.apply` is Python, it ends in `super().apply`, so this also reaches one that was looked up earlier.
-    module._SingleLevelFunction.apply = classmethod(diverted)
-    if vars(module.Function)["apply"] is in_cpp:
-        module.Function.apply = classmethod(apply)
-        module.BackwardCFunction.__init__ = lambda ctx: notice(ctx._forward_cls)
-        _look_up_applies_again()
-
-
-def _look_up_applies_again() -> None:
-    for module in list(sys.modules.values()):
-        # A lazy module would be loaded by `vars`.
-        names = object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
-        for name, value in list(names.items()):
-            is_apply = type(value) is BuiltinMethodType and value.__name__ == "apply"
-            if is_apply and isinstance(value.__self__, torch.autograd.function.FunctionMeta):
-                names[name] = vars(torch.autograd.Function)["apply"].__get__(None, value.__self__)
 
 
 def can_swap_memory() -> bool:

@@ -3,10 +3,11 @@
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 import torch
 
-from .private import function_modes, is_in_backward, saved_tensor_hooks
+from .private import active_functorch_transform, function_modes, saved_tensor_hooks
 
 
 def default_device() -> torch.device | None:
@@ -33,7 +34,29 @@ def set_attention_order(order: Sequence[int]) -> None:
     torch._C._set_sdp_priority_order(list(order))
 
 
-def may_be_checkpointed() -> bool:
-    """Tell whether the running code may be that of an activation checkpoint, in its first run or in its second."""
-    is_in_custom_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-    return is_in_custom_function or saved_tensor_hooks() is not None or is_in_backward()
+_matmul_precision = torch._C._get_fp32_precision_getter
+
+
+def volatile_settings(device_type: str) -> tuple[Any, ...]:
+    """Return, in a microsecond, the settings that code may change between any two calls, and that any call heeds."""
+    return (
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        torch._C._is_any_autocast_enabled() and _autocast_dtypes(device_type),
+        torch.get_default_dtype(),
+        torch._C._get_deterministic_algorithms(),
+        _matmul_precision("mkldnn" if device_type == "cpu" else "cuda", "matmul"),
+        saved_tensor_hooks(),
+        torch._C._len_torch_dispatch_stack(),
+        active_functorch_transform(),
+        torch.autograd.forward_ad._current_level,
+    )
+
+
+def _autocast_dtypes(device_type: str) -> list[Any]:
+    return [torch.is_autocast_enabled(it) and torch.get_autocast_dtype(it) for it in ("cpu", device_type)]
+
+
+def is_transformed() -> bool:
+    """Tell whether a transform of `torch.func`, or forward-mode AD, is active."""
+    return active_functorch_transform() or torch.autograd.forward_ad._current_level >= 0

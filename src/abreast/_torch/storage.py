@@ -1,10 +1,8 @@
-"""This module reads, compares and restores the bytes of storages on any device, without bumping a version counter."""
+"""This module reads and compares the bytes of storages on any device, and makes dense copies of tensors."""
 
 import ctypes
-from collections.abc import Collection, Mapping, Sequence
-from functools import cache
-from itertools import compress
-from operator import not_
+from collections.abc import Sequence
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -26,6 +24,41 @@ def strides_of_clone(tensor: Tensor) -> tuple[int, ...]:
     return (tensor if is_dense else torch.empty_like(tensor, device="meta")).stride()
 
 
+def dense_strides(shape: Sequence[int], like: Sequence[int]) -> tuple[int, ...]:
+    """Return strides without gaps or overlap, which order the axes in memory as the strides `like` do."""
+    return _dense_strides(tuple(shape), tuple(like))
+
+
+@lru_cache(maxsize=4096)
+def _dense_strides(shape: tuple[int, ...], like: tuple[int, ...]) -> tuple[int, ...]:
+    order = list(range(len(shape)))
+    # A broadcast axis says nothing about the order, so it keeps its place.
+    telling = [axis for axis in order if like[axis]]
+    for place, axis in zip(telling, sorted(telling, key=lambda it: (-like[it], shape[it] == 1)), strict=True):
+        order[place] = axis
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(order):
+        strides[axis] = step
+        step *= max(shape[axis], 1)
+    return tuple(strides)
+
+
+def dense_empty(shape: Sequence[int], like: Sequence[int], dtype: torch.dtype, device: torch.device | str) -> Tensor:
+    """Return new memory whose axes are ordered as the strides `like` say, if those are for as many axes."""
+    strides = dense_strides(shape, like if len(like) == len(shape) else [0] * len(shape))
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
+def dense_copy(tensor: Tensor, like: Sequence[int]) -> Tensor:
+    """Return a copy of a tensor in such memory."""
+    return dense_empty(tensor.shape, like, tensor.dtype, tensor.device).copy_(tensor)
+
+
+def bytes_of(dense: Tensor) -> Tensor:
+    """Return a flat `uint8` view of a tensor that has no gaps."""
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+
+
 def aligned(size: int, alignment: int = CACHE_LINE) -> int:
     """Round a number of bytes up to a multiple of `alignment`."""
     return -(-size // alignment) * alignment
@@ -38,12 +71,13 @@ def memory_of(storage: UntypedStorage) -> memoryview:
 
 def contents_of(storage: UntypedStorage) -> bytes:
     on_host = storage.cpu()
-    return bytes(memory_of(on_host))
+    return bytes(memory_of(on_host)) if on_host.nbytes() else b""
 
 
 def storage_from(contents: bytes, device: torch.device | str = "cpu") -> UntypedStorage:
     storage = UntypedStorage(len(contents), device="cpu")
-    memory_of(storage)[:] = contents
+    if contents:
+        memory_of(storage)[:] = contents
     return as_bytes(storage).to(device).untyped_storage()
 
 
@@ -71,30 +105,3 @@ def _memcmp() -> Any:
     memcmp = ctypes.CDLL(None).memcmp
     memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
     return memcmp
-
-
-class HostContents:
-    """This keeps a copy of the bytes of some CPU storages, by index, to detect and undo changes to them."""
-
-    def __init__(self, storages: Mapping[int, UntypedStorage]) -> None:
-        self._storages = storages
-        self._memory = {index: memory_of(storage) for index, storage in storages.items()}
-        self._saved = {index: bytes(memory) for index, memory in self._memory.items()}
-
-    def changed(self) -> dict[int, bytes]:
-        """Return the new bytes of the storages that have changed. None of them may have been given other memory."""
-        # `startswith` is a memcmp, with no copy and no trouble with NaN.
-        same = map(bytes.startswith, self._saved.values(), self._memory.values())
-        return {index: bytes(self._memory[index]) for index in compress(self._memory, map(not_, same))}
-
-    def write(self, contents: Mapping[int, bytes]) -> None:
-        """Write new bytes both to the storages and to their saved copy."""
-        for index in contents.keys() & self._storages.keys():
-            memory_of(self._storages[index])[:] = self._saved[index] = contents[index]
-
-    def restore(self, indices: Collection[int]) -> None:
-        for index in self._storages.keys() & indices:
-            self._memory[index][:] = self._saved[index]
-
-    def saved(self, index: int) -> bytes | None:
-        return self._saved.get(index)

@@ -1,11 +1,11 @@
 """`Transport` is all that the rest of abreast knows about how tensors get from one process to another.
 
-The caller and each worker hold one *end* of it. It keeps the workers' parameters up to date, carries the tensors of
-messages, serves the collectives, and sums the weights' gradients. Small messages go over a socket beside it.
+The caller and each worker hold one *end* of it. It keeps the workers' parameters up to date, scatters and gathers
+tensors, serves the collectives, and sums the weights' gradients. Instructions go over a socket beside it.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
@@ -13,38 +13,47 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from .._errors import TransferError
-from .._system.pages import PrivateMapping
 from .._system.waiting import WaitCheck
 from .peers import Peers, Relay
 
 LOOPBACK = "127.0.0.1"
-_MOST_CACHED_SUMS = 16
-
-View = Callable[[int, torch.dtype, tuple[int, ...], tuple[int, ...]], Tensor]
-"""This returns the tensor at an offset of a packet, with a dtype, shape and strides."""
-
+_MOST_CACHED_SUMS = 64
 
 TensorLayout = tuple[torch.dtype, tuple[int, ...], tuple[int, ...]]
-"""This is the dtype, shape and strides of a dense tensor."""
+"""The dtype, shape and strides of a dense tensor."""
+
+
+class Placing(Protocol):
+    """A placement, which says what each replica holds of a tensor."""
+
+    def local_shape(self, shape: Sequence[int], rank: int) -> tuple[int, ...]: ...
+
+    def part(self, whole: Tensor, rank: int) -> Tensor: ...
+
+    def put(self, whole: Tensor, rank: int, part: Tensor) -> None: ...
+
+
+Part = tuple[Tensor, Placing, TensorLayout]
+"""A replica's part of a tensor, with its placement and the layout of the whole."""
 
 
 class Endpoint(NamedTuple):
     """An endpoint describes one end of a transport."""
 
     number: int
-    """It is 0 for the caller, and counts the workers from 1."""
+    """It is 0 for the caller, and counts the workers from 1. That is also the rank of its replica."""
     workers: int
-    caller_is_replica: bool
+    caller_has_rows: bool
     device: torch.device
     host: str = LOOPBACK
     """The address at which the other ends reach this one."""
     has_gpus: bool = False
-    """Whether the replicas are on GPUs, wherever this end is."""
+    """Whether the workers are on GPUs, wherever this end is."""
     tries_nccl: bool = False
 
 
 class SharedFile(ABC):
-    """This is an open file of a transport's. Within a message, it reaches a local worker as a descriptor."""
+    """An open file of a transport's. Within a frame, it reaches a local worker as a descriptor."""
 
     descriptor: int
 
@@ -54,27 +63,6 @@ class SharedFile(ABC):
         """Take over a descriptor that has arrived."""
 
 
-class Mailbox(Protocol):
-    """A mailbox carries the tensors of each message between two ends, side by side in a packet."""
-
-    @property
-    def device(self) -> torch.device:
-        """It carries only tensors that are on this device."""
-
-    @property
-    def alone_from(self) -> float:
-        """The bytes of a dense tensor of this size are sent as a packet of their own, which spares copying them."""
-
-    def prepare(self, size: int) -> tuple[View, Any]:
-        """Return a packet to fill, and what `send` takes for it."""
-
-    def send(self, packet: Any) -> None:
-        """Have a packet sent at the next `Transport.post`."""
-
-    def accept(self, size: int) -> View:
-        """Return the other end's next packet, which is filled once `Transport.wait` has returned."""
-
-
 class ParameterBuffer(Protocol):
     """A parameter buffer is the memory from which the replicas read some of the model's tensors."""
 
@@ -82,40 +70,31 @@ class ParameterBuffer(Protocol):
     def locations(self) -> Sequence[Any]:
         """For each tensor, the value from which `Transport.storage_at` makes its storage in any process."""
 
+    def is_in_common(self, index: int) -> bool:
+        """Tell whether the workers read a tensor's own memory, and not a copy."""
+
     def sync(self, is_for_backward: bool = False) -> None:
-        """Have the next job see the values that the tensors have now."""
-
-
-class ModelWeights(NamedTuple):
-    """These are the weights of one snapshot of the model, as one process holds them."""
-
-    number: int
-    """It names the snapshot, and is the same in every process."""
-    tensors: Sequence[Tensor]
-    sparse: frozenset[int]
-    """The indices of those that promise sparse gradients."""
+        """Have the instructions that are sent from now on see the values that the tensors have now."""
 
 
 class Contribution(NamedTuple):
     """A replica reports this about its part in a gradient sum."""
 
     present: list[bool]
-    """For each trainable weight, whether this replica has put a gradient into the sum."""
+    """For each weight, whether this replica has put a gradient into the sum."""
     loose: dict[int, Tensor]
-    """The gradients that the sum could not take, such as sparse ones. They travel with the reply."""
-    totals: Sequence[Tensor] = ()
-    """From replica 0: the sums, if that is where the transport leaves them."""
+    """The gradients that the sum could not take, such as sparse ones."""
 
 
 class FactorRows(NamedTuple):
-    """This counts the rows that one replica has put through a weight: in matrix products, and as indices."""
+    """The number of rows that one replica has put through a weight: in matrix products, and as indices."""
 
     products: int
     lookups: int
 
 
 class GradientSum(Protocol):
-    """It sums the trainable weights' gradients over the replicas, one pass at a time. The methods are in order."""
+    """The sum of some weights' gradients over the replicas, for one pass at a time. The methods are in order."""
 
     @property
     def factorable(self) -> Collection[int]:
@@ -124,8 +103,11 @@ class GradientSum(Protocol):
     def reserve(self) -> int:
         """In the caller, prepare for a backward pass. Return the number of the buffer that will hold the totals."""
 
-    def reducing(self, weights: Sequence[Tensor], buffer: int) -> AbstractContextManager[None]:
-        """In each replica, surround its pass and `contribute`. This may take gradients out of `.grad` as they come."""
+    def reducing(self, weights: Sequence[Tensor], buffer: int, is_uniform: bool) -> AbstractContextManager[None]:
+        """Surround a pass and `contribute`. This may take gradients out of `.grad` as they come.
+
+        `is_uniform` says that they come once each, and in the same order in every replica.
+        """
 
     def choose_factored(self, rows: Mapping[int, FactorRows]) -> Collection[int]:
         """Return those of the offered weights for which this replica is to call `add_factors`."""
@@ -134,36 +116,14 @@ class GradientSum(Protocol):
         """Add `left.T @ right` to a gradient. If `left` is a vector, add the rows of `right` at those indices."""
 
     def contribute(self, gradients: Sequence[Tensor | None], are_own: bool) -> Contribution:
-        """In each replica, add what is left of its gradients. `are_own` says that no graph holds them."""
+        """Add what is left of this replica's gradients. `are_own` says that no graph holds them."""
 
-    def collect(self, buffer: int, present: Sequence[bool], first: Contribution) -> list[Tensor | None]:
-        """In the caller, return the totals, which nothing will overwrite. `first` is replica 0's report."""
-
-
-class PassPlan(NamedTuple):
-    """This is what a transport needs to know of a job for the replicas."""
-
-    replicas: int
-    kind: int = 0
-    """Passes of one kind are likely to make the same collectives."""
-    gradient_sum: GradientSum | None = None
-
-
-class OutputBuffers(Protocol):
-    """In these, each replica writes its part of the whole outputs, so that the caller has nothing to gather."""
-
-    def reserve(self, workers: "WorkerEnds") -> int:
-        """In the caller, return the number of the buffer for the next forward pass."""
-
-    def open(self, buffer: int, layouts: Sequence[TensorLayout]) -> list[Tensor]:
-        """In each replica, return the whole outputs."""
-
-    def collect(self, buffer: int, layouts: Sequence[TensorLayout]) -> list[Tensor]:
-        """In the caller, return the finished outputs, which nothing will overwrite."""
+    def collect(self, buffer: int, present: Sequence[bool]) -> list[Tensor | None]:
+        """Finish, once every replica has contributed. In the caller, return totals that nothing will overwrite."""
 
 
 class WorkerEnds(Protocol):
-    """Through this, the caller's end calls methods of the workers' ends."""
+    """Through this, the caller's end calls methods of the workers' ends, after the instructions that it has sent."""
 
     def call_everywhere(self, method: str, *arguments: Any, is_slow: bool = False) -> list[Any]:
         """Call a method of every end, the caller's included, and wait for its transfers. Return what workers return.
@@ -171,26 +131,39 @@ class WorkerEnds(Protocol):
         A call that `is_slow` may take as long as a worker's start, whatever the user's time limit.
         """
 
-    def notify(self, count: int, method: str, *arguments: Any) -> None:
-        """Have the ends of the first so many workers call a method, without waiting for that."""
+    def notify(self, method: str, *arguments: Any) -> None:
+        """Have every worker's end call a method, without waiting for that."""
+
+    def check(self) -> WaitCheck:
+        """Return the check for one wait of the caller's for a transfer."""
 
 
 class Transport(ABC):
-    """This is one process's end of a transport. A worker's is made with the descriptors that the caller's gives it."""
+    """One process's end of a transport. A worker's is made with the descriptors that the caller's gives it."""
 
-    outputs: OutputBuffers | None = None
-    """Without them, the replicas' parts of the outputs travel with their replies."""
     holds_up_workers = False
     """Whether a worker may have to wait for another without the caller being able to see that."""
+    unread_bytes = 0
+    """How much `send` keeps for workers that may not have taken it yet."""
+    reductions = 0
+    """How many transfers this end has started that need every replica to have started them too."""
 
     def __init__(self, endpoint: Endpoint, descriptors: Sequence[int] = ()) -> None:
         self.endpoint = endpoint
         self.device = endpoint.device
-        self._sums: dict[tuple[int, tuple[bool, ...], int], GradientSum] = {}
+        self._sums: dict[int, GradientSum] = {}
 
     @abstractmethod
     def descriptors_for(self, number: int) -> Sequence[int]:
         """In the caller, return the open files that a worker's end needs."""
+
+    @abstractmethod
+    def open(self, relay: Relay, workers: WorkerEnds | None = None) -> Peers:
+        """Take up work, and return this replica's peers. Only the caller has `workers`."""
+
+    @abstractmethod
+    def begin(self, ticket: Any = None) -> Any:
+        """Get in step with the replicas that the relay now has. The caller returns the ticket for the workers."""
 
     @abstractmethod
     def close(self) -> None:
@@ -200,7 +173,7 @@ class Transport(ABC):
 
     @staticmethod
     @abstractmethod
-    def adopt_parameters(tensors: Sequence[Tensor]) -> None:
+    def adopt_parameters(tensors: Sequence[Tensor], buffers: Sequence[Tensor] = ()) -> None:
         """Move the model's own tensors to where this kind of transport wants them, which needs no workers."""
 
     @staticmethod
@@ -209,64 +182,52 @@ class Transport(ABC):
         """Undo `adopt_parameters`, also for the tensors' gradients."""
 
     @abstractmethod
-    def parameter_buffer(self, tensors: Sequence[Tensor], workers: WorkerEnds) -> ParameterBuffer:
+    def parameter_buffer(self, tensors: Sequence[Tensor]) -> ParameterBuffer:
         """In the caller, make adopted tensors readable in every process."""
 
     @abstractmethod
     def storage_at(self, location: Any) -> UntypedStorage:
         """Return this process's storage for one of a parameter buffer's locations."""
 
-    @abstractmethod
-    def await_parameters(self, location: Any = None) -> None:
-        """In a pass, wait for the storage at a location to arrive, or for all."""
-
-    def has_parameters_under_way(self) -> bool:
-        return False
-
-    @staticmethod
-    def lend_buffers(tensors: Sequence[Tensor]) -> bool:
-        """Prepare large buffers to be read from a parameter buffer with `borrow`, and tell whether that is possible."""
-        return False
-
-    def borrow(self, location: Any) -> PrivateMapping:
-        """Return a lent buffer's memory, in which a replica's writes stay its own."""
-        raise NotImplementedError
-
-    # Jobs
+    # Other tensors
 
     @abstractmethod
-    def mailboxes(self, number: int) -> Sequence[Mailbox]:
-        """Return the mailboxes for messages to and from another end, each for the tensors on one device."""
+    def send(self, tensor: Tensor, strides: tuple[int, ...], placement: Placing | None) -> Any:
+        """In the caller, take a copy of a tensor for the workers, and return their ticket for it.
 
-    @abstractmethod
-    def audiences(self, workers: int) -> Sequence[range]:
-        """Divide the indices of the first workers into those that one message reaches together."""
-
-    @abstractmethod
-    def dispatching(self, workers: WorkerEnds, plan: PassPlan | None) -> AbstractContextManager[None]:
-        """In the caller, surround the sending of a job with the transfers for it. A job for the ends has no plan."""
+        Each gets its part, or all of it if there is no placement, with its axes in the order that `strides` have.
+        """
 
     @abstractmethod
     def post(self) -> None:
-        """Start the transfers of the packets that have been sent or accepted."""
+        """In the caller, start the transfers for the tickets that the workers have been sent."""
+
+    @abstractmethod
+    def receive(self, ticket: Any) -> Tensor:
+        """In a worker, return what the caller has sent, in memory of its own."""
+
+    @abstractmethod
+    def gathering_ticket(self, parts: Sequence[Tensor], sizes: Sequence[int], are_outputs: bool) -> Any:
+        """In the caller, prepare to gather tensors of so many bytes. Outputs may lie in memory that cannot grow."""
+
+    @abstractmethod
+    def gather(self, parts: Sequence[Part], ticket: Any) -> list[Tensor]:
+        """Hand over this replica's parts. In the caller, return the whole tensors."""
 
     @abstractmethod
     def wait(self, check: WaitCheck = None) -> None:
-        """Post, and have all that follows find this end's transfers complete."""
-
-    @abstractmethod
-    def peers(self, relay: Relay) -> AbstractContextManager[Peers]:
-        """Surround one pass of this process's replica, and yield its peers."""
-
-    @abstractmethod
-    def miss_pass(self, relay: Relay) -> None:
-        """In a worker whose job has failed, do what the other ends need of it if it never got to `peers`."""
+        """Have all that follows find this end's transfers complete."""
 
     # What a watchdog needs. Any thread may use these.
 
     @property
     def can_block(self) -> bool:
         """Whether a transfer that waits for another end can block this process, until `abort` is called."""
+        return False
+
+    @property
+    def may_owe_a_transfer(self) -> bool:
+        """Whether the other ends may have started a transfer that an exception has kept this end from starting."""
         return False
 
     def transfers_started(self) -> int:
@@ -285,20 +246,14 @@ class Transport(ABC):
 
     # Gradients
 
-    @abstractmethod
-    def require_room_to_train(self, gradient_bytes: Callable[[], int]) -> None:
-        """In the caller, raise `MemoryError` if it is certain that the gradients will not fit."""
-
-    def gradient_sum(self, weights: ModelWeights, trainable: tuple[bool, ...], replicas: int) -> GradientSum:
-        """Return the sum for a pass of so many replicas. The caller and a replica in its process get the same one."""
-        if (key := (weights.number, trainable, replicas)) not in self._sums:
+    def gradient_sum(self, key: int, weights: Sequence[Tensor], sparse: Collection[int]) -> GradientSum:
+        """Return the sum for gradients that are shaped like `weights`. `key` is the same whenever those are alike."""
+        if key not in self._sums:
             if len(self._sums) == _MOST_CACHED_SUMS:
-                self._sums.clear()
-            indices = [index for index, is_trainable in enumerate(trainable) if is_trainable]
-            sparse = {position for position, index in enumerate(indices) if index in weights.sparse}
-            self._sums[key] = self._new_gradient_sum([weights.tensors[it] for it in indices], sparse, replicas)
+                del self._sums[next(iter(self._sums))]
+            self._sums[key] = self._new_gradient_sum(weights, sparse)
         return self._sums[key]
 
     @abstractmethod
-    def _new_gradient_sum(self, weights: Sequence[Tensor], sparse: set[int], replicas: int) -> GradientSum:
-        """Lay out a sum of gradients that are shaped like `weights`, without keeping those alive."""
+    def _new_gradient_sum(self, weights: Sequence[Tensor], sparse: Collection[int]) -> GradientSum:
+        """Lay out a sum of gradients, without keeping the weights alive."""

@@ -56,6 +56,12 @@ class Channel:
             with suppress(BlockingIOError):
                 del self._backlog[: self._socket.send(self._backlog)]
 
+    def flush(self) -> None:
+        """Wait until what has been posted has been sent."""
+        with self._sending:
+            backlog, self._backlog = self._backlog, bytearray()
+            self._write(bytes(backlog), (), None)
+
     def _write(self, data: bytes, descriptors: Sequence[int], wait_check: WaitCheck) -> None:
         unsent = memoryview(data)
         while unsent:

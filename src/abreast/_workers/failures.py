@@ -6,12 +6,19 @@ from contextlib import suppress
 
 from tblib import Traceback
 
-from .._errors import CannotSplit, TransferError
-from .protocol import FAILED, Failed
-from .serialization import Classes
+from .._errors import TransferError
+from .._model.pickling import ReturnPickler, load_returned
+from .protocol import Failed
 
 
-def pack(error: BaseException, classes: Classes) -> bytes:
+def dump(obj: object) -> bytes | None:
+    """Return a pickle for the caller, or `None` if there can be none."""
+    with suppress(Exception):
+        return ReturnPickler().dumps(obj)
+    return None
+
+
+def pack(error: BaseException, serial: int) -> bytes:
     cause = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
     if cause is not None:  # Pickling drops the chain.
         error.add_note("It followed:\n" + "".join(traceback.format_exception(cause)).rstrip())
@@ -19,25 +26,27 @@ def pack(error: BaseException, classes: Classes) -> bytes:
     text = "(an exception that cannot be printed)"
     with suppress(Exception):
         text = str(error)
-    failed = Failed(classes.dump(error), classes.dump(type(error)), type(error).__qualname__, text, frames)
-    return FAILED + pickle.dumps(failed)
+    failed = Failed(serial, dump(error), dump(type(error)), type(error).__qualname__, text, frames)
+    return pickle.dumps(failed)
 
 
-def unpack(frame: bytes, classes: Classes) -> BaseException:
-    failed: Failed = pickle.loads(frame[len(FAILED) :])
-    error = _rebuild(failed, classes)
-    return error.with_traceback(Traceback.from_dict(failed.traceback).as_traceback() if failed.traceback else None)
+def unpack(frame: bytes) -> tuple[int, BaseException]:
+    """Return the serial number of the instruction that has failed, and its error."""
+    failed: Failed = pickle.loads(frame[1:])
+    # tblib leaves its own frame in a cycle, which would keep all frames above it alive. A generator's links to none.
+    frames = next((Traceback.from_dict(it).as_traceback() for it in [failed.traceback] if it), None)
+    return failed.serial, _rebuild(failed).with_traceback(frames)
 
 
-def _rebuild(failed: Failed, classes: Classes) -> BaseException:
+def _rebuild(failed: Failed) -> BaseException:
     with suppress(Exception):
-        error: BaseException = classes.load(failed.pickled or b"")
+        error: BaseException = load_returned(failed.pickled or b"")
         # A constructor that takes something other than the message has just garbled it.
         if str(error) != failed.text and len(error.args) == 1 and isinstance(error.args[0], str):
             error.args = (failed.text,)
         return error
     with suppress(Exception):
-        cls: type[BaseException] = classes.load(failed.pickled_type or b"")
+        cls: type[BaseException] = load_returned(failed.pickled_type or b"")
         error = cls.__new__(cls)
         error.args = (failed.text,)
         str(error)  # Its `__str__` may need what its constructor would have set.
@@ -49,7 +58,7 @@ def attribute(error: BaseException, replica: str) -> None:
     """Say which replica raised `error`: in its message if that is a plain string, or else in a note."""
     if isinstance(error, TransferError) and error.out_of_memory is not None:
         attribute(error.out_of_memory, replica)
-    if isinstance(error, CannotSplit | TransferError):
+    if isinstance(error, TransferError):
         return
     if len(error.args) <= 1 and type(error).__str__ is BaseException.__str__ and isinstance(error, Exception):
         message = error.args[0] if error.args else ""

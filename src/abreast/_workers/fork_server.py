@@ -1,7 +1,7 @@
 """A template spends its life here. It forks workers, and tells the caller how each has ended.
 
-It only ever imports, so it has none of the threads of OpenMP, autograd or CUDA, which a forked process would wait for
-in vain. It checks that after each import, and if it has a thread after all, its forks start afresh by exec.
+It has only imported torch, so it has none of the threads of OpenMP, autograd or CUDA, which a forked process would wait
+for in vain. It checks that, and if it has a thread after all, its forks start afresh by exec.
 """
 
 import gc
@@ -27,21 +27,12 @@ from .process import describe_exit, kill_group
 from .server import serve_locally
 
 _LONGEST_MESSAGE = 1 << 18
-_ASK_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"
-
-
-class PreloadRequest(NamedTuple):
-    """This asks a template to import some modules, so that the workers which it forks from then on share them."""
-
-    modules: list[str]
-    path: list[str]
 
 
 class ForkRequest(NamedTuple):
     """This asks a template for a worker. It comes with the worker's socket, and the caller's standard streams."""
 
     ticket: int
-    rank: int
     device: str
     path: list[str]
     directory: str | None
@@ -56,11 +47,11 @@ class ForkReport(NamedTuple):
     ending: str | None
 
 
-def work(rank: int, device: str, connection: int) -> None:
+def work(device: str, connection: int) -> None:
     """Be a worker, in a process that has been importing with the collector off."""
     gc.freeze()  # A collection would write to every object, and so copy all the pages that are shared.
     gc.enable()
-    serve_locally(rank, device, connection)
+    serve_locally(device, connection)
 
 
 class ForkServer:
@@ -76,10 +67,9 @@ class ForkServer:
         self._tickets: dict[int, int] = {}
         """The ticket of each living worker, by its pid."""
         self._is_clean = _is_safe_to_fork()
-        self._reaps_on_signal = False
         self._woken, self._wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(self._wake, warn_on_full_buffer=False)
-        signal.signal(signal.SIGCHLD, self._on_child_signal)
+        signal.signal(signal.SIGCHLD, lambda *_: None)  # Only with a handler does it reach the pipe.
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
 
     def run(self) -> None:
@@ -101,13 +91,7 @@ class ForkServer:
             raise ConnectionResetError
         request = pickle.loads(message)
         sys.path[:] = request.path
-        if isinstance(request, ForkRequest):
-            self._caller.send(pickle.dumps(self._fork(request, descriptors)))
-        elif self._is_clean and not all(name in sys.modules for name in request.modules):
-            self._reaps_on_signal = True  # An import takes seconds, for which no worker's death may go unreported.
-            has_imported = _import_quietly(request.modules)
-            self._reaps_on_signal = False
-            self._is_clean = has_imported and _is_safe_to_fork()
+        self._caller.send(pickle.dumps(self._fork(request, descriptors)))
         for descriptor in descriptors:
             os.close(descriptor)
 
@@ -143,24 +127,20 @@ class ForkServer:
                 with suppress(OSError):
                     os.chdir(request.directory)
             if not self._is_clean:
-                command = command_for("worker", [request.rank, request.device, connection], template, request.path)
+                command = command_for("worker", [request.device, connection], template, request.path)
                 os.execv(command[0], command)
             importlib.invalidate_caches()
             np.random.seed()  # `random` does so by itself.
             torch.default_generator.seed()
-            work(request.rank, request.device, connection)
+            work(request.device, connection)
             os._exit(0)
         except BaseException:
             traceback.print_exc()
         finally:
             os._exit(1)
 
-    def _on_child_signal(self, *_: object) -> None:
-        if self._reaps_on_signal:
-            self._reap()
-
     def _reap(self) -> None:
-        """Report the workers that have ended. A signal may run this again in the middle."""
+        """Report the workers that have ended."""
         for pid in list(self._tickets):
             with suppress(ChildProcessError):
                 has_ended, status = os.waitpid(pid, os.WNOHANG)
@@ -168,22 +148,6 @@ class ForkServer:
                     kill_group(pid)
                     ending = describe_exit(os.waitstatus_to_exitcode(status))
                     self._caller.send(pickle.dumps(ForkReport(self._tickets.pop(pid), pid, ending)))
-
-
-def _import_quietly(modules: list[str]) -> bool:
-    """Import modules whose warnings the caller has had already, and tell whether that has worked."""
-    is_users = _ASK_NVML in os.environ
-    os.environ.setdefault(_ASK_NVML, "1")  # Or a library that asks for a GPU would initialise CUDA's driver.
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            for name in modules:
-                importlib.import_module(name)
-    except Exception:
-        return False
-    finally:
-        if not is_users:
-            os.environ.pop(_ASK_NVML, None)
-    return True
 
 
 def _is_safe_to_fork() -> bool:

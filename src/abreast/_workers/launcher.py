@@ -1,6 +1,6 @@
 """A launcher decides where a model's replicas run, and starts their processes. There is a local one and one for Ray."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Protocol
 
 import torch
@@ -47,8 +47,8 @@ class Launcher(Protocol):
         """The device of the user's model, in the caller."""
 
     @property
-    def in_process_replicas(self) -> int:
-        """It is 1 if replica 0 runs in the caller, and 0 if all replicas are in other processes."""
+    def caller_has_rows(self) -> bool:
+        """Whether replica 0 is the caller. Otherwise the caller only follows the shapes, with an empty share."""
 
     @property
     def transport(self) -> type[Transport]: ...
@@ -59,11 +59,8 @@ class Launcher(Protocol):
     def threads(self, replicas: int) -> tuple[int, int]:
         """Return the number of threads for the caller and for each worker, while so many replicas run."""
 
-    def prepare(self, modules: Iterable[str]) -> None:
-        """Get ready to start workers that will import these modules, and stay so until released or dropped."""
-
     def release(self) -> None:
-        """Undo `prepare`."""
+        """Let go of what `start` keeps in order to replace lost workers at once."""
 
     def start(self) -> Sequence[RemoteWorker]:
         """Start the workers in other processes. If that fails, none is left running."""

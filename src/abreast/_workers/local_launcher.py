@@ -2,8 +2,8 @@
 
 import os
 import sys
-from collections.abc import Iterable, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
@@ -33,7 +33,7 @@ class LocalLauncher:
     transport: type[Transport]
     _leases: list[TemplateLease] = field(default_factory=list, init=False, repr=False, compare=False)
     """It keeps the template between two pools, so that lost workers are replaced at once."""
-    in_process_replicas = 1
+    caller_has_rows = True
 
     @classmethod
     def of(cls, devices: Sequence[torch.device]) -> "LocalLauncher":
@@ -64,11 +64,6 @@ class LocalLauncher:
     def _forks(self) -> bool:
         """Each GPU's worker needs an environment of its own, and macOS's libraries do not survive a fork."""
         return sys.platform == "linux" and self.model_device.type == "cpu"
-
-    def prepare(self, modules: Iterable[str]) -> None:
-        if self._forks:
-            with suppress(OSError):  # `start` will meet it too, where it is explained to the user.
-                self._lease().template.preload(modules)
 
     def release(self) -> None:
         while self._leases:

@@ -8,14 +8,16 @@ import pickle
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import Any, NamedTuple, TextIO
 
+from .._model.pickling import load_returned
 from .._torch.phases import Timeline, record_worker_timeline
+from . import failures
+from .channel import Channel
 from .protocol import LOG
-from .serialization import Serializer
 
 IMPORTING = LOG + b"import"
 """torch imports its compiler, for seconds, at the first checkpoint. That is start-up, and must not time out."""
@@ -39,17 +41,17 @@ class _Warned(NamedTuple):
 
 
 class Timed(NamedTuple):
-    """The worker has spent a job in these phases."""
+    """The worker has spent a session in these phases."""
 
     rank: int
     timeline: Timeline
 
 
 class LogForwarder:
-    """This takes over a worker's output during jobs. That of other threads and of C goes to its own streams."""
+    """The taker of a worker's output while the user's code may run. That of other threads and of C is left alone."""
 
-    def __init__(self, serializer: Serializer) -> None:
-        self._serializer = serializer
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
         self._thread: int | None = None
         self._warned: set[_Warned] | None = None
         self._streams = [_Stream(name, self) for name in ("stdout", "stderr")]
@@ -60,30 +62,31 @@ class LogForwarder:
         sys.meta_path.insert(0, self)
 
     @contextmanager
-    def forwarding(self, with_warnings: bool) -> Iterator[None]:
-        self._thread, self._warned = threading.get_ident(), set() if with_warnings else None
+    def forwarding(self) -> Iterator[None]:
+        self._thread, self._warned = threading.get_ident(), set()
         try:
             yield
         finally:
             for stream in self._streams:
                 stream.flush()
             self._thread = self._warned = None
+            self._channel.flush()
 
     def find_spec(self, name: str, *_: Any) -> None:
         """Tell the caller of an import. This is an import hook that finds nothing."""
         if self.is_listening() and name not in self._imported:
             self._imported.add(name)
-            self._serializer.channel.post(IMPORTING)
+            self._channel.post(IMPORTING)
 
     def is_listening(self) -> bool:
         return threading.get_ident() == self._thread
 
     def send(self, record: _Printed | _Warned | Timed) -> None:
-        self._serializer.channel.post(LOG + pickle.dumps(record))
+        self._channel.post(LOG + pickle.dumps(record))
 
     def _warn(self, message: Any, category: type[Warning], filename: str, lineno: int, *_: Any, **__: Any) -> None:
         if self._warned is not None and self.is_listening():
-            record = _Warned(str(message), self._serializer.classes.dump(category) or b"", filename, lineno)
+            record = _Warned(str(message), failures.dump(category) or b"", filename, lineno)
             if record not in self._warned:
                 self._warned.add(record)
                 self.send(record)
@@ -115,7 +118,7 @@ class _Stream:
         return getattr(self._own, name)
 
 
-def repeat(frame: bytes, decode: Callable[[bytes], Any]) -> None:
+def repeat(frame: bytes) -> None:
     """In the caller, repeat a worker's record. This raises a warning that the user has made an error."""
     record = pickle.loads(frame[len(LOG) :])
     if isinstance(record, Timed):
@@ -127,7 +130,7 @@ def repeat(frame: bytes, decode: Callable[[bytes], Any]) -> None:
         return
     category = UserWarning
     with suppress(Exception):
-        category = decode(record.category)
+        category = load_returned(record.category)
     # Without its constructor, which may take something other than the text.
     warning = category.__new__(category)
     warning.args = (record.text,)

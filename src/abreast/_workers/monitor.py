@@ -1,6 +1,7 @@
 """The monitor makes every wait for a worker, so that one place notices a death or a timeout."""
 
 import logging
+import math
 import os
 import time
 import weakref
@@ -13,13 +14,13 @@ from .._system.waiting import Stopwatch, spin_seconds
 from .._transport.interface import Transport
 from . import failures, log_forwarding
 from .launcher import Launcher, RemoteWorker
-from .protocol import FAILED, HELD_UP, LOG, OFFER
-from .serialization import Classes
+from .protocol import FAILED, HELD_UP, LOG, OFFER, Cancelled
 from .watchdog import HEARTBEAT_SECONDS, Alarm, Watchdog
 
 _START_SECONDS = 600.0
 """The least time allowed for a worker to import torch and the model's modules."""
 
+_HURRY_SECONDS = 0.3
 _WHAT_NOW = "The model is unchanged. Repeat the step from its forward pass, which starts new workers."
 
 
@@ -33,7 +34,7 @@ class WorkerMonitor:
     Once it has lost a worker, or was interrupted in the middle of a frame, it is closed for good.
     """
 
-    def __init__(self, launcher: Launcher, transport: Transport, timeout: float, classes: Classes) -> None:
+    def __init__(self, launcher: Launcher, transport: Transport, timeout: float) -> None:
         try:
             self.workers = list(launcher.start())
         except BaseException:
@@ -43,22 +44,32 @@ class WorkerMonitor:
         """There is one as soon as the transport can block."""
         self.close = weakref.finalize(self, _stop, self.workers, self._watchdogs, transport.close, os.getpid())
         self.busy: list[RemoteWorker] = []
-        """The workers that owe the reply to a job."""
+        """The workers that are being sent instructions."""
         self.is_loading = False
-        self._timeout = timeout
-        self._classes = classes
+        """Whether what the workers are doing counts as start-up."""
+        self._timeout, self._deadline = timeout, math.inf
         self._transport = transport
 
     def are_all_alive(self) -> bool:
         return self.close.alive and not self.has_aborted() and all(worker.is_alive() for worker in self.workers)
 
     def watching(self) -> AbstractContextManager[None]:
-        """Surround a job, so that a death, a timeout or Ctrl-C is noticed even while this thread is blocked."""
-        if not self._transport.can_block:
+        """Surround a session, so that a death, a timeout or Ctrl-C is noticed even while this thread is blocked."""
+        if not self._transport.can_block and self._transport.device.type == "cpu":
             return nullcontext()
         if not self._watchdogs:
             self._watchdogs.append(Watchdog([*self.workers], self._transport))
         return self._watchdogs[0].armed(self._timeout)
+
+    def hurry(self, is_on: bool = True) -> None:
+        """After Ctrl-C, give the workers only a moment more, for whatever is still asked of them."""
+        self._deadline = time.monotonic() + _HURRY_SECONDS if is_on else math.inf
+
+    def end_loading(self) -> None:
+        """Apply the user's time limit again."""
+        self.is_loading = False
+        for worker in self.busy:
+            worker.is_up = True
 
     def has_aborted(self) -> bool:
         """Tell whether the watchdog has ended the transfers. Any other error may then be due to their garbage."""
@@ -82,9 +93,7 @@ class WorkerMonitor:
         try:
             frame = worker.channel.receive(partial(self.check_on, worker, stopwatch), spin)
             if not frame.startswith(LOG):
-                if not frame.startswith(OFFER):
-                    self.busy.remove(worker)
-                    worker.is_up = True
+                worker.is_up = True
                 return frame
             self.check_on(worker, stopwatch)  # Or a worker that prints in an endless loop would never time out.
         except BaseException as error:
@@ -103,7 +112,7 @@ class WorkerMonitor:
 
     def _repeat(self, frame: bytes) -> None:
         if frame.startswith(LOG) and frame not in (HELD_UP, log_forwarding.IMPORTING):
-            log_forwarding.repeat(frame, self._classes.load)
+            log_forwarding.repeat(frame)
 
     def check_on(self, awaited: RemoteWorker | None, stopwatch: Stopwatch) -> None:
         """Raise `WorkerError` if a worker has died, or a wait has taken too long."""
@@ -111,6 +120,8 @@ class WorkerMonitor:
             raise self._lost(dead)
         if any(watchdog.alarm is Alarm.TIMEOUT for watchdog in self._watchdogs):
             raise self._timed_out(None, self._timeout)  # The time has been spent already, in a wait for the GPU.
+        if time.monotonic() > self._deadline or any(it.alarm is Alarm.INTERRUPT for it in self._watchdogs):
+            raise KeyboardInterrupt
         is_starting = self.is_loading if awaited is None else not awaited.is_up
         if (waited := stopwatch.read()) < self._timeout:
             return
@@ -122,6 +133,7 @@ class WorkerMonitor:
     def _timed_out(self, awaited: RemoteWorker | None, limit: float) -> WorkerError:
         stopped = [worker for worker in self.workers if worker.is_stopped()]
         suspects = stopped or self._not_waiting() or ([awaited] if awaited else self.workers)
+        suspects = sorted(suspects, key=lambda it: it is not awaited)
         who = f"{name_of(suspects[0])} (pid {suspects[0].pid})" + " or another" * (len(suspects) > 1)
         return WorkerError(
             f"{who} did not answer for {limit:g} seconds, and was stopped. If its share needs longer, pass a larger "
@@ -148,7 +160,9 @@ class WorkerMonitor:
         """Close for good, since whatever interrupted a frame has spoilt the channel, and return what to raise."""
         # The user's own signal handler may have raised a `TimeoutError`, which has no number.
         is_lost = isinstance(error, ConnectionError) or (isinstance(error, OSError) and error.errno is not None)
-        is_explained = type(error) is WorkerError or is_out_of_memory(error) or not isinstance(error, Exception)
+        is_explained = (
+            type(error) is WorkerError or is_out_of_memory(error) or not isinstance(error, Exception | Cancelled)
+        )
         is_explained |= isinstance(error, TransferError) and error.out_of_memory is not None
         alarm = None if is_explained or not self._watchdogs else self._watchdogs[0].alarm
         try:
@@ -164,11 +178,19 @@ class WorkerMonitor:
         finally:
             self.close()
 
+    def left(self, worker: RemoteWorker, failure: TransferError) -> BaseException:
+        """Close for good, since a worker has reported a failed transfer and is leaving, and return what to raise."""
+        failures.attribute(failure, name_of(worker))
+        try:
+            return self._behind(failure, [it for it in self.workers if it is not worker])
+        finally:
+            self.close()
+
     def _lost(self, dead: Sequence[RemoteWorker]) -> BaseException:
         """Return the error for workers that have ended. One that has left after a failed transfer has said so."""
         failure = TransferError()
         for worker in dead:
-            errors = [failures.unpack(it, self._classes) for it in self._unread(worker) if it.startswith(FAILED)]
+            errors = [failures.unpack(it)[1] for it in self._unread(worker) if it.startswith(FAILED)]
             if not (errors and isinstance(errors[-1], TransferError)):
                 return _died(worker)
             failures.attribute(failure := errors[-1], name_of(worker))

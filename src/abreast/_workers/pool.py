@@ -1,41 +1,31 @@
-"""The worker pool runs one job at a time on the workers of one model."""
+"""The worker pool owns the workers of one model, and the caller's end of their transport."""
 
-import itertools
 import logging
-import pickle
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import cloudpickle
 
-from .._errors import CannotSplit, TransferError, WorkerError, not_rebuilt, summarize
-from .._replica.messages import Load
-from .._system import threads
-from .._torch.phases import is_recorded, phase
-from .._torch.settings import Settings
-from .._transport.interface import PassPlan
-from .._transport.peers import Alone
-from .coordinator import Coordinator
-from .jobs import Handle, InProcessWorker, Request
-from .launcher import Launcher, RemoteWorker
-from .monitor import WorkerMonitor
-from .protocol import CANCEL, DONE, NOTICE, ImportContext, Job, TransportCall
-from .serialization import Classes, EncodedMessage, Serializer, is_self_contained
+from .._errors import WorkerError, summarize
+from .._system.waiting import WaitCheck
+from . import failures
+from .coordinator import Coordinator, Failure
+from .launcher import Launcher
+from .monitor import WorkerMonitor, name_of
+from .protocol import BATCH, CALL, CANCEL, NOTICE, REFUSED, TransportCall, decode, encode
 
 _log = logging.getLogger("abreast")
 
 
 class WorkerPool:
-    """A pool owns a model's workers and the caller's end of their transport.
+    """Some workers, of which the first so many are sent the instructions.
 
-    An exception in a job cancels that job. A pool that has lost a worker, or was interrupted in the middle of a job,
-    is closed for good.
+    A pool that has lost a worker, or was interrupted in the middle of a frame, is closed for good.
     """
 
     def __init__(self, launcher: Launcher, timeout: float) -> None:
         self.launcher = launcher
-        self.classes = Classes()
         try:
             self._start(timeout)
         except OSError as error:
@@ -45,175 +35,81 @@ class WorkerPool:
                 f"The workers could not be started ({summarize(error)}). Use fewer replicas, or raise the limits "
                 "on open files and processes (ulimit -n and -u)."
             ) from None
-        self._in_process = [InProcessWorker(self.transport)] * launcher.in_process_replicas
-        self._coordinator = Coordinator(self._monitor, self.classes)
-        self._numbers = itertools.count()
-        self._is_cancelled = False
-        self._dropped: dict[int, int] = {}
-        """The numbers of the handles that have been dropped, each with how many workers have yet to hear of it."""
-        self._settings: tuple[Settings, int] | None = None
-        """The settings that were sent last, with how many workers have them."""
+        self.coordinator = Coordinator(self.monitor)
+        # Weakly, since the monitor's finalizer holds the transport, and must not keep the monitor alive.
+        self.peers = self.transport.open(weakref.proxy(self.coordinator), weakref.proxy(self))
         if _log.isEnabledFor(logging.DEBUG):  # Asking for the pids waits for the workers to be forked.
             _log.debug("started workers %s with a %s", self.pids, launcher.transport.__name__)
 
     def _start(self, timeout: float) -> None:
         endpoint = self.launcher.endpoint()
         self.transport = self.launcher.transport(endpoint)
-        self._monitor = monitor = WorkerMonitor(self.launcher, self.transport, timeout, self.classes)
-        self.close, self._remote, self._serializers = monitor.close, monitor.workers, dict[RemoteWorker, Serializer]()
-        for number, worker in enumerate(self._remote, 1):
+        self.monitor = monitor = WorkerMonitor(self.launcher, self.transport, timeout)
+        self.close, self._workers = monitor.close, monitor.workers
+        for number, worker in enumerate(self._workers, 1):
             theirs, descriptors = endpoint._replace(number=number), self.transport.descriptors_for(number)
             monitor.send(worker, cloudpickle.dumps((self.launcher.transport, theirs, len(descriptors))), descriptors)
-            self._serializers[worker] = Serializer(worker.channel, self.transport.mailboxes(number), self.classes)
 
     @property
     def pids(self) -> tuple[int, ...]:
-        return tuple(worker.pid for worker in self._remote)
+        return tuple(worker.pid for worker in self._workers)
 
-    def is_usable(self) -> bool:
-        """Tell whether it can take a job. A worker that is lost over a job which had failed anyway needs no error."""
-        if self.close.alive:
-            with suppress(WorkerError):
-                self._finish_cancelled_job()
-        return self._monitor.are_all_alive()
+    def select(self, size: int) -> None:
+        """From now on, work with so many replicas, of which the caller's is one."""
+        if size != self.coordinator.size:
+            self.call_everywhere("wait")  # Until all have started, and none is reading what the last ones exchanged.
+            self.monitor.busy = self._workers[: size - 1]
 
-    def new_handle(self, replicas: int) -> Handle:
-        """Return a handle for something that each of the first replicas' workers is to keep."""
-        return Handle(next(self._numbers), replicas - len(self._in_process), self._dropped)
-
-    def run(self, request: Request, plan: PassPlan, subject: Handle | None, product: Handle | None) -> list[Any]:
-        """Give the first replicas a request, and return their replies, which the next job may overwrite.
-
-        The request is about what each worker keeps as `subject`, and what it makes is kept as `product`.
-        """
-        replicas = plan.replicas
-        if not (count := replicas - len(self._in_process)):
-            # The others are not waited for, since they may still be busy with a job that has failed.
-            return [self._in_process[0].run(request, subject, product, Alone())]
-        with self._cancelling_on_error():
-            own_threads, their_threads = self.launcher.threads(replicas)
-            numbers = subject.number if subject else None, product.number if product else None
-            theirs = request.for_workers() if isinstance(request, Load) else request
-            # This comes first, while all threads can help with the copying.
-            messages = self._encode(Job(theirs, *numbers, replicas, their_threads), count)
-            with threads.limited_to(own_threads):
-                self._send(messages, plan)
-                coordinator = self._coordinator
-                with (
-                    coordinator.job(self._remote[:count], len(self._in_process)),
-                    self.transport.peers(coordinator) as peers,
-                ):
-                    replies = [worker.run(request, subject, product, peers) for worker in self._in_process]
-                return replies + self._receive(count)
+    def send(self, batch: Sequence[Any], size: int | None = None) -> None:
+        """Send a batch of instructions to the selected workers, or to those of so many replicas."""
+        frame, descriptors = encode(BATCH, batch)
+        for worker in self.monitor.busy if size is None else self._workers[: size - 1]:
+            self.monitor.send(worker, frame, descriptors)
+        self.transport.post()
 
     def call_everywhere(self, method: str, *arguments: Any, is_slow: bool = False) -> list[Any]:
-        call, count = TransportCall(method, arguments), len(self._remote)
-        with self._cancelling_on_error():
-            for worker in self._remote if is_slow else ():
-                worker.is_up = False
-            self._send(self._encode(Job(call, None, None, 0, 0), count), None)
-            with self._coordinator.job(self._remote, 0):
-                call.run(self.transport)
-            return self._receive(count)
-
-    def notify(self, count: int, method: str, *arguments: Any) -> None:
-        notice = NOTICE + pickle.dumps(TransportCall(method, arguments))
-        for worker in self._remote[:count]:
-            self._monitor.send(worker, notice)
-
-    @contextmanager
-    def _cancelling_on_error(self) -> Iterator[None]:
-        if not self.close.alive:
-            raise WorkerError(
-                "The workers that ran this forward pass have been stopped, by a failure or by release(). "
-                "Run the forward pass again."
-            )
-        with self._monitor.watching():
-            try:
-                self._finish_cancelled_job()
-                yield
-            except BaseException as error:
-                if not self.close.alive:
-                    raise
-                if isinstance(error, TransferError) or self._monitor.has_aborted():
-                    raise self._monitor.broken(error) from None
-                if isinstance(error, Exception) and not isinstance(error, WorkerError):
-                    self._cancel()
-                else:
-                    self.close()
-                raise
-
-    def _encode(self, job: Job, count: int) -> list[EncodedMessage]:
-        """Return the message for each of the first workers. Those that one message can reach get the same."""
-        self._monitor.is_loading = job.is_setup
-        settings = Settings.capture(self.launcher.model_device.type, self.launcher.devices[-1].type)
-        are_known = self._settings is not None and settings == self._settings[0] and count <= self._settings[1]
-        imports = ImportContext.capture(is_remote=self._remote[0].node is not None) if job.is_setup else None
-        dropped = self._dropped.copy()
-        job = Job(*job[:5], None if are_known else settings, imports, list(dropped), is_recorded())
-        messages = []
-        for audience in self.transport.audiences(count):
-            first = self._remote[audience[0]]
-            try:
-                message = self._serializers[first].encode(job, first.rank if len(audience) == 1 else None)
-            except (pickle.PicklingError, TypeError, AttributeError) as error:
-                way_out = "Pass tensors, numbers and containers of them."
-                raise CannotSplit("an argument cannot be sent to another process", way_out, summarize(error)) from None
-            messages += [message] * len(audience)
-        if not are_known:
-            self._settings = settings, count
-        for number, keepers in dropped.items():
-            if keepers <= count:
-                del self._dropped[number]
-        return messages
-
-    def _send(self, messages: Sequence[EncodedMessage], plan: PassPlan | None) -> None:
+        call = TransportCall(method, arguments)
+        for worker in self._workers if is_slow else ():
+            worker.is_up = False
+        self.monitor.is_loading = is_slow
         try:
-            with self.transport.dispatching(self, plan):
-                for worker, message in zip(self._remote, messages, strict=False):
-                    self._monitor.busy.append(worker)
-                    self._monitor.send(worker, message.frame, message.descriptors)
-                    message.send_tensors()
+            self._send_to_all(CALL, call)
+            call.run(self.transport)
+            replies = list(map(self.coordinator.reply_of, self._workers))
+            self.transport.wait(self.check())
         except BaseException as error:
-            raise self._monitor.broken(error) from None
+            raise self.monitor.broken(error) from None
+        self.monitor.is_loading = False
+        for worker, reply in zip(self._workers, replies, strict=True):
+            if reply.startswith(REFUSED):
+                failures.attribute(failure := failures.unpack(reply)[1], name_of(worker))
+                raise failure
+        return list(map(decode, replies))
 
-    def _receive(self, count: int) -> list[Any]:
-        decoders = self._accept_replies()
-        try:
-            replies = {decode: decode() for decode in set(decoders.values())}
-            return [replies[decoders[worker]] for worker in self._remote[:count]]
-        except Exception as error:
-            raise not_rebuilt("an output", error) from None
+    def notify(self, method: str, *arguments: Any) -> None:
+        self._send_to_all(NOTICE, TransportCall(method, arguments))
 
-    def _accept_replies(self) -> dict[RemoteWorker, Callable[[], Any]]:
-        """This follows the caller's own part, so that its transfers are queued in the same order as the workers'."""
+    def _send_to_all(self, kind: bytes, call: TransportCall) -> None:
+        frame, descriptors = encode(kind, call)
+        for worker in self._workers:
+            self.monitor.send(worker, frame, descriptors)
+
+    def check(self) -> WaitCheck:
+        return self.monitor.wait_check()
+
+    def cancel(self, serial: int) -> Failure | None:
+        """Have the workers give up the instruction with this number, and get in step. Return their earliest failure."""
+        busy, coordinator = self.monitor.busy, self.coordinator
         try:
-            decoders, known = {}, dict[bytes, Callable[[], Any]]()
-            for worker, frame in self._coordinator.take_replies().items():
-                if frame in known:  # The workers mostly have the same to say, which is then decoded once.
-                    decoders[worker] = known[frame]
-                elif frame.startswith(DONE):
-                    decoders[worker] = self._serializers[worker].accept(frame)
-                    if is_self_contained(frame):
-                        known[frame] = decoders[worker]
-            with phase("transfer"):
-                self.transport.wait(self._monitor.wait_check())
+            for worker in busy:
+                self.monitor.send(worker, encode(CANCEL, serial)[0])
+            reductions = {decode(coordinator.reply_of(worker)) for worker in busy}
         except BaseException as error:
-            raise self._monitor.broken(error) from None
-        return decoders
-
-    def _cancel(self) -> None:
-        """Unblock the workers. The next job waits for them, unless their transfers could block the user meanwhile."""
-        self._is_cancelled = True
-        self._settings = None  # A worker may not even have understood its job.
-        with suppress(WorkerError):
-            for worker in self._monitor.busy:
-                self._monitor.send(worker, CANCEL)
-            if self.transport.can_block:
-                self._finish_cancelled_job()
-
-    def _finish_cancelled_job(self) -> None:
-        if self._is_cancelled:
-            self._coordinator.discard_rest()
-            self._accept_replies()
-            self._is_cancelled = False
+            raise self.monitor.broken(error) from None
+        earliest = min(coordinator.failures, key=lambda it: it.serial, default=None)
+        coordinator.failures = []
+        if self.transport.endpoint.caller_has_rows:
+            reductions.add(self.transport.reductions)
+        if len(reductions) > 1:  # Some have started to sum gradients that the others never will.
+            self.close()
+        return earliest

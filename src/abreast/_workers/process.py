@@ -47,14 +47,14 @@ class WorkerProcess:
 
     node: str | None = None
 
-    def __init__(self, rank: int, device: torch.device, start: Callable[[int, str, socket.socket], Process]) -> None:
+    def __init__(self, rank: int, device: torch.device, start: Callable[[str, socket.socket], Process]) -> None:
         self.rank = rank
         self.is_up = False
         ours, theirs = socket.socketpair()
         self.channel = Channel(ours)
         try:
             with theirs:
-                self._process = start(rank, str(device), theirs)
+                self._process = start(str(device), theirs)
         except BaseException:
             ours.close()  # Which ends a worker that starts after all.
             raise
@@ -125,9 +125,9 @@ class ChildProcess:
         self.how_it_ended(KERNEL_SECONDS)
 
 
-def start_by_exec(variables: dict[str, str], rank: int, device: str, connection: socket.socket) -> ChildProcess:
+def start_by_exec(variables: dict[str, str], device: str, connection: socket.socket) -> ChildProcess:
     """Start a worker that imports torch by itself, with these environment variables on top of the caller's."""
-    return ChildProcess("worker", [rank, device], connection, os.environ | variables)
+    return ChildProcess("worker", [device], connection, os.environ | variables)
 
 
 def import_path() -> list[str]:

@@ -1,30 +1,57 @@
-"""These are the frames that pass between the caller and a worker in another process.
+"""The frames that pass between the caller and a worker.
 
-The first frame names the transport. After that, the caller sends a `Job` and gets exactly one reply, or `Failed`. In
-between, the worker may send any number of log records, and of offers, each its part of an exchange. The caller answers
-an offer with the other replicas' parts, or with `CANCEL` once the call cannot go on. Those three are bare bytes, since
-on a cluster's CPUs a step makes two exchanges for every BatchNorm.
+The first frame names the transport. After that the caller sends batches of instructions, which get no reply. A worker
+may send any number of log records, and of offers, each its part of an exchange. The caller answers an offer with the
+other replicas' parts. A worker that fails says so at once, and skips what follows until the caller sends `CANCEL`.
 """
 
+import copyreg
+import io
 import marshal
 import os
+import pickle
 import sys
+from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from .._replica.messages import Load
-from .._torch.settings import Settings
-from .._transport.interface import Transport
-from .jobs import Request
+from .._transport.interface import SharedFile, Transport
 
-DONE, FAILED, OFFER, ANSWER, CANCEL, LOG, NOTICE = b"D", b"F", b"O", b"A", b"C", b"R", b"E"
-"""The first byte of each kind of frame. A job starts like a reply."""
+BATCH, CALL, NOTICE, ANSWER, CANCEL = b"B", b"T", b"E", b"A", b"C"
+DONE, REFUSED, FAILED, OFFER, LOG = b"D", b"N", b"F", b"O", b"R"
+"""The first byte of each kind of frame: from the caller, and from a worker."""
 
 HELD_UP = LOG + b"held up"
 """A worker sends this again and again during a long wait for the others."""
 
 _OWN_VARIABLES = {"CUDA_VISIBLE_DEVICES"}
+
+arrived_descriptors = deque[int]()
+"""In a worker, the descriptors that have come with frames, in order."""
+
+
+def encode(kind: bytes, message: object) -> tuple[bytes, list[int]]:
+    """Return a frame for a worker, and the descriptors of the files in the message."""
+    descriptors: list[int] = []
+
+    def reduce(file: SharedFile) -> tuple[Any, ...]:
+        descriptors.append(file.descriptor)
+        return _shared_file, (type(file),)
+
+    pickler = pickle.Pickler(frame := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
+    pickler.dispatch_table = copyreg.dispatch_table | dict.fromkeys(SharedFile.__subclasses__(), reduce)
+    frame.write(kind)
+    pickler.dump(message)
+    return frame.getvalue(), descriptors
+
+
+def decode(frame: bytes) -> Any:
+    return pickle.loads(memoryview(frame)[1:])
+
+
+def _shared_file(kind: type[SharedFile]) -> SharedFile:
+    return kind.received(arrived_descriptors.popleft())
 
 
 def offer_header(tag: str) -> bytes:
@@ -40,8 +67,24 @@ def parts_of(answer: bytes) -> list[bytes]:
     return parts
 
 
+class Begin(NamedTuple):
+    """In a batch, the start of a session among so many replicas, of which the caller's is one."""
+
+    size: int
+    serial: int
+    """That of the last instruction before it."""
+    threads: int
+    ticket: Any
+    """What `Transport.begin` takes."""
+    is_timed: bool
+
+
+class End(NamedTuple):
+    """In a batch, the end of a session. The worker then sleeps at once, since the user's optimizer wants its core."""
+
+
 class TransportCall(NamedTuple):
-    """This calls a method of a worker's end of the transport: as a job, or as a `NOTICE`, which gets no reply."""
+    """A call of a method of a worker's end of the transport: in a `CALL`, or in a `NOTICE`, which gets no reply."""
 
     method: str
     arguments: tuple[Any, ...] = ()
@@ -51,7 +94,7 @@ class TransportCall(NamedTuple):
 
 
 class ImportContext(NamedTuple):
-    """This is what decides which code an import finds, and how that code behaves."""
+    """In a batch, what decides which code an import finds, and how that code behaves."""
 
     path: list[str]
     directory: str | None
@@ -78,31 +121,11 @@ class ImportContext(NamedTuple):
         os.environ.update({name: self.variables[name] for name in self.variables.keys() - _OWN_VARIABLES})
 
 
-class Job(NamedTuple):
-    """This is one worker's part of a job, with all that its process must take over from the caller's."""
-
-    request: Request | TransportCall
-    subject: int | None
-    """The number of the replica that runs a `Forward`, or of the tape that a `Backward` goes through."""
-    product: int | None
-    """The number under which to keep the new replica or tape."""
-    replicas: int
-    threads: int
-    settings: Settings | None = None
-    """They are left out if they are those of the last job."""
-    imports: ImportContext | None = None
-    dropped: Sequence[int] = ()
-    """The replicas and tapes that the caller no longer needs."""
-    is_timed: bool = False
-
-    @property
-    def is_setup(self) -> bool:
-        return isinstance(self.request, Load | TransportCall)
-
-
 class Failed(NamedTuple):
-    """This holds an exception, in as many forms as it takes for the caller to use one of them."""
+    """An exception, in as many forms as it takes for the caller to use one of them."""
 
+    serial: int
+    """That of the instruction which has raised it."""
     pickled: bytes | None
     pickled_type: bytes | None
     type_name: str
@@ -111,4 +134,4 @@ class Failed(NamedTuple):
 
 
 class Cancelled(BaseException):
-    """This unwinds a replica whose call has failed elsewhere. It is no `Exception`, so `forward` cannot catch it."""
+    """The unwinding of an instruction that has failed elsewhere. No rule and no `rowwise` function catches it."""

@@ -6,7 +6,7 @@ Ray is imported only here, and only once a `RayCluster` is used.
 import secrets
 import socket
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 from numbers import Integral, Real
@@ -34,7 +34,7 @@ _KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}
 
 @dataclass(frozen=True)
 class RayCluster:
-    """Pass this as `devices` to run each replica in a Ray actor. The calling process then runs none.
+    """Pass this as `devices` to run each replica in a Ray actor. The calling process then computes no rows.
 
     Args:
         replicas: How many.
@@ -70,7 +70,7 @@ class RayLauncher:
 
     cluster: RayCluster
     model_device: torch.device
-    in_process_replicas = 0
+    caller_has_rows = False
     transport = DistributedTransport
 
     @property
@@ -85,9 +85,6 @@ class RayLauncher:
     def threads(self, replicas: int) -> tuple[int, int]:
         return 1, max(1, int(self.cluster.cpus_per_replica))
 
-    def prepare(self, modules: Iterable[str]) -> None:
-        """Ray keeps processes ready by itself."""
-
     def release(self) -> None:
         """Nothing is held between starts."""
 
@@ -101,7 +98,7 @@ class RayLauncher:
             with listen_at(host) as door:
                 address = door.getsockname()[:2]
                 tasks = [
-                    actor.run.remote(_dial, address, token, rank, self.devices[rank])
+                    actor.run.remote(_dial, address, token, self.devices[rank])
                     for rank, (actor, token) in enumerate(zip(actors, tokens, strict=True))
                 ]
                 connections = _admit(ray, door, tokens, tasks, [node for node, _ in places])
@@ -227,14 +224,14 @@ def _admit(
     return connections
 
 
-def _dial(address: tuple[str, int], token: bytes, rank: int, device: torch.device) -> None:
+def _dial(address: tuple[str, int], token: bytes, device: torch.device) -> None:
     """In an actor, connect to the caller, and serve it for the rest of the actor's life."""
     import ray
 
     torch.empty(1, device=device)  # Waking a GPU takes seconds, which are start-up only until we dial.
     connection = socket.create_connection(address, _DIAL_SECONDS)
     connection.sendall(token)
-    serve(_channel_on(connection), rank, device, ray.util.get_node_ip_address())
+    serve(_channel_on(connection), device, ray.util.get_node_ip_address())
 
 
 def _channel_on(connection: socket.socket) -> Channel:

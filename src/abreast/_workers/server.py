@@ -1,4 +1,4 @@
-"""A worker in another process spends its life here, running the caller's jobs one after another."""
+"""A worker spends its life here, running the caller's instructions one after another."""
 
 import gc
 import os
@@ -7,62 +7,66 @@ import select
 import socket
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, nullcontext, suppress
 from typing import Any, NoReturn
 
 import torch
 
-from .._errors import TransferError, not_rebuilt
+from .._errors import TransferError, WorkerError
+from .._program import instructions
+from .._program.replica import Replica
 from .._system.allocator import keep_freed_memory
-from .._system.waiting import TICK
+from .._system.waiting import TICK, spin_seconds
 from .._torch.devices import made_current
 from .._torch.phases import phase, recorded
 from .._torch.settings import Settings
 from .._transport.interface import LOOPBACK, Transport
-from . import failures
+from . import failures, protocol
 from .channel import Channel
-from .jobs import execute
 from .log_forwarding import LogForwarder, Timed
-from .protocol import CANCEL, NOTICE, Cancelled, Job, TransportCall, offer_header, parts_of
-from .serialization import Classes, EncodedMessage, Serializer
+from .protocol import ANSWER, BATCH, CALL, CANCEL, DONE, FAILED, REFUSED, Cancelled, decode, offer_header, parts_of
 from .watchdog import Heartbeat
 
 _LINGER_SECONDS = 1.0
 """A failed transfer mostly follows another worker's death, which the caller should see first."""
-
-_SPIN_SECONDS = 0.005
-"""This is for an answer only. Between jobs a worker sleeps at once, since the user's optimizer wants its core."""
+_WITH_USERS_CODE = (instructions.CallRowwise, instructions.Backward)
 
 
-def serve_locally(rank: int, device: str, connection: int) -> None:
-    serve(Channel(socket.socket(fileno=connection)), rank, torch.device(device), LOOPBACK)
+def serve_locally(device: str, connection: int) -> None:
+    serve(Channel(socket.socket(fileno=connection)), torch.device(device), LOOPBACK)
     os._exit(0)  # At an orderly exit, an aborted NCCL may hang.
 
 
-def serve(channel: Channel, rank: int, device: torch.device, host: str) -> None:
+def serve(channel: Channel, device: torch.device, host: str) -> None:
     """Open this end of the transport that the caller's first frame names, and serve until the caller hangs up."""
     keep_freed_memory()
     gc.freeze()  # Spares every full collection a walk over all that torch's import made.
+    channel.descriptors = protocol.arrived_descriptors
     with made_current(device), suppress(ConnectionError):
         transport_class, endpoint, count = pickle.loads(channel.receive())
         descriptors = [channel.descriptors.popleft() for _ in range(count)]
-        _Server(channel, transport_class(endpoint._replace(device=device, host=host), descriptors), rank).run()
+        _Server(channel, transport_class(endpoint._replace(device=device, host=host), descriptors)).run()
 
 
 class _WorkersRelay:
-    """This is the `Relay` of a worker's replica, whose other end is the caller's `Coordinator`."""
+    """The `Relay` of a worker's replica, whose other end is the caller's `Coordinator`."""
 
     def __init__(self, channel: Channel, heartbeat: Heartbeat, rank: int) -> None:
         self.rank, self.size, self.on_device = rank, 1, None
+        self.spin = 0.0
+        """How long to poll for the caller's next frame before sleeping."""
+        self.unhandled: list[bytes] = []
+        """The cancellation that has come in the place of an answer."""
         self._channel, self._heartbeat = channel, heartbeat
 
     def exchange(self, tag: str, payload: bytes) -> list[bytes]:
         self._channel.send(offer_header(tag) + payload)
         self._heartbeat.is_in_exchange = True
         with phase("waiting"):
-            answer = self._channel.receive(spin=_SPIN_SECONDS)
+            answer = self._channel.receive(spin=self.spin)
         self._heartbeat.is_in_exchange = False
-        if answer == CANCEL:
+        if answer.startswith(CANCEL):
+            self.unhandled.append(answer)
             raise Cancelled
         parts = parts_of(answer)
         parts.insert(self.rank, payload)
@@ -78,7 +82,7 @@ class _WorkersRelay:
             nonlocal is_cancelled
             if is_cancelled:
                 raise Cancelled
-            # In the middle of such a wait, the caller has only one thing to say.
+            # Until the exchange is complete, the caller has only one thing to say.
             is_cancelled = self._channel.has_buffered() or any(at != descriptor for at, _ in events.poll(TICK * 1000))
 
         return sleep
@@ -87,100 +91,120 @@ class _WorkersRelay:
         raise Cancelled(error)
 
 
-class _Server:
-    """The server decodes each job, runs it under the caller's settings, and sends back the reply or the exception."""
+class _Registers(dict[int, Any]):
+    """A worker's registers, which lack the results of the instructions that it has skipped."""
 
-    def __init__(self, channel: Channel, transport: Transport, rank: int) -> None:
-        self._rank = rank
+    def __missing__(self, _: int) -> NoReturn:
+        raise WorkerError("This needs a part of a graph that was lost when the call that made it failed.")
+
+
+class _Server:
+    """The loop that decodes the caller's frames, and runs the instructions in them under the caller's settings."""
+
+    def __init__(self, channel: Channel, transport: Transport) -> None:
         self._channel = channel
         self._transport = transport
-        self._serializer = Serializer(channel, transport.mailboxes(0), Classes(in_worker=True))
-        self._log_forwarder = LogForwarder(self._serializer)
+        self._log_forwarder = LogForwarder(channel)
         self._heartbeat = Heartbeat(channel, transport)
-        self._relay = _WorkersRelay(channel, self._heartbeat, rank)
-        self._settings = Settings.capture()
-        self._kept: dict[int | None, Any] = {}
-        """The replicas and tapes, by the numbers of the caller's handles."""
+        self._relay = _WorkersRelay(channel, self._heartbeat, transport.endpoint.number)
+        self._replica = Replica(transport, transport.open(self._relay))
+        self._replica.registers = _Registers()
+        self._serial = 0
+        self._is_skipping = False
+        self._settings: Settings | None = None
+        self._thread_settings, self._recording = ExitStack(), ExitStack()
 
     def run(self) -> None:
         """Serve until a transfer fails. Only this worker's end can then tell a caller that is blocked on its GPU."""
+        relay = self._relay
         try:
             while True:
-                frame = self._channel.receive()
-                if frame.startswith(NOTICE):
-                    pickle.loads(frame[len(NOTICE) :]).run(self._transport)
-                elif not frame.startswith(CANCEL):  # That has crossed our last reply.
-                    self._heartbeat.is_in_job = True
-                    self._serve(frame)
-                    self._heartbeat.is_in_job = False
+                frame = relay.unhandled.pop() if relay.unhandled else self._channel.receive(spin=relay.spin)
+                self._heartbeat.is_at_work = True
+                if not frame.startswith(ANSWER):  # This worker has failed after its offer.
+                    self._handle(frame[:1], decode(frame))
+                self._heartbeat.is_at_work = False
         except TransferError as error:
-            self._channel.send(failures.pack(error, self._serializer.classes))
+            self._channel.send(FAILED + failures.pack(error, self._serial))
             self._transport.abort()
             time.sleep(_LINGER_SECONDS if error.out_of_memory is None else 0)
 
-    def _serve(self, frame: bytes) -> None:
+    def _handle(self, kind: bytes, message: Any) -> None:
+        if kind == BATCH:
+            for instruction in message:
+                self._take(instruction)
+        elif kind == CANCEL:
+            self._is_skipping = False
+            self._replica.free_results_of(message)
+            self._channel.send(DONE + pickle.dumps(self._transport.reductions))
+        elif kind == CALL:
+            self._channel.send(self._reply_to(message))
+        else:
+            message.run(self._transport)
+
+    def _reply_to(self, call: protocol.TransportCall) -> bytes:
         try:
-            try:
-                message = self._reply_to(self._decode(frame))
-            except TransferError:
-                raise
-            except BaseException:
-                self._transport.miss_pass(self._relay)
-                raise
+            result = call.run(self._transport)
         except TransferError:
             raise
-        except BaseException as error:
-            cause = error.args[0] if isinstance(error, Cancelled) and error.args else error
-            self._channel.send(failures.pack(cause, self._serializer.classes))
-            del cause
-        else:
-            self._channel.send(message.frame)
-            message.send_tensors()
-            self._transport.post()
-
-    def _decode(self, frame: bytes) -> Job:
-        try:
-            decode = self._serializer.accept(frame)
         except Exception as error:
-            raise TransferError.caused_by(error) from None
+            return REFUSED + failures.pack(error, self._serial)
         self._transport.wait()
+        return DONE + pickle.dumps(result)
+
+    def _take(self, instruction: Any) -> None:
+        if (kind := type(instruction)) is list:
+            for register in instruction:
+                self._replica.registers.pop(register, None)
+        elif kind is protocol.Begin:
+            self._begin(instruction)
+        elif kind is protocol.End:
+            self._relay.spin = 0.0
+            self._recording.close()
+        elif kind is protocol.ImportContext:
+            instruction.adopt()
+        else:
+            self._serial += 1
+            if not self._is_skipping or kind is instructions.Load:  # The caller counts on that one's transfer.
+                self._execute(instruction)
+
+    def _execute(self, instruction: Any) -> None:
+        first = instructions.first_register(self._serial)
         try:
-            job: Job = decode()
-        except Exception as error:
-            raise not_rebuilt("an argument", error) from None
-        return job
+            if type(instruction) is tuple:
+                with phase("compute"):
+                    self._replica.call(first, *instruction)
+                return
+            if type(instruction) is instructions.Configure:
+                self._apply(instruction.settings)
+            with self._log_forwarder.forwarding() if isinstance(instruction, _WITH_USERS_CODE) else nullcontext():
+                self._replica.execute(first, instruction)
+        except TransferError:
+            raise
+        except torch.AcceleratorError as error:  # After an assertion in a kernel, every call to CUDA raises.
+            raise TransferError.caused_by(error) from None
+        except BaseException as error:
+            cause = next(iter(error.args), None) if isinstance(error, Cancelled) else error
+            if cause is not None and not self._is_skipping:
+                self._channel.send(FAILED + failures.pack(cause, self._serial))
+            self._is_skipping = True
+            del cause
 
-    def _reply_to(self, job: Job) -> EncodedMessage:
-        if job.is_timed:
-            with recorded() as timelines, phase("job"):
-                message = self._reply_to(job._replace(is_timed=False))
-            self._log_forwarder.send(Timed(self._rank, timelines[None]))
-            return message
-        self._prepare(job)
-        # The caller has had the warnings of the imports that loading makes.
-        with self._log_forwarder.forwarding(with_warnings=not job.is_setup):
-            return self._serializer.encode(self._do(job))
+    def _begin(self, begin: protocol.Begin) -> None:
+        self._serial, self._relay.size = begin.serial, begin.size
+        self._relay.spin = spin_seconds(begin.size)
+        self._transport.begin(begin.ticket)
+        if torch.get_num_threads() != begin.threads:
+            torch.set_num_threads(begin.threads)
+        self._recording.close()
+        if begin.is_timed:
+            self._recording.callback(lambda: self._log_forwarder.send(Timed(self._relay.rank, timelines[None])))
+            timelines = self._recording.enter_context(recorded())
 
-    def _prepare(self, job: Job) -> None:
-        for number in job.dropped:
-            self._kept.pop(number, None)
-        if job.threads and torch.get_num_threads() != job.threads:
-            torch.set_num_threads(job.threads)
-        if job.imports is not None:
-            job.imports.adopt()
-        if job.settings is not None:
-            if job.settings.process_wide != self._settings.process_wide or job.is_setup:
-                job.settings.adopt_process_wide()
-            self._settings = job.settings
-
-    def _do(self, job: Job) -> Any:
-        if isinstance(job.request, TransportCall):
-            result = job.request.run(self._transport)
-            self._transport.wait()
-            return result
-        self._relay.size = job.replicas
-        with self._settings.thread.applied(), self._transport.peers(self._relay) as peers:
-            reply, kept = execute(job.request, self._kept.get(job.subject), self._transport, peers)
-        if job.product is not None:
-            self._kept[job.product] = kept
-        return reply
+    def _apply(self, settings: Settings) -> None:
+        before, self._settings = self._settings, settings
+        if before is None or settings.process_wide != before.process_wide:
+            settings.adopt_process_wide()
+        if before is None or settings.thread != before.thread:
+            self._thread_settings.close()
+            self._thread_settings.enter_context(settings.thread.applied())

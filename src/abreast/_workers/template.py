@@ -13,18 +13,12 @@ import threading
 import time
 import weakref
 from array import array
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 
 from .._system.waiting import TICK
-from .fork_server import ForkReport, ForkRequest, PreloadRequest
+from .fork_server import ForkReport, ForkRequest
 from .process import KERNEL_SECONDS, ChildProcess, import_path, is_stopped, kill_group
-
-_LIBRARIES = frozenset(
-    {"torch", "torchvision", "torchaudio", "torch_geometric", "tensordict", "timm", "lightning", "pytorch_lightning"}
-    | {"transformers", "sentence_transformers", "peft", "diffusers"}
-)
-"""A template imports modules of these only. Other code may open files or draw seeds that workers must not share."""
 
 _IMPORT_SECONDS = 600.0
 """A template that has not forked a worker after so long is taken to hang."""
@@ -94,13 +88,7 @@ class Template:
             return False
         return not any(fork.is_overdue() for fork in self._forks.copy().values())
 
-    def preload(self, modules: Iterable[str]) -> None:
-        """Have it import those of some modules that are known to be safe to share."""
-        safe = [name for name in dict.fromkeys(modules) if name.partition(".")[0] in _LIBRARIES]
-        # A module without a spec was made at run time, and cannot be imported.
-        self._send(PreloadRequest([it for it in safe if getattr(sys.modules.get(it), "__spec__", None)], import_path()))
-
-    def fork(self, rank: int, device: str, connection: socket.socket) -> "ForkedProcess":
+    def fork(self, device: str, connection: socket.socket) -> "ForkedProcess":
         directory, streams = None, []
         with suppress(OSError):
             directory = os.getcwd()
@@ -110,7 +98,7 @@ class Template:
         ticket = next(self._tickets)
         self._forks[ticket] = fork = ForkedProcess(self)
         try:
-            request = ForkRequest(ticket, rank, device, import_path(), directory, streams)
+            request = ForkRequest(ticket, device, import_path(), directory, streams)
             self._send(request, [connection.fileno(), *streams])
         except BaseException:
             self._forks.pop(ticket, None)
@@ -137,7 +125,7 @@ class Template:
         if threading.current_thread() is not self.listener:  # The collector may run a finalizer in any thread.
             self.listener.join(KERNEL_SECONDS)
 
-    def _send(self, request: PreloadRequest | ForkRequest, descriptors: Sequence[int] = ()) -> None:
+    def _send(self, request: ForkRequest, descriptors: Sequence[int] = ()) -> None:
         """Send a request, unless the template has ended, which its forks are told of."""
         message, give_up = [pickle.dumps(request)], time.monotonic() + _IMPORT_SECONDS
         rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", descriptors))] if descriptors else []

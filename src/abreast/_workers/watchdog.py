@@ -30,7 +30,7 @@ class Alarm(Enum):
 
 
 class Watchdog:
-    """During a job, the caller's watchdog aborts the transport at a worker's death, a timeout or Ctrl-C."""
+    """During a session, the caller's watchdog aborts the transport at a worker's death, a timeout or Ctrl-C."""
 
     def __init__(self, workers: Sequence[RemoteWorker], transport: Transport) -> None:
         self.alarm: Alarm | None = None
@@ -53,6 +53,7 @@ class Watchdog:
 
     def stop(self) -> None:
         self._is_stopped = True
+        self._interrupts.close()
         self._is_armed.set()
 
     def _watch(self) -> None:
@@ -90,7 +91,7 @@ class Heartbeat:
     """A worker's heartbeat says that it is waiting for others, so that a timeout is blamed on the one that is not."""
 
     def __init__(self, channel: Channel, transport: Transport) -> None:
-        self.is_in_job = self.is_in_exchange = False
+        self.is_at_work = self.is_in_exchange = False
         self._channel, self._transport = channel, transport
         if transport.holds_up_workers and transport.endpoint.workers > 1:
             threading.Thread(target=self._beat, name="abreast heartbeat", daemon=True).start()
@@ -100,7 +101,7 @@ class Heartbeat:
         with suppress(ConnectionError):
             while True:
                 time.sleep(HEARTBEAT_SECONDS)
-                if started != (started := self._transport.transfers_started()) or not self.is_in_job:
+                if started != (started := self._transport.transfers_started()) or not self.is_at_work:
                     since = time.monotonic()
                 elif time.monotonic() - since > _QUIET_SECONDS and (
                     self.is_in_exchange or self._transport.has_unfinished_transfer()

@@ -3,7 +3,6 @@
 from . import (
     along_axes,
     elementwise,
-    gradients,
     indexing,
     joining,
     layers,
@@ -21,7 +20,6 @@ from . import (
 __all__ = [
     "along_axes",
     "elementwise",
-    "gradients",
     "indexing",
     "joining",
     "layers",

@@ -3,8 +3,6 @@
 from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
-
 from ..placement import Partition
 from ..registry import Label, Operand
 
@@ -45,16 +43,9 @@ def is_sharded_on(operand: Operand, axes: Collection[int]) -> bool:
     return operand.placement is not None and operand.placement.axis in axes
 
 
-def own_copy(tracker: "Tracker", tensor: Tensor) -> Tensor:
-    """Return a copy that a rule may write to, and shard in place."""
-    copy = tensor.clone()
-    tracker.provenance.record(copy, tracker.communicator.fingerprint)
-    return copy
-
-
 def usual_partition(tracker: "Tracker", size: int) -> Partition:
     """Return the partition that other axes of this size are likely to have, such as the nodes of a batch of graphs.
 
     It depends on the call's arguments, so only a handler may ask for it, and no plan.
     """
-    return tracker.provenance.argument_partitions.get(size) or tracker.partition_for(size)
+    return next((it for it in tracker.division.partitions if it.size == size), None) or tracker.partition_for(size)

@@ -3,7 +3,6 @@
 from typing import Any
 
 from ..registry import Labels, Operand, labels
-from ..tensor import local_of
 from .common import broadcast, operands_in
 
 _ARITHMETIC = """
@@ -52,12 +51,8 @@ def from_tensor(data: Any, *args: Any, **options: Any) -> Labels | None:
 
 
 @labels("to")
-def to(input: Operand, *args: Any, **kwargs: Any) -> Any:
-    return _to_that_of if operands_in([*args, *kwargs.values()]) else elementwise(input)
-
-
-def _to_that_of(tracker: Any, func: Any, input: Any, other: Any, *args: Any, **kwargs: Any) -> Any:
-    return input.to(local_of(other).device, other.dtype, *args, **kwargs)
+def to(input: Operand, *args: Any, **kwargs: Any) -> Labels | None:
+    return None if operands_in([*args, *kwargs.values()]) else elementwise(input)
 
 
 @labels("prelu")

@@ -13,12 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._torch.private import saved_tensor_hooks
 from ..in_place import shard_in_place
 from ..placement import Partition, Placement
 from ..registry import Label, Labels, Operand, handler, labels, view
 from ..tensor import Sharded
-from .common import own_copy, usual_partition
+from .common import usual_partition
 from .slicing import basic_index, without_ellipsis
 
 if TYPE_CHECKING:
@@ -167,8 +166,7 @@ def _axis_of_owners(owners: Any) -> tuple[int, Partition] | None:
 
 def _read(tracker: "Tracker", input: Tensor, tensors: dict[int, Tensor]) -> Tensor:
     if type(input) is Sharded and (axis := input.spec.placement.axis) in tensors:
-        avoids_wait = not (tensors[axis].is_cpu or tracker.mimics_plain_shares)
-        if avoids_wait and (read := _read_unseen(tracker, input, axis, tensors)) is not None:
+        if not tensors[axis].is_cpu and (read := _read_unseen(tracker, input, axis, tensors)) is not None:
             return read
         if own := _local_index(tracker, input, tensors):
             return Sharded.around(input.local[own.entries], own.shape, own.placement)
@@ -208,15 +206,7 @@ def _read_unseen(tracker: "Tracker", input: Sharded, axis: int, tensors: dict[in
 def _getitem(tracker: "Tracker", func: Any, input: Tensor, index: Any) -> Any:
     if (parsed := _parse(tracker, input, index)) is None:
         return NotImplemented
-    if not parsed.tensors:
-        # With numbers in the place of tensors, the rule for views may take it.
-        return input[parsed.basic] if _holds_tensors(index if isinstance(index, tuple) else [index]) else NotImplemented
-    return _read(tracker, _viewed(input, parsed), parsed.tensors)
-
-
-def _holds_tensors(entries: Sequence[Any]) -> bool:
-    parts = [part for it in entries for part in ((it.start, it.stop, it.step) if type(it) is slice else [it])]
-    return any(isinstance(part, Tensor) for part in parts)
+    return _read(tracker, _viewed(input, parsed), parsed.tensors) if parsed.tensors else NotImplemented
 
 
 def _viewed(input: Tensor, index: _Index) -> Tensor:
@@ -256,7 +246,7 @@ def setitem(tracker: "Tracker", func: Any, input: Tensor, index: Any, value: Any
 def _can_view(tracker: "Tracker", input: Any, index: _Index) -> bool:
     """Tell whether the view stays sharded. A view of a gathered copy would not pass a write on."""
     if input.spec.placement.axis is None:
-        return saved_tensor_hooks() is None
+        return True
     return basic_index(tracker.rank, None, input.spec, index.basic) is not None
 
 
@@ -301,7 +291,7 @@ def index_put(
 ) -> Any:
     if not all(isinstance(index, Tensor) and index.ndim for index in indices):
         return NotImplemented
-    target = input if func.__name__.endswith("_") else own_copy(tracker, input)
+    target = input if func.__name__.endswith("_") else input.clone()
     if (
         not _is_or_becomes_sharded(target, tracker, values)
         or (parsed := _parse(tracker, target, tuple(indices))) is None
@@ -319,7 +309,7 @@ def index_add(
     dim, name = dim % input.ndim, func.__name__.removesuffix("_")
     if source.shape != (*input.shape[:dim], len(index), *input.shape[dim + 1 :]):
         return NotImplemented
-    target = input if func.__name__.endswith("_") else own_copy(tracker, input)
+    target = input if func.__name__.endswith("_") else input.clone()
     if type(target) is not Sharded and type(source) is Sharded and source.spec.placement.axis in (dim, None):
         index, rows = tracker.whole(index), Placement(dim, usual_partition(tracker, target.shape[dim]))
         if not (_are_own_rows(rows, index, source) and shard_in_place(tracker, target, rows)):

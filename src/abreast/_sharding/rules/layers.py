@@ -1,14 +1,15 @@
 """These rules cover layers that treat each index of their leading axes by itself, and BatchNorm, which does not."""
 
 from functools import partial
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from .. import batch_norm as whole_batch
+from ..calls import CallerOnly
 from ..placement import Placement
-from ..provenance import edits_parameter
 from ..registry import Labels, Operand, handler, labels
 from ..tensor import Sharded
 from .common import broadcast, leading, operands_in
@@ -73,8 +74,10 @@ def layer_norm(input: Operand, normalized_shape: Any, *args: Any, **kwargs: Any)
 def instance_norm(
     input: Operand, weight: Any, bias: Any, mean: Any, var: Any, use_input_stats: bool, *options: Any
 ) -> Any:
-    if use_input_stats and operands_in([mean, var]):
+    if type(mean) is CallerOnly:
         return _with_running_estimates if input.placement and input.placement.owner is None else None
+    if use_input_stats and operands_in([mean, var]):
+        return None
     return Labels({input: leading(input)})
 
 
@@ -82,11 +85,10 @@ def _with_running_estimates(
     tracker: "Tracker", func: Any, input: Tensor, weight: Any, bias: Any, mean: Any, var: Any, *options: Any
 ) -> Any:
     """Run instance norm, and move the running estimates towards the mean of all instances' statistics."""
-    if type(mean) is not Tensor or type(var) is not Tensor:
-        return NotImplemented
     momentum, data = options[1], input.detach().flatten(2)
-    mean.data.lerp_(data.mean((0, 2)).to(mean.dtype), momentum)
-    var.data.lerp_(tracker.whole(data.var(2).mean(0)).to(var.dtype), momentum)
+    for estimate, statistic in (mean.tensor, data.mean((0, 2))), (var.tensor, tracker.whole(data.var(2).mean(0))):
+        if estimate is not None:
+            estimate.data.lerp_(statistic.to(estimate.dtype), momentum)
     return func(input, weight, bias, None, None, *options)
 
 
@@ -97,8 +99,8 @@ def batch_norm(
     input: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
+    running_mean: Any,
+    running_var: Any,
     training: bool,
     momentum: float,
     eps: float,
@@ -107,11 +109,17 @@ def batch_norm(
     vectors = weight, bias, running_mean, running_var
     if type(input) is not Sharded or Sharded in map(type, vectors) or input.spec.placement.axis in (None, 1):
         return NotImplemented
-    if any(it is not None and it.shape != input.shape[1:2] for it in vectors) or input.numel() < 2 * input.shape[1]:
+    if (
+        any(isinstance(it, Tensor) and it.shape != input.shape[1:2] for it in vectors)
+        or input.numel() < 2 * input.shape[1]
+    ):
         return NotImplemented
     if training:
         first_lacks_rows = not input.spec.placement.partition.count(0)
-        local = whole_batch.batch_norm(tracker.communicator, input.local, *vectors, momentum, eps, first_lacks_rows)
+        if isinstance(running_mean, Tensor) or isinstance(running_var, Tensor):
+            return NotImplemented
+        own = weight, bias, running_mean and running_mean.tensor, running_var and running_var.tensor
+        local = whole_batch.batch_norm(tracker.communicator, input.local, *own, momentum, eps, first_lacks_rows)
     else:
         local = func(input.local, *vectors, training, momentum, eps, cudnn_enabled)
     tracker.work.divided += input.numel()
@@ -135,23 +143,25 @@ def embedding_bag(
     tracker: "Tracker", func: Any, input: Tensor, weight: Tensor, offsets: Any = None, **options: Any
 ) -> Any:
     """Give each replica some of the bags. Their indices are gathered if they lie end to end in one tensor."""
-    if options["max_norm"] is not None:
-        raise edits_parameter()
     weights = options["per_sample_weights"]
     bags = len(input) if offsets is None else len(offsets) - options["include_last_offset"]
     is_usual = input.ndim == (2 if offsets is None else 1) and not input.is_nested and weight.is_floating_point()
-    if options["scale_grad_by_freq"] or not is_usual or bags < len(tracker.shares):
+    if options["scale_grad_by_freq"] or not is_usual or bags < len(tracker.ranks):
         return NotImplemented
     placement = Placement(0, tracker.partition_for(bags))
     if offsets is None:
         take = partial(tracker.part, placement=placement)
     else:
         (first, count), offsets = placement.partition.span(tracker.rank) or (0, 0), tracker.whole(offsets)
-        start, end = [*offsets.tolist(), len(input)][first : first + count + 1 : count]
+        start, end = itemgetter(first, first + count)([*offsets.tolist(), len(input)])
         offsets, options = offsets[first : first + count] - start, options | {"include_last_offset": False}
         take = partial(_slice_of, tracker, slice(start, end))
     options = options | {"per_sample_weights": None if weights is None else take(weights)}
-    local = func(take(input), tracker.whole(weight), offsets=offsets, **options)
+    indices, table = take(input), tracker.whole(weight)
+    if tracker.rank in tracker.ranks:
+        local = func(indices, table, offsets=offsets, **options)
+    else:
+        local = table[:0] * (1 if weights is None else options["per_sample_weights"].sum())
     tracker.work.divided += input.numel() * weight.shape[1]
     return Sharded.around(local, (bags, weight.shape[1]), placement)
 

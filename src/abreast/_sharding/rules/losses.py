@@ -132,16 +132,21 @@ def ctc_loss(
         return NotImplemented
     rows = Placement(0, log_probs.spec.placement.partition)
     steps, lengths = (torch.as_tensor(tracker.whole(it), device="cpu") for it in (input_lengths, target_lengths))
-    all_have_rows = all(map(rows.partition.count, range(len(tracker.shares))))
+    all_have_rows = all(map(rows.partition.count, tracker.ranks))
     if not all_have_rows or not steps.shape == lengths.shape == log_probs.shape[1:2]:
         return NotImplemented
     if targets.ndim == 1:
         pieces = tracker.whole(targets).split(lengths.tolist())
-        own_targets = torch.cat([pieces[row] for row in rows.partition.indices(tracker.rank).tolist()])
+        own_targets = torch.cat(
+            [pieces[0][:0]] + [pieces[row] for row in rows.partition.indices(tracker.rank).tolist()]
+        )
     else:
         own_targets = tracker.part(targets, rows)
     own_lengths = tracker.part(steps, rows), tracker.part(lengths, rows)
-    local = func(log_probs.local, own_targets, *own_lengths, blank, _NONE, zero_infinity)
+    if tracker.rank in tracker.ranks:
+        local = func(log_probs.local, own_targets, *own_lengths, blank, _NONE, zero_infinity)
+    else:
+        local = log_probs.local.sum((0, 2))
     tracker.work.divided += log_probs.numel()
     terms = Sharded.around(local, lengths.shape, rows)
     if reduction == _MEAN:

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ..functions import unhooked
 from ..placement import Placement
 from ..registry import Label, Labels, Operand, handler, labels
 from ..tensor import Sharded
@@ -125,14 +124,6 @@ def attention(
     return Labels(own, layer_input=query, only_rows=True, draws=dropout_p > 0)
 
 
-@handler("torch.nn.functional.multi_head_attention_forward")
-def multi_head_attention(tracker: "Tracker", func: Any, query: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Track the function's body, after noting that it takes time first, which tells where the batch is."""
-    if type(query) is Sharded and query.ndim == 3 and query.spec.placement.axis == 0:
-        tracker.suggest_batch_size(query.shape[1])
-    return tracker.open(unhooked(func), func, (query, *args), kwargs, tracker)  # type: ignore[arg-type]
-
-
 @handler("_grouped_mm")
 def grouped_mm(
     tracker: "Tracker",
@@ -150,10 +141,14 @@ def grouped_mm(
     if type(input) is not Sharded or (input.ndim, mat2.ndim) != (2, 3) or offs is None or bias is not None:
         return NotImplemented
     axis, partition = input.spec.placement
-    if axis != 0 or not all(map(partition.count, range(len(tracker.shares)))):
+    if axis != 0 or not all(map(partition.count, tracker.ranks)):
         return NotImplemented
     own_rows = partition.indices(tracker.rank).to(input.device, non_blocking=True)
     own_offsets = torch.searchsorted(own_rows, tracker.whole(offs).long()).to(offs.dtype)
-    local = func(input.local, tracker.whole(mat2), offs=own_offsets, out_dtype=out_dtype)
+    experts = tracker.whole(mat2)
+    if tracker.rank in tracker.ranks:
+        local = func(input.local, experts, offs=own_offsets, out_dtype=out_dtype)
+    else:
+        local = (input.local @ experts[0]).to(out_dtype or input.dtype)
     tracker.work.divided += 2 * input.numel() * mat2.shape[2]
     return Sharded.around(local, (len(input), mat2.shape[2]), Placement(0, partition))

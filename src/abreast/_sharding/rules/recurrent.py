@@ -1,13 +1,13 @@
 """These rules cover recurrent layers and packed sequences."""
 
-from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from ..dropout import own_masks
+from ..dropout import seed_masks
 from ..placement import Partition, Placement
 from ..registry import Labels, Operand, handler, labels
 from ..tensor import Sharded
@@ -50,10 +50,10 @@ class _PackedShare(NamedTuple):
 
     @classmethod
     def of(cls, tracker: "Tracker", data: Tensor, batch_sizes: Tensor) -> "_PackedShare | None":
-        sizes, ranks = tracker.whole(batch_sizes).tolist(), range(len(tracker.shares))
+        sizes, ranks = tracker.whole(batch_sizes).tolist(), tracker.ranks
         if not sizes or sizes[0] < len(ranks) or sum(sizes) != len(data):
             return None
-        owners = np.arange(sizes[0]) % len(ranks)  # The rows are sorted by length, so this evens out the work.
+        owners = np.resize(ranks, sizes[0])  # The rows are sorted by length, so this evens out the work.
         if type(data) is Sharded and data.spec.placement.axis == 0:
             first_step = data.spec.placement.partition.owners()[: sizes[0]]
             owners = first_step if set(first_step.tolist()) == set(ranks) else owners
@@ -72,24 +72,31 @@ def _on_packed(
 ) -> Any:
     _, layers, dropout, train, _ = options
     draws = train and dropout > 0 and layers > 1
-    if (draws and not tracker.own_dropout) or (share := _PackedShare.of(tracker, data, batch_sizes)) is None:
+    if (draws and not tracker.division.own_dropout) or (share := _PackedShare.of(tracker, data, batch_sizes)) is None:
         return NotImplemented
     rows, states = Placement(1, share.rows), _states(hidden)
     own_states = [tracker.part(state, rows) for state in states]
+    own_data, own_sizes = share.data, share.batch_sizes
+    if is_idle := tracker.rank not in tracker.ranks:  # The kernel refuses an empty batch, so it gets a row of zeros.
+        own_data, own_sizes = F.pad(own_data, (0, 0, 0, 1)), own_sizes.new_ones(1)
+        own_states = [F.pad(state, (0, 0, 0, 1)) for state in own_states]
+    if draws:
+        seed_masks(tracker.rank, tracker.seed, data.device)
     own_hidden = own_states if isinstance(hidden, list | tuple) else own_states[0]
-    with own_masks(tracker.rank, data.device) if draws else nullcontext():
-        output, *last = func(share.data, share.batch_sizes, own_hidden, [*map(tracker.whole, weights)], *options)
+    output, *last = func(own_data, own_sizes, own_hidden, [*map(tracker.whole, weights)], *options)
+    if is_idle:
+        output, last = output[:0], [state[:, :0] for state in last]
     tracker.work.divided += 2 * len(data) * sum(weight.numel() for weight in weights if weight.ndim == 2)
     wrapped = [Sharded.around(local, state.shape, rows) for local, state in zip(last, states, strict=True)]
     return Sharded.around(output, (len(data), output.shape[1]), share.placement), *wrapped
 
 
-@handler("_pack_padded_sequence", for_replicated=True)
+@handler("_pack_padded_sequence")
 def pack(tracker: "Tracker", func: Any, input: Tensor, lengths: Tensor, batch_first: bool) -> Any:
     """Pack a sharded tensor by indexing it. Packing the numbers of its positions tells which ones to pick."""
     lengths = tracker.whole(lengths).cpu()  # A caller without a GPU has no way to keep them off a replica's.
     if type(input) is not Sharded:
-        return func(input, lengths, batch_first)
+        return NotImplemented
     positions = torch.arange(input.shape[:2].numel(), device="cpu").view(input.shape[:2])
     places, batch_sizes = func(positions, lengths, batch_first)
     return input.flatten(0, 1)[places], batch_sizes
@@ -102,6 +109,10 @@ def unpack(
     if (share := _PackedShare.of(tracker, data, batch_sizes)) is None:
         return NotImplemented
     _, lengths = func(torch.empty(len(data), 0, device="cpu"), tracker.whole(batch_sizes), batch_first, value, length)
-    local, _ = func(share.data, share.batch_sizes, False, value, max(length, len(batch_sizes)))
+    steps = max(length, len(batch_sizes))
+    if tracker.rank in tracker.ranks:
+        local, _ = func(share.data, share.batch_sizes, False, value, steps)
+    else:
+        local = share.data.repeat(steps, *[1] * data.ndim)
     padded = Sharded.around(local, (len(local), share.rows.size, *local.shape[2:]), Placement(1, share.rows))
     return padded.transpose(0, 1) if batch_first else padded, lengths

@@ -12,12 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._torch.private import swap_tensors
 from ..calls import Call, map_result, tensors_in
 from ..placement import Partition, Placement
 from ..registry import handler, view
 from ..shortcuts import Shortcut
-from ..tensor import Sharded, Spec, escape, local_of
+from ..tensor import Sharded, Spec, local_of
 
 Step = Callable[[Any, Call], Any]
 
@@ -130,20 +129,9 @@ def expand(rank: int, func: Any, input: Spec, *args: Any, **kwargs: Any) -> Step
     return Viewing(spec_of(result, input, placement), lambda local: local.expand(shape))
 
 
-@handler("squeeze_ unsqueeze_ t_ transpose_ swapaxes_ swapdims_")
-def in_place(tracker: Any, func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """Turn the tensor into the view that the function's out-of-place form gives."""
-    if (result := getattr(input, func.__name__.removesuffix("_"))(*args, **kwargs)) is not input:
-        swap_tensors(input, result)
-    return input
-
-
 @handler("as_strided")
 def as_strided(tracker: Any, func: Any, input: Tensor, size: Any, stride: Any, storage_offset: Any = None) -> Any:
-    """Take windows within each row on the share, and leave any other view to be gathered.
-
-    The function addresses raw memory, so a gathered copy serves only if it is laid out as the plain model's tensor is.
-    """
+    """Take windows within each row on the share, and leave any other view to be gathered."""
     if type(input) is not Sharded:
         return NotImplemented
     spec, size, stride = input.spec, list(map(int, size)), list(map(int, stride))
@@ -151,7 +139,7 @@ def as_strided(tracker: Any, func: Any, input: Tensor, size: Any, stride: Any, s
     own = spec.empty().stride()
     is_dense = all(a == b for a, b, length in zip(own, spec.strides, spec.shape, strict=True) if length > 1)
     if storage_offset is not None or not is_dense or reach >= input.numel():
-        escape("as_strided, which reaches beyond the tensor's own elements")
+        return NotImplemented
     axis, partition = spec.placement
     # Windows within each row, as local attention takes them, leave the outermost axis as it is.
     keeps_rows = axis == 0 and size and (size[0], stride[0]) == (spec.shape[0], input.numel() // spec.shape[0])

@@ -11,13 +11,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..._torch.private import saved_tensor_hooks
 from ..in_place import shard_in_place
 from ..placement import Partition, Placement
 from ..registry import Operand, labels
 from ..tensor import Sharded
 from .along_axes import equal_but_along
-from .common import operands_in, own_copy, usual_partition
+from .common import operands_in, usual_partition
 
 if TYPE_CHECKING:
     from ..tracker import Tracker
@@ -43,9 +42,9 @@ def _scatter_slices(
     dim, is_in_place = dim % input.ndim, func.__name__.endswith("_")
     placements = [it.spec.placement for it in (input, src, index) if type(it) is Sharded]
     if on_one := [it for it in placements if it.axis is None]:  # That replica has a whole graph, and gets the result.
-        if type(input) is Sharded or saved_tensor_hooks() is not None or any(it.owner is None for it in placements):
+        if type(input) is Sharded or any(it.owner is None for it in placements):
             return NotImplemented
-        target = input if is_in_place else own_copy(tracker, input)
+        target = input if is_in_place else input.clone()
         if not shard_in_place(tracker, target, on_one[0]):
             return NotImplemented
         return tracker.run(func, (target, dim, index, src, *args), options)
@@ -64,8 +63,8 @@ def _scatter_slices(
     if held is not None and func.__name__.startswith("scatter_add"):
         strays = np.count_nonzero(wanted != held.owners())
         if strays > partition.size * len(tracker.shares):  # Then the sums are fewer bytes than the strays.
-            target = input if is_in_place else own_copy(tracker, input)
-            if partition.size in tracker.provenance.argument_partitions:  # They are nodes, and not a few clusters.
+            target = input if is_in_place else input.clone()
+            if any(it.size == partition.size for it in tracker.division.partitions):  # Nodes, and not a few clusters.
                 shard_in_place(tracker, target, placement)
             return _scatter_add_by_all_reduce(tracker, target, dim, rows, src)
     if is_in_place and type(input) is not Sharded and not shard_in_place(tracker, input, placement):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..calls import tensors_in
-from ..registry import handler
+from ..registry import composite, handler
 from ..tensor import Sharded, local_of
 
 
@@ -17,18 +17,18 @@ def new(tracker: Any, func: Any, template: Tensor, *args: Any, **kwargs: Any) ->
     return func(local_of(template), *args, **kwargs)
 
 
-@handler("type_as")
-def type_as(tracker: Any, func: Any, input: Tensor, other: Tensor) -> Tensor:
+@composite("type_as")
+def type_as(func: Any, input: Tensor, other: Tensor) -> Tensor:
     return input.to(other.device, other.dtype)
 
 
-@handler("expand_as view_as reshape_as")
-def shaped_as(tracker: Any, func: Any, input: Tensor, other: Tensor) -> Any:
+@composite("expand_as view_as reshape_as")
+def shaped_as(func: Any, input: Tensor, other: Tensor) -> Any:
     return getattr(input, func.__name__.removesuffix("_as"))(other.shape)
 
 
-@handler("broadcast_tensors")
-def broadcast_tensors(tracker: Any, func: Any, tensors: list[Tensor]) -> Any:
+@composite("broadcast_tensors")
+def broadcast_tensors(func: Any, tensors: list[Tensor]) -> Any:
     sizes = [[1] * (max(it.ndim for it in tensors) - tensor.ndim) + [*tensor.shape] for tensor in tensors]
     shape = torch.Size(next((size for size in column if size != 1), 1) for column in zip(*sizes, strict=True))
     return tuple([tensor if tensor.shape == shape else tensor.expand(shape) for tensor in tensors])

@@ -1,6 +1,5 @@
 """A function whose operands all lie on one replica, as single rows do, runs in that replica alone."""
 
-from collections.abc import Callable
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -10,12 +9,12 @@ from torch import Tensor
 from ..._errors import tolerating
 from ..._torch.private import is_view
 from ..calls import Call, map_result, tensors_in
-from ..dropout import call_with_own_masks, own_masks, uses_dropout
+from ..dropout import call_with_own_masks, uses_dropout, without_drawing
 from ..functions import Traits
 from ..placement import Placement, in_layout, no_elements
 from ..tensor import Sharded, Spec, local_of
 from ..work import operations
-from .stand_ins import circumstances, dry_run, filled, without_computing
+from .dry_runs import circumstances, dry_run, filled, without_computing
 
 if TYPE_CHECKING:
     from ..tracker import Tracker
@@ -56,9 +55,8 @@ class OnOneReplica:
     The other replicas make empty tensors that report the same shapes, which a dry run tells them.
     """
 
-    def __init__(self, traits: Traits, call: Call, whole: Callable[["Tracker", Call], Any]) -> None:
+    def __init__(self, traits: Traits, call: Call) -> None:
         self._traits = traits
-        self._whole = whole
         sharded = [tensor for tensor in call.tensors if type(tensor) is Sharded]
         # An accumulator tends to come first, and had better move on to the replica of the newest term.
         anchor = sharded[0] if traits.edits else max(reversed(sharded), key=Sharded.numel)
@@ -68,6 +66,9 @@ class OnOneReplica:
         # The layout of attention's result depends on the kernel, and the meta device knows none of the fused ones.
         self._suits_meta = anchor.numel() > _LARGE and traits.name != "scaled_dot_product_attention"
         self._draws = uses_dropout(traits.name, call)
+        shapes = [call.tensors[index].shape for index in self._remote_operands]
+        self.likely_rows = next((shape[0] for shape in shapes if len(shape) > 1), None)
+        """The length of a state that is passed from replica to replica, as in a loop over a sharded time axis."""
         self._predictions: dict[Any, _Prediction | None] = {}
 
     def __call__(self, tracker: "Tracker", call: Call) -> Any:
@@ -77,20 +78,17 @@ class OnOneReplica:
             self._predictions[key] = self._predict(call, may_use_meta=self._suits_meta and is_simple)
         prediction = self._predictions[key]
         edits_replicated = self._traits.edits and type(call.tensors[0]) is not Sharded
-        if prediction is None or edits_replicated or (self._draws and not tracker.own_dropout):
-            return self._whole(tracker, call)
+        if prediction is None or edits_replicated or (self._draws and not tracker.division.own_dropout):
+            return NotImplemented
 
         tracker.has_idle_replicas = True
         parts = list(map(local_of, call.tensors))
         for index in self._remote_operands:
-            if len(shape := call.tensors[index].shape) > 1:  # A state is passed on, as in a loop over time.
-                tracker.suggest_batch_size(shape[0])
             parts[index] = tracker.whole(call.tensors[index])
         if tracker.rank == self._owner:
             locals_ = self._compute(tracker, call, parts, prediction)
         else:
-            with own_masks(tracker.rank, parts[0].device) if self._draws else nullcontext():
-                locals_ = self._stand_in(parts, prediction)
+            locals_ = self._empty_results(parts, prediction)
         tracker.work.divided += prediction.operations
         results = iter(
             call.tensors[it.source] if it.is_source and it.source is not None else Sharded.of(local, it.spec)
@@ -99,16 +97,13 @@ class OnOneReplica:
         return filled(prediction.skeleton, results)
 
     def _compute(self, tracker: "Tracker", call: Call, parts: list[Tensor], prediction: _Prediction) -> list[Tensor]:
-        try:
-            results = tensors_in(call_with_own_masks(tracker.rank, call, parts) if self._draws else call.on(parts))
-        except (RuntimeError, IndexError, ValueError) as error:
-            tracker.note_failure(error)
-            raise
+        output = call_with_own_masks(tracker.rank, tracker.seed, call, parts) if self._draws else call.on(parts)
+        results = tensors_in(output)
         pairs = list(zip(results, prediction.results, strict=True))
         assert all(local.shape == it.spec.shape for local, it in pairs), f"The rule for {self._traits.name} is wrong."
         return [local if it.source is not None else in_layout(local, it.spec.strides) for local, it in pairs]
 
-    def _stand_in(self, parts: list[Tensor], prediction: _Prediction) -> list[Tensor]:
+    def _empty_results(self, parts: list[Tensor], prediction: _Prediction) -> list[Tensor]:
         """Return empty local tensors for the results, in a replica that does not compute them."""
         results = prediction.results
         device = results[0].spec.device
@@ -125,22 +120,22 @@ class OnOneReplica:
         return None
 
     def _dry_run(self, call: Call, on_meta: bool) -> _Prediction | None:
-        stand_ins = [
+        operands = [
             _like(it, _META if on_meta else it.device) if on_meta or type(it) is Sharded else it for it in call.tensors
         ]
         if self._traits.edits:
-            stand_ins[0] = _like(call.tensors[0], stand_ins[0].device).clone()
-        with own_masks(0, call.tensors[0].device, advance=False) if self._draws else nullcontext():
-            example = dry_run(call, stand_ins)
+            operands[0] = _like(call.tensors[0], operands[0].device).clone()
+        with without_drawing(call.tensors[0].device) if self._draws else nullcontext():
+            example = dry_run(call, operands)
         results = []
         for result in tensors_in(example):
-            sources = [at for at, it in enumerate(stand_ins) if it.untyped_storage() is result.untyped_storage()]
+            sources = [at for at, it in enumerate(operands) if it.untyped_storage() is result.untyped_storage()]
             if sources and (type(call.tensors[sources[0]]) is not Sharded or sources[0] in self._remote_operands):
                 return None
             like = call.tensors[0].new_empty(0, dtype=result.dtype) if result.is_meta else result
             spec = Spec.of(result.shape, result.stride(), like, Placement.on(self._owner))
             source = sources[0] if sources else None
-            is_source = source is not None and result is stand_ins[source]
+            is_source = source is not None and result is operands[source]
             results.append(_PredictedTensor(spec, result.requires_grad, source, is_source, is_view(result)))
         if not results:
             return None
@@ -152,7 +147,7 @@ def _is_at(tensor: Tensor, rank: int) -> bool:
 
 
 def _like(tensor: Tensor, device: torch.device) -> Tensor:
-    """Return a stand-in with the exact strides of `tensor`, so that a view function treats both alike."""
+    """Return zeros with the exact strides of `tensor`, so that a view function treats both alike."""
     extent = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)) + 1
     memory = torch.empty(max(extent, 0), dtype=tensor.dtype, device=device)
     memory = memory if memory.is_meta else memory.zero_()

@@ -8,15 +8,16 @@ import torch
 from torch import Tensor
 
 from ..._errors import tolerating
+from ..._torch.storage import dense_strides
 from ..calls import Call, map_result, tensors_in
-from ..dropout import call_with_own_masks, own_masks
+from ..dropout import call_with_own_masks, without_drawing
 from ..functions import Traits
-from ..placement import Partition, Placement, dense_strides, in_layout
+from ..placement import Partition, Placement, in_layout
 from ..registry import Label, Labels
 from ..shortcuts import Shortcut
 from ..tensor import Sharded, Spec, local_of
 from ..work import operations
-from .stand_ins import circumstances, dry_run, filled, stand_in, without_computing
+from .dry_runs import circumstances, dry_run, filled, without_computing, zeros_for
 
 if TYPE_CHECKING:
     from ..tracker import Tracker
@@ -55,7 +56,7 @@ class OnShares:
         self._label = label
         self._result_axes = labels.result_axes.get(label) if labels.result_axes and isinstance(label, int) else None
         self._partition = partition
-        self._placements = placements
+        self.placements = placements
         self._count = partition.count(tracker.rank)
         self._computes = self._count > 0 or traits.edits or isinstance(label, str)
         # The strides of fewer than two rows do not show where the axis of the rows lies in memory.
@@ -65,25 +66,23 @@ class OnShares:
         self._examples: dict[Any, _Example | None] = {}
         self._operations: int | None = None
         self.shortcut: Shortcut | None = None
+        self.likely_rows: int | None = None
+        """If a layer's input arrives sharded on an axis that does not suit it, the size of the axis that does."""
 
     def __call__(self, tracker: "Tracker", call: Call) -> Any:
         tracker.has_idle_replicas |= not self._fewest
         parts = []
-        for tensor, placement in zip(call.tensors, self._placements, strict=True):
+        for tensor, placement in zip(call.tensors, self.placements, strict=True):
             if placement is None:
                 parts.append(tracker.whole(tensor) if type(tensor) is Sharded else tensor)
             else:
                 parts.append(tracker.part(tensor, placement))
-        try:
-            if self._computes:
-                local = call_with_own_masks(tracker.rank, call, parts) if self._draws else call.on(parts)
-            else:
-                with own_masks(tracker.rank, parts[0].device) if self._draws else _UNCHANGED:
-                    local = self._without_rows(call, parts)
-        except TORCHS_ERRORS as error:
-            tracker.note_failure(error)
-            raise
-
+        if not self._computes:
+            local = self._without_rows(call, parts)
+        elif self._draws:
+            local = call_with_own_masks(tracker.rank, tracker.seed, call, parts)
+        else:
+            local = call.on(parts)
         if isinstance(self._label, str):
             result = tracker.communicator.all_reduce("sum", local)
         elif type(local) is Tensor:
@@ -98,16 +97,18 @@ class OnShares:
         return result
 
     def _shortcut_for(self, call: Call, parts: list[Tensor], local: Any, operations: int) -> Shortcut | None:
-        is_plain = self._strides_tell and not (self._draws or self._traits.edits or isinstance(self._label, str))
-        in_place = self._placements == [it.spec.placement if type(it) is Sharded else None for it in call.tensors]
-        # A call's key does not say which GPU it moves a tensor to.
-        if not (is_plain and in_place and type(local) is Tensor and local.device == parts[0].device):
+        is_plain = self._count > 0 and not (self._draws or self._traits.edits or isinstance(self._label, str))
+        in_place = self.placements == [it.spec.placement if type(it) is Sharded else None for it in call.tensors]
+        if not (is_plain and in_place and type(local) is Tensor and all(local is not part for part in parts)):
+            return None
+        spec = self._spec_of(call, parts, local, 0)
+        if not self._strides_tell and in_layout(local, spec.strides) is not local:
             return None
 
         def wrap(call: Call, local: Tensor) -> Tensor:
             return self._wrap(call, list(map(local_of, call.tensors)), local, 0)
 
-        return Shortcut(self._spec_of(call, parts, local, 0), None, operations, local.stride(), wrap)
+        return Shortcut(spec, None, operations, local.stride(), wrap)
 
     def _wrap(self, call: Call, parts: list[Tensor], local: Tensor, position: int) -> Tensor:
         for part, tensor in zip(parts, call.tensors, strict=True):
@@ -135,18 +136,18 @@ class OnShares:
         """Return what the function gives for two rows of zeros, if anything. That is the same in every replica."""
         if (key := circumstances(call)) in self._examples:
             return self._examples[key]
-        stand_ins, example = [], None
-        for tensor, part, placement in zip(call.tensors, parts, self._placements, strict=True):
+        operands, example = [], None
+        for tensor, part, placement in zip(call.tensors, parts, self.placements, strict=True):
             if placement is not None:
                 rows = Placement(placement.axis, Partition.of_shares([min(self._partition.size, 2)]))
-                part = stand_in(tensor, rows.local_shape(tensor.shape, 0), tensor.device)
-            stand_ins.append(part)
-        masks = own_masks(0, parts[0].device, advance=False) if self._draws else _UNCHANGED
+                part = zeros_for(tensor, rows.local_shape(tensor.shape, 0), tensor.device)
+            operands.append(part)
+        masks = without_drawing(parts[0].device) if self._draws else _UNCHANGED
         with tolerating(*TORCHS_ERRORS), masks:
-            result = dry_run(call, stand_ins)
+            result = dry_run(call, operands)
             described = [_description(it) for it in tensors_in(result)]
             device = next((it.device for it in tensors_in(result)), call.device)
-            example = _Example(map_result(lambda _: Tensor, result), described, result is stand_ins[0], device)
+            example = _Example(map_result(lambda _: Tensor, result), described, result is operands[0], device)
         self._examples[key] = example
         return example
 

@@ -1,16 +1,17 @@
-"""The replicas' gradients are reduced to replica 0 a bucket at a time, while the backward pass still runs."""
+"""The replicas' gradients are reduced to one replica a bucket at a time, while the backward pass still runs."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from ..._torch.buckets import Bucket, plan_buckets
+from ..._torch.devices import has_streams
 from ..._torch.private import copy_each, tensors_using, without_function_modes
-from ..interface import Contribution, FactorRows
-from .schedule import REDUCE, Operation, ScheduledPeers
+from ..interface import Contribution, Endpoint, FactorRows
 
 _ON_GPUS = 32 << 20, 16 << 20
 _ON_CPUS = 8 << 20, 1 << 20
@@ -20,60 +21,79 @@ Copying costs a GPU little beside starting a transfer, and on a CPU it is the ot
 """
 
 
+class Reducer(Protocol):
+    """The transport, as a gradient sum needs it."""
+
+    endpoint: Endpoint
+
+    @property
+    def needs_meetings(self) -> bool:
+        """Whether a reduction may be started only once all replicas' hosts have met."""
+
+    def meeting(self, tag: str) -> AbstractContextManager[object]: ...
+
+    def reduce(self, flat: Tensor) -> None:
+        """Start to leave the replicas' sum in the tensor of the first one that has rows."""
+
+    def deliver_totals(self, flats: Sequence[Tensor]) -> None:
+        """Wait for the reductions. If the caller has no rows, fill its tensors from the first worker's."""
+
+
 class BucketedGradientSum:
-    """This is the distributed transport's `GradientSum`. Sparse gradients are left out of it."""
+    """The distributed transport's `GradientSum`. Sparse gradients, and those on another device, are left out of it."""
 
     factorable: Collection[int] = ()
 
-    def __init__(
-        self,
-        peers: ScheduledPeers | None,
-        wait_for_totals: Callable[[], None],
-        weights: Sequence[Tensor],
-        sparse: set[int],
-        is_for_gpus: bool,
-    ) -> None:
-        """A caller that runs no replica has no `peers`, and only collects."""
-        self._peers = peers
-        self._wait_for_totals = wait_for_totals
-        self._count = len(weights)
-        # Gradients mostly come in the reverse of the order in which layers were defined.
-        packed = [(index, it.detach()) for index, it in enumerate(weights) if index not in sparse and it.numel()]
-        self._buckets = plan_buckets(reversed(packed), *_ON_GPUS if is_for_gpus else _ON_CPUS)
-        self._late: set[int] = set()
-        """The weights whose gradient has come in several parts, as under reentrant checkpointing."""
-        self._unused: set[int] = set()
-        """Those that got no gradient in the last pass. No bucket waits for them."""
+    def __init__(self, reducer: Reducer, weights: Sequence[Tensor], sparse: Collection[int]) -> None:
+        self._reducer, endpoint = reducer, reducer.endpoint
+        self._device, self._count = endpoint.device, len(weights)
+        self._has_rows = bool(endpoint.number) or endpoint.caller_has_rows
+        self._keeps_totals = endpoint.number <= (not endpoint.caller_has_rows)
+        # Gradients mostly come in the reverse of the order in which the weights were used.
+        dense = [(at, it.detach()) for at, it in enumerate(weights) if at not in sparse and it.numel()]
+        packed = [(at, it) for at, it in reversed(dense) if it.device == self._device]
+        self._buckets = plan_buckets(packed, *_ON_GPUS if endpoint.has_gpus else _ON_CPUS)
+        self._flats: list[Tensor] = []
+        self._has_streams = has_streams(self._device)
+        self._streams: set[torch.Stream] = set()
+        """Those on which gradients have arrived in this pass, since `forward` may have used several."""
 
     def reserve(self) -> int:
         return 0
 
     @contextmanager
-    def reducing(self, weights: Sequence[Tensor], buffer: int) -> Iterator[None]:
-        """Whenever the next bucket's gradients are all there, offer them to the schedule."""
-        peers = self._peers
-        assert peers is not None
-        missing = [set(bucket.indices) - self._unused for bucket in self._buckets]
-        peers.buckets = self._filling = _Filling(self._buckets, missing, weights, peers)
+    def reducing(self, weights: Sequence[Tensor], buffer: int, is_uniform: bool) -> Iterator[None]:
+        """Reduce each bucket as soon as it and those before it are complete."""
+        buckets, reducer = self._buckets, self._reducer
+        self._present, self._flats, self._reduced, self._are_own = [False] * len(weights), [], 0, True
+        self._streams.clear()
+        missing = [set(bucket.indices) for bucket in buckets[:-1]]
 
         def arrived(number: int, index: int, _: Tensor) -> None:
-            self._filling.note_stream()
             missing[number].discard(index)
-            if not missing[number]:
-                peers.reduce_ready_buckets()
+            if self._has_streams:
+                self._streams.add(torch.accelerator.current_stream(self._device))
+            while self._reduced < len(missing) and not missing[self._reduced]:
+                bucket = buckets[self._reduced]
+                taken = {at: it for at in bucket.indices if (it := weights[at].grad) is not None and not it.is_sparse}
+                for at in taken:
+                    weights[at].grad = None
+                self._reduce([self._pack(bucket, taken)])
 
+        overlaps = self._has_rows and (is_uniform or not reducer.needs_meetings)
         hooks = [
             weights[index].register_post_accumulate_grad_hook(partial(arrived, number, index))
-            for number, indices in enumerate(missing[:-1])
-            for index in indices - self._late
+            for number, indices in enumerate(missing if overlaps else ())
+            for index in indices
         ]
         try:
             yield
+        except BaseException:
+            self._flats = []
+            raise
         finally:
             for hook in hooks:
                 hook.remove()
-            peers.buckets = None
-            del self._filling
 
     def choose_factored(self, rows: Mapping[int, FactorRows]) -> Collection[int]:
         return ()
@@ -82,44 +102,48 @@ class BucketedGradientSum:
         raise AssertionError("No weight has been chosen.")
 
     def contribute(self, gradients: Sequence[Tensor | None], are_own: bool) -> Contribution:
-        assert self._peers is not None
-        filling, rest = self._filling, {index: it for index, it in enumerate(gradients) if it is not None}
-        self._late.update(index for index in rest if filling.present[index])
-        self._unused = {index for index, it in enumerate(filling.present) if not it and index not in rest}
-        filling.complete(rest, are_own)
-        self._peers.reduce_remaining_buckets()
-        if filling.totals:
-            self._wait_for_totals()
-        return Contribution(filling.present, {index: it.detach() for index, it in rest.items()}, filling.totals)
+        self._are_own, remaining = are_own, self._buckets[self._reduced :]
+        if not self._has_rows:
+            self._reduce([torch.empty(it.length, dtype=it.dtype, device=self._device) for it in remaining])
+            return Contribution([], {})
+        rest = {index: it for index, it in enumerate(gradients) if it is not None}
+        dense = {index for index, it in rest.items() if not it.is_sparse}
+        self._reduce([self._pack(it, {at: rest.pop(at) for at in it.indices if at in dense}) for it in remaining])
+        return Contribution(self._present, {index: it.detach() for index, it in rest.items()})
 
-    def collect(self, buffer: int, present: Sequence[bool], first: Contribution) -> list[Tensor | None]:
+    def _reduce(self, flats: list[Tensor]) -> None:
+        reducer = self._reducer
+        with reducer.meeting(f"buckets from {self._reduced}") if reducer.needs_meetings else nullcontext():
+            for flat in flats if self._has_rows else ():
+                reducer.reduce(torch.view_as_real(flat).flatten() if flat.is_complex() else flat)
+        self._reduced += len(flats)
+        if self._keeps_totals:
+            self._flats += flats
+
+    def collect(self, buffer: int, present: Sequence[bool]) -> list[Tensor | None]:
+        flats, self._flats = self._flats, []
+        self._reducer.deliver_totals(flats)
         totals: list[Tensor | None] = [None] * self._count
-        for bucket, flat in zip(self._buckets, first.totals, strict=True):
+        for bucket, flat in () if self._reducer.endpoint.number else zip(self._buckets, flats, strict=True):
             for index, view in zip(bucket.indices, bucket.views(flat), strict=True):
                 totals[index] = view.data if present[index] else None  # `.data` is no view to autograd.
         return totals
 
-
-class _Filling:
-    """These are the `Buckets` of one pass. They take gradients out of `.grad`, and at the end from what is left."""
-
-    def __init__(
-        self, buckets: Sequence[Bucket], missing: list[set[int]], weights: Sequence[Tensor], peers: ScheduledPeers
-    ) -> None:
-        self.present = [False] * len(weights)
-        self.totals: list[Tensor] = []
-        """In replica 0, the buckets that have been taken. The reduction leaves the sums in them."""
-        self._buckets, self._missing, self._weights = buckets, missing, weights
-        self._device, self._is_root = peers.device, not peers.rank
-        self._taken = self._complete = 0
-        self._rest: dict[int, Tensor] | None = None
-        self._are_own = True
-        self._streams: set[torch.Stream] = set()
-
-    def note_stream(self) -> None:
-        """Remember the stream on which a gradient has arrived, since `forward` may have used several."""
-        if self._device.type != "cpu":
-            self._streams.add(torch.accelerator.current_stream(self._device))
+    def _pack(self, bucket: Bucket, gradients: dict[int, Tensor]) -> Tensor:
+        for index in gradients:
+            self._present[index] = True
+        if self._streams:
+            self._join_streams(gradients.values())
+        if self._are_own and len(bucket.indices) == len(gradients) == 1:
+            (gradient,) = gradients.values()
+            if _can_be_reduced_in_place(gradient, bucket):
+                return gradient.as_strided((bucket.length,), (1,))
+        make = torch.empty if len(gradients) == len(bucket.indices) else torch.zeros
+        flat = make(bucket.length, dtype=bucket.dtype, device=self._device)
+        views = dict(zip(bucket.indices, bucket.views(flat), strict=True))
+        with torch.no_grad(), without_function_modes():
+            copy_each([views[index] for index in gradients], [*gradients.values()])
+        return flat
 
     def _join_streams(self, gradients: Collection[Tensor]) -> None:
         current = torch.accelerator.current_stream(self._device)
@@ -128,48 +152,6 @@ class _Filling:
                 current.wait_stream(stream)
             for gradient in gradients:
                 gradient.record_stream(current)
-
-    def complete(self, rest: dict[int, Tensor], are_own: bool) -> None:
-        """Fill the remaining buckets from `rest`, in which only what fits into none will stay."""
-        self._rest, self._are_own, self._complete = rest, are_own, len(self._buckets)
-
-    def ready(self) -> int:
-        while self._complete < len(self._buckets) - 1 and not self._missing[self._complete]:
-            self._complete += 1
-        return max(self._complete - self._taken, 0)
-
-    def upcoming(self, count: int) -> list[Operation]:
-        return [Operation(REDUCE, it.dtype, it.length) for it in self._buckets[self._taken : self._taken + count]]
-
-    def take_next(self) -> Tensor:
-        bucket, rest = self._buckets[self._taken], self._rest
-        with torch.no_grad(), without_function_modes():
-            found = {it: self._weights[it].grad if rest is None else rest.get(it) for it in bucket.indices}
-            dense = {index: it for index, it in found.items() if it is not None and not it.is_sparse}
-            if self._streams:
-                self._join_streams(dense.values())
-            flat = self._pack(bucket, dense)
-            for index in dense:
-                self.present[index] = True
-                if rest is None:
-                    self._weights[index].grad = None
-                else:
-                    del rest[index]
-        self._taken += 1
-        if self._is_root:
-            self.totals.append(flat)
-        return flat
-
-    def _pack(self, bucket: Bucket, gradients: dict[int, Tensor]) -> Tensor:
-        if self._are_own and len(bucket.indices) == len(gradients) == 1:
-            (gradient,) = gradients.values()
-            if _can_be_reduced_in_place(gradient, bucket):
-                return gradient.as_strided((bucket.length,), (1,))
-        make = torch.empty if len(gradients) == len(bucket.indices) else torch.zeros
-        flat = make(bucket.length, dtype=bucket.dtype, device=self._device)
-        views = dict(zip(bucket.indices, bucket.views(flat), strict=True))
-        copy_each([views[index] for index in gradients], [*gradients.values()])
-        return flat
 
 
 def _can_be_reduced_in_place(gradient: Tensor, bucket: Bucket) -> bool:

@@ -21,7 +21,7 @@ _ALIGNMENT = 512
 """torch aligns its own allocations on a GPU so, and the choice of kernels depends on that."""
 
 _LEAST_CHUNK, _MOST_CHUNK, _CHUNKS = 8 << 20, 256 << 20, 8
-"""A chunk is large enough for a transfer's fixed cost to vanish, and small enough for the next to overlap with work."""
+"""A chunk is large enough for a transfer's fixed cost to vanish, and small enough to pack in little memory."""
 
 _ALONE_BYTES = 1 << 20
 """On a CPU, packing a storage of this size with others would cost more than a transfer of its own."""
@@ -62,6 +62,11 @@ class Chunk:
     wants_digest: bool
     digest: Tensor | None = None
 
+    @property
+    def is_recorded(self) -> bool:
+        """Whether its pieces are records. Otherwise they are the model's own memory."""
+        return self.placed[0].record is not None
+
     def packed(self) -> Tensor:
         return self.pieces[0] if len(self.pieces) == 1 else torch.cat(self.pieces)
 
@@ -76,7 +81,7 @@ class ParameterCopies:
 
     def __init__(self, device: torch.device) -> None:
         self.expects_backward = False
-        """Whether a backward pass may follow the next job, so that chunks without a record need a digest."""
+        """Whether a backward pass may follow this pass, so that chunks without a record need a digest."""
         self._device = device
         self._numbers = itertools.count()
         self._placed = weakref.WeakKeyDictionary[UntypedStorage, _Placed]()
@@ -86,8 +91,13 @@ class ParameterCopies:
         """The chunks without a record that were sent last."""
         self._freed: list[int] = []
 
-    def add(self, tensors: Sequence[Tensor], allocate: Callable[[int, int], object]) -> "CopiedParameters":
-        """Give the tensors locations. `allocate` makes a flat tensor with a number and a size in every worker."""
+    def add(
+        self, tensors: Sequence[Tensor], allocate: Callable[[int, int], object], send: Callable[[], None]
+    ) -> "CopiedParameters":
+        """Give the tensors locations. `allocate` makes a flat tensor with a number and a size in every worker.
+
+        `send` broadcasts the changes.
+        """
         # The trainable ones come first, so that they travel together.
         ordered = sorted(tensors, key=lambda tensor: not tensor.requires_grad)
         storages, placed = list(dict.fromkeys(map(Tensor.untyped_storage, ordered))), self._placed
@@ -99,9 +109,7 @@ class ParameterCopies:
                 placed[storage] = _Placed(location := FlatLocation(number, offset, storage.nbytes()), lease)
                 self._storages[location] = storage
                 offset += aligned(location.size, _ALIGNMENT)
-        copied = CopiedParameters(tensors, {it: placed[it] for it in storages}, self)
-        copied.sync()
-        return copied
+        return CopiedParameters(tensors, {it: placed[it] for it in storages}, self, send)
 
     def storage_at(self, location: FlatLocation) -> UntypedStorage:
         return self._storages[location] if location.size else UntypedStorage(0, device=self._device)
@@ -136,7 +144,7 @@ class ParameterCopies:
         """Return the chunks to broadcast, in order of location, and the flat tensors that the workers may free."""
         chunks = list(self._chunks())
         self._unsent = {}
-        if unrecorded := [it for it in chunks if it.placed[0].record is None]:
+        if unrecorded := [it for it in chunks if not it.is_recorded]:
             self._unrecorded = unrecorded
         return chunks, [self._freed.pop() for _ in range(len(self._freed))]
 
@@ -177,17 +185,24 @@ class ParameterCopies:
 
 
 class CopiedParameters:
-    """This is the distributed transport's `ParameterBuffer`, for the tensors of one snapshot."""
+    """This is the distributed transport's `ParameterBuffer`."""
 
     def __init__(
-        self, tensors: Sequence[Tensor], placed: dict[UntypedStorage, _Placed], copies: ParameterCopies
+        self,
+        tensors: Sequence[Tensor],
+        placed: dict[UntypedStorage, _Placed],
+        copies: ParameterCopies,
+        send: Callable[[], None],
     ) -> None:
         self._placed = [placed[tensor.untyped_storage()] for tensor in tensors]
         self.locations = [it.location for it in self._placed]
         self._tensors = tensors
-        self._copies = copies
+        self._copies, self._send = copies, send
         self._bytes = {it: as_bytes(storage) for storage, it in placed.items()}
         self._versions = versions(tensors)
+
+    def is_in_common(self, index: int) -> bool:
+        return False
 
     def sync(self, is_for_backward: bool = False) -> None:
         # A new version spares the comparison. A fused optimizer, or a write through `.data`, makes none.
@@ -202,3 +217,4 @@ class CopiedParameters:
         with torch.inference_mode(False), torch.no_grad():
             self._copies.refresh(recorded, others, is_for_backward)
         self._versions = now
+        self._send()

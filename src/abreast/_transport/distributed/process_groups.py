@@ -36,25 +36,21 @@ def listen_at(host: str) -> socket.socket:
 class ProcessGroups:
     """These are one end's groups. Only `abort` is for other threads.
 
-    If the caller runs no replica, parameters and gradients pass between it and replica 0 alone, so that its traffic
+    If the caller has no rows, parameters and gradients pass between it and the first worker alone, so that its traffic
     does not grow with the replicas.
     """
 
     everyone: Group
+    """It is always gloo's."""
     replicas: Group
-    """A caller that runs no replica lacks it. In one that does, it is `everyone`."""
-    for_parameters: Group
-    """This has the members of `replicas`. NCCL makes a group's operations one after another, so with a single one the
-    first BatchNorm would wait for the last parameter."""
+    """Those that have rows. It is NCCL's if that works, and a caller without rows lacks it."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.complaint: str | None = None
         """How NCCL has failed its test here."""
-        self.uses_nccl = False
+        self.nccl: NcclGroup | None = None
         self._endpoint = endpoint
         self._open: list[Group] = []
-        self._probed: list[NcclGroup] = []
-        """NCCL's groups, while they are being tested."""
         self._store: Store | None = None
 
     def host_rendezvous(self) -> Rendezvous:
@@ -67,7 +63,7 @@ class ProcessGroups:
         return Rendezvous(host, port, _PROBE_SECONDS if self._endpoint.tries_nccl else 0)
 
     def connect(self, rendezvous: Rendezvous) -> None:
-        number, workers, caller_is_replica, _, host, *_ = self._endpoint
+        number, workers, caller_has_rows, _, host, *_ = self._endpoint
         self._store = store = self._store or dist.TCPStore(*rendezvous[:2], None, False, RENDEZVOUS_TIME)
         interface = None if host == LOOPBACK else os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
 
@@ -77,32 +73,26 @@ class ProcessGroups:
             return group
 
         self.everyone = gloo("everyone", 0)
-        if not (caller_is_replica or number):
+        if not (caller_has_rows or number):
             return
-        self.replicas = self.for_parameters = self.everyone if caller_is_replica else gloo("replicas", 1)
-        if rendezvous.nccl_seconds and self._probe(store, rendezvous.nccl_seconds):
-            self._open[:0] = self.replicas, self.for_parameters = self._probed
-            self._probed, self.uses_nccl = [], True
-            if caller_is_replica:
-                self.everyone = self.replicas
+        self.replicas = self.everyone if caller_has_rows else gloo("replicas", 1)
+        if rendezvous.nccl_seconds and (nccl := self._probe(store, rendezvous.nccl_seconds)):
+            self.replicas = self.nccl = nccl
 
-    def _probe(self, store: Store, seconds: float) -> bool:
-        """Open NCCL's groups, and tell whether they work in every replica. Their usual fault is to hang."""
-        gloo, opened, outcome = self.replicas, self._probed, list[str | None]()
-        device, is_over = self._endpoint.device, threading.Event()
+    def _probe(self, store: Store, seconds: float) -> NcclGroup | None:
+        """Open NCCL's group, and return it if it works in every replica. Its usual fault is to hang."""
+        gloo, device, outcome = self.replicas, self._endpoint.device, list[str | None]()
+        opened, is_over = list[NcclGroup](), threading.Event()
 
         def test() -> None:
-            wrong: list[str] = []
             try:
                 with made_current(device, torch.Stream(device)):  # A transfer that hangs must not block the user's.
-                    # Connecting returns at once, so the test in between keeps two from being under way together.
-                    for name, garbled in (("nccl", _garbled_transfers), ("for parameters", _garbled_broadcast)):
-                        opened.append(group := NcclGroup(dist.PrefixStore(name, store), gloo.rank, gloo.size))
-                        if is_over.is_set():
-                            return
+                    opened.append(group := NcclGroup(dist.PrefixStore("nccl", store), gloo.rank, gloo.size))
+                    self._open.append(group)
+                    if not is_over.is_set():
                         group.connect(device)
-                        wrong += garbled(group, torch.arange(1 << 16, dtype=torch.float64, device=device))
-                    outcome.append(f"its {wrong[0]} gave wrong numbers" if wrong else None)
+                        wrong = _garbled_transfers(group, torch.arange(1 << 16, dtype=torch.float64, device=device))
+                        outcome.append(f"its {wrong[0]} gave wrong numbers" if wrong else None)
             except Exception as error:
                 outcome.append(summarize(error))
 
@@ -115,20 +105,21 @@ class ProcessGroups:
         failures = torch.tensor([self.complaint is not None], dtype=torch.int64, device="cpu")
         gloo.reduce(failures, gloo.size)
         gloo.broadcast(failures)
-        if failures.item():
-            self._probed = []
-            _abort_at_once(opened)
-        return not failures.item()
+        if not failures.item():
+            return opened[0]
+        self._open = [it for it in self._open if it not in opened]
+        _abort_at_once(opened)
+        return None
 
     def abort(self, seconds: float = 0.0) -> None:
         """End every wait for a transfer, and wait so long for that to be done."""
-        groups, self._open, self._store = [*self._probed, *self._open], [], None
+        groups, self._open, self._store = self._open, [], None
         _abort_at_once(groups, seconds)
 
     def close(self) -> None:
         """Let go of the groups, whose sockets close once no transfer holds them."""
-        self._probed = []
-        for name in ("everyone", "replicas", "for_parameters"):
+        self.nccl = None
+        for name in ("everyone", "replicas"):
             vars(self).pop(name, None)
 
 
@@ -150,19 +141,15 @@ def _abort_at_once(groups: Sequence[Group], seconds: float = 0.0) -> None:
         aborter.join(max(give_up - time.monotonic(), 0))
 
 
-def _garbled_broadcast(group: NcclGroup, pattern: Tensor) -> list[str]:
-    group.broadcast(down := pattern * (not group.rank))
-    return [] if down.equal(pattern) else ["broadcast"]
-
-
 def _garbled_transfers(group: NcclGroup, pattern: Tensor) -> list[str]:
     """Return the kinds of transfer that garble their data, as they do on machines whose peer-to-peer access is broken.
 
     NCCL opens the connections for each kind when it is first used, which this also gets done.
     """
     size, others = group.size, range(1, group.size)
-    up, total = pattern.clone(), pattern.clone()
+    down, up, total = pattern * (not group.rank), pattern.clone(), pattern.clone()
     table, echoes = pattern.new_zeros(2, size, len(pattern))
+    group.broadcast(down)
     group.reduce(up, size)
     group.all_reduce(total, size)
     group.all_gather(table, pattern)
@@ -173,6 +160,7 @@ def _garbled_transfers(group: NcclGroup, pattern: Tensor) -> list[str]:
         group.send([(pattern, rank) for rank in others])
         group.receive([(echoes[rank], rank) for rank in others])
     checks = {
+        "broadcast": down.equal(pattern),
         "reduce": bool(group.rank) or up.equal(pattern * size),
         "all-reduce": total.equal(pattern * size),
         "all-gather": table.equal(pattern.expand_as(table)),

@@ -2,15 +2,15 @@
 
 gloo's calls block and cannot be interrupted, so a thread makes them. NCCL's only put kernels on a GPU's stream, so the
 thread that computes makes them itself. That keeps them in one order with its collectives, which NCCL requires.
+Once a transfer has failed or a queue has been stopped, waiting for it raises `TransferError`.
 """
 
 import os
 import queue
 import threading
 import time
-from collections import deque
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -25,24 +25,17 @@ Transfer = Callable[[], object]
 _SPIN_SECONDS, _NAP_SECONDS = 0.1, 0.001
 
 
-class Queue(Protocol):
-    """Once a transfer has failed or the queue has been stopped, its methods raise `TransferError`."""
-
-    count: int
-    """The number of the latest transfer."""
-
-    def submit(self, transfer: Transfer) -> int:
-        """Queue a transfer behind the work that the current stream has been given, and return its number."""
-
-    def wait(self, check: WaitCheck = None, until: int | None = None) -> None:
-        """Have all that this thread does from now on follow the transfers up to a number, or all of them."""
-
-    def is_busy(self) -> bool:
-        """Tell whether a transfer is unfinished. Any thread may ask."""
+@contextmanager
+def failing_as_transfer() -> Iterator[None]:
+    """Surround what other ends count on already, so that any error in it leaves the ends out of step."""
+    try:
+        yield
+    except Exception as error:
+        raise TransferError.caused_by(error) from None
 
 
 class CommunicationThread:
-    """This `Queue` is for gloo. On a GPU, its copies to and from the host run on a stream of their own."""
+    """The queue for gloo. On a GPU, its copies to and from the host run on a stream of their own."""
 
     def __init__(self, device: torch.device, on_failure: Callable[[], None]) -> None:
         self.count = self._finished = 0
@@ -55,17 +48,19 @@ class CommunicationThread:
         self._thread = threading.Thread(target=self._work, name="abreast transfers", daemon=True)
         self._thread.start()
 
-    def submit(self, transfer: Transfer) -> int:
-        ready = None if self._stream is None else torch.accelerator.current_stream(self._device).record_event()
+    def submit(self, transfer: Transfer, is_on_host: bool = False) -> None:
+        """Queue a transfer. Unless all its tensors are on the host, it follows the current stream's work."""
+        ready = None
+        if self._stream is not None and not is_on_host:
+            with failing_as_transfer():
+                ready = torch.accelerator.current_stream(self._device).record_event()
         self.count += 1
         self._queue.put((transfer, ready))
-        return self.count
 
-    def wait(self, check: WaitCheck = None, until: int | None = None) -> None:
-        until = self.count if until is None else until
-        while self._finished < until and self.failure is None:
+    def wait(self, check: WaitCheck = None) -> None:
+        while self.is_busy() and self.failure is None:
             with self._progress:
-                is_over = self._progress.wait_for(lambda: self._finished >= until, TICK)
+                is_over = self._progress.wait_for(lambda: not self.is_busy(), TICK)
             if not is_over and check is not None:
                 check()
         if self.failure is not None:
@@ -109,53 +104,51 @@ class CommunicationThread:
 
 
 class CommunicationStream:
-    """This `Queue` is for NCCL. Waiting for it holds up the current stream, and only `synchronize` the host."""
+    """The queue for NCCL. Waiting for it holds up the current stream, and only `synchronize` the host."""
 
     def __init__(self, device: torch.device) -> None:
         self.count = 0
         self._device = device
         self._stream = torch.Stream(device)
-        self._unawaited = deque[tuple[int, torch.Event, Transfer]]()
+        self._unawaited = list[Transfer]()
         self._latest: torch.Event | None = None
         self._known_finished: torch.Event | None = None
         """This spares `is_busy` a question to the driver."""
         self._is_issuing = False
         self._failure: TransferError | None = None
 
-    def submit(self, transfer: Transfer) -> int:
-        self._stream.wait_stream(torch.accelerator.current_stream(self._device))
-        with made_current(self._device, self._stream):
-            finished = self.run(transfer)
-        self._unawaited.append((self.count, finished, transfer))
-        return self.count
+    def submit(self, transfer: Transfer) -> None:
+        """Queue a transfer behind the current stream's work."""
+        with failing_as_transfer():
+            self._stream.wait_stream(torch.accelerator.current_stream(self._device))
+            with made_current(self._device, self._stream):
+                self.run(transfer)
+        self._unawaited.append(transfer)
 
-    def run(self, transfer: Transfer) -> torch.Event:
+    def run(self, transfer: Transfer) -> None:
         """Make a transfer on the current stream, for work that needs its result at once."""
         self._require_working()
         self.count += 1
         self._is_issuing = True
         try:
             transfer()
-            self._latest = finished = torch.accelerator.current_stream(self._device).record_event()
+            self._latest = torch.accelerator.current_stream(self._device).record_event()
         except Exception as error:
             self._failure = self._failure or TransferError.caused_by(error)
             raise TransferError(*self._failure.args) from None
         finally:
             self._is_issuing = False
-        return finished
 
-    def wait(self, check: WaitCheck = None, until: int | None = None) -> None:
+    def wait(self) -> None:
         self._require_working()
-        while self._unawaited and (until is None or self._unawaited[0][0] <= until):
-            torch.accelerator.current_stream(self._device).wait_event(self._unawaited[0][1])
-            self._unawaited.popleft()
+        if self._unawaited:
+            torch.accelerator.current_stream(self._device).wait_stream(self._stream)
+            self._unawaited.clear()
 
     def synchronize(self, check: WaitCheck) -> None:
-        """Wait on the host until all transfers, and all work on the current stream, have really been done."""
-        self.wait()
-        finished, start = torch.accelerator.current_stream(self._device).record_event(), time.perf_counter()
-        checked = start
-        while not finished.query():  # Unlike torch's own wait, this one can be given up.
+        """Wait on the host until all transfers have really been done. NCCL makes them in order."""
+        start = checked = time.perf_counter()
+        while self.is_busy():  # Unlike torch's own wait, this one can be given up.
             if (now := time.perf_counter()) - start < _SPIN_SECONDS:
                 os.sched_yield()
             else:
@@ -163,7 +156,6 @@ class CommunicationStream:
             if now - checked > TICK and check is not None:
                 checked = now
                 check()
-        self._known_finished = self._latest
         self._require_working()  # An abort ends the kernels too, and leaves garbage.
 
     def is_busy(self) -> bool:

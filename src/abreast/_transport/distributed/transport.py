@@ -1,47 +1,38 @@
 """`DistributedTransport` queues sends, broadcasts and reductions, which are made while the process computes.
 
-In every job, each end queues them in the same order: the requests' packets, the parameters, the operations of the
-pass's schedule, and the replies' packets. None is queued before the frames that announce it have been sent, since a
-transfer that spins on a GPU may hold up its whole process.
+Every end queues them in the order of the instructions. None is queued before the frame that announces it has been sent,
+since a transfer that spins on a GPU may hold up its whole process.
 """
 
+import pickle
 import warnings
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import AbstractContextManager, suppress
 from functools import partial
-from typing import NamedTuple
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from ..._errors import TransferError, users_stack_level
 from ..._system.waiting import WaitCheck
-from ..interface import Endpoint, Mailbox, PassPlan, Transport, WorkerEnds
-from ..peers import Peers, Relay
-from ..shared_memory.mailbox import SharedMailbox
-from ..shared_memory.segment import Segment
+from ..._torch.storage import bytes_of, contents_of, dense_copy, dense_empty, storage_from
+from ..interface import Endpoint, Part, Placing, Transport, WorkerEnds
+from ..peers import TO_CALLER, Peers, Relay
+from .backends import Addressed
 from .gradients import BucketedGradientSum
-from .mailbox import DistributedMailbox, Unposted
 from .parameters import CopiedParameters, FlatLocation, ParameterCopies
+from .peers import DistributedPeers
 from .process_groups import ProcessGroups, Rendezvous
-from .queues import CommunicationStream, CommunicationThread, Queue
-from .schedule import ScheduledPeers
+from .queues import CommunicationStream, CommunicationThread, failing_as_transfer
 
 _CLOSING_SECONDS = 0.5
-
-
-class _Briefing(NamedTuple):
-    """Ahead of a job, the caller tells each worker what it must do even if it cannot decode its request."""
-
-    kind: int
-    replicas: int
-    chunks: Sequence[FlatLocation]
-    freed: Sequence[int]
+_MOST_FRAMED_BYTES = 1 << 16
+"""A tensor on the host that is no larger travels within a frame, which is faster than a transfer of its own."""
 
 
 class DistributedTransport(Transport):
-    """This is one process's end of the transport for GPUs and clusters. It connects when it is first needed."""
+    """One process's end of the transport for GPUs and clusters. It connects when it is first needed."""
 
     holds_up_workers = True
 
@@ -49,93 +40,106 @@ class DistributedTransport(Transport):
         super().__init__(endpoint)
         self._groups = ProcessGroups(endpoint)
         self._thread = CommunicationThread(self.device, on_failure=self._groups.abort)
-        self._streams: list[CommunicationStream] = []
-        """With NCCL, one for each of its groups."""
-        self._peers: ScheduledPeers | None = None
-        self._is_connected = False
-        self._unposted = Unposted([], [])
-        self._briefing: _Briefing | None = None
+        self._stream: CommunicationStream | None = None
+        """There is one if this end is in NCCL's group."""
+        self._is_connected = self._workers_use_nccl = False
+        self._unposted: list[Addressed] = []
         self._copies = ParameterCopies(self.device)
         self._flat: dict[int, Tensor] = {}
         """A worker's flat copies of the parameters, as bytes, by number."""
-        self._arriving = deque[tuple[FlatLocation, int]]()
-        """The chunks that a worker has not waited for yet, each with the number of its transfer."""
-        self._for_host: dict[int, SharedMailbox] = {}
-        """On one machine, tensors on the host stay there, for each replica to move to its own GPU."""
-        if descriptors:
-            self._for_host[0] = SharedMailbox(*map(Segment, descriptors))
-        elif endpoint.caller_is_replica and self.device.type != "cpu":
-            self._for_host = {it: SharedMailbox(Segment(), Segment()) for it in range(1, endpoint.workers + 1)}
 
     @property
-    def _with_replicas(self) -> Queue:
-        return self._streams[0] if self._streams else self._thread
-
-    @property
-    def _for_parameters(self) -> Queue:
-        return self._streams[1] if self._streams else self._thread
-
-    @property
-    def _with_caller(self) -> Queue:
-        return self._with_replicas if self.endpoint.caller_is_replica else self._thread
+    def _with_replicas(self) -> CommunicationStream | CommunicationThread:
+        return self._stream or self._thread
 
     def descriptors_for(self, number: int) -> Sequence[int]:
-        mailbox = self._for_host.get(number)
-        return () if mailbox is None else (mailbox.inbox.descriptor, mailbox.outbox.descriptor)
+        return ()
 
-    @property
-    def can_block(self) -> bool:
-        return bool(self._streams)
+    def open(self, relay: Relay, workers: WorkerEnds | None = None) -> Peers:
+        self._peers, self._workers = DistributedPeers(relay, self.device), workers
+        return self._peers
 
-    def has_unfinished_transfer(self) -> bool:
-        return self._thread.is_busy() or any(stream.is_busy() for stream in self._streams)
-
-    def transfers_started(self) -> int:
-        return self._thread.count + sum(stream.count for stream in self._streams)
-
-    def own_failure(self) -> TransferError | None:
-        return self._thread.failure
-
-    def abort(self) -> None:
-        for stream in self._streams:
-            stream.stop()
-        self._groups.abort(_CLOSING_SECONDS)
-
-    def close(self) -> None:
-        self.abort()
-        self._thread.stop(_CLOSING_SECONDS)
-        for stream in self._streams:
-            with suppress(RuntimeError):  # After an assertion in a kernel, every call to CUDA raises.
-                stream.drain(_CLOSING_SECONDS / 2)
-        self._groups.close()
-        self._peers, self._for_host, self._unposted = None, {}, Unposted([], [])
-        self._sums.clear()
-
-    @staticmethod
-    def adopt_parameters(tensors: Sequence[Tensor]) -> None:
-        """The model's tensors stay where they are."""
-
-    @staticmethod
-    def release_parameters(tensors: Iterable[Tensor]) -> None:
-        """Nothing has been moved."""
-
-    def parameter_buffer(self, tensors: Sequence[Tensor], workers: WorkerEnds) -> CopiedParameters:
-        if not self._is_connected:
-            self._connect(workers)
-        return self._copies.add(tensors, partial(workers.call_everywhere, "allocate"))
+    def begin(self, ticket: Any = None) -> Any:
+        self._peers.is_meeting, self.reductions = False, 0
+        if self._workers is not None and not self._is_connected:
+            self._connect(self._workers)
 
     def _connect(self, workers: WorkerEnds) -> None:
-        workers.call_everywhere("wait")  # So that no one waits in torch for a worker that is still starting.
         workers.call_everywhere("connect", self._groups.host_rendezvous(), is_slow=True)
-        complaints = workers.call_everywhere("finish_connecting")
-        self._is_connected = True
-        if complaint := next(filter(None, [self._groups.complaint, *complaints]), None):
+        outcomes = workers.call_everywhere("finish_connecting")
+        self._workers_use_nccl = outcomes[0][0]
+        if complaint := next(filter(None, [self._groups.complaint, *(complaint for _, complaint in outcomes)]), None):
             warnings.warn(
                 f"NCCL failed a test transfer ({complaint}), so abreast moves tensors through the host with gloo, "
                 "which is slower. NCCL_DEBUG=INFO may show why, and NCCL_P2P_DISABLE=1 often helps.",
                 RuntimeWarning,
                 stacklevel=users_stack_level(),
             )
+
+    @property
+    def can_block(self) -> bool:
+        if self._is_connected:
+            return self._stream is not None
+        return self.endpoint.tries_nccl and self.endpoint.caller_has_rows  # The first session needs a watchdog too.
+
+    @property
+    def may_owe_a_transfer(self) -> bool:
+        return self._peers.is_meeting
+
+    def has_unfinished_transfer(self) -> bool:
+        """Connecting is start-up, which has a time limit of its own."""
+        return self._is_connected and (self._thread.is_busy() or self._with_replicas.is_busy())
+
+    def transfers_started(self) -> int:
+        return self._thread.count + (self._stream.count if self._stream else 0)
+
+    def own_failure(self) -> TransferError | None:
+        return self._thread.failure
+
+    def abort(self) -> None:
+        if self._stream:
+            self._stream.stop()
+        self._groups.abort(_CLOSING_SECONDS)
+
+    def close(self) -> None:
+        self.abort()
+        self._thread.stop(_CLOSING_SECONDS)
+        if self._stream:
+            with suppress(RuntimeError):  # After an assertion in a kernel, every call to CUDA raises.
+                self._stream.drain(_CLOSING_SECONDS / 2)
+        self._groups.close()
+        self._workers, self._unposted = None, []
+        if peers := vars(self).get("_peers"):
+            peers.nccl = None
+        self._sums.clear()
+
+    @staticmethod
+    def adopt_parameters(tensors: Sequence[Tensor], buffers: Sequence[Tensor] = ()) -> None:
+        """The model's tensors stay where they are."""
+
+    @staticmethod
+    def release_parameters(tensors: Iterable[Tensor]) -> None:
+        """Nothing has been moved."""
+
+    def parameter_buffer(self, tensors: Sequence[Tensor]) -> CopiedParameters:
+        assert self._workers is not None
+        return self._copies.add(tensors, partial(self._workers.call_everywhere, "allocate"), self._send_parameters)
+
+    def _send_parameters(self) -> None:
+        chunks, freed = self._copies.take_changes()
+        if self._workers is not None and (chunks or freed):
+            self._workers.notify("receive_parameters", [chunk.location for chunk in chunks], freed)
+        for chunk in chunks:
+            self._with_replicas.submit(partial(chunk.send, self._broadcast))
+        # What follows may edit the model's memory, or read the digests. The workers cannot begin any sooner.
+        if not all(chunk.is_recorded for chunk in chunks):
+            self._finish()
+
+    def _broadcast(self, chunk: Tensor) -> None:
+        if self.endpoint.caller_has_rows:
+            self._groups.replicas.broadcast(chunk)
+        else:
+            self._groups.everyone.send([(chunk, 1)])
 
     def storage_at(self, location: FlatLocation) -> UntypedStorage:
         if not self.endpoint.number:
@@ -144,119 +148,149 @@ class DistributedTransport(Transport):
         part: UntypedStorage = self._flat[number].untyped_storage()[offset : offset + size]
         return part
 
-    def await_parameters(self, location: FlatLocation | None = None) -> None:
-        end = None if location is None else (location.number, location.offset + location.size)
-        while self._arriving and (end is None or self._arriving[0][0][:2] < end):
-            self._for_parameters.wait(until=self._arriving.popleft()[1])
+    def _start(self, direction: Literal["send", "receive"], tensors: Sequence[Addressed]) -> None:
+        """Start transfers between the caller and workers. NCCL takes those that it can, and gloo the others."""
+        if self._peers.nccl and (on_gpus := [it for it in tensors if not it[0].is_cpu]):
+            group, stream = self._peers.nccl
+            stream.submit(partial(getattr(group, direction), on_gpus))
+            tensors = [it for it in tensors if it[0].is_cpu]
+        if tensors:
+            is_on_host = all(tensor.is_cpu for tensor, _ in tensors)
+            self._thread.submit(partial(getattr(self._groups.everyone, direction), tensors), is_on_host)
 
-    def has_parameters_under_way(self) -> bool:
-        return bool(self._arriving)
+    def _finish(self, check: WaitCheck = None) -> None:
+        """Have all that this thread does from now on follow its transfers. With NCCL, the host does not wait."""
+        self._thread.wait(check or (self._workers.check() if self._workers else None))
+        if self._stream:
+            self._stream.wait()
 
-    def mailboxes(self, number: int) -> Sequence[Mailbox]:
-        for_host = self._for_host.get(number)
-        return [DistributedMailbox(self.device, number, self._unposted), *filter(None, [for_host])]
-
-    def audiences(self, workers: int) -> Sequence[range]:
-        return [range(index, index + 1) for index in range(workers)]
-
-    @contextmanager
-    def dispatching(self, workers: WorkerEnds, plan: PassPlan | None) -> Iterator[None]:
-        chunks, freed = self._copies.take_changes() if plan else ([], [])
-        if plan is not None:
-            self._briefing = briefing = _Briefing(plan.kind, plan.replicas, [it.location for it in chunks], freed)
-            concerned = self.endpoint.workers if chunks or freed else plan.replicas - self.endpoint.caller_is_replica
-            workers.notify(concerned, "prepare", briefing)
-        yield
-        self.post()
-        for chunk in chunks:
-            self._for_parameters.submit(partial(chunk.send, self._send_parameters))
-
-    def _send_parameters(self, chunk: Tensor) -> None:
-        if self.endpoint.caller_is_replica:
-            self._groups.for_parameters.broadcast(chunk)
+    def send(self, tensor: Tensor, strides: tuple[int, ...], placement: Placing | None) -> Any:
+        contents, ranks = None, range(1, self._peers.size)
+        if _is_framed(tensor, tensor.nbytes):
+            contents = contents_of(dense_copy(tensor, strides).untyped_storage())
         else:
-            self._groups.everyone.send([(chunk, 1)])
+            if placement is None:
+                parts = [dense_copy(tensor, strides)] * len(ranks)
+            else:
+                parts = [dense_copy(placement.part(tensor, rank), strides) for rank in ranks]
+            self._unposted += [(bytes_of(it), rank) for rank, it in zip(ranks, parts, strict=True) if it.numel()]
+        return contents, tensor.device == self.device, tensor.dtype, tuple(tensor.shape), strides, placement
 
     def post(self) -> None:
-        for tensors, method in zip(self._unposted, ("send", "receive"), strict=True):
-            if tensors:
-                self._with_caller.submit(partial(getattr(self._groups.everyone, method), tensors.copy()))
-                tensors.clear()
+        if self._unposted:
+            tensors, self._unposted = self._unposted, []
+            self._start("send", tensors)
+
+    def receive(self, ticket: Any) -> Tensor:
+        contents, is_on_device, dtype, shape, strides, placement = ticket
+        if contents is not None:
+            whole = torch.empty(0, dtype=dtype, device="cpu").set_(storage_from(contents), 0, shape, strides)
+            own = whole if placement is None else dense_copy(placement.part(whole, self._peers.rank), strides)
+            return own.to(self.device, non_blocking=True) if is_on_device else own
+        with failing_as_transfer():
+            shape = placement.local_shape(shape, self._peers.rank) if placement else shape
+            own = dense_empty(shape, strides, dtype, self.device if is_on_device else "cpu")
+        if own.numel():
+            self._start("receive", [(bytes_of(own), 0)])
+            self._finish()
+        return own
+
+    def gathering_ticket(self, parts: Sequence[Tensor], sizes: Sequence[int], are_outputs: bool) -> Any:
+        return [_is_framed(part, size) for part, size in zip(parts, sizes, strict=True)]
+
+    def gather(self, parts: Sequence[Part], ticket: Any) -> list[Tensor]:
+        """All memory is taken before the hosts meet, so that no replica can fail to start its transfer."""
+        peers = self._peers
+        if peers.rank:
+            own = [dense_copy(part, layout[2]) for part, _, layout in parts]
+            framed = [contents_of(it.untyped_storage()) for it, is_framed in zip(own, ticket, strict=True) if is_framed]
+            sent = [
+                (bytes_of(it), 0) for it, is_framed in zip(own, ticket, strict=True) if it.numel() and not is_framed
+            ]
+            with peers.meeting(TO_CALLER + "gather", pickle.dumps(framed)):
+                self._start("send", sent)
+            self._finish()
+            return []
+
+        wholes, pieces, received = [], [], list[Addressed]()
+        for (part, placement, (dtype, shape, strides)), is_framed in zip(parts, ticket, strict=True):
+            wholes.append(whole := dense_empty(shape, strides, dtype, part.device))
+            placement.put(whole, 0, part)
+            for rank in range(1, peers.size):
+                piece = dense_empty(placement.local_shape(shape, rank), strides, dtype, part.device)
+                pieces.append((whole, placement, rank, piece, is_framed))
+                received += [] if is_framed or not piece.numel() else [(bytes_of(piece), rank)]
+        with peers.meeting(TO_CALLER + "gather", pickle.dumps([])) as payloads:
+            self._start("receive", received)
+        frames = [iter(pickle.loads(it)) for it in payloads]
+        self._finish()
+        for whole, placement, rank, piece, is_framed in pieces:
+            if is_framed:
+                piece.untyped_storage().copy_(storage_from(next(frames[rank])))
+            placement.put(whole, rank, piece)
+        return wholes
 
     def wait(self, check: WaitCheck = None) -> None:
         self.post()
-        self._arriving.clear()
-        self._thread.wait(check)
-        for stream in self._streams:
-            stream.wait()
+        self._finish(check)
         # What reaches the user must be known to be whole. A worker only has to keep its own work in order.
-        for stream in () if self.endpoint.number else self._streams:
-            stream.synchronize(check)
+        if self._stream and not self.endpoint.number:
+            self._stream.synchronize(check)
 
-    @contextmanager
-    def peers(self, relay: Relay) -> Iterator[Peers]:
-        briefing, self._briefing = self._briefing, None
-        assert briefing is not None
-        if self._peers is None:  # The caller runs no replica.
-            yield relay
-            return
-        if self.endpoint.number:
-            self._receive_parameters(briefing)
-        with self._peers.during_pass(relay, briefing.kind, briefing.replicas) as peers:
-            yield peers
+    def _new_gradient_sum(self, weights: Sequence[Tensor], sparse: Collection[int]) -> BucketedGradientSum:
+        return BucketedGradientSum(self, weights, sparse)
 
-    def miss_pass(self, relay: Relay) -> None:
-        if self._briefing is not None:
-            with suppress(_Missed), self.peers(relay):
-                raise _Missed
+    # What a gradient sum needs.
 
-    def _receive_parameters(self, briefing: _Briefing) -> None:
-        groups, chunks = self._groups, {location: location.within(self._flat) for location in briefing.chunks}
-        is_first = not (self.endpoint.caller_is_replica or groups.replicas.rank)
-        if is_first and chunks:  # Like a caller, replica 0 has all parameters before it starts, and passes them on.
-            self._thread.submit(partial(groups.everyone.receive, [(chunk, 0) for chunk in chunks.values()]))
-            self._thread.wait()
-        for location, chunk in chunks.items():
-            transfer = self._for_parameters.submit(partial(groups.for_parameters.broadcast, chunk))
-            if not is_first:
-                self._arriving.append((location, transfer))
-        for number in briefing.freed:
-            self._flat.pop(number, None)
+    @property
+    def needs_meetings(self) -> bool:
+        return self._workers_use_nccl
 
-    def require_room_to_train(self, gradient_bytes: Callable[[], int]) -> None:
-        """The memory is a GPU's or another machine's, and running out of it is an ordinary exception there."""
+    def meeting(self, tag: str) -> AbstractContextManager[object]:
+        return self._peers.meeting(tag)
 
-    def _new_gradient_sum(self, weights: Sequence[Tensor], sparse: set[int], replicas: int) -> BucketedGradientSum:
-        # In the caller, the wait at the end of the job sees to the totals.
-        wait = self._with_replicas.wait if self.endpoint.number else lambda: None
-        return BucketedGradientSum(self._peers, wait, weights, sparse, self.endpoint.has_gpus)
+    def reduce(self, flat: Tensor) -> None:
+        self.reductions += 1
+        size = self._peers.size - (not self.endpoint.caller_has_rows)
+        self._with_replicas.submit(partial(self._groups.replicas.reduce, flat, size))
+
+    def deliver_totals(self, flats: Sequence[Tensor]) -> None:
+        self._finish()
+        if flats and not self.endpoint.caller_has_rows:
+            other = 1 - self.endpoint.number
+            self._start("receive" if other else "send", [(bytes_of(it), other) for it in flats])
+            self._finish()
 
     # The caller's end calls the remaining methods in the workers' ends.
 
     def connect(self, rendezvous: Rendezvous) -> None:
         self._thread.submit(partial(self._groups.connect, rendezvous))
 
-    def finish_connecting(self) -> str | None:
-        """Take the new groups into use, and return how NCCL has failed its test here, if it has."""
-        if self._groups.uses_nccl:
-            self._streams = [CommunicationStream(self.device), CommunicationStream(self.device)]
-        if self.endpoint.number or self.endpoint.caller_is_replica:
-            self._peers = ScheduledPeers(self._groups.replicas, self._with_replicas, self.endpoint)
-        return self._groups.complaint
+    def finish_connecting(self) -> tuple[bool, str | None]:
+        """Take the new groups into use. Return whether they are NCCL's, and how that has failed its test here."""
+        self._is_connected, self._workers_use_nccl = True, self._groups.nccl is not None
+        if self._groups.nccl:
+            self._stream = CommunicationStream(self.device)
+            if self.endpoint.caller_has_rows:
+                self._peers.nccl = self._groups.nccl, self._stream
+        return self._workers_use_nccl, self._groups.complaint
 
     def allocate(self, number: int, size: int) -> None:
         if self.endpoint.number:
             with torch.inference_mode(False):
                 self._flat[number] = torch.empty(size, dtype=torch.uint8, device=self.device)
 
-    def prepare(self, briefing: _Briefing) -> None:
-        """Keep a briefing for the job that follows. A worker that gets no job only takes the parameters."""
-        if self._groups.replicas.rank < briefing.replicas:
-            self._briefing = briefing
-        else:
-            self.wait()
-            self._receive_parameters(briefing)
+    def receive_parameters(self, locations: Sequence[FlatLocation], freed: Sequence[int]) -> None:
+        groups, chunks = self._groups, [location.within(self._flat) for location in locations]
+        if chunks and not (self.endpoint.caller_has_rows or groups.replicas.rank):  # It passes the caller's on.
+            self._start("receive", [(chunk, 0) for chunk in chunks])
+            self._finish()
+        for chunk in chunks:
+            self._with_replicas.submit(partial(groups.replicas.broadcast, chunk))
+        self._finish()
+        for number in freed:
+            self._flat.pop(number, None)
 
 
-class _Missed(Exception):
-    """This stands for the error that has kept a worker from starting its pass."""
+def _is_framed(tensor: Tensor, size: int) -> bool:
+    return tensor.is_cpu and size <= _MOST_FRAMED_BYTES

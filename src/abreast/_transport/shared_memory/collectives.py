@@ -9,17 +9,17 @@ import threading
 import time
 import weakref
 from array import array
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 
-from ..._errors import Disagreement
+from ..._errors import disagreement
 from ..._system.waiting import spin_seconds
 from ..._torch.phases import phase
 from ..peers import Relay
 from .scratch import TABLE_BYTES, Region
-from .segment import Segment
+from .segment import SharedSegment
 
-_RUNNING, _SPINNING, _ASLEEP, _FINISHED = range(4)
+_RUNNING, _SPINNING, _ASLEEP = range(3)
 _COLUMNS = 7
 
 
@@ -32,14 +32,17 @@ def fence() -> None:
 
 
 class SharedPeers:
-    """These are the `Peers` of one process's replica, for one pass after another."""
+    """The `Peers` of one process's replica."""
 
     on_device = None
 
-    def __init__(self, rank: int, scratch: Segment, doorbell: int, bell_pushes: Sequence[int]) -> None:
+    def __init__(self, rank: int, scratch: SharedSegment, doorbell: int, bell_pushes: Sequence[int]) -> None:
         """`doorbell` is the reading end of this replica's pipe, and `bell_pushes` are the writing ends of all."""
         self.rank, self.size = rank, len(bell_pushes)
         self.scratch = scratch
+        self.relay: Relay | None = None
+        self.count = 0
+        """The number of the latest exchange. It only ever rises, so that the table need not be cleared."""
         self.while_waiting: Callable[[], None] | None = None
         """It is called when `wake` reaches this replica in a wait, to do work that others may be waiting for."""
         self._doorbell, self._bell_pushes = doorbell, bell_pushes
@@ -47,33 +50,21 @@ class SharedPeers:
         self._table = scratch.memory(TABLE_BYTES)[: 8 * _COLUMNS * self.size].cast("q")
         # A replica that has gone on writes its next payload while a slower one still reads its last.
         self._regions = [Region(scratch, rank, self.size, use) for use in range(2)]
-        self._relay: Relay | None = None
-        self._count = 0
 
-    def reset(self) -> None:
-        """In the caller, clear the table between two passes."""
-        self._table.cast("B")[:] = bytes(self._table.nbytes)
-
-    @contextmanager
-    def during_pass(self, relay: Relay) -> Iterator["SharedPeers"]:
-        self._relay, self.size, self._count = relay, relay.size, 0
-        columns = [self._table[at * self.size : (at + 1) * self.size] for at in range(_COLUMNS)]
+    def begin(self, count: int) -> None:
+        """Go on from this number of exchanges, among as many replicas as the relay has."""
+        assert self.relay is not None
+        most, self.size, self.count, self.while_waiting = len(self._bell_pushes), self.relay.size, count, None
+        columns = [self._table[at * most : at * most + self.size] for at in range(_COLUMNS)]
         self._arrivals, self._states, self._news, *places = columns
         self._offsets, self._lengths = places[:2], places[2:]
-        for region in self._regions:
-            region.trim(0)
-        try:
-            yield self
-        finally:
-            self._relay = self.while_waiting = None
-        # Not after an error, which the caller must hear of before anyone takes it for a disagreement.
-        self._states[self.rank] = _FINISHED
-        self._wake_all()
+        self._states[self.rank] = _RUNNING
 
     def exchange(self, tag: str, payload: bytes) -> list[bytes]:
-        self._count = count = self._count + 1
+        self.count = count = self.count + 1
         header, offsets, lengths = tag.encode() + b"\0", self._offsets[count % 2], self._lengths[count % 2]
         length = len(header) + len(payload)
+        self._regions[count % 2].trim(length)
         offset = self._regions[count % 2].reserve(length)
         memory = self.scratch.memory(offset + length)
         memory[offset : offset + len(header)] = header
@@ -86,35 +77,26 @@ class SharedPeers:
             self._news[:] = array("q", [1] * self.size)
             self._wake_all()
         else:
-            self.wait_until(lambda: self._have_all_arrived(count))
+            self.wait_until(lambda: min(self._arrivals) >= count)
         fence()
 
         memory, parts = self.scratch.memory(max(map(int.__add__, offsets, lengths))), []
         for offset, length in zip(offsets, lengths, strict=True):
             if length < len(header) or memory[offset : offset + len(header)] != header:
-                self._disagree()
+                assert self.relay is not None
+                self.relay.abandon(disagreement())
             parts.append(memory[offset + len(header) : offset + length].tobytes())
         return parts
 
-    def _have_all_arrived(self, count: int) -> bool:
-        finished = [rank for rank, state in enumerate(self._states) if state == _FINISHED]
-        if any(self._arrivals[rank] < count for rank in finished):
-            self._disagree()
-        return min(self._arrivals) >= count
-
-    def _disagree(self) -> None:
-        assert self._relay is not None
-        self._relay.abandon(Disagreement())
-
     def wait_until(self, condition: Callable[[], bool]) -> None:
         """Wait for something that another replica does. That one must then call `wake`."""
-        assert self._relay is not None
+        assert self.relay is not None
         with phase("waiting"):
             give_up = time.perf_counter() + spin_seconds(self.size)
             while not (is_over := self._look(condition, _SPINNING)) and time.perf_counter() < give_up:
                 os.sched_yield()
             if not is_over:
-                sleep = self._relay.sleeper(self._doorbell)
+                sleep = self.relay.sleeper(self._doorbell)
                 while not self._look(condition, _ASLEEP):
                     if self.is_everyone_waiting():  # Some waits end just for that.
                         self._wake_all()

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..._torch.storage import aligned
 from ..interface import FactorRows
 from .scratch import Region
-from .segment import Segment
+from .segment import SharedSegment
 
 SMALLEST_FACTORED_BYTES = 1 << 18
 
@@ -71,7 +71,7 @@ class FactorWriter:
 
 
 def add_own_slice(
-    segment: Segment,
+    segment: SharedSegment,
     factors: Mapping[int, Sequence[Factors]],
     totals: Mapping[int, tuple[Tensor, bool]],
     rank: int,
@@ -109,7 +109,7 @@ def add_own_slice(
 class _Scratch:
     """This shows parts of the scratch segment as matrices."""
 
-    def __init__(self, segment: Segment, size: int) -> None:
+    def __init__(self, segment: SharedSegment, size: int) -> None:
         self._memory = segment.memory(size)
         self._flat: dict[torch.dtype, Tensor] = {}
 

@@ -23,7 +23,7 @@ from . import lending
 from .collectives import SharedPeers, fence
 from .factors import SMALLEST_FACTORED_BYTES, Factors, FactorWriter, add_own_slice, is_worth_factoring
 from .scratch import Region
-from .segment import Segment, tensor_in
+from .segment import SharedSegment, tensor_in
 
 TOTALS = 3
 """One total stays in `.grad` while gradients accumulate, and a second is added to it. A third is only copied from."""
@@ -59,8 +59,9 @@ class SharedGradientSum:
     """This is the shared-memory transport's `GradientSum`."""
 
     def __init__(
-        self, totals: Sequence[Segment], peers: SharedPeers, factors: Region, weights: Sequence[Tensor], replicas: int
+        self, totals: Sequence[SharedSegment], peers: SharedPeers, factors: Region, weights: Sequence[Tensor]
     ) -> None:
+        replicas = peers.size
         self._totals, self._peers, self._region, self._replicas = totals, peers, factors, replicas
         self._entries: list[_Entry] = []
         self._sizes = [weight.nbytes for weight in weights]
@@ -81,8 +82,7 @@ class SharedGradientSum:
             for index, it in enumerate(weights)
             if it.ndim == 2 and it.dtype in (torch.float32, torch.float64) and it.nbytes >= SMALLEST_FACTORED_BYTES
         )
-        self._views: dict[int, tuple[Segment, list[Tensor], list[Tensor]]] = {}
-        self._reserved = 0
+        self._views: dict[int, tuple[SharedSegment, list[Tensor], list[Tensor]]] = {}
 
     def _divide(self, index: int) -> list[_Piece]:
         (offset, _, shape, strides), size = self._entries[index], self._sizes[index]
@@ -102,16 +102,13 @@ class SharedGradientSum:
         return np.frombuffer(memory, np.int64, len(self._pieces), self._size)
 
     def reserve(self) -> int:
-        self._reserved = lending.first_free(self._totals) or 0
-        self._totals[self._reserved].grow(self._size + 8 * len(self._pieces))
-        return self._reserved
-
-    def reset(self) -> None:
-        """In the caller, once no replica is running any more, give each piece of the reserved total its first turn."""
-        self._turns_in(self._reserved)[:] = 0
+        buffer = lending.first_free(self._totals) or 0
+        self._totals[buffer].grow(self._size + 8 * len(self._pieces))
+        self._turns_in(buffer)[:] = 0
+        return buffer
 
     @contextmanager
-    def reducing(self, weights: Sequence[Tensor], buffer: int) -> Iterator[None]:
+    def reducing(self, weights: Sequence[Tensor], buffer: int, is_uniform: bool) -> Iterator[None]:
         segment = self._totals[buffer]
         if buffer not in self._views or self._views[buffer][0] is not segment:
             wholes = [tensor_in(segment.memory(self._size), *entry) for entry in self._entries]
@@ -229,7 +226,9 @@ class SharedGradientSum:
         if self._due.max(initial=-1) >= 0:
             self._peers.wait_until(lambda: bool(self._due.max() < 0))
 
-    def collect(self, buffer: int, present: Sequence[bool], first: Contribution) -> list[Tensor | None]:
+    def collect(self, buffer: int, present: Sequence[bool]) -> list[Tensor | None]:
+        if self._peers.rank:
+            return []
         segment, is_lent = self._totals[buffer], buffer < TOTALS - 1
         memory = lending.lend(segment, self._size) if is_lent else segment.memory(self._size)
         totals = [

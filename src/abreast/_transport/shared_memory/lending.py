@@ -10,44 +10,46 @@ from functools import cache, partial
 
 from torch import Tensor
 
-from .segment import Segment, address_of
+from .segment import SharedSegment, address_of
 
-_loans: dict[Segment, weakref.ref[memoryview]] = {}
+_loans: dict[SharedSegment, weakref.ref[memoryview]] = {}
 """The memory that each segment has lent out. An entry goes with the last tensor on it."""
 
-_inherited: weakref.WeakSet[Segment] = weakref.WeakSet()
+_inherited: weakref.WeakSet[SharedSegment] = weakref.WeakSet()
 """The segments that were on loan at a fork. The child may read them for as long as it lives."""
 
 
-def first_free(segments: Sequence[Segment]) -> int | None:
+def first_free(segments: Sequence[SharedSegment]) -> int | None:
     """Return the index of a segment that is not on loan."""
     return next((index for index, segment in enumerate(segments) if segment not in _loans), None)
 
 
-def is_lent(segment: Segment) -> bool:
+def is_lent(segment: SharedSegment) -> bool:
     return segment in _loans
 
 
-def is_inherited(segment: Segment) -> bool:
+def is_inherited(segment: SharedSegment) -> bool:
     """Tell whether a forked child has tensors on a segment, so that it must be replaced and never written again."""
     return segment in _inherited
 
 
-def lend(segment: Segment, size: int, gives_back: bool = False) -> memoryview:
+def lend(segment: SharedSegment, size: int, gives_back: bool = False) -> memoryview:
     """Return memory to make the user's tensors on. With `gives_back`, the system gets it when they are gone."""
     _guard_forks()
     loan = segment.memory(size)[:size]
-    _loans[segment] = weakref.ref(loan, partial(_end_loan, segment, size if gives_back else 0, os.getpid()))
+    # Where it can, the callback runs no Python, in which a Ctrl-C would be lost.
+    end = partial(_give_back, segment, size, os.getpid()) if gives_back else partial(_loans.pop, segment)
+    _loans[segment] = weakref.ref(loan, end)
     return loan
 
 
-def _end_loan(segment: Segment, size: int, lender: int, _: object) -> None:
-    if size and os.getpid() == lender and segment not in _inherited:
+def _give_back(segment: SharedSegment, size: int, lender: int, _: object) -> None:
+    if os.getpid() == lender and segment not in _inherited:
         segment.give_back(0, size)
     del _loans[segment]
 
 
-def _live_loans() -> list[tuple[Segment, memoryview]]:
+def _live_loans() -> list[tuple[SharedSegment, memoryview]]:
     return [(segment, loan) for segment, reference in _loans.copy().items() if (loan := reference()) is not None]
 
 

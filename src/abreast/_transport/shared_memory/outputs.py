@@ -9,7 +9,7 @@ from torch import Tensor
 from ..._torch.storage import aligned
 from ..interface import TensorLayout, WorkerEnds
 from . import lending
-from .segment import KEPT_BYTES, HighWaterMark, Segment, tensor_in
+from .segment import KEPT_BYTES, HighWaterMark, SharedSegment, tensor_in
 
 SEGMENTS = 3
 """The user's loop holds the last call's outputs while it makes the next. The third segment is only copied from."""
@@ -18,26 +18,29 @@ _SMALLEST_LENT_BYTES = 1 << 18
 
 
 class SharedOutputs:
-    """These are the shared-memory transport's `OutputBuffers`."""
+    """The segments in which tensors are gathered."""
 
-    def __init__(self, segments: Sequence[Segment]) -> None:
+    def __init__(self, segments: Sequence[SharedSegment]) -> None:
         self.segments = list(segments)
         self._marks = [HighWaterMark() for _ in segments]
 
-    def reserve(self, workers: WorkerEnds) -> int:
-        buffer = lending.first_free(self.segments) or 0
+    def reserve(self, workers: WorkerEnds, may_lend: bool) -> int:
+        """In the caller, return the number of the segment into which the next tensors are to be gathered."""
+        buffer = (lending.first_free(self.segments) or 0) if may_lend else SEGMENTS - 1
         if lending.is_inherited(self.segments[buffer]):
-            workers.call_everywhere("replace_output_segment", buffer, Segment())
+            workers.call_everywhere("replace_output_segment", buffer, SharedSegment())
             self._marks[buffer] = HighWaterMark()
         return buffer
 
     def open(self, buffer: int, layouts: Sequence[TensorLayout]) -> list[Tensor]:
+        """In each replica, return the whole tensors."""
         *offsets, size = _offsets(layouts)
         self.segments[buffer].grow(size)
         memory = self.segments[buffer].memory(size)
         return [tensor_in(memory, offset, *layout) for offset, layout in zip(offsets, layouts, strict=True)]
 
     def collect(self, buffer: int, layouts: Sequence[TensorLayout]) -> list[Tensor]:
+        """In the caller, return the finished tensors, which nothing will overwrite."""
         segment, (*offsets, size) = self.segments[buffer], _offsets(layouts)
         for other, mark in zip(self.segments, self._marks, strict=True):
             if not (lending.is_lent(other) or lending.is_inherited(other)):

@@ -12,17 +12,18 @@ import psutil
 import torch
 from torch import Tensor, UntypedStorage
 
-from ..._system.pages import can_map_privately
-from ..._torch.private import can_swap_memory, swap_memory, tensors_using
-from ..._torch.storage import aligned
+from ..._torch.private import can_swap_memory, copy_each, swap_memory, tensors_using
+from ..._torch.storage import aligned, as_bytes
 from .lending import is_on_loan
-from .segment import Segment
+from .segment import SharedSegment
+
+_LARGE_BYTES = 4 << 20
 
 
 class SharedLocation(NamedTuple):
     """This says where in shared memory a storage's bytes are."""
 
-    segment: Segment
+    segment: SharedSegment
     offset: int
     size: int
 
@@ -45,7 +46,7 @@ class _Moved(NamedTuple):
 # For the whole process, since two parallelized models may hold the same parameter.
 _moved: weakref.WeakKeyDictionary[UntypedStorage, _Moved] = weakref.WeakKeyDictionary()
 _former_memory: weakref.WeakKeyDictionary[UntypedStorage, list[UntypedStorage]] = weakref.WeakKeyDictionary()
-_lent: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+_buffers: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
 
 
 def _location_of(storage: UntypedStorage) -> SharedLocation | None:
@@ -58,7 +59,7 @@ def move_to_shared_memory(tensors: Sequence[Tensor]) -> None:
     unmoved = {it: users for it, users in _by_storage(tensors).items() if not (_location_of(it) or it.is_shared())}
     if not unmoved:
         return
-    segment, offset = Segment(), 0
+    segment, offset = SharedSegment(), 0
     segment.grow(sum(aligned(storage.nbytes()) for storage in unmoved), _freed_by_moving(unmoved))
     while unmoved:  # One at a time, so that each one's old memory is freed before the next is copied.
         storage = next(iter(unmoved))
@@ -68,21 +69,19 @@ def move_to_shared_memory(tensors: Sequence[Tensor]) -> None:
         _moved[storage] = _Moved(location, storage.data_ptr())
 
 
-def lend(buffers: Sequence[Tensor]) -> bool:
-    """Move large buffers into shared memory, if replicas can map that privately, and tell whether they can."""
-    if not (can_map_privately() and can_swap_memory()):
-        return False
-    # Any other memory may be written to through a NumPy array or a file, so it stays, and is copied for each call.
-    movable = [it for it in buffers if it.untyped_storage().resizable()]
-    move_to_shared_memory(movable)
-    _guard_forks()
-    _lent.update(map(Tensor.untyped_storage, movable))
-    return True
+def share_large_buffers(buffers: Sequence[Tensor]) -> None:
+    """Move into shared memory the buffers that are too large to be copied for each call."""
+    # Memory that cannot be resized may be written to through a NumPy array or a file, so it stays.
+    storages = {it: it.untyped_storage() for it in buffers if can_swap_memory()}
+    if large := [it for it, storage in storages.items() if storage.resizable() and storage.nbytes() >= _LARGE_BYTES]:
+        move_to_shared_memory(large)
+        _guard_forks()
+        _buffers.update(map(Tensor.untyped_storage, large))
 
 
 def _keep_buffers_from_child() -> None:
     """A forked child runs the plain model, whose writes to its buffers must not reach the parent's."""
-    for storage in list(_lent):
+    for storage in list(_buffers):
         if (location := _location_of(storage)) and not _moved[storage].is_for_good:
             location.segment.copy_on_write(location.segment.memory(0))
             del _moved[storage]
@@ -99,16 +98,20 @@ class SharedParameters:
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         storages, copies = list(map(Tensor.untyped_storage, tensors)), {}
         if unmoved := [storage for storage in dict.fromkeys(storages) if not _location_of(storage)]:
-            segment, (*offsets, size) = Segment(), accumulate((aligned(it.nbytes()) for it in unmoved), initial=0)
+            segment, (*offsets, size) = SharedSegment(), accumulate((aligned(it.nbytes()) for it in unmoved), initial=0)
             segment.grow(size)
             copies = {it: SharedLocation(segment, at, it.nbytes()) for it, at in zip(unmoved, offsets, strict=True)}
         self.locations = [_location_of(storage) or copies[storage] for storage in storages]
-        self._copies = [(location.storage(), original) for original, location in copies.items()]
+        self._are_moved = [storage not in copies for storage in storages]
+        self._copies, self._originals = [as_bytes(it.storage()) for it in copies.values()], list(map(as_bytes, copies))
         self.sync()
 
+    def is_in_common(self, index: int) -> bool:
+        return self._are_moved[index]
+
     def sync(self, is_for_backward: bool = False) -> None:
-        for copy, original in () if is_for_backward else self._copies:
-            copy.copy_(original)
+        if not is_for_backward:
+            copy_each(self._copies, self._originals)
 
 
 def _freed_by_moving(storages: Iterable[UntypedStorage]) -> int:

@@ -4,7 +4,7 @@ It is one sparse segment. After the table of the collectives, it has a place for
 power of two. So a replica finds room without asking the others, and only what is filled takes memory.
 """
 
-from .segment import KEPT_BYTES, Segment
+from .segment import KEPT_BYTES, SharedSegment
 
 TABLE_BYTES = 1 << 16
 _SMALLEST_REGION = 1 << 16
@@ -14,7 +14,7 @@ _REGIONS_EACH = 3
 class Region:
     """A region is a part of the scratch segment that one replica writes. It moves when it must grow."""
 
-    def __init__(self, segment: Segment, rank: int, replicas: int, use: int) -> None:
+    def __init__(self, segment: SharedSegment, rank: int, replicas: int, use: int) -> None:
         self.segment = segment
         self._index, self._count = rank * _REGIONS_EACH + use, replicas * _REGIONS_EACH
         self._offset = self._size = self._used = 0

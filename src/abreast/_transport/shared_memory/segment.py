@@ -38,10 +38,10 @@ def tensor_in(
     return torch.frombuffer(memory, dtype=dtype, count=count, offset=offset).as_strided_(shape, strides)
 
 
-class Segment(SharedFile):
+class SharedSegment(SharedFile):
     """This is a file in memory, which reaches other processes as a descriptor. It can grow, and never shrinks."""
 
-    _open: ClassVar[weakref.WeakValueDictionary[tuple[int, int], "Segment"]] = weakref.WeakValueDictionary()
+    _open: ClassVar[weakref.WeakValueDictionary[tuple[int, int], "SharedSegment"]] = weakref.WeakValueDictionary()
 
     def __init__(self, descriptor: int | None = None) -> None:
         self.descriptor = _anonymous_file() if descriptor is None else descriptor
@@ -49,7 +49,7 @@ class Segment(SharedFile):
         weakref.finalize(self, os.close, self.descriptor)
 
     @classmethod
-    def received(cls, descriptor: int) -> "Segment":
+    def received(cls, descriptor: int) -> "SharedSegment":
         """Take over a descriptor. A file that is open already keeps its mapping, whose pages are faulted in."""
         status = os.fstat(descriptor)
         segment = cls(descriptor)

@@ -1,115 +1,117 @@
-"""`SharedMemoryTransport` puts the parameters, the messages' tensors and the gradients where all processes see them."""
+"""`SharedMemoryTransport` puts parameters, inputs, outputs and gradients where all processes see them."""
 
 import weakref
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
 
 from torch import Tensor, UntypedStorage
 
-from ..._system.memory import require_memory
-from ..._system.pages import PrivateMapping
 from ..._system.waiting import WaitCheck
-from ..interface import Endpoint, PassPlan, Transport, WorkerEnds
+from ..._torch.storage import aligned, dense_copy
+from ..interface import Endpoint, Part, Placing, Transport, WorkerEnds
 from ..peers import Peers, Relay
 from .collectives import SharedPeers, close_all, open_doorbells
 from .gradients import TOTALS, SharedGradientSum
-from .mailbox import SharedMailbox
 from .outputs import SEGMENTS, SharedOutputs
-from .parameters import SharedLocation, SharedParameters, lend, make_private, move_to_shared_memory
+from .parameters import SharedLocation, SharedParameters, make_private, move_to_shared_memory, share_large_buffers
 from .scratch import TABLE_BYTES, Region
-from .segment import Segment
+from .segment import HighWaterMark, SharedSegment, tensor_in
 
 
 class SharedMemoryTransport(Transport):
-    """This is one process's end of the transport for CPU replicas on one machine. Nothing in it is ever in flight."""
-
-    outputs: SharedOutputs
+    """One process's end of the transport for CPU replicas on one machine. Nothing in it is ever in flight."""
 
     def __init__(self, endpoint: Endpoint, descriptors: Sequence[int] = ()) -> None:
         super().__init__(endpoint)
         replicas, common = endpoint.workers + 1, 2 + TOTALS + SEGMENTS
         if descriptors:
-            *self._segments, outbox = map(Segment, descriptors[: common + 1])
-            requests, scratch, *others = self._segments
-            doorbell, *self._bell_pushes = descriptors[common + 1 :]
-            self._mailboxes = {0: SharedMailbox(outbox, requests)}
+            self._segments = list(map(SharedSegment, descriptors[:common]))
+            doorbell, *self._bell_pushes = descriptors[common:]
         else:
-            requests, scratch, *others = self._segments = [Segment() for _ in range(common)]
-            scratch.grow(TABLE_BYTES)
-            self._mailboxes = {number: SharedMailbox(requests, Segment()) for number in range(1, replicas)}
+            self._segments = [SharedSegment() for _ in range(common)]
+            self._segments[1].grow(TABLE_BYTES)
             (doorbell, *self._doorbells), self._bell_pushes = open_doorbells(replicas)
             weakref.finalize(self, close_all, self._doorbells)
-        self._totals, self.outputs = others[:TOTALS], SharedOutputs(others[TOTALS:])
+        self._inputs, scratch, *others = self._segments
+        self._totals, self._outputs = others[:TOTALS], SharedOutputs(others[TOTALS:])
         self._peers = SharedPeers(endpoint.number, scratch, doorbell, self._bell_pushes)
         self._factors = Region(scratch, endpoint.number, replicas, use=2)
-        self._has_room_to_train = False
+        self._sent = self._most_sent = self._exchanges_when_sent = 0
+        self._mark = HighWaterMark()
 
     def descriptors_for(self, number: int) -> Sequence[int]:
-        segments = [*self._segments, self._mailboxes[number].inbox]
-        return [*(segment.descriptor for segment in segments), self._doorbells[number - 1], *self._bell_pushes]
+        return [*(segment.descriptor for segment in self._segments), self._doorbells[number - 1], *self._bell_pushes]
+
+    def open(self, relay: Relay, workers: WorkerEnds | None = None) -> Peers:
+        self._peers.relay, self._workers = relay, workers
+        return self._peers
+
+    def begin(self, ticket: Any = None) -> Any:
+        # After a failure, a worker may have got one exchange further than the caller.
+        self._peers.begin(count := self._peers.count + 2 if ticket is None else ticket)
+        return count
 
     def close(self) -> None:
         """The segments go with the last tensor that lies on them."""
+        self._peers.relay = self._workers = None
 
     @staticmethod
-    def adopt_parameters(tensors: Sequence[Tensor]) -> None:
+    def adopt_parameters(tensors: Sequence[Tensor], buffers: Sequence[Tensor] = ()) -> None:
         move_to_shared_memory(tensors)
+        share_large_buffers(buffers)
 
     @staticmethod
     def release_parameters(tensors: Iterable[Tensor]) -> None:
         make_private(tensors)
 
-    def parameter_buffer(self, tensors: Sequence[Tensor], workers: WorkerEnds) -> SharedParameters:
+    def parameter_buffer(self, tensors: Sequence[Tensor]) -> SharedParameters:
         return SharedParameters(tensors)
 
     def storage_at(self, location: SharedLocation) -> UntypedStorage:
         return location.storage()
 
-    def await_parameters(self, location: SharedLocation | None = None) -> None:
-        """Every process reads the one copy."""
+    @property
+    def unread_bytes(self) -> int:  # type: ignore[override]
+        """A worker that has come to an exchange has taken all that was sent before it."""
+        return self._sent if self._exchanges_when_sent == self._peers.count else 0
 
-    @staticmethod
-    def lend_buffers(tensors: Sequence[Tensor]) -> bool:
-        return lend(tensors)
-
-    def borrow(self, location: SharedLocation) -> PrivateMapping:
-        return PrivateMapping(location.segment.descriptor, location.offset, location.size)
-
-    def mailboxes(self, number: int) -> Sequence[SharedMailbox]:
-        return [self._mailboxes[number]]
-
-    def audiences(self, workers: int) -> Sequence[range]:
-        return [range(workers)]
-
-    def dispatching(self, workers: WorkerEnds, plan: PassPlan | None) -> AbstractContextManager[None]:
-        self._peers.reset()
-        if plan and isinstance(plan.gradient_sum, SharedGradientSum):
-            plan.gradient_sum.reset()
-        return nullcontext()
+    def send(self, tensor: Tensor, strides: tuple[int, ...], placement: Placing | None) -> Any:
+        offset, layout = self.unread_bytes, (tensor.dtype, tuple(tensor.shape), strides)
+        self._inputs.grow(end := offset + aligned(tensor.nbytes))
+        tensor_in(self._inputs.memory(end), offset, *layout).copy_(tensor)
+        self._sent, self._most_sent, self._exchanges_when_sent = end, max(self._most_sent, end), self._peers.count
+        return offset, end, layout, placement
 
     def post(self) -> None:
-        """A packet needs no transfer."""
+        """What has been written has arrived."""
+
+    def receive(self, ticket: Any) -> Tensor:
+        offset, end, layout, placement = ticket
+        whole = tensor_in(self._inputs.memory(end), offset, *layout)
+        return dense_copy(whole if placement is None else placement.part(whole, self._peers.rank), layout[2])
+
+    def gathering_ticket(self, parts: Sequence[Tensor], sizes: Sequence[int], are_outputs: bool) -> Any:
+        assert self._workers is not None
+        return self._outputs.reserve(self._workers, are_outputs)
+
+    def gather(self, parts: Sequence[Part], ticket: Any) -> list[Tensor]:
+        layouts, rank = [layout for _, _, layout in parts], self._peers.rank
+        for whole, (part, placement, _) in zip(self._outputs.open(ticket, layouts), parts, strict=True):
+            placement.put(whole, rank, part)
+        self._peers.exchange("gathered", b"")
+        return [] if rank else self._outputs.collect(ticket, layouts)
+
+    def replace_output_segment(self, buffer: int, segment: SharedSegment) -> None:
+        self._outputs.segments[buffer], self._segments = segment, []
+
+    def wait(self, check: WaitCheck = None) -> None:
+        """Nothing needs waiting for. But this is a good moment to give back what the inputs no longer need."""
+        if self._most_sent and not self.unread_bytes:
+            self._inputs.give_back(self._most_sent, self._mark.surplus_after(self._most_sent))
+            self._most_sent = 0
 
     def abort(self) -> None:
         """Nothing is ever under way."""
 
-    def miss_pass(self, relay: Relay) -> None:
-        """The other replicas hear of it from the caller."""
-
-    def wait(self, check: WaitCheck = None) -> None:
-        """What has been written has arrived."""
-
-    def peers(self, relay: Relay) -> AbstractContextManager[Peers]:
-        return self._peers.during_pass(relay)
-
-    def replace_output_segment(self, buffer: int, segment: Segment) -> None:
-        self.outputs.segments[buffer], self._segments = segment, []
-
-    def require_room_to_train(self, gradient_bytes: Callable[[], int]) -> None:
-        if not self._has_room_to_train:  # After the first step, that memory is in use already.
-            way_out = "Freeze some parameters, or call the model under torch.no_grad()."
-            require_memory(gradient_bytes(), "for the gradients", way_out)
-            self._has_room_to_train = True
-
-    def _new_gradient_sum(self, weights: Sequence[Tensor], sparse: set[int], replicas: int) -> SharedGradientSum:
-        return SharedGradientSum(self._totals, self._peers, self._factors, weights, replicas)
+    def _new_gradient_sum(self, weights: Sequence[Tensor], sparse: Collection[int]) -> SharedGradientSum:
+        return SharedGradientSum(self._totals, self._peers, self._factors, weights)

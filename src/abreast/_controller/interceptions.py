@@ -1,0 +1,107 @@
+"""Code that no function mode sees is noticed at its entry, so that it can be given whole tensors."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from .._batch.tree import flatten
+from .._torch import entry_points
+from .._torch.private import function_modes, with_saved_tensor_hooks_allowed
+from . import checkpoints, custom_functions
+from .controller import Controller
+from .proxies import HANDLES, dispatch
+from .tensors import current
+
+
+@cache
+def install() -> None:
+    """Divert torch's entry points for the whole process. In a thread without a controller, they do as they did."""
+    entry_points.divert_custom_functions(custom_functions.divert, custom_functions.notice_undiverted)
+    entry_points.divert_checkpoints(checkpoints.divert)
+    entry_points.divert_dispatch(HANDLES.__contains__, dispatch)
+    entry_points.divert_handovers(partial(_on_ordinary_tensors, "another thread"), _put)
+    entry_points.divert_tracing(partial(_on_ordinary_tensors, "torch.jit.trace"))
+    entry_points.divert_flattening(_flatten_weights)
+    entry_points.divert_scripts(_call_script)
+    entry_points.divert_transforms(_enter_transform)
+    entry_points.divert_subclassing(_as_subclass, _make_subclass)
+
+
+def _call_script(call: Callable[..., Any], script: Any, /, *args: Any, **kwargs: Any) -> Any:
+    controller: Controller | None = current.controller
+    if controller is None:
+        return call(script, *args, **kwargs)
+    with controller.paused():
+        controller.work.function = "TorchScript"
+        controller.make_whole(tensors := [it for it in flatten((args, kwargs))[0] if isinstance(it, Tensor)])
+        controller.before_unseen_code()
+        result = call(script, *args, **kwargs)
+        results = [it for it in flatten(result)[0] if isinstance(it, Tensor)]
+        controller.work.repeat(max((it.numel() for it in (*tensors, *results)), default=0), tensors, results)
+    return result
+
+
+def _on_ordinary_tensors(title: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Run code that may reach any of the call's tensors, and would not pass them through the function mode."""
+    if (controller := current.controller) is None or controller not in function_modes():
+        return call(*args, **kwargs)
+    with controller.paused():
+        controller.work.function = title
+        controller.make_all_whole()
+        controller.before_unseen_code()
+        return call(*args, **kwargs)
+
+
+def _put(put: Callable[..., None], queue: Any, /, item: Any, *args: Any, **kwargs: Any) -> None:
+    if (controller := current.controller) is not None and controller in function_modes():
+        with controller.paused():
+            controller.work.function = "another thread"
+            controller.make_whole([it for it in flatten(item)[0] if isinstance(it, Tensor)])
+    put(queue, item, *args, **kwargs)
+
+
+def _flatten_weights(flatten_parameters: Callable[[nn.Module], None], rnn: nn.Module) -> None:
+    """Weights that are in one block already stay there. In a new one, the workers would be sent each by itself."""
+    if (controller := current.controller) is not None:
+        with controller.paused():
+            if len({it.untyped_storage() for it in rnn.parameters() if id(it) not in HANDLES}) <= 1:
+                return
+    flatten_parameters(rnn)
+
+
+def _enter_transform(enter: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    controller: Controller | None = current.controller
+    if controller is not None:
+        with controller.paused(), with_saved_tensor_hooks_allowed():
+            controller.configure()
+            if not controller.is_intercepted:
+                controller.work.function = "a transform such as vmap or forward-mode AD"
+                controller.make_all_whole()  # The transformed function may close over any of them.
+                controller.before_unseen_code()
+    return enter(*args, **kwargs)
+
+
+def _as_subclass(as_subclass: Callable[..., Tensor], tensor: Tensor, /, cls: type[Tensor]) -> Tensor:
+    controller: Controller | None = current.controller
+    if controller is None:
+        return as_subclass(tensor, cls)
+    with controller.paused():
+        if id(tensor) in HANDLES and cls.__torch_dispatch__ is Tensor.__torch_dispatch__:
+            alias = controller.split(Tensor.__getitem__, (tensor, ...), {})
+            if alias is not NotImplemented:
+                alias.__class__ = cls
+                return alias  # type: ignore[no-any-return]
+        controller.make_whole([tensor])
+        controller.inputs.hint(alias := as_subclass(tensor, cls), controller.inputs.placement_of(tensor))
+    return alias
+
+
+def _make_subclass(make: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+    if (controller := current.controller) is None or len(args) < 2 or not isinstance(tensor := args[1], Tensor):
+        return make(*args, **kwargs)
+    with controller.paused():
+        controller.make_whole([tensor])
+        controller.inputs.hint(alias := make(*args, **kwargs), controller.inputs.placement_of(tensor))
+    return alias

@@ -1,0 +1,97 @@
+"""A journal records what a call changes of the model, in case the call has to be started again or its rows are lost."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from .._batch.tree import flatten
+from .._torch.rng import RngState
+from .proxies import Lost
+
+_MOST_SAVED_BYTES = 1 << 20
+_MOST_COPIED_ITEMS = 256
+
+
+class Journal:
+    """The attributes of a model's modules and the states of the generators at one moment, and the edits since."""
+
+    def __init__(
+        self, tables: Sequence[dict[str, Any]], containers: Sequence[Any], device: torch.device, saves_all: bool
+    ) -> None:
+        """Copying large tensors before each edit would slow down every call, so only one that `saves_all` does."""
+        self.is_complete = True
+        self._tables = tables, list(map(_entries, tables))
+        self._containers = [(it, copy.copy(it) if len(it) <= _MOST_COPIED_ITEMS else len(it)) for it in containers]
+        self._generators, self._device, self._saves_all = RngState.capture(device), device, saves_all
+        self._contents: dict[UntypedStorage, UntypedStorage] = {}
+        self._data: list[tuple[Tensor, Tensor]] = []
+
+    def note_edit(self, storage: UntypedStorage, is_certain: bool) -> None:
+        if storage not in self._contents:
+            if self._saves_all or storage.nbytes() <= _MOST_SAVED_BYTES:
+                self._contents[storage] = storage.clone()
+            elif is_certain:
+                self.is_complete = False
+
+    def note_new_data(self, tensor: Tensor) -> None:
+        self._data.append((tensor, tensor.data))
+
+    def note_irreversible(self) -> None:
+        self.is_complete = False
+
+    def undo(self) -> None:
+        """Put everything back."""
+        for tensor, data in reversed(self._data):
+            tensor.data = data
+        for storage, contents in self._contents.items():
+            if storage.nbytes() == contents.nbytes():
+                storage.copy_(contents)
+        for container, before in self._containers:
+            _put_back(container, before)
+        for table, before in zip(*self._tables, strict=True):
+            _put_back(table, before)
+        self._generators.restore(self._device)
+
+    def replace_lost(self) -> None:
+        """Put back the attributes that hold tensors whose rows are lost, so that the next call works."""
+        for table, before in zip(*self._tables, strict=True):
+            for name, value in _entries(table).items():
+                if value is not before.get(name) and _holds_lost(value):
+                    if name in before:
+                        table[name] = before[name]
+                    else:
+                        del table[name]
+        for container, earlier in self._containers:
+            is_long = type(earlier) is int  # Of a long one, only the length is known.
+            if (not is_long or type(container) is list) and _holds_lost(
+                container[earlier:] if is_long else [*container]
+            ):
+                _put_back(container, earlier)
+
+
+def _entries(table: dict[Any, Any]) -> dict[Any, Any]:
+    """Return a copy that has the hidden attributes too."""
+    return table.copy() if type(table) is dict else dict(dict.items(table))
+
+
+def _holds_lost(value: Any) -> bool:
+    return any(type(leaf) is Lost for leaf in flatten(value)[0])
+
+
+def _put_back(container: Any, before: Any) -> None:
+    if type(before) is int:
+        if type(container) is list:
+            del container[before:]
+    elif isinstance(container, dict):
+        now = _entries(container)
+        for key in now.keys() - before.keys():
+            del container[key]
+        for key, value in before.items():
+            if key not in now or now[key] is not value:
+                container[key] = value
+    else:
+        container.clear()
+        (container.update if isinstance(container, set) else container.extend)(before)

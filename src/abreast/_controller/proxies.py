@@ -1,0 +1,195 @@
+"""A proxy is what the user's code holds in the place of a sharded tensor.
+
+It is a `torch.Tensor` without memory, which has the whole batch's shape. All that is known of it is in its handle.
+Autograd never holds a proxy, so a proxy that is alive is one that the user's code can still reach. Every other tensor
+in the caller is an ordinary one, with ordinary autograd.
+"""
+
+import copy
+import weakref
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from .._program.templates import CallTemplate
+from .._sharding.calls import tensors_in
+from .._sharding.functions import traits_of
+from .._sharding.tensor import Spec
+from .._torch.private import forbid_data_pointer, make_wrapper, without_function_modes
+from .._torch.swapping import swap_contents
+from .ports import Port
+from .team import Register
+
+
+class Owner(Protocol):
+    """The controller that a proxy belongs to."""
+
+    def serve_escaped(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run an operator that has been given a proxy by code which no function mode sees."""
+
+
+class ViewCall(NamedTuple):
+    """The call that has made some views of one tensor."""
+
+    register: Register
+    template: CallTemplate
+    has_grad: bool
+    """Whether grad mode was on."""
+    has_many: bool
+    """Whether it gives a sequence of views, as `chunk` does."""
+
+    def of(self, tensor: Tensor) -> list[Tensor]:
+        """Make the same views of an ordinary tensor."""
+        with torch.set_grad_enabled(self.has_grad):
+            return tensors_in(self.template([tensor]))
+
+
+class Handle:
+    """The controller's record of a sharded tensor. It outlives its proxy for as long as a view of that is alive."""
+
+    __slots__ = (
+        *("__weakref__", "edited_at", "family", "follows_parent", "has_history", "is_fragile", "is_kept", "owner"),
+        *("parent", "port", "position", "proxy", "register", "segment", "spec", "token", "view"),
+    )
+
+    def __init__(self, owner: Owner, register: Register, spec: Spec, has_history: bool) -> None:
+        self.owner, self.register, self.spec = owner, register, spec
+        self.proxy: Callable[[], Tensor | None] = type(None)
+        self.has_history = has_history
+        """Whether a gradient can flow back from it."""
+        self.token: Tensor | None = None
+        """Once its segment is sealed, an ordinary tensor without memory that has its place in the user's graph."""
+        self.port: Port | None = None
+        self.segment: object = None
+        """If it has a token, the segment on whose tape its register has been entered again."""
+        self.is_kept = False
+        """Whether only abreast holds the proxy, for a backward pass. It then stays sharded when the call ends."""
+        self.parent: Handle | None = None
+        """The tensor whose memory it shares. The next three say how."""
+        self.view: ViewCall | None = None
+        self.position = 0
+        self.follows_parent = False
+        """Whether autograd takes it for a view, which it does not after `detach`."""
+        self.is_fragile = False
+        """Whether autograd forbids its use after an edit, as with a view from `chunk`, or one taken under `no_grad`."""
+        self.family: list[weakref.ref[Handle]] | None = None
+        """If it has no parent, all its descendants, in the order in which they were made."""
+        self.edited_at = 0
+        """If it has no parent, the serial number of the last instruction that edited its memory."""
+
+    @property
+    def local(self) -> Tensor:
+        local: Tensor = self.register.value[0]
+        return local
+
+    @property
+    def root(self) -> "Handle":
+        """The ancestor that owns the memory."""
+        handle = self
+        while handle.parent is not None:
+            handle = handle.parent
+        return handle
+
+    def relatives(self) -> list["Handle"]:
+        """Return all that share its memory, each after its parent."""
+        root = self.root
+        if not root.family:
+            return [root]
+        descendants = [it for reference in root.family if (it := reference()) is not None and it.parent is not None]
+        root.family = list(map(weakref.ref, descendants))
+        return [root, *descendants]
+
+    def descend_from(self, parent: "Handle", view: ViewCall | None, position: int, is_detached: bool) -> None:
+        """Make it a view of `parent`. Without a call, it has the same elements."""
+        self.parent, self.view, self.position = parent, view, position
+        self.follows_parent = not is_detached and view is not None and view.has_grad
+        self.is_fragile = not is_detached and (parent.is_fragile or view is None or view.has_many or not view.has_grad)
+        root = parent.root
+        if root.family is None:
+            root.family = []
+        root.family.append(weakref.ref(self))
+
+
+HANDLES: dict[int, Handle] = {}
+"""The handle of every proxy in the process, by the proxy's `id`."""
+
+
+class _Wrapper(Tensor):
+    """The class that a proxy is made as. Only a tensor of such a class is handed to Python by the dispatcher."""
+
+    @classmethod
+    def __torch_dispatch__(cls, *_: Any) -> Any:
+        raise AssertionError
+
+
+def new_proxy(handle: Handle) -> Tensor:
+    proxy: Tensor = make_wrapper(_Wrapper, *handle.spec.wrapper)
+    forbid_data_pointer(proxy)  # A C extension then gets an error, and not a null pointer.
+    proxy.__class__ = Tensor  # So that `type(x) is torch.Tensor`.
+    attach(proxy, handle)
+    return proxy
+
+
+def attach(proxy: Tensor, handle: Handle) -> None:
+    HANDLES[key := id(proxy)] = handle
+    handle.proxy = weakref.ref(proxy, partial(HANDLES.pop, key))
+
+
+def detach(proxy: Tensor) -> Handle:
+    """Separate a proxy from its handle, as if it had died."""
+    handle = HANDLES.pop(id(proxy))
+    handle.proxy = type(None)
+    return handle
+
+
+def become(target: Tensor, other: Tensor) -> None:
+    """Turn a tensor or proxy into another, wherever it is held. It keeps its class and attributes. `other` is spent."""
+    swap_contents(target, other)
+    if id(target) in HANDLES:
+        detach(target)
+    if id(other) in HANDLES:
+        attach(target, detach(other))
+
+
+def proxies_in(tensors: list[Tensor]) -> Iterator[Tensor]:
+    return (tensor for tensor in tensors if id(tensor) in HANDLES)
+
+
+def dispatch(func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    """The `__torch_dispatch__` of every proxy."""
+    for tensor in tensors_in([None, *args, *(kwargs or {}).values()]):
+        if (handle := HANDLES.get(id(tensor))) is not None:
+            return handle.owner.serve_escaped(func, args, kwargs or {})
+    return func(*args, **kwargs or {})  # Another thread has just made it whole.
+
+
+class Lost(Tensor):
+    """A proxy whose rows are gone. It still has its shape, and any other use raises an error that says why."""
+
+    _error: BaseException
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if traits_of(func).asks:
+            with without_function_modes():
+                return func(*args, **kwargs or {})
+        return cls.__torch_dispatch__(func, types, args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        raise copy.copy(
+            next(it for it in tensors_in([None, *args, *(kwargs or {}).values()]) if type(it) is cls)._error
+        )
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"<a tensor of shape {tuple(self.shape)} whose rows were lost>"
+
+
+def lose(proxy: Tensor, error: BaseException) -> None:
+    """Make every later use of a proxy raise `error`, which must have no traceback."""
+    detach(proxy)
+    proxy.__class__ = Lost
+    vars(proxy)["_error"] = error

@@ -1,0 +1,109 @@
+"""The replicas of one model between its calls: their team, and the weights that stay with them."""
+
+import weakref
+
+import torch
+from torch import Tensor, nn
+
+from .._batch.leaves import is_ordinary
+from .._model.layers import Layers
+from .._workers.launcher import Launcher
+from . import rowwise
+from .proxies import HANDLES
+from .team import Team
+from .weights import Weights
+
+
+class Replicas:
+    """The owner of a model's team and weights, which renews each when it must."""
+
+    def __init__(self, launcher: Launcher, timeout: float) -> None:
+        self.launcher = launcher
+        self._timeout = timeout
+        self._team: Team | None = None
+        self._outgrown = weakref.WeakSet[Team]()
+        self._layers: Layers | None = None
+        self._weights: Weights | None = None
+        self._adopted = weakref.WeakValueDictionary[int, Tensor]()
+        self._has_lazy_layers = False
+
+    @property
+    def worker_pids(self) -> tuple[int, ...]:
+        return team.pool.pids if (team := self._team) else ()
+
+    def team(self) -> Team:
+        """Return a team that is fit for a call. Its workers may still be starting."""
+        if self._team is None or not (self._team.is_in_session_here() or self._team.is_usable()):
+            if self._team is not None:
+                self._team.pool.close()
+            self._team = self._weights = None
+            self._team = Team(self.launcher, self._timeout)
+        return self._team
+
+    def grow(self, launcher: Launcher) -> None:
+        """Use a launcher with more replicas from now on. The old workers stop with the last graph that needs them."""
+        if self._team is not None:
+            self._outgrown.add(self._team)
+        old, self.launcher, self._team, self._weights = self.launcher, launcher, None, None
+        self.team()  # First, so that a template which suits both keeps running.
+        old.release()
+
+    def adopt_parameters(self, model: nn.Module) -> None:
+        """Move the parameters to where the transport wants them, whatever memory they are in. That needs no workers."""
+        self._adopt(model, [it for it in model.parameters() if self._suits(it)], [])
+
+    def _suits(self, tensor: Tensor) -> bool:
+        return is_ordinary(tensor) and tensor.device == self.launcher.model_device and id(tensor) not in HANDLES
+
+    def _adopt(self, model: nn.Module, parameters: list[Tensor], buffers: list[Tensor]) -> None:
+        # With torch 2.11, only the tensors that are named move along with their memory.
+        storages = {it.untyped_storage() for it in parameters}
+        aliases = [it for it in model.buffers() if self._suits(it) and it.untyped_storage() in storages]
+        self.launcher.transport.adopt_parameters(parameters + aliases, buffers)
+        self._adopted.update({id(it): it for it in (*parameters, *aliases, *buffers)})
+
+    def prepare(self, model: nn.Module) -> tuple[Weights, Layers]:
+        """Return the weights and the layers for a call. The team's lock must be held."""
+        team, layers, weights = self.team(), self._layers, self._weights
+        if layers is None or not layers.is_current() or self._has_lazy_layers:
+            layers = self._layers = Layers(model)
+            self._has_lazy_layers = any(map(nn.parameter.is_lazy, layers.parameters))
+            for module in filter(rowwise.needs_taking_over, layers.modules):
+                rowwise.take_over(module)
+        elif weights is not None and not weights.copied and weights.are_in_place():
+            return weights, layers
+
+        # A buffer joins the weights once a call has had to send it, and it is still there at the next.
+        known = {id(it) for it in weights.tensors} if weights else set()
+        copied = weights.copied if weights else ()
+        buffers = [it for it in layers.buffers() if self._suits(it) and not it.requires_grad]
+        buffers = [it for it in buffers if id(it) in known or it.untyped_storage() in copied]
+        parameters: list[Tensor] = [it for it in layers.parameters if self._suits(it)]
+        wanted = {id(it) for it in (*parameters, *buffers)}
+        if (
+            weights is not None
+            and weights.are_in_place()
+            and (wanted == known or (layers.has_substitutes and wanted <= known))
+        ):
+            weights.copied.clear()
+            return weights, layers
+        # Memory that cannot be resized may be a NumPy array's, which the user goes on writing to. So it stays.
+        with torch.inference_mode(False):
+            self._adopt(model, [it for it in parameters if it.untyped_storage().resizable()], buffers)
+        self._weights = Weights(team, [*parameters, *buffers])
+        return self._weights, layers
+
+    def release(self, model: nn.Module) -> None:
+        """Stop the workers, and give the model's tensors ordinary memory again."""
+        for team in filter(None, [self._team, *self._outgrown]):
+            team.pool.close()
+        self.launcher.release()
+        for module in self._layers.modules if self._layers else ():
+            if not rowwise.is_marked(module):
+                rowwise.hand_back(module)
+        self._team = self._weights = self._layers = None
+        tensors = [*model.parameters(), *model.buffers(), *self._adopted.values()]
+        self.launcher.transport.release_parameters(filter(is_ordinary, tensors))
+
+    def forget_model(self) -> None:
+        self._layers = self._weights = None

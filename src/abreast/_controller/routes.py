@@ -1,0 +1,115 @@
+"""A route says how the controller runs every call that has the same function, operand specs and other arguments."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from .._errors import tolerating
+from .._program.templates import definition_of
+from .._sharding.calls import UNUSUAL, Call, tensors_in
+from .._sharding.dropout import RECURRENT_LAYERS, uses_dropout
+from .._sharding.functions import Traits
+from .._sharding.placement import Placement
+from .._sharding.steps.on_one_replica import OnOneReplica
+from .._sharding.tensor import Sharded, Spec
+from .._torch.storage import dense_empty
+from .proxies import ViewCall
+from .team import Register, Team
+
+_WITH_RARER_SETTINGS = ("conv", "attention", "ctc")
+"""Such functions heed settings like `sdpa_kernel` and cuDNN's flags, which take too long to compare for every call."""
+_LINEAR_ALGEBRA = ("linalg_", "inverse", "cholesky")
+"""Programs catch the errors of these, so those must be raised at their line."""
+
+
+class Route:
+    """How a kind of call is run. Without a template, the caller runs it by itself, on ordinary tensors."""
+
+    def __init__(self) -> None:
+        self.template: Register | None = None
+        self.placements: list[Placement | None] = []
+        """The placement with which each operand is loaded, if it is an ordinary tensor."""
+        self.view_placements: list[Placement] = []
+        """For views of an ordinary tensor that has rows, where theirs are."""
+        self.view_specs: list[Spec] = []
+        self.view_template: Register | None = None
+        """With this, the replicas take those views of what they have, and need not be sent each."""
+        self.copies_target = self.draws = self.heeds_rarer_settings = self.raises_at_once = False
+        self.likely_rows: int | None = None
+        """The size of an axis that would suit the call better as the batch's."""
+
+        # The rest is learnt from running the call.
+        self.work = math.inf
+        """An estimate in microseconds, once it is known that the replicas exchange nothing."""
+        self.is_view: bool | None = None
+        self.is_detached = self.is_identity = self.has_idle_replicas = False
+
+    def view_call(self, has_many: bool) -> ViewCall:
+        """Return the record of a call that has just made views of a proxy."""
+        assert self.template is not None
+        return ViewCall(self.template, self.template.value, torch.is_grad_enabled(), has_many)
+
+
+def route_for(
+    team: Team, traits: Traits, call: Call, specs: Sequence[Spec | None], is_proxy: bool, key: list[Any]
+) -> Route:
+    """Return the route of a call whose operands have these specs. `is_proxy` is about the first."""
+    route = Route()
+    if any(part is UNUSUAL for part in key) or not _stays_on_our_devices(team, traits, call):
+        return route
+    is_view = traits.rule is not None and traits.rule.kind == "view" and len(specs) == 1
+    operands = [it if spec is None else _without_values(spec) for it, spec in zip(call.tensors, specs, strict=True)]
+    step, planned = team.replica.tracker.plan(call.func, *call.arguments(operands))
+    if step is None:
+        return route
+    if is_view and not is_proxy:  # It stays a view of the user's own tensor.
+        route.view_placements = _placements_of_views(team, step, planned)
+        if route.view_placements and not isinstance(step, OnOneReplica) and (definition := definition_of(call, False)):
+            route.view_template = team.keep(definition)
+        return route
+    route.copies_target = traits.edits and not is_proxy
+    if route.copies_target and not any(specs[1:]):
+        return route
+    if (definition := definition_of(call, route.copies_target)) is not None:
+        route.template = team.keep(definition)
+    route.placements = getattr(step, "placements", None) or [it and it.placement for it in specs]
+    route.likely_rows = getattr(step, "likely_rows", None)
+    route.draws = uses_dropout(traits.name, call)
+    route.heeds_rarer_settings = traits.name in RECURRENT_LAYERS or any(
+        it in traits.name for it in _WITH_RARER_SETTINGS
+    )
+    route.raises_at_once = traits.name.startswith(_LINEAR_ALGEBRA) and "norm" not in traits.name
+    return route
+
+
+def _without_values(spec: Spec) -> Sharded:
+    shape = spec.placement.local_shape(spec.shape, 0)
+    with torch.inference_mode(False):
+        return Sharded.of(dense_empty(shape, spec.strides, spec.dtype, "meta"), spec)
+
+
+def _placements_of_views(team: Team, step: Any, call: Call) -> list[Placement]:
+    if isinstance(step, OnOneReplica):
+        spec: Spec = call.tensors[0].spec  # type: ignore[attr-defined]
+        assert spec.placement.owner is not None
+        return [Placement.on(spec.placement.owner) for _ in tensors_in(call.on([spec.meta()]))]
+    if not isinstance(step, partial):  # That would be a handler, which needs the values.
+        with tolerating(RuntimeError):
+            return [it.spec.placement for it in tensors_in(step(team.replica.tracker, call))]  # type: ignore[attr-defined]
+    return []
+
+
+def _stays_on_our_devices(team: Team, traits: Traits, call: Call) -> bool:
+    """Tell whether the result is on the host or on the model's device. Any other has no counterpart in a worker."""
+    if traits.name not in ("to", "cuda") and "device" not in call.kwargs:
+        return True
+    with tolerating(RuntimeError, TypeError, AssertionError, ValueError):
+        if traits.name in ("to", "cuda"):
+            device = call.on([torch.empty(0, device=it.device) for it in call.tensors]).device
+        else:
+            device = torch.empty(0, device=call.kwargs["device"] or call.tensors[0].device).device
+        return bool(device.type == "cpu" or device == team.transport.device)
+    return False

@@ -1,0 +1,315 @@
+"""A team is the caller's own replica together with its workers. It streams the instructions, and keeps all in step."""
+
+import operator
+import os
+import threading
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from types import CodeType
+from typing import Any, NoReturn
+
+from .._errors import TransferError, WorkerError, line_of, users_place
+from .._program.instructions import Backward, Configure, Gather, Meet, first_register
+from .._program.replica import Replica
+from .._sharding.calls import Call
+from .._system import threads
+from .._torch.phases import is_recorded, phase
+from .._workers import failures
+from .._workers.coordinator import Failure
+from .._workers.launcher import Launcher
+from .._workers.monitor import name_of
+from .._workers.pool import WorkerPool
+from .._workers.protocol import Begin, Cancelled, End, ImportContext
+
+_BATCH_MICROSECONDS = 80
+"""Instructions are held back until they amount to so much work, since sending costs each worker about ten."""
+_MOST_PLACES = 50_000
+_END_IN_AN_EXCHANGE = (Meet, Gather, Backward)
+
+OnLoss = Callable[[int, BaseException], None]
+"""A function that hears that the results of the instructions from a serial number on are lost, and to what error."""
+
+
+class Register:
+    """The caller's claim on a register. When it is dropped, the register is freed in every replica."""
+
+    __slots__ = ("__del__", "_registers", "number")
+
+    def __init__(self, number: int, registers: dict[int, Any], freed: list[int]) -> None:
+        self.number, self._registers = number, registers
+        # A finalizer that ran any Python could be where Ctrl-C or a signal handler raises, and that would be lost.
+        steps = partial(registers.pop, number, None), partial(freed.append, number)
+        self.__del__: Callable[[], object] = partial(list, map(operator.call, steps))
+
+    @property
+    def value(self) -> Any:
+        """What the caller's own replica has in it."""
+        return self._registers[self.number]
+
+
+class Team:
+    """The replicas of one model. One thread at a time has a *session* with some of them, and sends them instructions.
+
+    The caller runs ahead of the workers, so it may hear late that one has failed. Nothing is left unheard of when a
+    session ends.
+    """
+
+    def __init__(self, launcher: Launcher, timeout: float) -> None:
+        self.launcher, self.timeout, self.pid = launcher, timeout, os.getpid()
+        self.pool = WorkerPool(launcher, timeout)
+        self.transport = self.pool.transport
+        self.replica = Replica(self.transport, self.pool.peers)
+        self.lock = threading.RLock()
+        """A thread holds it for a whole session."""
+        self.size = 0
+        """The number of replicas in the session, of which the caller's is one. It is 0 between sessions."""
+        self.serial = 0
+        self.has_failed_elsewhere = False
+        """Whether the error that was raised last was a worker's."""
+        self.routes: dict[Any, Any] = {}
+        """How each call that has been met is run, with the template that the workers have for it."""
+        self.configuration: Configure | None = None
+        self.configured_for: object = None
+        self._sending = threading.RLock()
+        """Another thread that uses a proxy gets a turn between two instructions."""
+        self._batch: list[Any] = []
+        self._unsent_work = 0.0
+        self._is_in_step = True
+        self._freed = defaultdict[int, list[int]](list)
+        """The registers that workers have yet to free, by the size of the session in which they were filled."""
+        self._places = deque[tuple[int, tuple[CodeType, int]]](maxlen=_MOST_PLACES)
+        self._listeners: list[OnLoss] = []
+        self._imports: ImportContext | None = None
+        self._thread: int | None = None
+        self._spared = 0
+
+    def is_usable(self) -> bool:
+        return self.pool.monitor.are_all_alive()
+
+    @contextmanager
+    def session(self, size: int, on_loss: OnLoss) -> Iterator[None]:
+        """Have so many replicas follow this thread's instructions. Sessions may be nested."""
+        if os.getpid() != self.pid:
+            raise WorkerError(
+                "The workers that ran this forward pass belong to the parent of this forked process. "
+                "Run the forward pass again."
+            )
+        with self.lock, ExitStack() as stack:
+            self.require_open()
+            if not (outer := self.size):
+                stack.enter_context(self.pool.monitor.watching())
+                stack.enter_context(
+                    threads.limited_to(self.launcher.threads(size - (not self.launcher.caller_has_rows))[0])
+                )
+            self._listeners.append(on_loss)
+            self._thread = threading.get_ident()
+            try:
+                if size != outer:
+                    self._switch(size)
+                yield
+            finally:
+                try:
+                    if size != outer and self.pool.close.alive:
+                        self._switch(outer)
+                finally:
+                    self.size, self._thread = outer, self._thread if outer else None
+                    self._listeners.pop()
+
+    def require_open(self) -> None:
+        if not self.pool.close.alive:
+            raise WorkerError(
+                "The workers that ran this forward pass have been stopped, by a failure or by release(). "
+                "Run the forward pass again."
+            )
+
+    def _switch(self, size: int) -> None:
+        """End the running session, if there is one, and begin one of this size, unless that is 0."""
+        try:
+            if self.size:
+                self.catch_up()
+        finally:
+            if self.pool.close.alive:
+                self.guarded(self._end_and_begin, size)
+
+    def _end_and_begin(self, size: int) -> None:
+        if self.size:
+            self._batch += self._take_freed(self.size), End()
+            self._flush()
+            self.transport.wait(self.pool.check())
+            for other, freed in list(self._freed.items()):
+                if freed:
+                    self.pool.send([self._take_freed(other)], other)
+            if is_recorded():
+                self.pool.call_everywhere("wait")
+            self.pool.coordinator.listen()
+            self._places.clear()
+        self.size = size
+        if size:
+            if size != self.pool.coordinator.size:
+                self.configuration = self._imports = None
+            self.pool.select(size)
+            self._begin()
+
+    def _begin(self) -> None:
+        count = self.launcher.threads(self.size - (not self.launcher.caller_has_rows))[1]
+        self._batch.append(Begin(self.size, self.serial, count, self.transport.begin(), is_recorded()))
+        self._flush()  # The workers wake up while the caller gets to its first call.
+
+    def claim(self, number: int) -> Register:
+        """Take charge of a register that an instruction has filled."""
+        return Register(number, self.replica.registers, self._freed[self.size])
+
+    def _take_freed(self, size: int) -> list[int]:
+        freed = self._freed[size]
+        taken = freed[:]
+        del freed[: len(taken)]  # The collector may have added to it meanwhile.
+        return taken
+
+    def _add(self, instruction: Any) -> int:
+        if self._freed[self.size]:
+            self._batch.append(self._take_freed(self.size))
+        self._batch.append(instruction)
+        self.serial += 1
+        self._is_in_step = False
+        return first_register(self.serial)
+
+    def _flush(self) -> None:
+        if self._batch:
+            batch, self._batch, self._unsent_work = self._batch, [], 0.0
+            try:
+                self.pool.send(batch)
+            except BaseException as error:
+                raise self.pool.monitor.broken(error) from None
+
+    def flush(self) -> None:
+        """Send the instructions that have been held back."""
+        with self._sending:
+            self._flush()
+
+    def call(
+        self, template: Register, operands: Sequence[int], seed: int, own: Call | None, work: float
+    ) -> tuple[int, Any]:
+        """Have every replica call a template. Return the first register of the results, and the caller's own outcome.
+
+        `work` is an estimate in microseconds. It is infinite for a call in which the replicas may exchange something.
+        """
+        with self._sending:
+            serial = self.serial + 1
+            try:
+                first = self._add((template.number, operands, seed))
+                self._places.append((self.serial, users_place()))
+                self._unsent_work += work
+                if self._unsent_work > _BATCH_MICROSECONDS:
+                    self._flush()
+                with phase("compute"):
+                    return first, self.replica.call(first, template.number, operands, seed, own)
+            except BaseException as error:
+                self._recover(error, serial)
+
+    def run(
+        self, instruction: Any, own: Callable[[int, Any], Any] | None = None, is_urgent: bool = False
+    ) -> tuple[int, Any]:
+        """Have every replica run any other instruction. In the caller, `own` may take the place of the interpreter.
+
+        One that makes the replicas wait for each other must be sent at once.
+        """
+        with self._sending:
+            self.require_open()
+            serial = self.serial + 1
+            try:
+                first, ends_in_step = self._add(instruction), type(instruction) in _END_IN_AN_EXCHANGE
+                if is_urgent or ends_in_step:
+                    self._places.append((self.serial, users_place()))
+                    self._flush()
+                result = (own or self.replica.execute)(first, instruction)
+                self._is_in_step = ends_in_step
+                return first, result
+            except BaseException as error:
+                self._recover(error, serial)
+
+    def keep(self, instruction: Any) -> Register:
+        """Run an instruction that has one result, and return the claim on it."""
+        return self.claim(self.run(instruction)[0])
+
+    def catch_up(self) -> None:
+        """Wait until the workers have run all that has been sent."""
+        if not self._is_in_step:
+            self.run(Meet())
+
+    def meet_after_call(self) -> None:
+        """Wait for the last call to end in every replica, and treat a failure of it as if it had been the caller's."""
+        self._spared = 1
+        try:
+            self.run(Meet())
+        finally:
+            self._spared = 0
+
+    def is_in_session_here(self) -> bool:
+        return self._thread == threading.get_ident()
+
+    def send_imports(self) -> None:
+        """Have the workers find the modules that the caller would find now. Their next imports count as start-up."""
+        if (imports := ImportContext.capture(is_remote=not self.launcher.caller_has_rows)) != self._imports:
+            self._batch.append(imports)
+            self._imports = imports
+        self.pool.monitor.is_loading = True
+
+    def guarded(self, action: Callable[..., Any], *args: Any) -> Any:
+        """Call a function that talks to the workers outside any instruction, which nothing may cut short."""
+        with self._sending:
+            try:
+                return action(*args)
+            except Warning:  # The user has made one of the workers' an error.
+                raise
+            except BaseException as error:
+                raise self.pool.monitor.broken(error) from None
+
+    def _get_in_step(self) -> Failure | None:
+        """Have the workers give up the last instruction, and return their earliest failure."""
+        self._flush()
+        failure = self.pool.cancel(self.serial)
+        self.pool.monitor.end_loading()
+        self.replica.free_results_of(self.serial)
+        self.configuration = self.configured_for = None
+        self._is_in_step = True
+        if self.pool.close.alive:
+            self._begin()
+        return failure
+
+    def _recover(self, error: BaseException, serial: int) -> NoReturn:
+        """Get in step again after an instruction has raised in the caller, and raise what the user is to see."""
+        self.serial = serial  # A signal handler may have raised before the instruction was counted.
+        pool, own = self.pool, None if isinstance(error, Cancelled) else error
+        if pool.coordinator.cause:
+            own = pool.coordinator.cause.pop()
+        try:
+            if not pool.close.alive:
+                raise own or error
+            # A signal handler may have kept the caller from starting a collective that spins in the workers.
+            is_in_doubt = own is not None and self.transport.may_owe_a_transfer
+            is_fatal = own is not None and (
+                isinstance(own, WorkerError | TransferError) or not isinstance(own, Exception)
+            )
+            if is_fatal or is_in_doubt or pool.monitor.has_aborted():
+                raise pool.monitor.broken(own or error) from None
+
+            try:
+                failure = self._get_in_step()
+            except WorkerError:
+                if own is None:
+                    raise
+                failure = None  # The call had failed anyway, and the next one starts new workers.
+            self.has_failed_elsewhere = failure is not None and (own is None or failure.serial < self.serial)
+            if failure is None or not self.has_failed_elsewhere:
+                raise own or error
+            place = next((f", at {line_of(*it)}" for at, it in self._places if at == failure.serial), "")
+            failures.attribute(own := failure.error, name_of(failure.worker) + place)
+            if failure.serial < self.serial - self._spared:
+                self.routes.clear()
+                for listener in self._listeners:
+                    listener(failure.serial, own)
+            raise own from None
+        finally:
+            own = error = failure = None  # type: ignore[assignment]  # Or they would hold this frame, and the workers.

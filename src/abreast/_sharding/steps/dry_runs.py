@@ -1,0 +1,85 @@
+"""A replica that has no rows for a call learns the results' shapes from a dry run, and makes empty tensors for them."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._torch.private import without_saved_tensor_hooks
+from ..._torch.storage import dense_strides
+from ..calls import Call
+from ..dropout import RECURRENT_LAYERS
+from ..tensor import local_of
+
+
+def circumstances(call: Call) -> Hashable:
+    """Return what the results of a call depend on besides its plan."""
+    kind, devices = call.device.type, tuple([tensor.device for tensor in call.tensors])
+    flags = [local_of(tensor).requires_grad for tensor in call.tensors] if torch.is_grad_enabled() else []
+    return (
+        torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind),
+        torch.get_default_dtype(),
+        devices,
+        *flags,
+    )
+
+
+def filled(skeleton: Any, results: Iterator[Tensor]) -> Any:
+    """Rebuild a function's result from `results` and a skeleton, in which the class `Tensor` marks each tensor."""
+    if isinstance(skeleton, list | tuple):
+        return type(skeleton)([filled(item, results) for item in skeleton])
+    return next(results) if skeleton is Tensor else skeleton
+
+
+def zeros_for(tensor: Tensor, shape: Sequence[int], device: torch.device) -> Tensor:
+    """Return zeros that are like `tensor` in all but their shape and device."""
+    zeros = torch.empty_strided(shape, dense_strides(shape, tensor.stride()), dtype=tensor.dtype, device=device)
+    zeros = zeros if zeros.is_meta else zeros.zero_()
+    return zeros.requires_grad_(local_of(tensor).requires_grad)
+
+
+def dry_run(call: Call, operands: Sequence[Tensor]) -> Any:
+    """Call the function in a way that activation checkpointing does not notice."""
+    if getattr(call.func, "__name__", None) in RECURRENT_LAYERS:  # Their dropout would use up cuDNN's own state.
+        call = call._replace(args=[0.0 if type(value) is float else value for value in call.args])
+    with without_saved_tensor_hooks():
+        return call.on(operands)
+
+
+def without_computing(
+    operands: Sequence[Tensor], examples: Sequence[Any], shapes: Sequence[Sequence[int]], device: torch.device
+) -> list[Tensor]:
+    """Return a tensor of zeros for each of `shapes`, with the dtype and `requires_grad` of its example.
+
+    Autograd reaches `operands` through them, as it does in the replicas that compute. Otherwise this replica would
+    miss the collectives that lie behind those.
+    """
+    results = [torch.zeros(shape, dtype=it.dtype, device=device) for it, shape in zip(examples, shapes, strict=True)]
+    differentiable = [result for result, example in zip(results, examples, strict=True) if example.requires_grad]
+    if differentiable:
+        _Absent.apply(differentiable, *operands)  # type: ignore[no-untyped-call]
+    return results
+
+
+class _Absent(torch.autograd.Function):
+    """This node stands in the graph for a computation that another replica does, and adds nothing to any gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, results: list[Tensor], *operands: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.operands = [(operand.shape, operand.dtype, operand.device) for operand in operands]
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        differentiable = [gradient for gradient in gradients if gradient is not None and gradient.requires_grad]
+        if not differentiable:
+            return (None,) * len(ctx.needs_input_grad)
+        # With `create_graph`, the graph of the gradients must be connected too.
+        wanted = zip(ctx.operands, ctx.needs_input_grad[1:], strict=True)
+        zeros = [
+            torch.zeros(shape, dtype=dtype, device=at) if needed else None for (shape, dtype, at), needed in wanted
+        ]
+        _Absent.apply([tensor for tensor in zeros if tensor is not None], *differentiable)  # type: ignore[no-untyped-call]
+        return None, *zeros

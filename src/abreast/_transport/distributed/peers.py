@@ -1,0 +1,60 @@
+"""On GPUs, the replicas' hosts meet before each collective, and only then put it on their streams.
+
+NCCL pairs operations by their order alone. One that is not matched spins for ever, and with it whatever waits for that
+GPU. After a meeting, every replica is known to start the same one. So an exception in a replica never needs an abort,
+and no replica computes on values that another has made up. The hosts do not wait for their GPUs.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ..peers import DeviceCollectives, Relay
+from .backends import NcclGroup
+from .queues import CommunicationStream, failing_as_transfer
+
+
+class DistributedPeers:
+    """The distributed transport's `Peers`. Their hosts exchange by way of the caller."""
+
+    def __init__(self, relay: Relay, device: torch.device) -> None:
+        self.rank, self.device = relay.rank, device
+        self.nccl: tuple[NcclGroup, CommunicationStream] | None = None
+        """It is set if every replica, the caller's included, is on a GPU of its own."""
+        self.is_meeting = False
+        """It stays set if a meeting is cut short. The others may then have started a transfer that this end has not."""
+        self._relay = relay
+
+    @property
+    def size(self) -> int:
+        return self._relay.size
+
+    @property
+    def on_device(self) -> DeviceCollectives | None:
+        return None if self.nccl is None else self
+
+    def exchange(self, tag: str, payload: bytes) -> list[bytes]:
+        return self._relay.exchange(tag, payload)  # Keeping the bound method would keep a dropped model's workers.
+
+    @contextmanager
+    def meeting(self, tag: str, payload: bytes = b"") -> Iterator[list[bytes]]:
+        """Exchange with the other hosts, and surround the start of the transfer that all have thereby agreed on."""
+        self.is_meeting = True
+        with failing_as_transfer() if self.rank else nullcontext():  # The caller's error may be the user's own.
+            yield self.exchange(tag, payload)
+        self.is_meeting = False
+
+    def all_reduce(self, tag: str, tensor: Tensor) -> None:
+        assert self.nccl is not None
+        with self.meeting(f"{tag} {tensor.nbytes}"):
+            self.nccl[1].run(partial(self.nccl[0].all_reduce, tensor, self.size))
+
+    def all_gather(self, tag: str, own: Tensor) -> Tensor:
+        assert self.nccl is not None
+        table = own.new_zeros(self.size, len(own))  # Later kernels may index with what an abort leaves here.
+        with self.meeting(f"{tag} {own.nbytes}"):
+            self.nccl[1].run(partial(self.nccl[0].all_gather, table, own))
+        return table
