@@ -34,6 +34,8 @@ arrived_descriptors = deque[int]()
 def encode(kind: bytes, message: object) -> tuple[bytes, list[int]]:
     """Return a frame for a worker, and the descriptors of the files in the message."""
     descriptors: list[int] = []
+    if type(message) is list and {*map(type, message)} <= {tuple, list}:  # Calls and frees, which hold only numbers.
+        return kind + pickle.dumps(message, pickle.HIGHEST_PROTOCOL), descriptors
 
     def reduce(file: SharedFile) -> tuple[Any, ...]:
         descriptors.append(file.descriptor)

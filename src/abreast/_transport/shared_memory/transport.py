@@ -17,6 +17,8 @@ from .parameters import SharedLocation, SharedParameters, make_private, move_to_
 from .scratch import TABLE_BYTES, Region
 from .segment import HighWaterMark, SharedSegment, tensor_in
 
+_LEAST_CUT_BYTES = 1 << 20
+
 
 class SharedMemoryTransport(Transport):
     """One process's end of the transport for CPU replicas on one machine. Nothing in it is ever in flight."""
@@ -78,7 +80,12 @@ class SharedMemoryTransport(Transport):
     def send(self, tensor: Tensor, strides: tuple[int, ...], placement: Placing | None) -> Any:
         offset, layout = self.unread_bytes, (tensor.dtype, tuple(tensor.shape), strides)
         self._inputs.grow(end := offset + aligned(tensor.nbytes))
-        tensor_in(self._inputs.memory(end), offset, *layout).copy_(tensor)
+        whole = tensor_in(self._inputs.memory(end), offset, *layout)
+        if placement is None or tensor.nbytes < _LEAST_CUT_BYTES:
+            whole.copy_(tensor)
+        else:  # The pages of the caller's own part are never touched, and so take no memory.
+            for rank in range(1, self._peers.size):
+                placement.put(whole, rank, placement.part(tensor, rank))
         self._sent, self._most_sent, self._exchanges_when_sent = end, max(self._most_sent, end), self._peers.count
         return offset, end, layout, placement
 
