@@ -1,8 +1,10 @@
 """These parts measure start-up and memory, and how the costs grow with the job and over a long run."""
 
+import os
 from argparse import Namespace
 from pathlib import Path
 from statistics import median
+from unittest import mock
 
 from ..contestants import ENTRIES, Entry
 from ..measures import Ratio, first_step, launch_times, memory, memory_of, report_of, started, times_of
@@ -50,12 +52,19 @@ def memory_use(options: Namespace) -> None:
 
 
 def checkpointing(options: Namespace, checkout: Path | None = None) -> None:
+    def added(kind: str, **variables: str) -> list[str]:
+        with mock.patch.dict(os.environ, variables):
+            return [f"{size / 1e6:.0f}" for size in report_of("checkpointing", kind, checkout=checkout)]
+
+    # With that threshold, malloc returns each freed tensor's memory at once.
     rows = [
-        [kind, *(f"{size / 1e6:.0f}" for size in report_of("checkpointing", kind, checkout=checkout))]
+        [kind, *added(kind, MALLOC_MMAP_THRESHOLD_="65536"), *added(kind)]
         for kind in ("none", "not reentrant", "reentrant")
     ]
     title = "Checkpointing: the MB that a step adds to each process's peak" + " (the baseline)" * bool(checkout)
-    print_table(title, ["checkpoints", "caller", "worker"], rows)
+    print_table(
+        title, ["checkpoints", "caller, in use", "worker, in use", "caller, resident", "worker, resident"], rows
+    )
 
 
 def against_another_version(options: Namespace) -> None:

@@ -151,7 +151,7 @@ class Joiner:
             way = "sum" if [*values] == self._shares else self._guess([()], are_same, is_inexact)
         if way in ("mean", "sum"):
             return self._combined(values, way)
-        if way is not None or not are_same:
+        if way is not None:
             raise Misfit
         return values[0]
 
