@@ -7,7 +7,7 @@ in the caller is an ordinary one, with ordinary autograd.
 
 import copy
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -152,10 +152,6 @@ def become(target: Tensor, other: Tensor) -> None:
         detach(target)
     if id(other) in HANDLES:
         attach(target, detach(other))
-
-
-def proxies_in(tensors: list[Tensor]) -> Iterator[Tensor]:
-    return (tensor for tensor in tensors if id(tensor) in HANDLES)
 
 
 def dispatch(func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

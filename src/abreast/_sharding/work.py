@@ -111,11 +111,6 @@ def operations(name: str, call: Call, result: Any) -> int:
     return max(tensor.numel() for tensor in (outputs if name in _LOOKUPS else [*inputs, *outputs]))
 
 
-def is_product(name: str) -> bool:
-    """Tell whether `operations` counts multiplications and additions for a function, and not elements."""
-    return name in _PRODUCTS
-
-
 def _matrix_product(first: int) -> Callable[[Sequence[Tensor], Tensor, Call], int]:
     return lambda inputs, output, _: 2 * output.numel() * math.prod(inputs[first].shape[-1:])
 
