@@ -15,10 +15,12 @@ PARTS = {
     "automatic": speed.automatic,
     "inference": speed.inference,
     "pretrained": speed.pretrained,
+    "generate": speed.generation,
     "compiled": speed.compiled,
     "transports": speed.transports,
     "parking": speed.parking,
     "drop-in": speed.drop_in,
+    "outside-kernels": overhead.outside_kernels,
     "fixed-cost": overhead.fixed_cost,
     "tracking": overhead.tracking,
     "ballast": overhead.ballast,
@@ -31,7 +33,7 @@ PARTS = {
     "scaling": resources.scaling,
     "soak": resources.soak,
 }
-WORKLOADS = [*speed.USUAL, *replicas.WORKLOADS, *speed.SMALL, *speed.FOR_GPUS, "tiny"]
+WORKLOADS = [*speed.USUAL, *replicas.WORKLOADS, *speed.SMALL, *speed.FOR_GPUS, *overhead.NARROW, "tiny"]
 
 
 def main() -> None:

@@ -54,7 +54,8 @@ class Entry(NamedTuple):
     """Whether each process has one thread and is measured by processor time, so that they may outnumber the cores."""
     ranks_by: str = "fork"
     """How DDP's ranks start: by "fork" from rank 0, which is quickest, by "exec" or by "torchrun"."""
-    compiled: bool = False
+    backend: str | None = None
+    """With this, the model is compiled."""
     syncs_batch_norm: bool = False
     parks_threads: bool = True
     checkout: Path | None = None
@@ -80,9 +81,10 @@ ENTRIES = {
     "abreast, one thread each": Entry("abreast", one_thread=True),
     "DDP, crowded": Entry("ddp", allocator=True, one_thread=True),
     "plain, one thread": Entry("plain", allocator=True, one_thread=True),
-    "compiled abreast": Entry("abreast", compiled=True),
-    "compiled DDP": Entry("ddp", compiled=True, ranks_by="exec"),
-    "compiled plain": Entry("plain", compiled=True),
+    "compiled abreast": Entry("abreast", backend="inductor"),
+    "abreast, backend eager": Entry("abreast", backend="eager"),
+    "compiled DDP": Entry("ddp", backend="inductor", ranks_by="exec"),
+    "compiled plain": Entry("plain", backend="inductor"),
 }
 
 
@@ -114,7 +116,7 @@ class Contestant:
         """With several ranks, it is the first process's."""
         self._arguments = ["-m", "benchmarks.player", self._entry.kind, workload, f"--threads={threads}"]
         self._arguments += ["--allocator"] * self._entry.allocator + ["--inference"] * inference + ["--cold"] * is_cold
-        self._arguments += ["--compiled"] * self._entry.compiled + ["--crowded"] * self._entry.one_thread
+        self._arguments += [f"--backend={self._entry.backend or ''}"] + ["--crowded"] * self._entry.one_thread
         self._arguments += [f"--replicas={self._cores}"] + ["--fork"] * (self._ranks_by == "fork")
         self._arguments += ["--sync-batch-norm"] * self._entry.syncs_batch_norm
         self._arguments += [f"--rows={rows}", "--gpus", *map(str, gpus)]

@@ -66,9 +66,10 @@ def started(
         yield contestants
 
 
-def times_of(contestants: dict[str, Contestant], rounds: int, label: str) -> Rounds:
+def times_of(contestants: dict[str, Contestant], rounds: int, label: str, steps: int = 0) -> Rounds:
+    """Each turn has so many `steps`, by default as many as fit."""
     warm_up = [contestant.time(2) for contestant in contestants.values()]
-    steps = max(1, round(TURN_SECONDS / statistics.median(warm_up)))
+    steps = steps or max(1, round(TURN_SECONDS / statistics.median(warm_up)))
     return take_turns({name: partial(it.time, steps) for name, it in contestants.items()}, rounds, label)
 
 

@@ -133,9 +133,8 @@ def prepare(options: argparse.Namespace, stack: ExitStack) -> tuple[Callable[[],
     elif options.kind != "plain":
         check = parallelize(model, options, stack)
 
-    if options.compiled:
-        warnings.filterwarnings("error", "A compiled part")
-        model = torch.compile(model)
+    if options.backend:
+        model = torch.compile(model, backend=options.backend)
     if options.crowded and options.kind == "abreast":
         return StepInPhases(workload, model, inputs, labels), check
     return workload.step(model, inputs, labels, options.inference), check
@@ -185,7 +184,7 @@ def main() -> None:
     parser.add_argument("--sync-batch-norm", action="store_true")
     parser.add_argument("--allocator", action="store_true")
     parser.add_argument("--inference", action="store_true")
-    parser.add_argument("--compiled", action="store_true")
+    parser.add_argument("--backend", help="compile the model with this")
     parser.add_argument("--cold", action="store_true", help="leave the first step to be timed too")
     parser.add_argument("--rendezvous", default="env://")
     options = parser.parse_args()

@@ -1,10 +1,10 @@
 """The models that are timed, each with its batch. The labels are random."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import partial
-from itertools import pairwise
+from itertools import count, cycle, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -127,6 +127,37 @@ def distilgpt2() -> nn.Module:
     return AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
 
 
+NARROW = {"vocab_size": 64, "hidden_size": 16, "intermediate_size": 64, "num_attention_heads": 2}
+
+
+def narrow_bert() -> nn.Module:
+    from transformers import BertConfig, BertForMaskedLM
+
+    return BertForMaskedLM(BertConfig(num_hidden_layers=12, **NARROW))
+
+
+def narrow_llama(has_checkpoints: bool = False) -> nn.Module:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=16, num_key_value_heads=1, use_cache=False, **NARROW))
+    if has_checkpoints:
+        model.gradient_checkpointing_enable()
+    return model
+
+
+def narrow_tokens(rows: int = 8, length: int = 12) -> tuple[Tensor, Tensor]:
+    return (words := torch.randint(NARROW["vocab_size"], (rows, length))), words
+
+
+def language_models_loss(model: nn.Module, inputs: Tensor, labels: Tensor) -> Tensor:
+    return model(input_ids=inputs, attention_mask=torch.ones_like(inputs), labels=labels).loss
+
+
+def cut_to(lengths: Iterator[int], model: nn.Module, inputs: Tensor, labels: Tensor) -> Tensor:
+    words = inputs[:, : next(lengths)].contiguous()
+    return language_models_loss(model, words, words)
+
+
 def minilm() -> nn.Module:
     from sentence_transformers import SentenceTransformer
 
@@ -165,12 +196,13 @@ class Workload(NamedTuple):
     infer: Callable[[Any, Any], object] = lambda model, inputs: model(inputs)
     for_gpus: bool = False
     """Whether it trains under bfloat16 autocast with a fused optimizer, and its batch takes a number of `rows`."""
+    optimizer: Callable[[nn.Module], torch.optim.Optimizer] | None = None
 
     def step(self, model: nn.Module, inputs: Any, labels: Any, inference: bool = False) -> Callable[[], object]:
         """Return a function that takes a step of Adam, or with `inference` makes a call without gradients."""
         if inference:
             return torch.inference_mode()(lambda: self.infer(model, inputs))
-        optimizer = adam(model, self.for_gpus or None)
+        optimizer = self.optimizer(model) if self.optimizer else adam(model, self.for_gpus or None)
 
         def train() -> None:
             optimizer.zero_grad()
@@ -182,7 +214,19 @@ class Workload(NamedTuple):
         return train
 
 
+def narrow(model: Callable[[], nn.Module], batch: Any = narrow_tokens, loss: Any = language_models_loss) -> Workload:
+    """Return a workload whose kernels take next to no time."""
+    return Workload(model, batch, loss, optimizer=lambda it: torch.optim.AdamW(it.parameters(), 1e-5, fused=True))
+
+
 WORKLOADS = {
+    "narrow-bert": narrow(narrow_bert),
+    "narrow-llama": narrow(narrow_llama),
+    "narrow-resnet50": narrow(partial(resnet50, 4, 10), partial(images, 8, 32, 10), cross_entropy),
+    "new-lengths": narrow(narrow_llama, partial(narrow_tokens, length=512), partial(cut_to, count(8))),
+    "eight-lengths": narrow(narrow_llama, partial(narrow_tokens, length=16), partial(cut_to, cycle(range(9, 17)))),
+    "checkpoints": narrow(partial(narrow_llama, has_checkpoints=True)),
+    "one-row-each": narrow(narrow_llama, partial(narrow_tokens, rows=2)),
     "mlp": Workload(lambda: mlp(784, 2048, 2048, 10), lambda: features(256, 784)),
     "resnet20": Workload(resnet20, lambda: features(64, 3, 32, 32)),
     "lstm": Workload(Lstm, lambda: tokens(64, 64)),
@@ -197,6 +241,11 @@ WORKLOADS = {
     "small-mlp": Workload(lambda: mlp(784, 256, 256, 10), lambda: features(128, 784)),
     "small-cnn": Workload(small_cnn, lambda: features(64, 1, 28, 28)),
     "distilgpt2": Workload(distilgpt2, lambda: tokens(8, 32), loss=lambda model, x, _: model(x, labels=x).loss),
+    "generate": Workload(
+        distilgpt2,
+        lambda: tokens(32, 8),
+        infer=lambda model, x: model.generate(x, do_sample=False, min_new_tokens=16, max_new_tokens=16, pad_token_id=0),
+    ),
     "minilm": Workload(minilm, lambda: sentences(64, 30), infer=lambda model, x: model.encode(x, batch_size=64)),
     "tiny": Workload(lambda: mlp(8, 16, 10), lambda: features(64, 8)),
     "tiny-deep": Workload(lambda: mlp(8, *[16] * 49, 10), lambda: features(64, 8)),

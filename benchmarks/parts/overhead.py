@@ -4,8 +4,31 @@ from argparse import Namespace
 from operator import sub
 from statistics import median
 
-from ..measures import Ratio, report_of, step_times
+from ..measures import Ratio, report_of, started, step_times, times_of
 from ..tables import print_table, summary
+
+NARROW = [
+    "narrow-bert",
+    "narrow-llama",
+    "narrow-resnet50",
+    "new-lengths",
+    "eight-lengths",
+    "checkpoints",
+    "one-row-each",
+]
+_FEW_STEPS = 3
+"""So that new lengths stay short, and their kernels too."""
+
+
+def outside_kernels(options: Namespace) -> None:
+    names, rows = ["abreast", "abreast, backend eager", "DDP", "plain"], []
+    for workload in options.workloads or NARROW:
+        with started(names, workload, options.cores) as contestants:
+            times = times_of(contestants, max(2, options.rounds // 2), workload, _FEW_STEPS)
+        speeds = [str(Ratio.of(times["DDP"], times[it])) for it in names[:2]]
+        rows.append([workload, *(f"{median(times[it]) * 1e3:.0f}" for it in ("plain", "DDP", "abreast")), *speeds])
+    header = ["workload", "plain, ms", "DDP, ms", "abreast, ms", "speed against DDP", "the same, compiled"]
+    print_table('Outside kernels: a training step of narrow models, eager and with backend="eager"', header, rows)
 
 
 def fixed_cost(options: Namespace) -> None:

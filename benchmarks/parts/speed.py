@@ -60,6 +60,13 @@ def pretrained(options: Namespace) -> None:
     print_speeds("Pretrained models", results, "abreast", PEERS)
 
 
+def generation(options: Namespace) -> None:
+    """Downloads distilgpt2 from huggingface.co."""
+    names = ["abreast", "plain", "plain + allocator"]
+    times = step_times(names, "generate", options.cores, max(2, options.rounds // 2), inference=True)
+    print_speeds("Generating 16 tokens for 32 rows", {"distilgpt2": times}, names[0], names[1:])
+
+
 def compiled(options: Namespace) -> None:
     names = ["compiled abreast", "compiled DDP", "compiled plain", "abreast"]
     results = {it: step_times(names, it, options.cores, options.rounds) for it in options.workloads or ["transformer"]}
