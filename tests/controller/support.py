@@ -192,3 +192,14 @@ def extension():
             subprocess.run([os.environ.get("CXX", "c++"), *options, *files], check=True, timeout=170)
             (folder / "unfinished.so").rename(folder / "extension.so")
     return load_module(folder / "extension.so")
+
+
+class SavesItsInput(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, h):
+        ctx.save_for_backward(h)
+        return h**3
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 3 * ctx.saved_tensors[0] ** 2 * gradient

@@ -6,18 +6,19 @@ from torch import nn
 from torch.autograd import Function
 from torch.autograd.function import once_differentiable
 
-from tests.controller.support import WIDTH, batch, each, gradients, like_plain, net, raised_by, record, step, steps
-
-
-class SavesItsInput(Function):
-    @staticmethod
-    def forward(ctx, h):
-        ctx.save_for_backward(h)
-        return h**3
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return 3 * ctx.saved_tensors[0] ** 2 * gradient
+from tests.controller.support import (
+    WIDTH,
+    SavesItsInput,
+    batch,
+    each,
+    gradients,
+    like_plain,
+    net,
+    raised_by,
+    record,
+    step,
+    steps,
+)
 
 
 class SavesItsOutput(Function):

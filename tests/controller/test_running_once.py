@@ -1,6 +1,7 @@
 """The user's Python runs once, in the user's process, and sees the whole batch in ordinary tensors."""
 
 import copy
+import inspect
 import io
 import os
 import pdb
@@ -22,6 +23,7 @@ import abreast
 from tests.controller.support import (
     ROWS,
     WIDTH,
+    SavesItsInput,
     assert_alike,
     assert_split,
     batch,
@@ -116,7 +118,7 @@ def test_a_model_may_hold_a_lock_a_file_a_queue_and_a_trainer(parallelize, tmp_p
     yield (tmp_path / "means").read_text(), model.queue.queue, model.trainer.losses
 
 
-LIBRARY = """
+LIBRARY = f"""
 import os
 import torch
 
@@ -126,16 +128,7 @@ with open(__file__ + ".importers", "a") as file:
 class Marked(torch.Tensor):
     pass
 
-class Cube(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, h):
-        ctx.save_for_backward(h)
-        return h**3
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return 3 * ctx.saved_tensors[0] ** 2 * gradient
-
+{inspect.getsource(SavesItsInput)}
 def halve(gradient):
     return gradient / 2
 
@@ -143,7 +136,7 @@ class Model(torch.nn.Linear):
     def forward(self, x):
         h = torch.utils.checkpoint.checkpoint(super().forward, x, use_reentrant=False)
         h.register_hook(halve)
-        return Cube.apply(h)
+        return SavesItsInput.apply(h)
 """
 
 

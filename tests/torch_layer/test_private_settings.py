@@ -1,13 +1,12 @@
 """One test for each private name of torch's that tells a setting."""
 
-import contextlib
-
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from abreast._torch import private_settings
+from tests.torch_layer.support import switched
 
 
 def test_default_device():
@@ -28,15 +27,6 @@ def test_the_choice_of_an_attention_kernel_can_be_asked_for():
     query = torch.ones(1, 1, 1, 8)
     with sdpa_kernel(SDPBackend.MATH):
         assert torch._fused_sdp_choice(query, query, query) == int(SDPBackend.MATH)
-
-
-@contextlib.contextmanager
-def switched(set_to, on, off):
-    set_to(on)
-    try:
-        yield
-    finally:
-        set_to(off)
 
 
 VOLATILE = {

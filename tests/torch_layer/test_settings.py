@@ -1,5 +1,4 @@
 import pickle
-from contextlib import contextmanager
 from types import SimpleNamespace
 
 import pytest
@@ -14,16 +13,7 @@ import abreast
 from abreast._torch.private_settings import attention_order, default_device, set_attention_order
 from abreast._torch.settings import Settings
 from tests.support import Function, Twins, lopsided, loss_of, mlp
-
-
-@contextmanager
-def switched(set_to, on, off):
-    set_to(on)
-    try:
-        yield
-    finally:
-        set_to(off)
-
+from tests.torch_layer.support import switched
 
 SETTINGS = {
     "no_grad": torch.no_grad,
