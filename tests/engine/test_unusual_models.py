@@ -36,8 +36,9 @@ def test_a_clamp_through_data(limit):
 
 
 @pytest.mark.parametrize("use", [lambda self: self.zero_grad(), lambda self: self.net[0].bias.grad is None])
-def test_a_parameters_gradient_that_is_read_or_cleared(use):
-    twins, x = Twins(of(lambda self, y: y * (1 + bool(use(self))))), lopsided(8, 4)
+@pytest.mark.parametrize("verify", [True, False])
+def test_a_parameters_gradient_that_is_read_or_cleared(use, verify):
+    twins, x = Twins(of(lambda self, y: y * (1 + bool(use(self)))), verify=verify), lopsided(8, 4)
     for _ in range(2):
         twins.compare(lambda model: loss_of(model(x)).backward())
 

@@ -53,13 +53,9 @@ WRITES = {
     "running estimates": lambda table, x: functional.batch_norm(x, table[:4], table[-4:], training=True),
     "rowwise": lambda table, x: abreast.rowwise(lambda x: x + table.data[2].add_(1))(x),
 }
-HAS_A_SHARE = pytest.mark.only_on("shared", "gloo")
-"""On a cluster, the caller runs no `rowwise` function, and does not hear of the writes of one that raises."""
 
 
-@pytest.mark.parametrize(
-    ("write", "verify"), [*((it, True) for it in WRITES), pytest.param("through .numpy()", False, marks=HAS_A_SHARE)]
-)
+@pytest.mark.parametrize(("write", "verify"), [*((it, True) for it in WRITES), ("through .numpy()", False)])
 def test_a_write_to_a_large_buffer_counts_once_even_if_the_call_fails(write, verify):
     twins, bad = Twins(with_table(WRITES[write]), verify=verify), lopsided(7, 4)
     bad[-1, 0] = 99

@@ -7,7 +7,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import abreast
-from tests.support import Function, Twins, lopsided, mlp, run_script
+from abreast._engine import Engine
+from tests.support import Function, Twins, lopsided, loss_of, mlp, run_script
 
 
 def of(function, **members):
@@ -102,3 +103,99 @@ def test_bad_arguments(arguments, error, text):
 def test_a_hook_on_an_argument_that_is_returned_as_it_is_fires(replicas):
     hooked = abreast.rowwise(lambda y: (y.register_hook(lambda gradient: gradient * 3), y)[1])
     Twins(Function(lambda self, x: hooked(self.net(x)).sin(), net=mlp()), replicas).step(lopsided(7, 4))
+
+
+def promising(function, how, devices=2, **members):
+    """Twins whose `forward` is `function`, which is given plain shares in one of the two ways."""
+    model = Function(abreast.rowwise(function) if how == "rowwise" else function, net=mlp(), **members)
+    return Twins(model, devices, verify=how == "rowwise")
+
+
+def scale_of(parameter):
+    return 1 if parameter.grad is None else parameter.grad.sum().cos()
+
+
+either_promise = pytest.mark.parametrize("how", ["rowwise", "verify=False"])
+USES_OF_GRADIENTS = {
+    "read": lambda net, x: scale_of(net[0].weight),
+    "read in the last share": lambda net, x: (
+        torch.where(x[:, :1] > 50, scale_of(net[0].weight), 1) if (x > 50).any() else 1
+    ),
+    "cleared": lambda net, x: net.zero_grad() or scale_of(net[0].weight),
+    "zeroed": lambda net, x: net.zero_grad(set_to_none=False) or scale_of(net[0].weight),
+    "assigned": lambda net, x: setattr(net[0].bias, "grad", net[0].bias.detach() * 2) or scale_of(net[0].bias),
+    "deleted": lambda net, x: delattr(net[0].bias, "grad") or scale_of(net[0].bias),
+    "clipped": lambda net, x: 1 + nn.utils.clip_grad_norm_(net.parameters(), 0.1).cos(),
+}
+
+
+@either_promise
+@pytest.mark.parametrize("use", USES_OF_GRADIENTS)
+def test_a_parameters_gradient_is_the_users(use, how, replicas):
+    function, x = USES_OF_GRADIENTS[use], lopsided(7, 4)
+    twins = promising(lambda self, x: self.net(x) * function(self.net, x), how, replicas)
+    x[-1, 0] = 99
+    for _ in range(2):
+        twins.compare(lambda model: (y := model(x), loss_of(y).backward()))
+    with torch.no_grad():
+        twins.compare(lambda model: model(x))
+
+
+def test_gradients_that_nobody_reads_are_not_sent():
+    twins, sizes = promising(lambda self, x: self.net(x), "rowwise"), []
+    for _ in range(2):
+        twins.compare(lambda model: loss_of(model(torch.ones(6, 4))).backward())
+        sizes.append(sum(Engine.of(twins.model).last_report.exchanged.values()))
+    assert sizes[0] == sizes[1]
+
+
+@either_promise
+@pytest.mark.parametrize("bad_row", [0, -1])
+def test_what_is_written_before_an_error_stays(bad_row, how, replicas):
+    def forward(self, x):
+        self.calls += 1
+        self.total += 2
+        self.doubled = self.doubled * 2
+        self.net[0].zero_grad()
+        self.net[2].zero_grad(set_to_none=False)
+        assert x.max() < 50
+        return self.net(x) + 0 * abreast.all_sum(self.total)
+
+    def fail(model):
+        with pytest.raises(AssertionError):
+            model(bad)
+        return model(x)
+
+    buffers = {"total": nn.Buffer(torch.zeros(3)), "doubled": nn.Buffer(torch.ones(2))}
+    twins, x = promising(forward, how, replicas, calls=0, **buffers), lopsided(7, 4)
+    (bad := x.clone())[bad_row, 0] = 99
+    twins.step(x)
+    twins.compare(fail)
+    twins.step(x)
+
+
+CHANGES_TO_PARAMETERS = {
+    "max_norm": lambda net, x: nn.functional.embedding((x[:, 0] > 1).long(), net[0].weight, max_norm=0.1),
+    "through .data": lambda net, x: net[0].weight.data[1:].mul_(0.5),
+    "new .data": lambda net, x: setattr(net[0].bias, "data", net[0].bias.data / 2),
+    "init": lambda net, x: nn.init.constant_(net[0].bias, 0.3),
+    "out": lambda net, x: torch.mul(net[0].bias.detach(), 2, out=net[0].bias.detach()),
+    "backward": lambda net, x: net(x).mean().backward(),
+    "after its gradient": lambda net, x: net[0].bias.data.sub_(net[0].bias.grad.mul_(0.1)),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES_TO_PARAMETERS)
+def test_without_verifying_a_change_to_a_parameter_is_made_once_and_later_calls_are_tracked(name, replicas):
+    def forward(self, x):
+        self.calls += 1
+        change(self.net, x)
+        return self.net(x)
+
+    change, x = CHANGES_TO_PARAMETERS[name], lopsided(7, 4)
+    twins = promising(forward, "verify=False", replicas, calls=nn.Buffer(torch.zeros(())))
+    for model in twins:
+        model.net[0].bias.grad = torch.ones(8)
+    with pytest.warns(abreast.NotSplitWarning, match="verify=False.*ran twice"):
+        twins.compare(lambda model: loss_of(model(x)).backward(), split=False)
+    twins.compare(lambda model: loss_of(model(x)).backward())

@@ -24,7 +24,7 @@ Builder = Callable[[Sequence[Tensor]], Any]
 
 
 class Misfit(Exception):
-    """The replicas' values cannot be joined in the way that was asked for."""
+    """The replicas' values cannot be joined in the way that was asked for. An argument gives another cause."""
 
 
 class Joiner:

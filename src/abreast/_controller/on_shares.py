@@ -14,11 +14,12 @@ from torch import Tensor, nn
 
 from .._batch.arguments import ITEMS, Axis
 from .._batch.dims import Dims, stated_gathers
-from .._batch.tree import SCALARS, flatten, is_branch, unflatten
+from .._batch.tree import SCALARS, flatten, is_branch, map_tensors, unflatten
 from .._errors import CannotSplit, is_out_of_memory, summarize
-from .._model.pickling import CallPickler
+from .._model.pickling import CallPickler, load_returned
 from .._program.instructions import CallRowwise, Join, Saving
-from .._program.rowwise import Caller, OwnCall, Rows, ShareReport, Unloadable
+from .._program.rowwise import Caller, OwnCall, Rows, ShareReport, Unloadable, Writes
+from .._program.whole_batch_layers import NeedsTracking
 from .._sharding.collectives import current_communicator
 from .._sharding.placement import Partition, Placement
 from .._torch.compilers import stance
@@ -95,7 +96,7 @@ class CallOnShares:
         """Return the whole batch's result.
 
         Raise `CannotSplit` before anything has run if the function cannot be sent, and `Misfit` afterwards if the
-        results do not fit together.
+        results do not fit together, or if with `verify=False` it was stopped before a change to a parameter.
         """
         controller, team = self._controller, self._controller.team
         pickled, self._modules, self._borrowed = self._pickle()
@@ -131,14 +132,13 @@ class CallOnShares:
         team.send_imports()
         seeds = RngState.capture(team.transport.device).digests()
         positions = [at for at, it in enumerate(self._borrowed, len(self._cut)) if _may_be_written(it)]
-        instruction = CallRowwise(pickled, [it.number for it in operands], len(self._cut), positions, self._rows, seeds)
-        own = partial(team.replica.call_rowwise, own=Caller(self._own_call, team.pool.monitor.end_loading))
-        exposed = [it.untyped_storage() for it in (*self._cut, *written) if id(it) not in HANDLES]
-        try:
-            first, reports = team.run(instruction, own, is_urgent=True)
-        finally:
-            for storage in exposed:
-                controller.inputs.before_edit(storage)
+        grads = {at: it.grad for at, it in enumerate(self._borrowed, len(self._cut)) if isinstance(it, nn.Parameter)}
+        self._gradients = {at: it for at, it in grads.items() if it is not None}
+        parameters, numbers = {at: it is not None for at, it in grads.items()}, [it.number for it in operands]
+        self._exposed = [it.untyped_storage() for it in (*self._cut, *written) if id(it) not in HANDLES]
+        first, reports = self._call(
+            CallRowwise(pickled, numbers, len(self._cut), positions, self._rows, seeds, parameters)
+        )
         kept = team.claim(first)
         if controller.saving is Saving.IN_A_STASH:
             controller.hand_in_stash(first, True)
@@ -146,7 +146,59 @@ class CallOnShares:
             raise CannotSplit("it could not be unpickled in a worker", _PICKLABLE, reports.error)
         if drew := [it.drew for it in reports[1:]]:
             advance([*map(any, zip(*drew, strict=True))])
-        return self._join(kept.number, reports, out_dims)
+        result = self._join(kept.number, reports, out_dims)
+        self._write(load_returned(reports[1].writes) if reports[0] is None and reports[1].writes else self._own_writes)
+        return result
+
+    def _call(self, instruction: CallRowwise) -> tuple[int, Any]:
+        """Have the replicas call the function. What it has written before an error stays, as in the plain model."""
+        team, self._own_writes = self._controller.team, Writes({}, {}, {}, {})
+        caller = Caller(
+            self._own_call,
+            team.pool.monitor.end_loading,
+            self._gradients,
+            self._expose_gradients,
+            self._own_writes.assigned,
+        )
+        try:
+            return team.run(instruction, partial(team.replica.call_rowwise, own=caller), is_urgent=True)
+        except Exception as error:
+            writes = None
+            if not team.launcher.caller_has_rows:
+                with suppress(Exception):  # The workers may be gone, and the user's own error matters more.
+                    _, writes = team.run(instruction._replace(pickled=b"", operands=()), is_urgent=True)
+            if isinstance(error, NeedsTracking):
+                raise Misfit(*error.args) from None
+            self._write(writes or self._own_writes)
+            raise
+        finally:
+            for storage in self._exposed:
+                self._controller.inputs.before_edit(storage)
+
+    def _expose_gradients(self) -> None:
+        for storage in (it.untyped_storage() for it in self._gradients.values() if not it.is_sparse):
+            self._exposed.append(storage)
+            if self._controller.journal is not None:
+                self._controller.journal.note_edit(storage, is_certain=False)
+
+    def _write(self, writes: Writes) -> None:
+        """Make those writes to the user's objects that the function could not make itself."""
+        operands, device = [*self._cut, *self._borrowed], self._controller.team.launcher.model_device
+        for key, value in writes.stored.items():
+            self._store(*key, map_tensors(lambda it: it.to(device), value))
+        for position, value in writes.edited.items():
+            if position >= len(self._cut) and _may_be_written(operands[position]):
+                operands[position].data.copy_(value)
+        for position, value in writes.edited_gradients.items():
+            self._gradients[position].detach().copy_(value)
+        for position, gradient in writes.assigned.items():
+            if gradient is not None and gradient is not self._gradients.get(position):
+                gradient = gradient.detach().to(operands[position].device)
+            operands[position].grad = gradient
+
+    def _store(self, position: int, name: str, value: Any) -> None:
+        attributes = vars(self._modules[position])
+        (attributes[BUFFER_TABLE] if name in attributes[BUFFER_TABLE] else attributes)[name] = value
 
     def _pickle(self) -> tuple[bytes, list[nn.Module], list[Tensor]]:
         markers = [torch.empty(0, device="cpu") for _ in self._cut]
@@ -199,9 +251,8 @@ class CallOnShares:
         first, _ = controller.team.run(Join(kept, [*joiner.joinings]), is_urgent=True)
         tensors = controller.take_results([controller.team.claim(first + at) for at in range(len(joiner.joinings))])
         controller.work.divided += self._operations([*self._cut, *tensors])
-        for (position, name), builder in stored.items():
-            attributes = vars(self._modules[position])
-            (attributes[BUFFER_TABLE] if name in attributes[BUFFER_TABLE] else attributes)[name] = builder(tensors)
+        for key, builder in stored.items():
+            self._store(*key, builder(tensors))
         with controller.following():
             for position, builder in edited.items():
                 target = operands[position]

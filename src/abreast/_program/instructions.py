@@ -186,6 +186,7 @@ class CallRowwise(NamedTuple):
     """Call a function of the user's on plain shares, and keep the tensors in its result."""
 
     pickled: bytes
+    """If it is empty, nothing is called, and the result is the `Writes` of the last call, which has failed."""
     operands: Sequence[int]
     shares: int
     """How many of the operands are shares. They come first."""
@@ -193,6 +194,8 @@ class CallRowwise(NamedTuple):
     """The positions of the operands that the function may write to, such as buffers."""
     rows: Partition
     seeds: Seeds
+    parameters: dict[int, bool]
+    """The positions of the operands that are parameters, and whether each has a gradient."""
 
 
 class Joining(NamedTuple):

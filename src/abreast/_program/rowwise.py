@@ -5,16 +5,18 @@ The caller reads every replica's report of its result, and then tells them how t
 
 import io
 import pickle
+import threading
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from graphlib import TopologicalSorter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from .._batch.tree import SCALARS, flatten
+from .._batch.tree import SCALARS, flatten, map_tensors
 from .._errors import is_out_of_memory, summarize
 from .._integrations.transformers import register_outputs
 from .._model.pickling import ReturnPickler, load_returned
@@ -23,8 +25,8 @@ from .._sharding.placement import Partition
 from .._sharding.steps.dry_runs import without_computing
 from .._sharding.tensor import Sharded, local_of
 from .._sharding.tracker import Tracker
-from .._torch.compilers import stance
-from .._torch.private import BUFFER_TABLE, gradient_hooks, versions
+from .._torch.compilers import never_compile, stance
+from .._torch.private import BUFFER_TABLE, gradient_hooks, versions, without_function_modes
 from .._torch.rng import seed_all, used_since
 from .._torch.storage import contents_of
 from .._transport.peers import TO_CALLER, WithoutCaller
@@ -63,6 +65,20 @@ class Caller(NamedTuple):
     """Given the operands, it yields a call of the user's very objects, and puts those among the operands."""
     on_loaded: Callable[[], None]
     """It is called when the workers' imports are over."""
+    gradients: dict[int, Tensor]
+    """Those of the user's parameters that have one, by position."""
+    on_gradients_read: Callable[[], None]
+    assigned: dict[int, Tensor | None]
+    """It is filled with what the function assigns to the parameters' `.grad`."""
+
+
+class Writes(NamedTuple):
+    """What a function has written in the first replica, by value, for a caller without rows."""
+
+    stored: dict[tuple[int, str], Any]
+    edited: dict[int, Tensor]
+    edited_gradients: dict[int, Tensor]
+    assigned: dict[int, Tensor | None]
 
 
 class Part(NamedTuple):
@@ -94,6 +110,8 @@ class ShareReport(NamedTuple):
     """The operands that are shares. They come first."""
     drew: tuple[bool, ...]
     parts: list[tuple[Tensor, Part]]
+    writes: bytes
+    """For a caller without rows, the pickled `Writes` to gradients, if there are any."""
 
 
 class Unloadable(NamedTuple):
@@ -102,11 +120,100 @@ class Unloadable(NamedTuple):
     error: str
 
 
+class _Gradients:
+    """The gradients of the user's parameters, which a function gets as `.grad` in the place of its operands' own.
+
+    They are sent only if a replica reads one. To learn that, each meets the others once: at its first read, or at the
+    end of the function.
+    """
+
+    def __init__(self, instruction: CallRowwise, communicator: Communicator, caller: Caller | None) -> None:
+        self._parameters: dict[int, Tensor] = {}
+        self.assigned = {} if caller is None else caller.assigned
+        self._given, self._pickled = {} if caller is None else caller.gradients, b""
+        self._exist, self._must_meet = instruction.parameters, any(instruction.parameters.values())
+        self._communicator, self._caller = communicator, caller
+
+    def read(self, position: int) -> Tensor | None:
+        if position in self.assigned or not self._exist[position]:
+            return self.assigned.get(position)
+        self.meet(is_reading=True)
+        return self._given[position]
+
+    def meet(self, is_reading: bool = False) -> None:
+        must_meet, self._must_meet, exchange = self._must_meet, False, self._communicator.exchange
+        if must_meet and any(exchange("rowwise reads .grad", b"1" * is_reading, is_counted=False)):
+            with without_function_modes(), torch.inference_mode(False):
+                self._pickled = exchange("rowwise .grad", _by_value(self._given) if self._caller else b"")[0]
+                if self._caller is not None:
+                    self._caller.on_gradients_read()
+                elif is_reading:
+                    sent = load_returned(self._pickled)
+                    self._given = {at: it.to(self._parameters[at].device) for at, it in sent.items()}
+
+    def edited(self) -> dict[int, Tensor]:
+        """Return those that a worker has edited in place."""
+        sent = load_returned(self._pickled) if self._given else {}
+        return {at: it for at, it in self._given.items() if not torch.equal(it.cpu().to_dense(), sent[at].to_dense())}
+
+    @contextmanager
+    def shown_by(self, parameters: dict[int, Tensor]) -> Iterator[None]:
+        """Divert `.grad` of the operands that are parameters. Autograd's own use of it does not pass through Python."""
+        self._parameters = parameters
+        if not parameters:
+            yield
+            return
+        shown = {(threading.get_ident(), id(it)): (self, at) for at, it in parameters.items()}
+        try:
+            with _diverting:
+                _shown.update(shown)
+                nn.Parameter.grad = _DIVERTED  # type: ignore[assignment]
+            yield
+        finally:
+            with _diverting:
+                for key in shown:
+                    _shown.pop(key, None)
+                if not _shown and "grad" in vars(nn.Parameter):
+                    del nn.Parameter.grad
+
+
+@partial(never_compile, nor_its_callees=True)
+def _get_gradient(parameter: Tensor) -> Any:
+    # The compiler looks at every parameter's, and not in all replicas at once.
+    if torch.compiler.is_compiling() or (shown := _shown.get((threading.get_ident(), id(parameter)))) is None:
+        return _GRAD.__get__(parameter)
+    return shown[0].read(shown[1])
+
+
+@partial(never_compile, nor_its_callees=True)
+def _set_gradient(parameter: Tensor, gradient: Tensor | None = None) -> None:
+    if (shown := _shown.get((threading.get_ident(), id(parameter)))) is None:
+        _GRAD.__set__(parameter, gradient)
+    else:
+        shown[0].assigned[shown[1]] = gradient
+
+
+_GRAD: Any = Tensor.grad
+_DIVERTED, _diverting = property(_get_gradient, _set_gradient, _set_gradient), threading.Lock()
+_shown: dict[tuple[int, int], tuple[_Gradients, int]] = {}
+"""By thread and `id`, the parameters of the functions that are running, each with its position."""
+_unreported: list[Callable[[], Writes]] = []
+"""In the first replica of a caller without rows, the writes of a call that has not succeeded. The caller will ask."""
+
+
+def _by_value(value: Any) -> bytes:
+    return ReturnPickler().dumps(map_tensors(lambda it: it.detach().to("cpu", copy=True), value))
+
+
 def call(
     instruction: CallRowwise, operands: list[Tensor], tracker: Tracker, caller: Caller | None
 ) -> tuple[Any, list[Tensor]]:
     """Call the function. Return, in the caller, all `ShareReport`s or one `Unloadable`, and this rank's tensors."""
     communicator, rank, complaint = tracker.communicator, tracker.rank, ""
+    if not instruction.pickled:
+        writes = _by_value(_unreported.pop()()) if _unreported else b""
+        pickled = communicator.exchange(TO_CALLER + "writes", writes, is_counted=False)[1]
+        return load_returned(pickled) if pickled and not rank else None, []
     if caller is None:
         try:
             own = _Loader(instruction, operands, rank).load()
@@ -123,17 +230,20 @@ def call(
         return Unloadable(next(filter(None, complaints)).decode()), []
 
     report, tensors, pickled = None, list[Tensor](), b""
+    gradients = _Gradients(instruction, communicator, caller)
     if rank in tracker.ranks:
         with nullcontext(own) if caller is None else caller.own_call(operands) as own:
-            report, tensors = _run(instruction, own, operands, tracker)
+            report, tensors = _run(instruction, own, operands, tracker, gradients)
         if rank:
             pickled = _Reporter(tensors).dumps(report)
+    gradients.meet()
     others = communicator.exchange(TO_CALLER + "rowwise", pickled, is_counted=False)[1:]
+    _unreported.clear()
     return None if rank else [report, *map(_load_report, others)], tensors
 
 
 def _run(
-    instruction: CallRowwise, own: OwnCall, operands: list[Tensor], tracker: Tracker
+    instruction: CallRowwise, own: OwnCall, operands: list[Tensor], tracker: Tracker, gradients: _Gradients
 ) -> tuple[ShareReport, list[Tensor]]:
     rank, device = tracker.rank, next((it.device for it in operands if not it.is_cpu), torch.device("cpu"))
     tables = [(at, it) for at, module in enumerate(own.modules) for it in (vars(module), vars(module)[BUFFER_TABLE])]
@@ -141,25 +251,33 @@ def _run(
     # A caller without rows has run nothing, so it must hear of writes that count no version too, as BatchNorm's.
     stands_in = rank == tracker.ranks.start > 0
     copies = {at: operands[at].clone() for at in instruction.written if stands_in}
+
+    def written() -> Writes:
+        stored = {
+            (at, name): value
+            for (at, table), old in zip(tables, before, strict=True)
+            for name, value in table.items()
+            if value is not old.get(name)
+            and not isinstance(value, nn.Module)
+            and (_tensors_of(value) or (stands_in and type(value) in SCALARS))
+        }
+        edited = {
+            at: operand
+            for at, (operand, now, count) in enumerate(zip(operands, versions(operands), counts, strict=True))
+            if now != count or (at in copies and not torch.equal(operand, copies[at]))
+        }
+        return Writes(stored, edited, gradients.edited() if stands_in else {}, gradients.assigned if stands_in else {})
+
+    _unreported[:] = [written] if stands_in else []
     if rank:
         seed_all(instruction.seeds, rank, device)
-    with _among_replicas(tracker):
+    parameters = {at: operands[at] for at in instruction.parameters}
+    with gradients.shown_by(parameters), _among_replicas(tracker, parameters.values()):
         output = own.function(*own.args, **own.kwargs)
     drew = used_since(instruction.seeds, rank, device) if rank else ()
 
-    stored = {
-        (at, name): value
-        for (at, table), old in zip(tables, before, strict=True)
-        for name, value in table.items()
-        if value is not old.get(name)
-        and not isinstance(value, nn.Module)
-        and (_tensors_of(value) or (stands_in and type(value) in SCALARS))
-    }
-    edited = {
-        at: operand
-        for at, (operand, now, count) in enumerate(zip(operands, versions(operands), counts, strict=True))
-        if now != count or (at in copies and not torch.equal(operand, copies[at]))
-    }
+    stored, edited, edited_gradients, assigned = written()
+    writes = _by_value(Writes({}, {}, edited_gradients, assigned)) if edited_gradients or assigned else b""
     cut = operands[: instruction.shares]
     tensors = _tensors_of((output, stored, edited, cut))
     # An operand that has been given a hook must stay on the tape. The caller's all have one of ours.
@@ -184,7 +302,7 @@ def _run(
         parts = [(it, part if share in it.shape else part._replace(checksum=_checksum(it))) for it, part in parts]
     if stands_in:
         parts = [(it, part._replace(upstream=at)) for (it, part), at in zip(parts, _upstream(tensors), strict=True)]
-    return ShareReport(output, stored, edited, cut, drew, parts), tensors
+    return ShareReport(output, stored, edited, cut, drew, parts, writes), tensors
 
 
 def _upstream(tensors: Sequence[Tensor]) -> Iterator[tuple[int, ...]]:
@@ -216,7 +334,7 @@ def _checksum(tensor: Tensor) -> int | None:
 
 
 @contextmanager
-def _among_replicas(tracker: Tracker) -> Iterator[None]:
+def _among_replicas(tracker: Tracker, parameters: Collection[Tensor] = ()) -> Iterator[None]:
     """Let `all_sum`, `all_gather` and, in the model's own `forward`, BatchNorm and losses reach the other shares."""
     communicator = tracker.communicator
     if tracker.ranks.start:
@@ -225,7 +343,7 @@ def _among_replicas(tracker: Tracker) -> Iterator[None]:
         stack.enter_context(communicating_through(communicator))
         if tracker.division.is_rowwise:
             stack.enter_context(stance("force_eager"))  # The compiler cannot trace those exchanges.
-            stack.enter_context(WholeBatchLayers(communicator))
+            stack.enter_context(WholeBatchLayers(communicator, parameters))
         yield
 
 
@@ -240,6 +358,8 @@ class _Loader(pickle.Unpickler):
     def __init__(self, instruction: CallRowwise, operands: list[Tensor], rank: int) -> None:
         super().__init__(io.BytesIO(instruction.pickled))
         self._operands, self._rows, self._rank = operands, instruction.rows, rank
+        for position in instruction.parameters:
+            operands[position].__class__ = nn.Parameter
 
     def persistent_load(self, key: Any) -> Any:
         if type(key) is tuple:

@@ -2,22 +2,30 @@
 
 import inspect
 from collections.abc import Callable, Collection, Iterable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
 from .._sharding import batch_norm
+from .._sharding.calls import Call, tensors_in
 from .._sharding.collectives import Communicator
+from .._sharding.functions import edited_by, traits_of
 from .._sharding.rules.losses import mean_over_targets
 from .._torch.private import PACK_PADDED, PAD_PACKED, PAD_SEQUENCE, without_function_modes
 
 _BATCH_NORM = ("input", "weight", "bias", "running_mean", "running_var", "training", "momentum", "eps", "cudnn_enabled")
+
+_FILL_GRADIENTS = (Tensor.backward, torch.autograd.backward)
+
+
+class NeedsTracking(Exception):
+    """With `verify=False`, `forward` is about to do what must be done once, and not by every replica."""
 
 
 class WholeBatchLayers(TorchFunctionMode):
@@ -26,9 +34,10 @@ class WholeBatchLayers(TorchFunctionMode):
     Losses that divide by a multiple of the rows are not among them, since the shares' means can be averaged afterwards.
     """
 
-    def __init__(self, communicator: Communicator) -> None:
+    def __init__(self, communicator: Communicator, parameters: Collection[Tensor] = ()) -> None:
+        """Any change to one of the `parameters` raises `NeedsTracking` before it is made."""
         super().__init__()
-        self._communicator = communicator
+        self._communicator, self._parameters = communicator, parameters
 
     def __torch_function__(
         self,
@@ -37,10 +46,27 @@ class WholeBatchLayers(TorchFunctionMode):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
+        if self._parameters and (kwargs or (traits := traits_of(func)).edits or traits.name == "data="):
+            self._refuse_edits(func, args, kwargs or {})
         divert = _DIVERSIONS.get(func)
         if divert is None:
             return func(*args, **kwargs) if kwargs else func(*args)
         return divert(self, func, *args, **(kwargs or {}))
+
+    @cached_property
+    def _storages(self) -> set[UntypedStorage]:
+        return {it.untyped_storage() for it in self._parameters}
+
+    def _refuse_edits(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        traits, edited = traits_of(func), list[Tensor]()
+        if func in _FILL_GRADIENTS:
+            raise NeedsTracking("with verify=False, forward runs a backward pass")
+        if traits.name == "data=" or kwargs.get("max_norm") is not None:
+            edited = [args[0 if traits.name == "data=" else 1]]
+        elif traits.edits or "out" in kwargs:
+            edited = edited_by(traits, Call(func, args, kwargs, tensors_in([*kwargs.values()])))
+        if any(it.layout == torch.strided and it.untyped_storage() in self._storages for it in edited):
+            raise NeedsTracking("with verify=False, forward edits a parameter in place")
 
     # torch passes a Python function's arguments on in one fixed form, whichever way the user wrote them.
 
