@@ -293,14 +293,13 @@ class Engine:
                     return call.run(method.out_dims)
             except CannotSplit:  # Nothing has run yet, and a tracked call needs nothing of the model's to be sent.
                 controller.divide(division)
-            except Misfit:
+            except Misfit as misfit:
                 assert controller.journal is not None
                 controller.journal.undo()
                 method.is_tracked = True
-                cause = "with verify=False, the replicas' parts of the output did not fit together"
-                raise _RunWhole(
-                    CannotSplit(cause, f"{_RAN_TWICE}. Give out_dims, or leave out verify=False.")
-                ) from None
+                cause = str(misfit) or "with verify=False, the replicas' parts of the output did not fit together"
+                way_out = "Leave out verify=False." if misfit.args else "Give out_dims, or leave out verify=False."
+                raise _RunWhole(CannotSplit(cause, f"{_RAN_TWICE}. {way_out}")) from None
         output = self._method(name)(*args, **kwargs)
         stated_gathers(method.out_dims, output, ())  # It is not needed, but must fit.
         return output
