@@ -17,8 +17,11 @@ from tests.support import Function, assert_same
 
 FLOATS = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
 
+GENERATOR = np.random.Generator(np.random.SFC64(0))
 
-SEEDER = dropout._OwnSeeder(0)
+
+def seeder(seed=0, rank=0):
+    return dropout.reseed(GENERATOR, seed, rank)
 
 
 def assert_frequency(events, probability):
@@ -38,11 +41,8 @@ def test_elements_are_dropped_independently_with_the_probability(p, count):
 
 
 def test_the_first_numbers_of_neighbouring_ranks_are_unrelated():
-    seeders = list(map(dropout._OwnSeeder, range(4)))
-
     def first_bits(seed, rank):
-        seeders[rank].seed = seed
-        return np.unpackbits(seeders[rank].numpy_generator().bit_generator.random_raw(2).view(np.uint8))
+        return np.unpackbits(seeder(seed, rank).bit_generator.random_raw(2).view(np.uint8))
 
     bits = np.array([[first_bits(seed, rank) for seed in range(1000)] for rank in range(4)])
     for one, other in combinations(bits, 2):
@@ -56,8 +56,6 @@ LAYOUTS = {
     "transposed": lambda x: x.transpose(0, 2),
     "with gaps": lambda x: x.mT[..., ::2],
     "expanded": lambda x: x[:, :1].expand(x.shape),
-    "small": lambda x: x[:2].mT,
-    "one element": lambda x: x[0, 0, 0, 0],
 }
 
 
@@ -65,7 +63,7 @@ LAYOUTS = {
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_dropout_has_torchs_layout_and_scale(dtype, layout):
     x = LAYOUTS[layout](torch.rand(8, 6, 20, 20).add(1).to(dtype))
-    found, expected = masks.dropout(SEEDER, x, 0.3, True), torch.dropout(x, 0.3, True)
+    found, expected = masks.dropout(seeder, x, 0.3, True), torch.dropout(x, 0.3, True)
     assert (found.dtype, found.shape, found.stride()) == (expected.dtype, expected.shape, expected.stride())
     assert_frequency(found == 0, 0.3)
     both = (found != 0) & (expected != 0)
@@ -73,7 +71,7 @@ def test_dropout_has_torchs_layout_and_scale(dtype, layout):
 
 
 def test_a_dropped_infinity_is_nan_as_in_torch():
-    found = masks.dropout(SEEDER, torch.full((10_000,), math.inf), 0.3, True)
+    found = masks.dropout(seeder, torch.full((10_000,), math.inf), 0.3, True)
     assert_frequency(found.isnan(), 0.3)
 
 
@@ -115,7 +113,7 @@ def test_given_torchs_mask_attention_is_torchs(case, dtype, autocast, monkeypatc
     monkeypatch.setattr(masks, "_factors", lambda _, like, p: torch.dropout(torch.ones_like(like), p, True))
     operands, options = ATTENTIONS[case](*attention_operands(dtype))
     with torch.autocast("cpu", enabled=autocast):
-        found = with_gradients(lambda *a, **k: masks.attention(SEEDER, *a, **k), *operands, dropout_p=0.2, **options)
+        found = with_gradients(lambda *a, **k: masks.attention(seeder, *a, **k), *operands, dropout_p=0.2, **options)
         expected = with_gradients(F.scaled_dot_product_attention, *operands, dropout_p=0.2, **options)
     assert found[0].stride() == expected[0].stride()
     assert_same(found[0], expected[0])

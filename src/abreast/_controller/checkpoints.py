@@ -1,7 +1,7 @@
 """Activation checkpointing that is not reentrant: its inputs stay sharded, and its second run is split too.
 
 A checkpoint gets segments of its own. Each call in them hands it a ticket, and the replicas drop what that call has
-saved (`Controller.hand_in_stash`). Redeeming the first ticket makes torch run the function again, as usual.
+saved (`SplitCalls.hand_in_stash`). Redeeming the first ticket makes torch run the function again, as usual.
 """
 
 import traceback

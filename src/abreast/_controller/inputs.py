@@ -7,16 +7,17 @@ import weakref
 from collections import defaultdict
 from contextlib import nullcontext
 from functools import partial
+from itertools import takewhile
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from .._errors import is_from_users_code
-from .._program.instructions import Enter, Load, MakeLeaf
+from .._program.instructions import STASH, Enter, Load, MakeLeaf
 from .._sharding.placement import Placement
 from .._sharding.tensor import Spec
 from .._torch.phases import phase
-from .._torch.private import version_of
+from .._torch.private import is_view, version_of
 from .._torch.storage import dense_copy, dense_strides
 from .segments import Input, Segment
 from .team import Register, Team
@@ -60,10 +61,19 @@ class _Loaded(weakref.ref[Tensor]):
     """The registers through which that segment's tape leads to it."""
 
 
+class _LastView(weakref.ref[UntypedStorage]):
+    """The copies of the view of some memory that was loaded last. Layers often take the same one, each for itself."""
+
+    __slots__ = ("copies", "layout")
+
+    copies: dict[Placement | None, Register]
+    layout: tuple[object, ...]
+
+
 def take_views(team: Team, template: Register, parent: Register) -> list[Register]:
     """Have the replicas call a view function."""
-    first, outcome = team.call(template, [parent.number], 0, None, 0)
-    return [team.claim(first + at) for at in range(1 if type(outcome) is tuple else len(outcome.results))]
+    first, _ = team.run((template.number, [parent.number], 0))
+    return list(map(team.claim, takewhile(team.replica.registers.__contains__, range(first, first + STASH))))
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -81,6 +91,7 @@ class Inputs:
         self._devices = (_HOST, team.transport.device)
         self._loaded: dict[int, _Loaded] = {}
         self._by_storage = defaultdict[int, set[int]](set)
+        self._last_views: dict[int, _LastView] = {}
         self._exposed = weakref.WeakSet[UntypedStorage]()
 
     def hint(self, tensor: Tensor, placement: Placement | None) -> None:
@@ -120,11 +131,10 @@ class Inputs:
         if placement is None and (weight := self._weights.at_hand.get(id(tensor))) is not None:
             if segment is None or not tensor.requires_grad:
                 return weight.data
-            if (leaf := weight.leaf) is not None:
-                if weight.leaf_key not in segment.inputs:
-                    segment.inputs[weight.leaf_key] = Input(leaf, tensor, None, None, leaf.number)
-                    segment.storages.add(weight.storage)
-                return leaf
+            if (input := weight.input) is not None and input.source is tensor:
+                segment.inputs[weight.leaf_key] = input
+                segment.storages.add(weight.storage)
+                return input.register
         hint = self.hints.get(id(tensor))
         if hint is not None and hint.origin is not None and (segment is None or not tensor.requires_grad):
             parent = self._loaded.get(id(hint.origin.parent))
@@ -152,7 +162,16 @@ class Inputs:
         if resident is not None or self._is_steady(storage):
             self._loaded[key] = loaded
             self._by_storage[id(storage)].add(key)
+            if resident is None and is_view(tensor):
+                loaded.copies = self._copies_of_view(tensor, storage, loaded.version)
         return loaded
+
+    def _copies_of_view(self, view: Tensor, storage: UntypedStorage, version: int) -> dict[Placement | None, Register]:
+        layout = version, view.dtype, view.shape, view.stride(), view.storage_offset(), view.is_conj(), view.is_neg()
+        if (last := self._last_views.get(id(storage))) is None or last.layout != layout:
+            last = self._last_views[id(storage)] = _LastView(storage, partial(self._last_views.pop, id(storage)))
+            last.layout, last.copies = layout, {}
+        return last.copies
 
     def _copy(self, tensor: Tensor, loaded: _Loaded, placement: Placement | None) -> Register:
         if (register := self._view_of_parent(tensor, placement)) is None:
@@ -208,8 +227,9 @@ class Inputs:
 
     def _put_on_tape(self, tensor: Tensor, loaded: _Loaded, placement: Placement | None, segment: Segment) -> Register:
         team = self._team
-        if placement is None and loaded.resident is not None and (register := loaded.resident.leaf) is not None:
-            segment.add(Input(register, tensor, None, None, register.number))
+        if placement is None and (resident := loaded.resident) is not None and (register := resident.leaf) is not None:
+            resident.input = Input(register, tensor, None, None, register.number)
+            segment.add(resident.input)
         else:
             data = loaded.copies.get(placement) or self._copy(tensor, loaded, placement)
             if placement is None:
@@ -228,6 +248,7 @@ class Inputs:
     def before_edit(self, storage: UntypedStorage, is_exposed: bool = False) -> None:
         """Forget the copies of some memory. If it `is_exposed`, as to NumPy, it may change at any later time too."""
         self._weights.before_edit(storage)
+        self._last_views.pop(id(storage), None)
         for key in self._by_storage.pop(id(storage), ()):
             self._loaded.pop(key, None)
         if is_exposed:
@@ -237,3 +258,4 @@ class Inputs:
         """Forget all copies."""
         self._loaded.clear()
         self._by_storage.clear()
+        self._last_views.clear()

@@ -17,7 +17,7 @@ from .._batch.dims import Dims, stated_gathers
 from .._batch.tree import SCALARS, flatten, is_branch, map_tensors, unflatten
 from .._errors import CannotSplit, is_out_of_memory, summarize
 from .._model.pickling import CallPickler, load_returned
-from .._program.instructions import CallRowwise, Join, Saving
+from .._program.instructions import CallRowwise, Join
 from .._program.rowwise import Caller, OwnCall, Rows, ShareReport, Unloadable, Writes
 from .._program.whole_batch_layers import NeedsTracking
 from .._sharding.collectives import current_communicator
@@ -140,7 +140,7 @@ class CallOnShares:
             CallRowwise(pickled, numbers, len(self._cut), positions, self._rows, seeds, parameters)
         )
         kept = team.claim(first)
-        if controller.saving is Saving.IN_A_STASH:
+        if controller.saving is not None:
             controller.hand_in_stash(first, True)
         if isinstance(reports, Unloadable):
             raise CannotSplit("it could not be unpickled in a worker", _PICKLABLE, reports.error)

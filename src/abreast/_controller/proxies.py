@@ -21,11 +21,13 @@ from .._sharding.tensor import Spec
 from .._torch.private import forbid_data_pointer, make_wrapper, without_function_modes
 from .._torch.swapping import swap_contents
 from .ports import Port
-from .team import Register
+from .team import Register, Team
 
 
 class Owner(Protocol):
     """The controller that a proxy belongs to."""
+
+    team: Team
 
     def serve_escaped(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Run an operator that has been given a proxy by code which no function mode sees."""
@@ -50,40 +52,52 @@ class ViewCall(NamedTuple):
 class Handle:
     """The controller's record of a sharded tensor. It outlives its proxy for as long as a view of that is alive."""
 
-    __slots__ = (
-        *("__weakref__", "edited_at", "family", "follows_parent", "has_history", "is_fragile", "is_kept", "owner"),
-        *("parent", "port", "position", "proxy", "register", "segment", "spec", "token", "view"),
-    )
+    __slots__ = ("__del__", "__dict__", "__weakref__", "has_history", "local", "number", "owner", "proxy", "spec")
 
-    def __init__(self, owner: Owner, register: Register, spec: Spec, has_history: bool) -> None:
-        self.owner, self.register, self.spec = owner, register, spec
-        self.proxy: Callable[[], Tensor | None] = type(None)
+    # One is made for every call, so what most of them never change is left to the class.
+    token: Tensor | None = None
+    """Once its segment is sealed, an ordinary tensor without memory that has its place in the user's graph."""
+    port: Port | None = None
+    segment: object = None
+    """If it has a token, the segment on whose tape its register has been entered again."""
+    is_kept = False
+    """Whether only abreast holds the proxy, for a backward pass. It then stays sharded when the call ends."""
+    parent: "Handle | None" = None
+    """The tensor whose memory it shares. The next three say how."""
+    view: ViewCall | None = None
+    position = 0
+    follows_parent = False
+    """Whether autograd takes it for a view, which it does not after `detach`."""
+    is_fragile = False
+    """Whether autograd forbids its use after an edit, as with a view from `chunk`, or one taken under `no_grad`."""
+    family: "list[weakref.ref[Handle]] | None" = None
+    """If it has no parent, all its descendants, in the order in which they were made."""
+    edited_at = 0
+    """If it has no parent, the serial number of the last instruction that edited its memory."""
+    _register: Register | None = None
+
+    def __init__(self, owner: Owner, number: int, local: Tensor, spec: Spec, has_history: bool) -> None:
+        """The workers have their parts in the register with this number, which is freed when the handle goes."""
+        self.owner, self.number, self.local, self.spec = owner, number, local, spec
         self.has_history = has_history
         """Whether a gradient can flow back from it."""
-        self.token: Tensor | None = None
-        """Once its segment is sealed, an ordinary tensor without memory that has its place in the user's graph."""
-        self.port: Port | None = None
-        self.segment: object = None
-        """If it has a token, the segment on whose tape its register has been entered again."""
-        self.is_kept = False
-        """Whether only abreast holds the proxy, for a backward pass. It then stays sharded when the call ends."""
-        self.parent: Handle | None = None
-        """The tensor whose memory it shares. The next three say how."""
-        self.view: ViewCall | None = None
-        self.position = 0
-        self.follows_parent = False
-        """Whether autograd takes it for a view, which it does not after `detach`."""
-        self.is_fragile = False
-        """Whether autograd forbids its use after an edit, as with a view from `chunk`, or one taken under `no_grad`."""
-        self.family: list[weakref.ref[Handle]] | None = None
-        """If it has no parent, all its descendants, in the order in which they were made."""
-        self.edited_at = 0
-        """If it has no parent, the serial number of the last instruction that edited its memory."""
+        self.proxy: Callable[[], Tensor | None] = type(None)
+        self.__del__: Callable[[], Any] = partial(owner.team.stream.append, number)
 
     @property
-    def local(self) -> Tensor:
-        local: Tensor = self.register.value[0]
-        return local
+    def register(self) -> Register:
+        """Its register. The caller's own replica fills that only when it is asked for, since a shortcut needs none."""
+        if self._register is None:
+            registers = self.owner.team.replica.registers
+            self._register, self.__del__ = Register(self.number, registers, self.__del__), type(None)
+            registers[self.number] = self.local, self.spec
+        return self._register
+
+    def move_to(self, register: Register) -> None:
+        """Stand for the tensor in a register from now on."""
+        if register.number != self.number:
+            self.__del__()
+        self._register, self.number, self.local, self.__del__ = register, register.number, register.local, type(None)
 
     @property
     def root(self) -> "Handle":
@@ -107,10 +121,11 @@ class Handle:
         self.parent, self.view, self.position = parent, view, position
         self.follows_parent = not is_detached and view is not None and view.has_grad
         self.is_fragile = not is_detached and (parent.is_fragile or view is None or view.has_many or not view.has_grad)
-        root = parent.root
+        root = parent if parent.parent is None else parent.root
         if root.family is None:
-            root.family = []
-        root.family.append(weakref.ref(self))
+            root.family = [weakref.ref(self)]
+        else:
+            root.family.append(weakref.ref(self))
 
 
 HANDLES: dict[int, Handle] = {}
@@ -129,7 +144,8 @@ def new_proxy(handle: Handle) -> Tensor:
     proxy: Tensor = make_wrapper(_Wrapper, *handle.spec.wrapper)
     forbid_data_pointer(proxy)  # A C extension then gets an error, and not a null pointer.
     proxy.__class__ = Tensor  # So that `type(x) is torch.Tensor`.
-    attach(proxy, handle)
+    HANDLES[key := id(proxy)] = handle
+    handle.proxy = weakref.ref(proxy, partial(HANDLES.pop, key))
     return proxy
 
 

@@ -8,21 +8,25 @@ from typing import Any
 import torch
 
 from .._errors import tolerating
-from .._program.templates import definition_of
+from .._program.templates import CallTemplate, definition_of
 from .._sharding.calls import UNUSUAL, Call, tensors_in
 from .._sharding.dropout import RECURRENT_LAYERS, uses_dropout
-from .._sharding.functions import Traits
+from .._sharding.functions import Traits, traits_of
 from .._sharding.placement import Placement
 from .._sharding.steps.on_one_replica import OnOneReplica
 from .._sharding.tensor import Sharded, Spec
 from .._torch.storage import dense_empty
-from .proxies import ViewCall
+from .proxies import HANDLES, ViewCall
 from .team import Register, Team
 
 _WITH_RARER_SETTINGS = ("conv", "attention", "ctc")
 """Such functions heed settings like `sdpa_kernel` and cuDNN's flags, which take too long to compare for every call."""
 _LINEAR_ALGEBRA = ("linalg_", "inverse", "cholesky")
 """Programs catch the errors of these, so those must be raised at their line."""
+_CHECK_VALUES = ("loss", "entropy")
+_MANY_OPERATIONS = 1 << 18
+"""A call with more may run out of memory."""
+_CALL_MICROSECONDS, _OPERATIONS_A_MICROSECOND = 12, 4000
 
 
 class Route:
@@ -37,27 +41,46 @@ class Route:
         self.view_specs: list[Spec] = []
         self.view_template: Register | None = None
         """With this, the replicas take those views of what they have, and need not be sent each."""
-        self.copies_target = self.draws = self.heeds_rarer_settings = self.raises_at_once = False
+        self.edits = self.copies_target = self.draws = self.heeds_rarer_settings = self.raises_at_once = False
         self.likely_rows: int | None = None
         """The size of an axis that would suit the call better as the batch's."""
 
         # The rest is learnt from running the call.
-        self.work = math.inf
-        """An estimate in microseconds, once it is known that the replicas exchange nothing."""
+        self.shortcut: CallTemplate | None = None
+        """The caller's own template, if that has a shortcut."""
+        self.number = self.operations = 0
+        """The number of the template's register, and the arithmetic of a call."""
+        self.work = 0.0
+        """An estimate in microseconds. It is infinite if the replicas wait for each other."""
+        self.may_fail_elsewhere = False
+        """Whether a call may well fail in one replica alone, as with an index that is out of range."""
         self.is_view: bool | None = None
-        self.is_detached = self.is_identity = self.has_idle_replicas = False
+        self.is_detached = self.is_identity = self.exchanges = self.has_idle_replicas = False
+
+    def adopt_shortcut(self, call: Call) -> None:
+        """Let later calls take the shortcut that the template has found, if it has."""
+        assert self.template is not None
+        template: CallTemplate = self.template.value
+        if (shortcut := template.shortcut) is None or self.raises_at_once or self.likely_rows is not None:
+            return
+        self.shortcut, self.number, self.operations = template, self.template.number, shortcut.operations
+        self.work = math.inf if shortcut.exchanges else _CALL_MICROSECONDS + self.operations / _OPERATIONS_A_MICROSECOND
+        name, self.exchanges = traits_of(call.func).name, shortcut.exchanges
+        self.may_fail_elsewhere = shortcut.view is None and (
+            self.operations > _MANY_OPERATIONS
+            or any(word in name for word in _CHECK_VALUES)
+            or not all(it.is_floating_point() or it.dtype is torch.bool for it in call.tensors)
+        )
 
     def view_call(self, has_many: bool) -> ViewCall:
         """Return the record of a call that has just made views of a proxy."""
         assert self.template is not None
-        return ViewCall(self.template, self.template.value, torch.is_grad_enabled(), has_many)
+        return ViewCall(self.template, self.shortcut or self.template.value, torch.is_grad_enabled(), has_many)
 
 
-def route_for(
-    team: Team, traits: Traits, call: Call, specs: Sequence[Spec | None], is_proxy: bool, key: list[Any]
-) -> Route:
-    """Return the route of a call whose operands have these specs. `is_proxy` is about the first."""
-    route = Route()
+def route_for(team: Team, traits: Traits, call: Call, specs: Sequence[Spec | None], key: list[Any]) -> Route:
+    """Return the route of a call whose operands have these specs."""
+    route, is_proxy = Route(), bool(call.tensors) and id(call.tensors[0]) in HANDLES
     if any(part is UNUSUAL for part in key) or not _stays_on_our_devices(team, traits, call):
         return route
     is_view = traits.rule is not None and traits.rule.kind == "view" and len(specs) == 1
@@ -70,7 +93,7 @@ def route_for(
         if route.view_placements and not isinstance(step, OnOneReplica) and (definition := definition_of(call, False)):
             route.view_template = team.keep(definition)
         return route
-    route.copies_target = traits.edits and not is_proxy
+    route.edits, route.copies_target = traits.edits and is_proxy, traits.edits and not is_proxy
     if route.copies_target and not any(specs[1:]):
         return route
     if (definition := definition_of(call, route.copies_target)) is not None:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 
 from .._sharding.placement import Placement
+from .._torch.private import sequence_number
 from .ports import Port
 from .team import Register
 
@@ -102,13 +103,14 @@ class Dependents(NamedTuple):
 def trace(segment: Segment, roots: Sequence[GradientEdge | None], are_views: Sequence[bool]) -> Dependents:
     """Walk the caller's tape from a segment's outputs. A path ends at the next output, unless that is a view."""
     inputs, of_inputs, of_outputs = segment.inputs, defaultdict[Hashable, int](int), [0] * len(roots)
-    # A leaf takes no harm from an edge by which no gradient comes.
-    if (
-        len(roots) == 1
-        and not segment.has_users_code
-        and all(it.source is not None and it.source.is_leaf for it in inputs.values())
-    ):
+    # A leaf takes no harm from an edge by which no gradient comes. So only the paths between outputs matter then.
+    are_leaves = not segment.has_users_code and all(
+        it.source is not None and it.source.is_leaf for it in inputs.values()
+    )
+    if are_leaves and len(roots) == 1:
         return Dependents(dict.fromkeys(inputs, 1), of_outputs)
+    are_leaves = are_leaves and not segment.is_of_gradients
+    earliest = min([sequence_number(it.node) for it in roots if it is not None], default=0) if are_leaves else 0
     flows = defaultdict[Any, int](int)
     for index, (root, is_view) in enumerate(zip(roots, are_views, strict=True)):
         if root is not None and not is_view:
@@ -119,7 +121,7 @@ def trace(segment: Segment, roots: Sequence[GradientEdge | None], are_views: Seq
     while unvisited:
         if (node := unvisited.pop()) is None or node in nodes:
             continue
-        nodes[node] = edges = node.next_functions
+        nodes[node] = edges = node.next_functions if sequence_number(node) >= earliest else ()
         for edge in edges:
             if edge in inputs:
                 of_inputs[edge] = everything
@@ -157,6 +159,6 @@ def trace(segment: Segment, roots: Sequence[GradientEdge | None], are_views: Seq
 
     # A checkpoint in the user's code hides its weights. And where the caller has no rows, its gradients' graph lacks
     # what the others' have saved.
-    if segment.has_users_code or (segment.is_of_gradients and segment.has_idle_replicas):
+    if are_leaves or segment.has_users_code or (segment.is_of_gradients and segment.has_idle_replicas):
         return Dependents(dict.fromkeys(inputs, everything), of_outputs)
     return Dependents({key: of_inputs[key] for key in inputs if of_inputs.get(key)}, of_outputs)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._errors import CannotSplit
-from .._sharding.calls import CallerOnly, tensors_in
+from .._sharding.calls import tensors_in
 from .._sharding.functions import traits_of
 from .._torch.private import without_function_modes
 from .proxies import HANDLES, become
@@ -26,6 +26,7 @@ Handler = Callable[["Controller", Any, Args, Kwargs], Any]
 
 HANDLERS: dict[str, Handler] = {}
 """By the function's name, which for one that is written in Python starts with its module's."""
+_DATA = frozenset([list, np.ndarray])
 
 
 def _handles(names: str) -> Callable[[Handler], Handler]:
@@ -229,14 +230,11 @@ def _to(controller: "Controller", func: Any, args: Args, kwargs: Kwargs) -> Any:
 def _index(controller: "Controller", func: Any, args: Args, kwargs: Kwargs) -> Any:
     """Turn the lists and arrays in an index into tensors, since they are data."""
     entries = args[1] if type(args[1]) is tuple else (args[1],)
-    if not any(type(it) in (list, np.ndarray) and _is_of_indices(it) for it in entries):
+    if _DATA.isdisjoint(map(type, entries)) or not any(type(it) in _DATA and _is_of_indices(it) for it in entries):
         return NotImplemented
     if controller.spec_of(id(args[0])) is None and func is Tensor.__getitem__:
         return controller.run_whole(func, args, kwargs)
-    index = [
-        torch.tensor(it, device="cpu") if type(it) in (list, np.ndarray) and _is_of_indices(it) else it
-        for it in entries
-    ]
+    index = [torch.tensor(it, device="cpu") if type(it) in _DATA and _is_of_indices(it) else it for it in entries]
     return controller.__torch_function__(func, (), (args[0], tuple(index), *args[2:]))
 
 
@@ -246,21 +244,43 @@ def _is_of_indices(entry: Any) -> bool:
     return entry.dtype in (np.int64, np.int32, np.bool_) and entry.ndim > 0 and min(entry.strides) >= 0
 
 
-@_handles("batch_norm instance_norm")
-def _with_running_estimates(controller: "Controller", func: Any, args: Args, kwargs: Kwargs) -> Any:
+def _estimates_of(controller: "Controller", args: Args) -> Sequence[Tensor] | None:
+    """Return the running estimates that a norm of rows is to update, unless they are too unusual to split the call."""
+    estimates, spec = args[3:5], controller.spec_of(id(args[0]))
+    is_usual = all(
+        it is not None and id(it) not in HANDLES and spec and it.shape == spec.shape[1:2] for it in estimates
+    )
+    return estimates if is_usual else None
+
+
+@_handles("batch_norm")
+def _batch_norm(controller: "Controller", func: Any, args: Args, kwargs: Kwargs) -> Any:
     """In training the estimates are only written, so the caller alone needs them, and edits the user's own."""
-    if len(args) < 6 or not args[5] or controller.spec_of(id(args[0])) is None:
+    if len(args) < 6 or not args[5] or (estimates := _estimates_of(controller, args)) is None:
         return NotImplemented
-    estimates = [it for it in args[3:5] if it is not None]
-    if not estimates:
+    controller.team.flush()  # So that the workers reach the exchange no later than the caller.
+    tracker = controller.team.replica.tracker
+    for estimate in estimates:
+        controller.before_whole_edit(estimate)
+    try:
+        tracker.estimates = estimates[0], estimates[1]
+        result = controller.split(func, (*args[:3], None, None, *args[5:]), kwargs)
+        are_updated = tracker.estimates[0] is None
+    finally:
+        tracker.estimates = None, None
+    return result if are_updated else controller.run_whole(func, args, kwargs)
+
+
+@_handles("instance_norm")
+def _instance_norm(controller: "Controller", func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Move the running estimates towards the mean of all instances' statistics."""
+    if len(args) < 7 or not args[5] or (estimates := _estimates_of(controller, args)) is None:
         return NotImplemented
-    if len(estimates) == 2 and all(id(it) not in HANDLES and it.shape == args[0].shape[1:2] for it in estimates):
-        for estimate in estimates:
-            controller.before_whole_edit(estimate)
-        result = controller.split(func, (*args[:3], *map(CallerOnly, estimates), *args[5:]), kwargs)
-        if result is not NotImplemented:
-            return result
-    return controller.run_whole(func, args, kwargs)
+    with controller:
+        result, data = func(*args[:3], None, None, *args[5:], **kwargs), args[0].detach().flatten(2)
+        for estimate, statistic in zip(estimates, (data.mean((0, 2)), data.var(2).mean(0)), strict=True):
+            estimate.data.lerp_(statistic.to(estimate.dtype), args[6])
+    return result
 
 
 @_handles("torch.nn.functional.embedding torch.nn.functional.embedding_bag")

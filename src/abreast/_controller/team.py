@@ -10,12 +10,15 @@ from functools import partial
 from types import CodeType
 from typing import Any, NoReturn
 
+from torch import Tensor
+
 from .._errors import TransferError, WorkerError, line_of, users_place
-from .._program.instructions import Backward, Configure, Gather, Meet, first_register
+from .._program.instructions import RESULT_BITS, Backward, Configure, Gather, Meet
 from .._program.replica import Replica
-from .._sharding.calls import Call
+from .._program.templates import CallTemplate
 from .._system import threads
 from .._torch.phases import is_recorded, phase
+from .._torch.private import is_profiling
 from .._workers import failures
 from .._workers.coordinator import Failure
 from .._workers.launcher import Launcher
@@ -23,7 +26,7 @@ from .._workers.monitor import name_of
 from .._workers.pool import WorkerPool
 from .._workers.protocol import Begin, Cancelled, End, ImportContext
 
-_BATCH_MICROSECONDS = 80
+_BATCH_MICROSECONDS = 200
 """Instructions are held back until they amount to so much work, since sending costs each worker about ten."""
 _MOST_PLACES = 50_000
 _END_IN_AN_EXCHANGE = (Meet, Gather, Backward)
@@ -37,16 +40,22 @@ class Register:
 
     __slots__ = ("__del__", "_registers", "number")
 
-    def __init__(self, number: int, registers: dict[int, Any], freed: list[int]) -> None:
+    def __init__(self, number: int, registers: dict[int, Any], tell_workers: Callable[[], None]) -> None:
         self.number, self._registers = number, registers
         # A finalizer that ran any Python could be where Ctrl-C or a signal handler raises, and that would be lost.
-        steps = partial(registers.pop, number, None), partial(freed.append, number)
+        steps: tuple[Callable[[], Any], ...] = partial(registers.pop, number, None), tell_workers
         self.__del__: Callable[[], object] = partial(list, map(operator.call, steps))
 
     @property
     def value(self) -> Any:
         """What the caller's own replica has in it."""
         return self._registers[self.number]
+
+    @property
+    def local(self) -> Tensor:
+        """The caller's own tensor in it."""
+        local: Tensor = self._registers[self.number][0]
+        return local
 
 
 class Team:
@@ -74,11 +83,14 @@ class Team:
         self.configured_for: object = None
         self._sending = threading.RLock()
         """Another thread that uses a proxy gets a turn between two instructions."""
-        self._batch: list[Any] = []
+        self._streams = defaultdict[int, list[Any]](list)
+        """What has not been sent yet, by the size of the session that it is for. A register is freed at any time."""
+        self.stream = self._streams[0]
+        """That of the running session."""
         self._unsent_work = 0.0
-        self._is_in_step = True
-        self._freed = defaultdict[int, list[int]](list)
-        """The registers that workers have yet to free, by the size of the session in which they were filled."""
+        self._met_at = 0
+        """The serial number of the last instruction that the workers are known to have run."""
+        self._is_timed = False
         self._places = deque[tuple[int, tuple[CodeType, int]]](maxlen=_MOST_PLACES)
         self._listeners: list[OnLoss] = []
         self._imports: ImportContext | None = None
@@ -114,7 +126,7 @@ class Team:
                     if size != outer and self.pool.close.alive:
                         self._switch(outer)
                 finally:
-                    self.size, self._thread = outer, self._thread if outer else None
+                    self.size, self.stream, self._thread = outer, self._streams[outer], self._thread if outer else None
                     self._listeners.pop()
 
     def require_open(self) -> None:
@@ -135,17 +147,17 @@ class Team:
 
     def _end_and_begin(self, size: int) -> None:
         if self.size:
-            self._batch += self._take_freed(self.size), End()
+            self.stream.append(End())
             self._flush()
             self.transport.wait(self.pool.check())
-            for other, freed in list(self._freed.items()):
-                if freed:
-                    self.pool.send([self._take_freed(other)], other)
+            for other, freed in list(self._streams.items()):
+                if freed and other != self.size:
+                    self.pool.send(_taken(freed), other)
             if is_recorded():
                 self.pool.call_everywhere("wait")
             self.pool.coordinator.listen()
             self._places.clear()
-        self.size = size
+        self.size, self.stream = size, self._streams[size]
         if size:
             if size != self.pool.coordinator.size:
                 self.configuration = self._imports = None
@@ -154,32 +166,19 @@ class Team:
 
     def _begin(self) -> None:
         count = self.launcher.threads(self.size - (not self.launcher.caller_has_rows))[1]
-        self._batch.append(Begin(self.size, self.serial, count, self.transport.begin(), is_recorded()))
+        self._is_timed = is_recorded() or is_profiling()
+        self.stream.append(Begin(self.size, self.serial, count, self.transport.begin(), is_recorded()))
         self._flush()  # The workers wake up while the caller gets to its first call.
 
     def claim(self, number: int) -> Register:
         """Take charge of a register that an instruction has filled."""
-        return Register(number, self.replica.registers, self._freed[self.size])
-
-    def _take_freed(self, size: int) -> list[int]:
-        freed = self._freed[size]
-        taken = freed[:]
-        del freed[: len(taken)]  # The collector may have added to it meanwhile.
-        return taken
-
-    def _add(self, instruction: Any) -> int:
-        if self._freed[self.size]:
-            self._batch.append(self._take_freed(self.size))
-        self._batch.append(instruction)
-        self.serial += 1
-        self._is_in_step = False
-        return first_register(self.serial)
+        return Register(number, self.replica.registers, partial(self.stream.append, number))
 
     def _flush(self) -> None:
-        if self._batch:
-            batch, self._batch, self._unsent_work = self._batch, [], 0.0
+        if self.stream:
+            self._unsent_work = 0.0
             try:
-                self.pool.send(batch)
+                self.pool.send(_taken(self.stream))
             except BaseException as error:
                 raise self.pool.monitor.broken(error) from None
 
@@ -189,24 +188,30 @@ class Team:
             self._flush()
 
     def call(
-        self, template: Register, operands: Sequence[int], seed: int, own: Call | None, work: float
+        self, instruction: tuple[int, list[int], int], work: float, template: CallTemplate, parts: Sequence[Tensor]
     ) -> tuple[int, Any]:
-        """Have every replica call a template. Return the first register of the results, and the caller's own outcome.
+        """Have every replica take a template's shortcut. Return the result's register, and the caller's own part.
 
-        `work` is an estimate in microseconds. It is infinite for a call in which the replicas may exchange something.
+        That part is not put into the register. `work` is an estimate in microseconds.
         """
         with self._sending:
             serial = self.serial + 1
             try:
-                first = self._add((template.number, operands, seed))
-                self._places.append((self.serial, users_place()))
+                self.stream.append(instruction)
+                self.serial, first = serial, serial << RESULT_BITS
                 self._unsent_work += work
                 if self._unsent_work > _BATCH_MICROSECONDS:
                     self._flush()
-                with phase("compute"):
-                    return first, self.replica.call(first, template.number, operands, seed, own)
+                if self._is_timed or self.replica.saving is not None:
+                    with phase("compute"):
+                        return first, self.replica.run_saving(first, template, parts)
+                return first, template.run(parts)
             except BaseException as error:
                 self._recover(error, serial)
+
+    def note_place(self) -> None:
+        """Remember the user's line for the next instruction, in case that fails in a worker."""
+        self._places.append((self.serial + 1, users_place()))
 
     def run(
         self, instruction: Any, own: Callable[[int, Any], Any] | None = None, is_urgent: bool = False
@@ -219,12 +224,16 @@ class Team:
             self.require_open()
             serial = self.serial + 1
             try:
-                first, ends_in_step = self._add(instruction), type(instruction) in _END_IN_AN_EXCHANGE
+                ends_in_step = type(instruction) in _END_IN_AN_EXCHANGE
                 if is_urgent or ends_in_step:
-                    self._places.append((self.serial, users_place()))
+                    self.note_place()
+                self.stream.append(instruction)
+                self.serial, first = serial, serial << RESULT_BITS
+                if is_urgent or ends_in_step:
                     self._flush()
                 result = (own or self.replica.execute)(first, instruction)
-                self._is_in_step = ends_in_step
+                if ends_in_step:
+                    self._met_at = serial
                 return first, result
             except BaseException as error:
                 self._recover(error, serial)
@@ -235,7 +244,7 @@ class Team:
 
     def catch_up(self) -> None:
         """Wait until the workers have run all that has been sent."""
-        if not self._is_in_step:
+        if self._met_at != self.serial:
             self.run(Meet())
 
     def meet_after_call(self) -> None:
@@ -252,7 +261,7 @@ class Team:
     def send_imports(self) -> None:
         """Have the workers find the modules that the caller would find now. Their next imports count as start-up."""
         if (imports := ImportContext.capture(is_remote=not self.launcher.caller_has_rows)) != self._imports:
-            self._batch.append(imports)
+            self.stream.append(imports)
             self._imports = imports
         self.pool.monitor.is_loading = True
 
@@ -273,7 +282,7 @@ class Team:
         self.pool.monitor.end_loading()
         self.replica.free_results_of(self.serial)
         self.configuration = self.configured_for = None
-        self._is_in_step = True
+        self._met_at = self.serial
         if self.pool.close.alive:
             self._begin()
         return failure
@@ -313,3 +322,9 @@ class Team:
             raise own from None
         finally:
             own = error = failure = None  # type: ignore[assignment]  # Or they would hold this frame, and the workers.
+
+
+def _taken(stream: list[Any]) -> list[Any]:
+    batch = stream[:]
+    del stream[: len(batch)]  # The collector may have added to it meanwhile.
+    return batch

@@ -15,6 +15,7 @@ from .._sharding.placement import Placement
 from .._sharding.tracker import Division
 from .._sharding.work import WorkCounter
 from .._torch.devices import StreamChain, has_streams
+from .._torch.entry_points import FIRST_RUNS_HOOKS
 from .._torch.private import backward_task, dispatch_modes, saved_tensor_hooks, without_function_modes
 from .._torch.private_settings import is_transformed, volatile_settings
 from .._torch.settings import Settings
@@ -24,7 +25,7 @@ from .backward import SealedSegment
 from .inputs import Inputs, take_views
 from .nodes import Output, passing_on
 from .ports import Port
-from .proxies import HANDLES, Handle
+from .proxies import HANDLES, Handle, new_proxy
 from .segments import Input, Segment, trace
 from .team import Register
 from .weights import Weights
@@ -53,7 +54,7 @@ class ShardedTensors:
         self.work = WorkCounter()
         self.error: BaseException | None = None
         """The error of a worker that was heard of only after the caller had gone on."""
-        self.saving = Saving.AS_USUAL
+        self.saving: Saving | None = None
         self.is_intercepted = False
         """Whether something of the user's is on that must see whole tensors, such as `vmap`."""
         self.has_dispatch_mode = False
@@ -139,7 +140,7 @@ class ShardedTensors:
         self.inputs.forget()
         self.weights.forget_from(serial)
         for handle in filter(None, [reference() for reference in self._made]):
-            if max(serial_of(handle.register.number), handle.root.edited_at) >= serial:
+            if max(serial_of(handle.number), handle.root.edited_at) >= serial:
                 handle.has_history = False
                 self._lose(handle, error)
 
@@ -160,17 +161,18 @@ class ShardedTensors:
         if (
             (settings := volatile_settings(self._device_type)) == self._settings
             and team.configured_for is self.work
-            and not fully
+            and not (fully and team.configuration and team.configuration.settings.are_outdated())
         ):
             return
         self._settings, modes = settings, dispatch_modes()
-        saving = saving_under(saved_tensor_hooks())
+        self.saving = saving_under(hooks := saved_tensor_hooks())
         # Selective checkpointing only saves time, so it need not see the calls that are split.
         self.has_dispatch_mode = bool(modes)
         self.is_intercepted = (
-            saving is None or is_transformed() or any(type(it).__module__ != CHECKPOINTING for it in modes)
+            (hooks is not None and self.saving is None)
+            or is_transformed()
+            or any(type(it).__module__ != CHECKPOINTING for it in modes)
         )
-        self.saving = saving or Saving.AS_USUAL
         launcher = team.launcher
         wanted = Configure(
             self.division, Settings.capture(launcher.model_device.type, launcher.devices[-1].type), self.saving
@@ -182,16 +184,20 @@ class ShardedTensors:
 
     def proxy(self, register: Register, has_history: bool) -> tuple[Tensor, Handle]:
         """Return a new proxy for the sharded tensor in a register, and its handle."""
-        handle = Handle(self, register, register.value[1], has_history)
+        local, spec = register.value
+        handle = Handle(self, register.number, local, spec, has_history)
+        handle.move_to(register)
+        return self.proxy_for(handle), handle
+
+    def proxy_for(self, handle: Handle) -> Tensor:
+        """Return the proxy of a new handle."""
         self._made.append(weakref.ref(handle))
         if len(self._made) > self._most_made:
             earlier = [it for it in self._made[: self._sealed] if it() is not None]
-            self._made, self._sealed = (
-                earlier + [it for it in self._made[self._sealed :] if it() is not None],
-                len(earlier),
-            )
+            later = [it for it in self._made[self._sealed :] if it() is not None]
+            self._made, self._sealed = earlier + later, len(earlier)
             self._most_made = max(_LEAST_RECORD, 2 * len(self._made))
-        return proxies.new_proxy(handle), handle
+        return new_proxy(handle)
 
     def kept_proxy(self, number: int) -> Tensor:
         """Return a proxy that only abreast is to hold, for the result in a register."""
@@ -227,8 +233,8 @@ class ShardedTensors:
 
     def _enter(self, handle: Handle) -> None:
         """Make a tensor from a sealed segment an input of the open one."""
-        handle.register, handle.segment = self.team.keep(Enter(handle.register.number)), self.segment.inputs
-        edge = self.team.claim(handle.register.number + 1)
+        handle.move_to(self.team.keep(Enter(handle.register.number)))
+        handle.segment, edge = self.segment.inputs, self.team.claim(handle.number + 1)
         self.segment.add(Input(edge, handle.token, handle.spec.placement, handle.port))
 
     def before_edit(self, handle: Handle) -> list[Handle]:
@@ -255,7 +261,8 @@ class ShardedTensors:
             assert parent is not None
             if (key := (id(view), parent)) not in results:
                 results[key] = take_views(self.team, view.register, parent.register)
-            handle.register, handle.segment = results[key][handle.position], self.segment.inputs
+            handle.move_to(results[key][handle.position])
+            handle.segment = self.segment.inputs
 
     def after_edit(self, handle: Handle, linked: Sequence[Handle]) -> None:
         handle.root.edited_at = self.team.serial
@@ -346,9 +353,10 @@ class ShardedTensors:
 
 
 def saving_under(hooks: Any) -> Saving | None:
-    """Return how the replicas are to honour these saved-tensor hooks, or `None` if they are the user's own."""
+    """Return how the replicas are to honour these saved-tensor hooks, or `None` if there are none or the user's own."""
     if hooks is None:
-        return Saving.AS_USUAL
+        return None
+    name = getattr(hooks[0], "__qualname__", "")
     if getattr(hooks[0], "__module__", None) == CHECKPOINTING:
-        return Saving.IN_A_STASH
-    return Saving.ON_THE_HOST if getattr(hooks[0], "__qualname__", "").startswith("save_on_cpu.") else None
+        return Saving.NOWHERE if name.startswith(FIRST_RUNS_HOOKS) else Saving.IN_A_STASH
+    return Saving.ON_THE_HOST if name.startswith("save_on_cpu.") else None

@@ -10,6 +10,7 @@ from torch import Tensor, UntypedStorage, nn
 
 from .._program.instructions import Layout, MakeLeaf, MapWeights, NoteEdits, ViewWeight, first_register
 from .._torch.private import versions
+from .segments import Input
 from .team import Register, Team
 
 _MOST_VIEWS = 2048
@@ -25,7 +26,7 @@ def _signature(*_: object) -> object:
 class Resident:
     """A tensor on a weight's memory, as the replicas hold it."""
 
-    __slots__ = ("data", "leaf", "leaf_key", "position", "signature", "storage")
+    __slots__ = ("data", "input", "leaf", "leaf_key", "position", "signature", "storage")
 
     def __init__(self, position: int, data: Register, storage: int) -> None:
         self.position, self.data = position, data
@@ -36,6 +37,8 @@ class Resident:
         """What stands for it in the key of a route."""
         self.leaf: Register | None = None
         """For the weight itself, the leaf of the tapes that stands for it."""
+        self.input: Input | None = None
+        """That leaf as an input of any segment."""
 
 
 class _Mapped:
@@ -169,7 +172,7 @@ class Weights:
                 if resident.data.number >= lost:
                     del known[key]
                 elif resident.leaf is not None and resident.leaf.number >= lost:
-                    resident.leaf = None
+                    resident.leaf = resident.input = None
 
     def _mapping(self) -> _Mapped:
         if (mapped := self._mapped.get(self.team.size)) is None:

@@ -4,10 +4,10 @@ A replica keeps what they make in *registers*. Both sides count the instructions
 number `n` go to the registers `first_register(n)`, `first_register(n) + 1` and so on. So no instruction names its
 results, and the caller need not wait to learn where they are.
 
-The two commonest have no class, since that would double the cost of pickling them:
+The two commonest are plain integers, which need no pickling:
 
 - A tuple `(template, operands, seed)` calls a torch function. The first two are registers, and the seed is for dropout.
-- A list frees the registers in it, and has no serial number.
+- The number of a register frees it. That has no serial number.
 """
 
 from collections.abc import Sequence
@@ -21,24 +21,28 @@ from .._sharding.tracker import Division
 from .._torch.rng import Seeds
 from .._torch.settings import Settings
 
-_RESULT_BITS = 32
-STASH = (1 << _RESULT_BITS) - 1
+RESULT_BITS = 32
+STASH = (1 << RESULT_BITS) - 1
 """Under a checkpoint, this result of a call holds the tensors that it has saved for the backward pass."""
 
 
 def first_register(serial: int) -> int:
-    return serial << _RESULT_BITS
+    return serial << RESULT_BITS
 
 
 def serial_of(register: int) -> int:
     """Return the serial number of the instruction that fills a register."""
-    return register >> _RESULT_BITS
+    return register >> RESULT_BITS
 
 
 class Saving(Enum):
-    """Where a call keeps the tensors that it saves for the backward pass."""
+    """Where a call keeps the tensors that it saves for the backward pass, if not in its node as usual."""
 
-    AS_USUAL, IN_A_STASH, ON_THE_HOST = auto(), auto(), auto()
+    ON_THE_HOST = auto()
+    IN_A_STASH = auto()
+    """That is for a checkpoint's second run."""
+    NOWHERE = auto()
+    """In its first run, the stash only takes note of them."""
 
 
 class Configure(NamedTuple):
@@ -46,7 +50,7 @@ class Configure(NamedTuple):
 
     division: Division
     settings: Settings
-    saving: Saving
+    saving: Saving | None
 
 
 class Define(NamedTuple):

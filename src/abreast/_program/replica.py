@@ -1,18 +1,18 @@
 """A replica is the interpreter of the caller's instructions. The caller has one too, and runs each as it sends it."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
 from torch.autograd.graph import increment_version, save_on_cpu
 
-from .._sharding.calls import Call, tensors_in
+from .._sharding.calls import tensors_in
 from .._sharding.collectives import Communicator
 from .._sharding.placement import in_layout
 from .._sharding.tensor import Sharded, Spec
-from .._sharding.tracker import Division, Tracker
+from .._sharding.tracker import Tracker
 from .._torch.phases import phase
 from .._torch.private import with_function_subclasses
 from .._torch.storage import dense_strides
@@ -51,8 +51,8 @@ class Replica:
     def __init__(self, transport: Transport, peers: Peers) -> None:
         self.registers: dict[int, Any] = {}
         self.communicator = Communicator(peers)
-        self.tracker = Tracker(self.communicator, Division((1,)))
-        self.saving = Saving.AS_USUAL
+        self.tracker = Tracker(self.communicator)
+        self.saving: Saving | None = None
         self._transport = transport
         self._methods: dict[type, Callable[[Replica, int, Any], Any]] = {
             ins.Configure: Replica._configure,
@@ -81,58 +81,49 @@ class Replica:
         self.communicator.count = 0
         return self._methods[type(instruction)](self, first, instruction)
 
-    def call(self, first: int, number: int, operands: Sequence[int], seed: int, own: Call | None = None) -> Any:
-        """Call a template. Return the `Value` of its one result if it has taken a shortcut, and else an `Outcome`.
-
-        The caller passes its `own` call, whose arguments may hold what workers are not given.
-        """
-        if self.saving is not Saving.AS_USUAL:
-            saving, self.saving = self.saving, Saving.AS_USUAL
-            try:
-                with self._saving_hooks(first, saving):
-                    return self.call(first, number, operands, seed, own)
-            finally:
-                self.saving = saving
-
+    def call(self, first: int, number: int, operands: Sequence[int], seed: int) -> Outcome | None:
+        """Call a template. Return the outcome, unless it has taken a shortcut."""
         registers = self.registers
         template: CallTemplate = registers[number]
-        if (shortcut := template.shortcut) is None:
-            return self._call_by_plan(first, template, [tensor_of(registers[it]) for it in operands], seed, own)
-        spec = shortcut.spec
-        if shortcut.view is not None:
-            local = shortcut.view(registers[operands[0]][0])
-        else:
-            local = template([registers[it][0] for it in operands])
-            self.tracker.work.divided += shortcut.operations
-            if local.dtype is not spec.dtype or local.stride() != shortcut.local_strides:
-                assert shortcut.wrap is not None
-                tensors = [tensor_of(registers[it]) for it in operands]
-                call = Call(template.func, *template.arguments(iter(tensors)), tensors)
-                local, spec = value_of(shortcut.wrap(call, local))  # type: ignore[assignment]
-        registers[first] = value = local, spec
-        return value
+        self.tracker.seed, self.communicator.count = seed, 0
+        if template.shortcut is None:
+            return self.call_by_plan(first, (number, operands, seed))
+        parts = [registers[it][0] for it in operands]
+        local = template.run(parts) if self.saving is None else self.run_saving(first, template, parts)
+        if type(spec := template.spec) is Spec:
+            registers[first] = local, spec
+        elif spec is not None:
+            registers.update(enumerate(zip(local, spec, strict=True), first))
+        return None
 
-    def _saving_hooks(self, first: int, saving: Saving) -> Any:
-        if saving is Saving.IN_A_STASH:
-            self.registers[first + STASH] = stash = tape.Stash()
-            return stash.filling()
-        # In the caller, the user's own hooks are on.
-        return save_on_cpu() if saving is Saving.ON_THE_HOST and self.communicator.rank else nullcontext()
+    def run_saving(self, first: int, template: CallTemplate, parts: Sequence[Tensor]) -> Any:
+        """Take a template's shortcut, and keep what it saves where `saving` says."""
+        if not template.may_save:
+            return template.run(parts)
+        with self._saving_hooks(first):
+            return template.run(parts)
 
-    def _call_by_plan(
-        self, first: int, template: CallTemplate, operands: list[Tensor], seed: int, own: Call | None
-    ) -> Outcome:
-        tracker = self.tracker
-        self.communicator.count, tracker.seed = 0, seed
-        with tracker:
+    def _saving_hooks(self, first: int) -> AbstractContextManager[None]:
+        if self.saving is None:
+            return nullcontext()
+        if self.saving is Saving.ON_THE_HOST:  # In the caller, the user's own hooks are on.
+            return save_on_cpu() if self.communicator.rank else nullcontext()
+        self.registers[first + STASH] = stash = tape.Stash(keeps=self.saving is Saving.IN_A_STASH)
+        return stash
+
+    def call_by_plan(self, first: int, instruction: tuple[int, Sequence[int], int]) -> Outcome:
+        """Call a template through the tracker, which may find a shortcut for later calls."""
+        (number, numbers, self.tracker.seed), tracker = instruction, self.tracker
+        template, values = self.registers[number], [self.registers[it] for it in numbers]
+        operands, self.communicator.count = list(map(tensor_of, values)), 0
+        with tracker, self._saving_hooks(first):
             if template.copies_target:
                 operands[0] = operands[0].clone()
-            args, kwargs = template.arguments(iter(operands)) if own is None else own.arguments(operands)
-            step, call = tracker.plan(template.func, args, kwargs)
+            step, call = tracker.plan(template.func, *template.arguments(operands))
             with with_function_subclasses():
                 result = NotImplemented if step is None else step(tracker, call)
-        if not template.copies_target:
-            template.shortcut = getattr(step, "shortcut", None)
+        if not template.copies_target and (shortcut := getattr(step, "shortcut", None)) is not None:
+            template.adopt(shortcut, [spec for _, spec in values])
         results = [] if result is NotImplemented else operands[: template.copies_target] + tensors_in(result)
         self._store(first, results)
         return Outcome(result, operands, results)
@@ -150,12 +141,12 @@ class Replica:
     def _configure(self, _: int, instruction: ins.Configure) -> None:
         """The settings are for a worker's server to apply, since the caller has them already."""
         if self.tracker.division != instruction.division:
-            self.tracker = Tracker(self.communicator, instruction.division)
+            self.tracker.divide(instruction.division)
         self.saving = instruction.saving
         torch.clear_autocast_cache()
 
     def _define(self, first: int, instruction: ins.Define) -> None:
-        self.registers[first] = CallTemplate(instruction)
+        self.registers[first] = CallTemplate(instruction, self.tracker)
 
     def _load(self, first: int, instruction: ins.Load) -> None:
         with phase("transfer"), torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
@@ -254,7 +245,7 @@ class Replica:
         locals_ = [self.registers[it][0] for it in instruction.operands]
         operands = [it.view_as(it) if it.requires_grad else it.detach() for it in locals_]
         self.communicator.count = 0
-        with self._saving_hooks(first, self.saving):
+        with self._saving_hooks(first):
             reports, tensors = rowwise.call(instruction, [*operands], self.tracker, own)
         self.registers[first] = operands, tensors
         return reports

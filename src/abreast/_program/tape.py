@@ -8,13 +8,19 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge, get_gradient_edge, saved_tensors_hooks
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from .._sharding.collectives import Communicator
 from .._sharding.placement import Placement
 from .._sharding.tensor import Sharded
 from .._torch.phases import phase
-from .._torch.private import run_backward, sequence_number, set_sequence_number
+from .._torch.private import (
+    pop_saved_tensor_hooks,
+    push_saved_tensor_hooks,
+    run_backward,
+    sequence_number,
+    set_sequence_number,
+)
 from .._transport.interface import Contribution, GradientSum
 from .factors import factoring, nodes_behind
 from .instructions import Backward
@@ -73,18 +79,23 @@ class _TapeEntry(torch.autograd.Function):
 class Stash:
     """The tensors that one call under a checkpoint has saved. They are dropped, and later made again."""
 
-    def __init__(self) -> None:
-        self.tensors: list[Tensor] | None = []
-        self._layouts: list[tuple[torch.Size, torch.dtype]] = []
+    __slots__ = ("layouts", "tensors")
 
-    def filling(self) -> saved_tensors_hooks:
-        return saved_tensors_hooks(self._pack, self._unpack)
+    def __init__(self, keeps: bool) -> None:
+        self.tensors: list[Tensor] | None = [] if keeps else None
+        self.layouts: list[tuple[torch.Size, torch.dtype]] = []
+
+    def __enter__(self) -> None:
+        push_saved_tensor_hooks(self._pack, self._unpack)
+
+    def __exit__(self, *_: object) -> None:
+        pop_saved_tensor_hooks()
 
     def _pack(self, tensor: Tensor) -> int:
-        assert self.tensors is not None
-        self.tensors.append(tensor.detach())
-        self._layouts.append((tensor.shape, tensor.dtype))
-        return len(self.tensors) - 1
+        if self.tensors is not None:
+            self.tensors.append(tensor.detach())
+        self.layouts.append((tensor.shape, tensor.dtype))
+        return len(self.layouts) - 1
 
     def _unpack(self, index: int) -> Tensor:
         if self.tensors is None:
@@ -95,7 +106,7 @@ class Stash:
         return self.tensors[index]
 
     def refill(self, recomputed: "Stash") -> None:
-        if recomputed._layouts != self._layouts:
+        if recomputed.layouts != self.layouts:
             raise RuntimeError(
                 "A checkpointed function has computed something else in its second run than in its first."
             )

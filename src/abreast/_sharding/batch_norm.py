@@ -14,13 +14,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .._errors import too_few_values
-from .._torch.private import without_function_modes
+from .._torch.private import batch_norm_backward, without_function_modes
 from . import gpu_batch_norm
 from .collectives import Communicator
 
-_BACKWARD_KERNEL = torch.ops.aten.native_batch_norm_backward.default
 _FULL_PRECISION = (torch.float32, torch.float64)
 
+_FEWEST_SUMMED = 1 << 13
+"""With fewer values, one call of a slower kernel beats several of quicker ones."""
 _MOST_CANCELLATION = 16
 """A variance taken from the mean of the squares is trusted while the subtraction costs it at most four bits."""
 
@@ -51,12 +52,12 @@ class _BatchStatistics(NamedTuple):
         if not of_x:
             return None, d_weight, d_bias
 
-        own = torch.stack((d_weight, d_bias)).numpy(force=True)
+        own = np.array((d_weight.numpy(force=True), d_bias.numpy(force=True)))
         means = self.communicator.all_reduce_array(f"{self.tag} backward", own) / -self.values
         # dx = scale * (dy - mean(dy * normal) * normal - mean(dy)), where normal = (x - mean) * inverse_std
         scale = inverse_std if weight is None else inverse_std * weight
-        of_normal, constant = torch.from_numpy(means).to(x.device, non_blocking=True).mul_(scale).unbind()
-        dx = _affine(x, self.mean, self.variance, of_normal, constant, self.eps)
+        means *= scale.numpy(force=True)
+        dx = _affine(x, self.mean, self.variance, _like(scale, means[0]), _like(scale, means[1]), self.eps)
         return dx.addcmul_(dy, _per_channel(scale, x)), d_weight, d_bias
 
 
@@ -85,7 +86,7 @@ def batch_norm(
     values, mean, variance = _statistics(communicator, tag, x.detach())
     # Through `.data`, since torch's kernel bumps no version either, and an earlier graph may hold the estimates.
     if running_mean is not None:
-        running_mean.data.mul_(1 - momentum).add_(mean, alpha=momentum)
+        running_mean.data.lerp_(mean.to(running_mean.dtype), momentum)
     if running_var is not None:
         running_var.data.mul_(1 - momentum).add_(variance, alpha=momentum * values / (values - 1))
     output = _Normalize.apply(x, weight, bias, _BatchStatistics(communicator, tag, values, mean, variance, eps))  # type: ignore[no-untyped-call]
@@ -95,10 +96,12 @@ def batch_norm(
 def _statistics(communicator: Communicator, tag: str, x: Tensor) -> tuple[int, Tensor, Tensor]:
     """Return the whole batch's number of values, mean and variance for each channel, from those of the shares."""
     zeros, ones = _zeros_and_ones(x.shape[1], x.dtype, x.device)
-    own = np.zeros((3, len(zeros)))
+    own = np.zeros((3, x.shape[1]))
     if x.numel():
-        own[0] = x.numel() // len(zeros)
-        if not _fill_quickly(own, x, zeros, ones):
+        own[0] = x.numel() // x.shape[1]
+        if x.numel() < _FEWEST_SUMMED and x.dtype in _FULL_PRECISION:
+            own[1], own[2] = [it.numpy(force=True) for it in torch.batch_norm_update_stats(x, None, None, 0.0)]
+        elif not _fill_quickly(own, x, zeros, ones):
             # It answers in the dtype of the running estimates, so half precision needs a pair to throw away.
             own[1:] = torch.stack(torch.batch_norm_update_stats(x, zeros.clone(), ones.clone(), 0.0)).numpy(force=True)
     counts, means, variances = communicator.all_gather_array(tag, own).swapaxes(0, 1)
@@ -108,8 +111,12 @@ def _statistics(communicator: Communicator, tag: str, x: Tensor) -> tuple[int, T
     fractions = counts[:, 0] / values
     mean = fractions @ means
     variance = fractions @ (variances + np.square(means - mean))
-    both = torch.from_numpy(np.array((mean, variance))).to(x.device, zeros.dtype, non_blocking=True)
-    return values, *both.unbind()  # type: ignore[return-value]
+    return values, _like(zeros, mean), _like(zeros, variance)
+
+
+def _like(example: Tensor, vector: NDArray[Any]) -> Tensor:
+    tensor = torch.from_numpy(vector if example.dtype is torch.float64 else vector.astype(np.float32, copy=False))
+    return tensor if example.is_cpu else tensor.to(example.device, non_blocking=True)
 
 
 def _fill_quickly(own: NDArray[Any], x: Tensor, zeros: Tensor, ones: Tensor) -> bool:
@@ -183,7 +190,7 @@ def _products_and_sums(dy: Tensor, x: Tensor, mean: Tensor, scale: Tensor) -> tu
     if not x.numel():
         return torch.zeros_like(mean), torch.zeros_like(mean)
     # The weight, here `scale` again, enters only into the first result, which is not asked for.
-    _, products, sums = _BACKWARD_KERNEL(dy, x, scale, None, None, mean, scale, True, 0.0, (False, True, True))
+    _, products, sums = batch_norm_backward(dy, x, scale, None, None, mean, scale, True, 0.0, (False, True, True))
     return products, sums
 
 

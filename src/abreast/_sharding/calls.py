@@ -10,21 +10,20 @@ from torch import Tensor
 
 from .tensor import Sharded
 
-_AS_THEY_ARE = frozenset(
+AS_THEY_ARE = frozenset(
     [int, type(None), str, torch.dtype, torch.memory_format, torch.layout, torch.device, type(Ellipsis), range]
 )
+"""The types of the arguments that stand for themselves in a key."""
 UNUSUAL = object()
 """In a key, it marks an argument that the key does not describe, such as a generator or a NumPy array."""
 
 
-class CallerOnly:
-    """An operand that only the caller's replica is given, since it is written and not read. Workers get no tensor."""
+class Form(NamedTuple):
+    """A form is a call with the class `Tensor` in the place of each tensor."""
 
-    def __init__(self, tensor: Tensor | None = None) -> None:
-        self.tensor = tensor
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return CallerOnly, ()
+    func: Callable[..., Any]
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
 
 
 class Call(NamedTuple):
@@ -59,7 +58,7 @@ class Call(NamedTuple):
 def _replaced(values: Iterable[Any], tensors: Iterator[Any]) -> list[Any]:
     result = []
     for value in values:
-        if (kind := type(value)) in _AS_THEY_ARE:
+        if (kind := type(value)) in AS_THEY_ARE:
             result.append(value)
         elif isinstance(value, Tensor):
             result.append(next(tensors))
@@ -74,18 +73,18 @@ def _replaced(values: Iterable[Any], tensors: Iterator[Any]) -> list[Any]:
 
 
 def describe(
-    values: Iterable[Any], key: list[Any], tensors: list[Tensor], spec_of: Callable[[int], Any] | None = None
+    values: Iterable[Any], key: list[Any], tensors: list[Tensor], stand_in: Callable[[Tensor], Any] | None = None
 ) -> None:
     """Append to `key` all about `values` that a plan may depend on, and to `tensors` the tensors among them.
 
-    `spec_of` returns the spec of a tensor that is no `Sharded`, given its `id`, or `None` if it is replicated.
+    `stand_in` returns what is to stand for a tensor that is no `Sharded`, or `None` if its metadata is.
     """
     for value in values:
-        if (kind := type(value)) in _AS_THEY_ARE:
+        if (kind := type(value)) in AS_THEY_ARE:
             key.append(value)
         elif isinstance(value, Tensor):
             tensors.append(value)
-            if (spec := value.spec if kind is Sharded else spec_of and spec_of(id(value))) is not None:  # type: ignore[attr-defined]
+            if (spec := value.spec if kind is Sharded else stand_in and stand_in(value)) is not None:  # type: ignore[attr-defined]
                 key.append(spec)
             else:
                 key += value.device, value.dtype, None if value.is_nested else value.shape
@@ -95,14 +94,14 @@ def describe(
             key += kind, value
         elif kind is slice:
             key.append(slice)
-            describe((value.start, value.stop, value.step), key, tensors, spec_of)
+            describe((value.start, value.stop, value.step), key, tensors, stand_in)
         elif isinstance(value, list | tuple):
             key += list if isinstance(value, list) else tuple, len(value)
-            describe(value, key, tensors, spec_of)
+            describe(value, key, tensors, stand_in)
         elif isinstance(value, int | float | complex | str | np.generic | Enum):
             key += kind, repr(value)
         else:
-            key.append(CallerOnly if kind is CallerOnly else UNUSUAL)
+            key.append(UNUSUAL)
 
 
 def tensors_in(result: Any) -> list[Tensor]:

@@ -1,64 +1,49 @@
 """Each replica draws the dropout masks for its own rows, from one seed that the caller has drawn for the call."""
 
-import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from .._torch.rng import seed_torch
-from .calls import Call
+from .calls import Call, tensors_in
 from .masks import CHEAPER_FORMS
+
+if TYPE_CHECKING:
+    from .tracker import Tracker
 
 RECURRENT_LAYERS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _MIXING_ROUNDS = 24
 """SFC64 drops this many numbers, so that states which differ in a few bits give unrelated streams."""
 
 
-class _OwnSeeder:
-    """A `MaskSeeder` with generators of its own."""
-
-    def __init__(self, rank: int) -> None:
-        self.seed = 0
-        self._rank = rank
-        self._bits = np.random.SFC64(0)
-        self._numpy, self._torch = np.random.Generator(self._bits), torch.Generator("cpu")
-
-    def numpy_generator(self) -> np.random.Generator:
-        words = self.seed, self._rank, self.seed, 1
-        state: Any = {"bit_generator": "SFC64", "state": {"state": words}, "has_uint32": 0, "uinteger": 0}
-        self._bits.state = state
-        self._bits.random_raw(_MIXING_ROUNDS)
-        return self._numpy
-
-    def torch_generator(self) -> torch.Generator:
-        return self._torch.manual_seed(self.seed + self._rank)
+def reseed(generator: np.random.Generator, seed: int, rank: int) -> np.random.Generator:
+    """Give a generator of SFC64's bits a stream that no other seed or rank has. That is quicker than making one."""
+    words = seed, rank, seed, 1
+    generator.bit_generator.state = {
+        "bit_generator": "SFC64",
+        "state": {"state": words},
+        "has_uint32": 0,
+        "uinteger": 0,
+    }
+    generator.bit_generator.random_raw(_MIXING_ROUNDS)
+    return generator
 
 
-@lru_cache(maxsize=64)
-def _seeder(rank: int, thread: int) -> _OwnSeeder:
-    """Keep a seeder for each thread, since making one takes longer than a small mask does."""
-    return _OwnSeeder(rank)
-
-
-def call_with_own_masks(rank: int, seed: int, call: Call, parts: Sequence[Tensor]) -> Any:
-    """Call the function on `parts` so that it draws masks which no other replica gets, in a cheaper form if it has one.
+def with_own_masks(tracker: "Tracker", func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function so that it draws masks which no other replica gets, in a cheaper form if it has one.
 
     The forms give different masks. So the choice must not depend on what differs when a checkpoint recomputes the call,
     such as the grad mode.
     """
-    args, kwargs = call.arguments(parts)
-    if (form := CHEAPER_FORMS.get(call.func)) is not None:
-        seeder = _seeder(rank, threading.get_ident())
-        seeder.seed = seed
-        if (result := form(seeder, *args, **kwargs)) is not None:
-            return result
-    seed_masks(rank, seed, parts[0].device)
-    return call.func(*args, **kwargs)
+    form = CHEAPER_FORMS.get(func)
+    if form is not None and (result := form(tracker.mask_generator, *args, **kwargs)) is not None:
+        return result
+    if tracker.rank:
+        seed_masks(tracker.rank, tracker.seed, tensors_in([None, *args, *kwargs.values()])[0].device)
+    return func(*args, **kwargs)
 
 
 def seed_masks(rank: int, seed: int, device: torch.device) -> None:

@@ -7,21 +7,15 @@ Sparse and nested tensors never get here, since no rule is asked about them.
 
 import math
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-
-class MaskSeeder(Protocol):
-    """A seeder is asked for one generator for each mask, which it has seeded anew."""
-
-    def numpy_generator(self) -> np.random.Generator: ...
-
-    def torch_generator(self) -> torch.Generator: ...
-
+MaskSeeder = Callable[[], np.random.Generator]
+"""A seeder is asked for one generator for each mask, which it has seeded anew."""
 
 _DRAWN_AS = {torch.float64: np.float64, torch.float32: np.float32, torch.float16: np.uint8, torch.bfloat16: np.uint8}
 _FEWEST_ELEMENTS, _FEWEST_WEIGHTS = 8192, 20480
@@ -45,9 +39,7 @@ def kept(generator: np.random.Generator, count: int, p: float) -> "np.ndarray[An
 
 def _factors(seeder: MaskSeeder, like: Tensor, p: float) -> Tensor:
     """Return a tensor in the layout of `like` that is 0 with probability `p`, and else `1 / (1 - p)`."""
-    if like.numel() < _FEWEST_ELEMENTS:
-        return torch.empty_like(like).bernoulli_(1 - p, generator=seeder.torch_generator()).div_(1 - p)
-    flags, dtype = kept(seeder.numpy_generator(), like.numel(), p).view(np.uint8), _DRAWN_AS[like.dtype]
+    flags, dtype = kept(seeder(), like.numel(), p).view(np.uint8), _DRAWN_AS[like.dtype]
     if dtype is np.uint8:
         factors = torch.from_numpy(flags).to(like.dtype).div_(1 - p)
     else:
@@ -64,11 +56,17 @@ def _drops(tensor: Tensor, p: Any) -> bool:
 
 
 def dropout(seeder: MaskSeeder, input: Tensor, p: Any, train: bool) -> Tensor | None:
-    return input * _factors(seeder, input, p) if train and _drops(input, p) else None
+    return (
+        input * _factors(seeder, input, p) if train and input.numel() >= _FEWEST_ELEMENTS and _drops(input, p) else None
+    )
 
 
 def dropout_(seeder: MaskSeeder, input: Tensor, p: Any, train: bool) -> Tensor | None:
-    return input.mul_(_factors(seeder, input, p)) if train and _drops(input, p) else None
+    return (
+        input.mul_(_factors(seeder, input, p))
+        if train and input.numel() >= _FEWEST_ELEMENTS and _drops(input, p)
+        else None
+    )
 
 
 def attention(

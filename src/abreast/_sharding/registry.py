@@ -55,6 +55,11 @@ class Labels(NamedTuple):
     """Whether the function draws dropout masks."""
     takes_empty: bool = True
     """Whether the function may be tried on an empty share. Say no if it accepts one, but its backward pass fails."""
+    instead: Callable[..., torch.Tensor] | None = None
+    """For a function in which the rows meet, what every replica calls in its place, even without rows.
+
+    It is given the tracker, the function, and the arguments with local tensors.
+    """
 
 
 class Rule(NamedTuple):

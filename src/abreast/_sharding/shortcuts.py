@@ -8,21 +8,28 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .calls import Call
+from .._torch.private import SILU, is_cudnn_enabled
+from .calls import Call, Form
 from .tensor import Spec
 
 
 @dataclass(slots=True)
 class Shortcut:
-    """A shortcut runs a kind of call that needs no resharding, returns one sharded tensor and has no other effect."""
+    """A shortcut runs a kind of call that needs no resharding, and that returns only sharded tensors."""
 
-    spec: Spec
-    view: Callable[[Tensor], Tensor] | None = None
-    """For a view, what to apply to the local tensor. Any other function is itself called on the local tensors."""
+    spec: Spec | tuple[Spec, ...] | None
+    """That of the result, or of each. It is `None` if the call edits its first operand, and returns that."""
+    view: Form | None = None
+    """For a view, the call to make on the local tensor. Any other function is itself called on the local tensors."""
     operations: int = 0
-    local_strides: tuple[int, ...] = ()
+    local_strides: tuple[int, ...] | None = None
+    """Those of a local result that needs no more than `spec`."""
     wrap: Callable[[Call, Tensor], Tensor] | None = None
     """Wraps a local result that does not have those strides or the dtype of `spec`, as may happen under autocast."""
+    instead: Callable[..., Tensor] | None = None
+    """What to call in the function's place, with the tracker and the function before its arguments."""
+    exchanges: bool = False
+    """Whether the replicas wait for each other in it."""
 
 
 BuiltinCall = tuple[Callable[..., Any], tuple[Any, ...]] | None
@@ -40,6 +47,18 @@ def _dropout(input: Tensor, p: float, training: bool, inplace: bool) -> BuiltinC
     return None if inplace or not 0 <= p <= 1 else (torch.dropout, (input, p, training))
 
 
+def _silu(input: Tensor, inplace: bool) -> BuiltinCall:
+    return None if inplace else (SILU, (input,))
+
+
+def _batch_norm(
+    input: Tensor, mean: Any, variance: Any, weight: Any, bias: Any, training: bool, momentum: float, eps: float
+) -> BuiltinCall:
+    if len(shape := input.shape) < 2 or shape.numel() <= shape[1] or eps <= 0:  # Those are torch's to refuse.
+        return None
+    return torch.batch_norm, (input, weight, bias, mean, variance, training, momentum, eps, is_cudnn_enabled())
+
+
 def _softmax(input: Tensor, dim: int | None, _stacklevel: int, dtype: torch.dtype | None) -> BuiltinCall:
     return None if dim is None else (torch.softmax, (input, dim, dtype))
 
@@ -48,6 +67,8 @@ BUILTINS: dict[Callable[..., Any], Callable[..., BuiltinCall]] = {
     F.relu: _relu,
     F.layer_norm: _layer_norm,
     F.dropout: _dropout,
+    F.silu: _silu,
+    F.batch_norm: _batch_norm,
     F.softmax: _softmax,
 }
 """The one builtin call that each of the commonest Python functions comes down to, so its body need not be tracked."""

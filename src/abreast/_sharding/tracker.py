@@ -7,12 +7,14 @@ is made once (`planning.py`).
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from .._torch.private import without_function_modes
 from . import planning, rules  # noqa: F401  Importing the rules registers them.
 from .calls import Call, describe
 from .collectives import Communicator
+from .dropout import reseed
 from .functions import traits_of
 from .placement import Partition, Placement, partial_weights
 from .steps.gathered import on_gathered
@@ -38,26 +40,40 @@ class Division(NamedTuple):
     is_rowwise: bool = False
     """Whether the model's own method is called on plain shares, as it is with `verify=False`."""
 
+    @property
+    def digest(self) -> int:
+        """A hash of all that a plan may depend on."""
+        return hash((self.shares, self.first_rank, self.own_dropout))
+
 
 class Tracker:
-    """One replica's means of running torch functions on sharded tensors, under one division of the batch."""
+    """One replica's means of running torch functions on sharded tensors."""
 
-    def __init__(self, communicator: Communicator, division: Division) -> None:
+    def __init__(self, communicator: Communicator) -> None:
         self.communicator = communicator
-        self.division = division
         self.rank = communicator.rank
-        self.shares = division.shares
-        self.ranks = range(division.first_rank, len(self.shares))
-        """The ranks that are given rows."""
-        self.rows = Partition.of_shares(self.shares)
         self.work = WorkCounter()
         self.seed = 0
         """The seed from which the running call's dropout masks are derived."""
+        self.estimates: tuple[Tensor | None, Tensor | None] = None, None
+        """In the caller, the running mean and variance that the next BatchNorm is to update."""
         self.has_idle_replicas = False
         """Whether some replica has had no part in a call. Its graph then only resembles the others'."""
-        self.context = hash(division[:3])
+        self._generator = np.random.Generator(np.random.SFC64(0))
         self._opened: list[Callable[..., Any]] = []
         self._outer: list[Tracker | None] = []
+        self.divide(Division((1,)))
+
+    def divide(self, division: Division) -> None:
+        """Run the following calls under this division of the batch."""
+        self.division, self.shares, self.context = division, division.shares, division.digest
+        self.ranks = range(division.first_rank, len(self.shares))
+        """The ranks that are given rows."""
+        self.rows = Partition.of_shares(self.shares)
+
+    def mask_generator(self) -> np.random.Generator:
+        """Return the generator for this replica's dropout mask in the running call."""
+        return reseed(self._generator, self.seed, self.rank)
 
     @property
     def partial_weight(self) -> float:

@@ -22,6 +22,8 @@ Diversion = Callable[..., Any]
 """A function that is given torch's own, followed by the arguments for that."""
 
 StopRecomputation: type[Exception] = torch.utils.checkpoint._StopRecomputationError
+FIRST_RUNS_HOOKS = "_checkpoint_hook."
+"""The start of the names of the saved-tensor hooks that are on in a checkpoint's first run."""
 CHECKPOINT_OPTIONS = (
     inspect.unwrap(torch.utils.checkpoint._checkpoint_without_reentrant_generator).__code__.co_argcount - 1
 )

@@ -45,6 +45,10 @@ PACK_PADDED, PAD_PACKED = torch._pack_padded_sequence, torch._pad_packed_sequenc
 PAD_SEQUENCE = torch._C._nn.pad_sequence
 """A function mode sees these in place of `pack_padded_sequence`, `pad_packed_sequence` and `pad_sequence`."""
 
+batch_norm_backward = torch.ops.aten.native_batch_norm_backward.default._op
+SILU = torch._C._nn.silu
+is_cudnn_enabled = torch._C._get_cudnn_enabled
+
 backward_task = torch._C._current_graph_task_id
 """Return a number that identifies the backward pass that is running."""
 is_profiling = torch._C._autograd._profiler_enabled
@@ -183,12 +187,15 @@ def active_transform(count_hooks: bool = True) -> str | None:
 
 @contextmanager
 def without_saved_tensor_hooks() -> Iterator[None]:
-    autograd = torch._C._autograd
     with ExitStack() as stack:
         while (hooks := saved_tensor_hooks()) is not None:
-            autograd._pop_saved_tensors_default_hooks()
-            stack.callback(autograd._push_saved_tensors_default_hooks, *hooks)
+            pop_saved_tensor_hooks()
+            stack.callback(push_saved_tensor_hooks, *hooks)
         yield
+
+
+push_saved_tensor_hooks = torch._C._autograd._push_saved_tensors_default_hooks
+pop_saved_tensor_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
 
 
 def is_operator(func: object) -> bool:

@@ -6,6 +6,8 @@ from contextlib import suppress
 from typing import Any
 
 import torch
+from torch import get_default_dtype, is_grad_enabled, is_inference_mode_enabled
+from torch.autograd import forward_ad
 
 from .private import active_functorch_transform, function_modes, saved_tensor_hooks
 
@@ -34,22 +36,25 @@ def set_attention_order(order: Sequence[int]) -> None:
     torch._C._set_sdp_priority_order(list(order))
 
 
-_matmul_precision = torch._C._get_fp32_precision_getter
+fp32_precision = torch._C._get_fp32_precision_getter
+"""Return what the attribute of that name does in `torch.backends`, given a backend and its kernels, but faster."""
+_is_any_autocast_enabled, _dispatch_modes = torch._C._is_any_autocast_enabled, torch._C._len_torch_dispatch_stack
+_is_deterministic = torch._C._get_deterministic_algorithms
 
 
 def volatile_settings(device_type: str) -> tuple[Any, ...]:
     """Return, in a microsecond, the settings that code may change between any two calls, and that any call heeds."""
     return (
-        torch.is_grad_enabled(),
-        torch.is_inference_mode_enabled(),
-        torch._C._is_any_autocast_enabled() and _autocast_dtypes(device_type),
-        torch.get_default_dtype(),
-        torch._C._get_deterministic_algorithms(),
-        _matmul_precision("mkldnn" if device_type == "cpu" else "cuda", "matmul"),
+        is_grad_enabled(),
+        is_inference_mode_enabled(),
+        _is_any_autocast_enabled() and _autocast_dtypes(device_type),
+        get_default_dtype(),
+        _is_deterministic(),
+        fp32_precision("mkldnn" if device_type == "cpu" else "cuda", "matmul"),
         saved_tensor_hooks(),
-        torch._C._len_torch_dispatch_stack(),
+        _dispatch_modes(),
         active_functorch_transform(),
-        torch.autograd.forward_ad._current_level,
+        forward_ad._current_level,
     )
 
 
@@ -59,4 +64,4 @@ def _autocast_dtypes(device_type: str) -> list[Any]:
 
 def is_transformed() -> bool:
     """Tell whether a transform of `torch.func`, or forward-mode AD, is active."""
-    return active_functorch_transform() or torch.autograd.forward_ad._current_level >= 0
+    return active_functorch_transform() or forward_ad._current_level >= 0

@@ -1,5 +1,6 @@
 """This module captures the ambient torch settings of a call, so that another thread or process can apply them."""
 
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -11,7 +12,7 @@ from torch.backends import cuda, cudnn, mha, mkldnn
 from torch.nn import attention
 
 from .private import distributions_validate
-from .private_settings import attention_order, default_device, set_attention_order
+from .private_settings import attention_order, default_device, fp32_precision, set_attention_order
 
 
 class _Switch(NamedTuple):
@@ -43,7 +44,12 @@ _PROCESS_WIDE = (
     _attribute(mkldnn, "enabled"),
     # The first use of torch.compile turns this off.
     _Switch(distributions_validate, torch.distributions.Distribution.set_default_validate_args),
-    *(_attribute(getattr(mkldnn, kernels), "fp32_precision") for kernels in ("matmul", "conv", "rnn")),
+    *(
+        _Switch(
+            partial(fp32_precision, "mkldnn", kernels), partial(setattr, getattr(mkldnn, kernels), "fp32_precision")
+        )
+        for kernels in ("matmul", "conv", "rnn")
+    ),
 )
 
 
@@ -100,6 +106,7 @@ _FOR_GPUS = (
         for kernels in (cuda.matmul, *(getattr(cudnn, it) for it in ("conv", "rnn")))
     ),
 )
+_GETTERS = [switch.get for switch in _PROCESS_WIDE + _FOR_GPUS]
 
 
 class ThreadSettings(NamedTuple):
@@ -148,8 +155,11 @@ class Settings(NamedTuple):
             thread = thread._replace(autocast=tuple([(kind, dtype) for kind, dtype in kinds.items() if dtype]))
             if thread.device is not None and thread.device.type != "cpu":
                 thread = thread._replace(device=torch.device(replicas))
-        switches = _PROCESS_WIDE if replicas == "cpu" else _PROCESS_WIDE + _FOR_GPUS
-        return cls(thread, tuple([switch.get() for switch in switches]))
+        return cls(thread, tuple(map(operator.call, _GETTERS[: len(_PROCESS_WIDE)] if replicas == "cpu" else _GETTERS)))
+
+    def are_outdated(self) -> bool:
+        """Tell whether any of the process's settings has changed since."""
+        return self.process_wide != tuple(map(operator.call, _GETTERS[: len(self.process_wide)]))
 
     def adopt_process_wide(self) -> None:
         """Take over, for good, the settings that all threads of a process share."""

@@ -18,9 +18,9 @@ from typing import Any, NamedTuple
 
 from .._transport.interface import SharedFile, Transport
 
-BATCH, CALL, NOTICE, ANSWER, CANCEL = b"B", b"T", b"E", b"A", b"C"
+BATCH, NUMBERS, CALL, NOTICE, ANSWER, CANCEL = b"B", b"I", b"T", b"E", b"A", b"C"
 DONE, REFUSED, FAILED, OFFER, LOG = b"D", b"N", b"F", b"O", b"R"
-"""The first byte of each kind of frame: from the caller, and from a worker."""
+"""The first byte of each kind of frame: from the caller, and from a worker. `NUMBERS` is a batch of integers."""
 
 HELD_UP = LOG + b"held up"
 """A worker sends this again and again during a long wait for the others."""
@@ -31,11 +31,11 @@ arrived_descriptors = deque[int]()
 """In a worker, the descriptors that have come with frames, in order."""
 
 
-def encode(kind: bytes, message: object) -> tuple[bytes, list[int]]:
+def encode(kind: bytes, message: Any) -> tuple[bytes, list[int]]:
     """Return a frame for a worker, and the descriptors of the files in the message."""
     descriptors: list[int] = []
-    if type(message) is list and {*map(type, message)} <= {tuple, list}:  # Calls and frees, which hold only numbers.
-        return kind + pickle.dumps(message, pickle.HIGHEST_PROTOCOL), descriptors
+    if kind == BATCH and {*map(type, message)} <= {tuple, int}:  # Calls and frees.
+        return NUMBERS + marshal.dumps(message, 2), descriptors
 
     def reduce(file: SharedFile) -> tuple[Any, ...]:
         descriptors.append(file.descriptor)
@@ -49,7 +49,7 @@ def encode(kind: bytes, message: object) -> tuple[bytes, list[int]]:
 
 
 def decode(frame: bytes) -> Any:
-    return pickle.loads(memoryview(frame)[1:])
+    return (marshal if frame.startswith(NUMBERS) else pickle).loads(memoryview(frame)[1:])
 
 
 def _shared_file(kind: type[SharedFile]) -> SharedFile:

@@ -24,7 +24,20 @@ from .._transport.interface import LOOPBACK, Transport
 from . import failures, protocol
 from .channel import Channel
 from .log_forwarding import LogForwarder, Timed
-from .protocol import ANSWER, BATCH, CALL, CANCEL, DONE, FAILED, REFUSED, Cancelled, decode, offer_header, parts_of
+from .protocol import (
+    ANSWER,
+    BATCH,
+    CALL,
+    CANCEL,
+    DONE,
+    FAILED,
+    NUMBERS,
+    REFUSED,
+    Cancelled,
+    decode,
+    offer_header,
+    parts_of,
+)
 from .watchdog import Heartbeat
 
 _LINGER_SECONDS = 1.0
@@ -110,7 +123,7 @@ class _Server:
         self._replica = Replica(transport, transport.open(self._relay))
         self._replica.registers = _Registers()
         self._serial = 0
-        self._is_skipping = False
+        self._is_skipping = self._is_timed = False
         self._settings: Settings | None = None
         self._thread_settings, self._recording = ExitStack(), ExitStack()
 
@@ -130,9 +143,13 @@ class _Server:
             time.sleep(_LINGER_SECONDS if error.out_of_memory is None else 0)
 
     def _handle(self, kind: bytes, message: Any) -> None:
-        if kind == BATCH:
+        if kind in (NUMBERS, BATCH):
+            free = self._replica.registers.pop
             for instruction in message:
-                self._take(instruction)
+                if type(instruction) is int:
+                    free(instruction, None)
+                else:
+                    self._take(instruction)
         elif kind == CANCEL:
             self._is_skipping = False
             self._replica.free_results_of(message)
@@ -153,10 +170,7 @@ class _Server:
         return DONE + pickle.dumps(result)
 
     def _take(self, instruction: Any) -> None:
-        if (kind := type(instruction)) is list:
-            for register in instruction:
-                self._replica.registers.pop(register, None)
-        elif kind is protocol.Begin:
+        if (kind := type(instruction)) is protocol.Begin:
             self._begin(instruction)
         elif kind is protocol.End:
             self._relay.spin = 0.0
@@ -169,10 +183,13 @@ class _Server:
                 self._execute(instruction)
 
     def _execute(self, instruction: Any) -> None:
-        first = instructions.first_register(self._serial)
+        first = self._serial << instructions.RESULT_BITS
         try:
             if type(instruction) is tuple:
-                with phase("compute"):
+                if self._is_timed:
+                    with phase("compute"):
+                        self._replica.call(first, *instruction)
+                else:
                     self._replica.call(first, *instruction)
                 return
             if type(instruction) is instructions.Configure:
@@ -191,7 +208,7 @@ class _Server:
             del cause
 
     def _begin(self, begin: protocol.Begin) -> None:
-        self._serial, self._relay.size = begin.serial, begin.size
+        self._serial, self._relay.size, self._is_timed = begin.serial, begin.size, begin.is_timed
         self._relay.spin = spin_seconds(begin.size)
         self._transport.begin(begin.ticket)
         if torch.get_num_threads() != begin.threads:

@@ -4,11 +4,9 @@ from functools import partial
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor
 
 from .. import batch_norm as whole_batch
-from ..calls import CallerOnly
 from ..placement import Placement
 from ..registry import Labels, Operand, handler, labels
 from ..tensor import Sharded
@@ -73,62 +71,33 @@ def layer_norm(input: Operand, normalized_shape: Any, *args: Any, **kwargs: Any)
 @labels("instance_norm")
 def instance_norm(
     input: Operand, weight: Any, bias: Any, mean: Any, var: Any, use_input_stats: bool, *options: Any
-) -> Any:
-    if type(mean) is CallerOnly:
-        return _with_running_estimates if input.placement and input.placement.owner is None else None
-    if use_input_stats and operands_in([mean, var]):
-        return None
-    return Labels({input: leading(input)})
+) -> Labels | None:
+    return None if use_input_stats and operands_in([mean, var]) else Labels({input: leading(input)})
 
 
-def _with_running_estimates(
-    tracker: "Tracker", func: Any, input: Tensor, weight: Any, bias: Any, mean: Any, var: Any, *options: Any
-) -> Any:
-    """Run instance norm, and move the running estimates towards the mean of all instances' statistics."""
-    momentum, data = options[1], input.detach().flatten(2)
-    for estimate, statistic in (mean.tensor, data.mean((0, 2))), (var.tensor, tracker.whole(data.var(2).mean(0))):
-        if estimate is not None:
-            estimate.data.lerp_(statistic.to(estimate.dtype), momentum)
-    return func(input, weight, bias, None, None, *options)
-
-
-@handler("batch_norm")
+@labels("batch_norm")
 def batch_norm(
-    tracker: "Tracker",
-    func: Any,
-    input: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    running_mean: Any,
-    running_var: Any,
-    training: bool,
-    momentum: float,
-    eps: float,
-    cudnn_enabled: bool,
-) -> Any:
-    vectors = weight, bias, running_mean, running_var
-    if type(input) is not Sharded or Sharded in map(type, vectors) or input.spec.placement.axis in (None, 1):
-        return NotImplemented
-    if (
-        any(isinstance(it, Tensor) and it.shape != input.shape[1:2] for it in vectors)
-        or input.numel() < 2 * input.shape[1]
-    ):
-        return NotImplemented
-    if training:
-        first_lacks_rows = not input.spec.placement.partition.count(0)
-        if isinstance(running_mean, Tensor) or isinstance(running_var, Tensor):
-            return NotImplemented
-        own = weight, bias, running_mean and running_mean.tensor, running_var and running_var.tensor
-        local = whole_batch.batch_norm(tracker.communicator, input.local, *own, momentum, eps, first_lacks_rows)
-    else:
-        local = func(input.local, *vectors, training, momentum, eps, cudnn_enabled)
-    tracker.work.divided += input.numel()
-    like = () if input.is_contiguous() or not _has_channels_last(input) else input.stride()
-    return Sharded.around(local, input.shape, input.spec.placement, like)
+    input: Operand, weight: Any, bias: Any, running_mean: Any, running_var: Any, training: bool, *options: Any
+) -> Labels | None:
+    """In training, the running estimates are the tracker's, since the caller alone needs them."""
+    vectors = operands_in([weight, bias, running_mean, running_var])
+    if input.placement is None or input.placement.axis in (None, 1) or input.numel < 2 * input.shape[1]:
+        return None
+    if any(it.shape != input.shape[1:2] for it in vectors) or (training and operands_in([running_mean, running_var])):
+        return None
+    instead = partial(_with_whole_statistics, not input.placement.partition.count(0)) if training else None
+    return Labels({input: [0, None, *range(2, input.ndim)]}, instead=instead)
 
 
-def _has_channels_last(tensor: Tensor) -> bool:
-    return any(tensor.is_contiguous(memory_format=it) for it in (torch.channels_last, torch.channels_last_3d))
+def _with_whole_statistics(
+    first_lacks_rows: bool, tracker: "Tracker", func: Any, x: Tensor, weight: Any, bias: Any, *options: Any
+) -> Tensor:
+    _, _, _, momentum, eps, _ = options
+    local = whole_batch.batch_norm(
+        tracker.communicator, x, weight, bias, *tracker.estimates, momentum, eps, first_lacks_rows
+    )
+    tracker.estimates = None, None
+    return local
 
 
 @labels("embedding", for_replicated=True)

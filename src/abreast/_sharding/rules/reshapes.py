@@ -6,13 +6,12 @@ strides, and tells whether the plain model would get a view, a copy or an error.
 
 import math
 from collections.abc import Callable, Sequence
-from operator import methodcaller
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..calls import Call, map_result, tensors_in
+from ..calls import Call, Form, tensors_in
 from ..placement import Partition, Placement
 from ..registry import handler, view
 from ..shortcuts import Shortcut
@@ -29,14 +28,17 @@ def spec_of(result: Tensor, source: Spec, placement: Placement) -> Spec:
 
 
 class Viewing:
-    """This step returns one view of a sharded tensor, by taking some view of the local one."""
+    """This step returns a view of a sharded tensor, or a tuple of them, by calling `func` on the local one."""
 
-    def __init__(self, spec: Spec, of_local: Callable[[Tensor], Tensor]) -> None:
-        self._of_local = of_local
-        self.shortcut = Shortcut(spec, of_local)
+    def __init__(self, spec: Spec | tuple[Spec, ...], func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+        self._spec, self._func, self._args, self._kwargs = spec, func, args, kwargs
+        self.shortcut = Shortcut(spec, Form(func, (Tensor, *args), kwargs))
 
-    def __call__(self, tracker: Any, call: Call) -> Tensor:
-        return Sharded.of(self._of_local(local_of(call.tensors[0])), self.shortcut.spec)
+    def __call__(self, tracker: Any, call: Call) -> Any:
+        local = self._func(local_of(call.tensors[0]), *self._args, **self._kwargs)
+        return (
+            Sharded.of(local, self._spec) if isinstance(self._spec, Spec) else tuple(map(Sharded.of, local, self._spec))
+        )
 
 
 def _itself(tracker: Any, call: Call) -> Tensor:
@@ -59,14 +61,7 @@ def with_axes(func: Any, input: Spec, axes: Sequence[int], args: Sequence[Any], 
         return _itself
     partition = input.placement.partition
     specs = [spec_of(it, input, Placement(axis, partition)) for it, axis in zip(tensors_in(results), axes, strict=True)]
-    if isinstance(results, Tensor):
-        return Viewing(specs[0], lambda local: func(local, *args, **kwargs))
-
-    def several(tracker: Any, call: Call) -> Any:
-        remaining = iter(specs)
-        return map_result(lambda it: Sharded.of(it, next(remaining)), func(call.tensors[0].local, *args, **kwargs))  # type: ignore[attr-defined]
-
-    return several
+    return Viewing(specs[0] if isinstance(results, Tensor) else tuple(specs), func, *args, **kwargs)
 
 
 @view("real imag view_as_real view_as_complex")
@@ -85,8 +80,12 @@ def reshape(rank: int, func: Any, input: Spec, *args: Any, **kwargs: Any) -> Ste
         return None
     spec, shape = spec_of(result, input, placement), placement.local_shape(result.shape, rank)
     if result.untyped_storage() is meta.untyped_storage():
-        return Viewing(spec, methodcaller("view", *shape or [()]))
-    return Viewing(spec, lambda local: local.clone(memory_format=torch.contiguous_format).view(shape))
+        return Viewing(spec, Tensor.view, *shape or [()])
+    return Viewing(spec, _copy_as, tuple(shape))
+
+
+def _copy_as(local: Tensor, shape: Sequence[int]) -> Tensor:
+    return local.clone(memory_format=torch.contiguous_format).view(shape)
 
 
 def _reshaped(input: Spec, shape: Sequence[int]) -> Placement | None:
@@ -115,7 +114,7 @@ def contiguous(rank: int, func: Any, input: Spec, memory_format: Any = torch.con
     result = func(meta := input.meta(), memory_format=memory_format)
     if result is meta:
         return _itself
-    return Viewing(spec_of(result, input, input.placement), lambda local: local.clone(memory_format=memory_format))
+    return Viewing(spec_of(result, input, input.placement), Tensor.clone, memory_format=memory_format)
 
 
 @view("expand broadcast_to")
@@ -126,7 +125,7 @@ def expand(rank: int, func: Any, input: Spec, *args: Any, **kwargs: Any) -> Step
     if result.shape[axis - len(input.shape)] != partition.size:
         return None
     shape = placement.local_shape(result.shape, rank)
-    return Viewing(spec_of(result, input, placement), lambda local: local.expand(shape))
+    return Viewing(spec_of(result, input, placement), Tensor.expand, tuple(shape))
 
 
 @handler("as_strided")

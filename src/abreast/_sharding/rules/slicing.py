@@ -46,7 +46,7 @@ def basic_index(rank: int, func: Any, input: Spec, index: Any) -> Step | None:
             placement, own = Placement(new_axis, Partition.of_owners(chosen)), _as_slice(positions[chosen == rank])
     spec, local_index = spec_of(result, input, placement), (*entries[:place], own, *entries[place + 1 :])
     is_absent = placement.axis is None and placement.owner != rank
-    return Viewing(spec, no_elements if is_absent else operator.itemgetter(local_index))
+    return Viewing(spec, no_elements) if is_absent else Viewing(spec, operator.getitem, local_index)
 
 
 def without_ellipsis(entries: Sequence[Any], missing: int) -> list[Any]:
@@ -100,12 +100,7 @@ def split(rank: int, func: Any, input: Spec, sections: Any = None, dim: int = 0,
         return None
     pieces = [Partition.of_owners(owners[end - size : end]) for size, end in zip(sizes, accumulate(sizes), strict=True)]
     specs = [spec_of(result, input, Placement(axis, piece)) for result, piece in zip(results, pieces, strict=True)]
-    counts = [piece.count(rank) for piece in pieces]
-
-    def step(tracker: Any, call: Call) -> tuple[Tensor, ...]:
-        return tuple(map(Sharded.of, torch.split_with_sizes(call.tensors[0].local, counts, dim), specs))  # type: ignore[attr-defined]
-
-    return step
+    return Viewing(tuple(specs), torch.split_with_sizes, [piece.count(rank) for piece in pieces], dim)
 
 
 @view("unbind")

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..._errors import tolerating
 from ..._torch.private import is_view
 from ..calls import Call, map_result, tensors_in
-from ..dropout import call_with_own_masks, uses_dropout, without_drawing
+from ..dropout import uses_dropout, with_own_masks, without_drawing
 from ..functions import Traits
 from ..placement import Placement, in_layout, no_elements
 from ..tensor import Sharded, Spec, local_of
@@ -97,7 +97,8 @@ class OnOneReplica:
         return filled(prediction.skeleton, results)
 
     def _compute(self, tracker: "Tracker", call: Call, parts: list[Tensor], prediction: _Prediction) -> list[Tensor]:
-        output = call_with_own_masks(tracker.rank, tracker.seed, call, parts) if self._draws else call.on(parts)
+        args, kwargs = call.arguments(parts)
+        output = with_own_masks(tracker, call.func, *args, **kwargs) if self._draws else call.func(*args, **kwargs)
         results = tensors_in(output)
         pairs = list(zip(results, prediction.results, strict=True))
         assert all(local.shape == it.spec.shape for local, it in pairs), f"The rule for {self._traits.name} is wrong."

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..._errors import tolerating
 from ..._torch.storage import dense_strides
 from ..calls import Call, map_result, tensors_in
-from ..dropout import call_with_own_masks, without_drawing
+from ..dropout import with_own_masks, without_drawing
 from ..functions import Traits
 from ..placement import Partition, Placement, in_layout
 from ..registry import Label, Labels
@@ -52,13 +52,15 @@ class OnShares:
     ) -> None:
         self._traits = traits
         self._draws = labels.draws
+        self._exchanges = labels.instead is not None
+        self._instead = with_own_masks if labels.draws else labels.instead
         self._takes_empty = labels.takes_empty
         self._label = label
         self._result_axes = labels.result_axes.get(label) if labels.result_axes and isinstance(label, int) else None
         self._partition = partition
         self.placements = placements
         self._count = partition.count(tracker.rank)
-        self._computes = self._count > 0 or traits.edits or isinstance(label, str)
+        self._computes = self._count > 0 or traits.edits or isinstance(label, str) or self._exchanges
         # The strides of fewer than two rows do not show where the axis of the rows lies in memory.
         self._fewest = min(map(partition.count, range(len(tracker.shares))))
         self._strides_tell = self._fewest > 1
@@ -79,8 +81,9 @@ class OnShares:
                 parts.append(tracker.part(tensor, placement))
         if not self._computes:
             local = self._without_rows(call, parts)
-        elif self._draws:
-            local = call_with_own_masks(tracker.rank, tracker.seed, call, parts)
+        elif self._instead is not None:
+            args, kwargs = call.arguments(parts)
+            local = self._instead(tracker, call.func, *args, **kwargs)
         else:
             local = call.on(parts)
         if isinstance(self._label, str):
@@ -97,18 +100,20 @@ class OnShares:
         return result
 
     def _shortcut_for(self, call: Call, parts: list[Tensor], local: Any, operations: int) -> Shortcut | None:
-        is_plain = self._count > 0 and not (self._draws or self._traits.edits or isinstance(self._label, str))
         in_place = self.placements == [it.spec.placement if type(it) is Sharded else None for it in call.tensors]
-        if not (is_plain and in_place and type(local) is Tensor and all(local is not part for part in parts)):
+        if not (self._count and in_place and type(local) is Tensor) or isinstance(self._label, str):
             return None
-        spec = self._spec_of(call, parts, local, 0)
-        if not self._strides_tell and in_layout(local, spec.strides) is not local:
+        if self._traits.edits and local is parts[0]:
+            return Shortcut(None, operations=operations, instead=self._instead)
+        if any(local is part for part in parts):
             return None
 
         def wrap(call: Call, local: Tensor) -> Tensor:
             return self._wrap(call, list(map(local_of, call.tensors)), local, 0)
 
-        return Shortcut(spec, None, operations, local.stride(), wrap)
+        spec = self._spec_of(call, parts, local, 0)
+        strides = local.stride() if self._strides_tell or in_layout(local, spec.strides) is local else None
+        return Shortcut(spec, None, operations, strides, wrap, self._instead, self._exchanges)
 
     def _wrap(self, call: Call, parts: list[Tensor], local: Tensor, position: int) -> Tensor:
         for part, tensor in zip(parts, call.tensors, strict=True):

@@ -1,0 +1,140 @@
+"""A call that involves no rows, or that no rule covers, runs in the caller alone, on ordinary tensors."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage, is_grad_enabled
+
+from .._sharding.calls import Call, describe, names_in, tensors_in
+from .._sharding.functions import Traits, edited_by, traits_of
+from .._sharding.tracker import Division
+from .._sharding.work import operations
+from .._torch.private import (
+    active_functorch_transform,
+    has_one_owner,
+    tensors_using,
+    without_function_modes,
+)
+from .._torch.swapping import are_operands_held, can_swap
+from .inputs import is_plain
+from .journal import Journal
+from .proxies import HANDLES
+from .tensors import ShardedTensors
+from .weights import Weights
+
+_ONLY_READ = names_in(
+    """
+    item tolist __bool__ __int__ __float__ __index__ __complex__ __contains__ equal allclose is_nonzero nonzero argwhere
+    _unique2 unique_dim unique_consecutive bincount histc multinomial bernoulli normal poisson quantile
+    """
+)
+"""Functions without a rule that neither edit nor view their operands, so that a gathered copy serves them."""
+_WRITE_UNANNOUNCED = ("batch_norm", "instance_norm", "moving_avg", "rrelu_with_noise")
+
+
+class WholeCalls(ShardedTensors):
+    """The calls that the caller runs by itself, and what the replicas have to know of them."""
+
+    def __init__(self, weights: Weights, division: Division) -> None:
+        super().__init__(weights, division)
+        self.journal: Journal | None = None
+        """While the call could still be started again, what that would have to undo."""
+        self._temporaries = weakref.WeakSet[UntypedStorage]()
+        """The memory that calls in the caller have taken for their results."""
+
+    def run_whole(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Run a call in the caller alone, on ordinary tensors."""
+        traits = traits_of(func)
+        call = Call(func, args, kwargs, operands_of([*args, *kwargs.values()]))
+        self.work.function = traits.name
+        if self.is_intercepted:
+            self.work.function = f"the saved-tensor hooks or dispatch mode around {traits.name}"
+        edited = edited_by(traits, call) if traits.edits or "out" in kwargs else ()
+        if any(word in traits.name for word in _WRITE_UNANNOUNCED):
+            edited = [it for it in call.tensors[1:] if not isinstance(it, torch.nn.Parameter) and id(it) not in HANDLES]
+        if own := [it for it in call.tensors if id(it) in HANDLES and HANDLES[id(it)].owner is self]:
+            is_pure = traits.name in _ONLY_READ or (traits.rule is not None and traits.rule.kind == "labels")
+            if is_pure and not edited and (result := self._on_copies(traits, call)) is not NotImplemented:
+                return result
+            self.make_whole(own)
+        for tensor in edited:
+            self.before_whole_edit(tensor)
+        result = func(*args, **kwargs)
+        self._note_whole(traits, call, result)
+        for tensor in edited:
+            self.inputs.check_hint(tensor)
+        return result
+
+    def _on_copies(self, traits: Traits, call: Call) -> Any:
+        describe([*call.args, *call.kwargs.values()], [], tensors := list[Tensor]())
+        result = call.on(copies := self.copies(tensors))
+        gathered = [copy.untyped_storage() for copy, it in zip(copies, tensors, strict=True) if copy is not it]
+        if any(_storage_of(it) is storage for it in tensors_in(result) for storage in gathered):
+            return NotImplemented
+        self._note_whole(traits, call._replace(tensors=copies), result)
+        return result
+
+    def _note_whole(self, traits: Traits, call: Call, result: Any) -> None:
+        with without_function_modes():
+            if not active_functorch_transform():
+                self.work.repeat(operations(traits.name, call, result), call.tensors, result)
+                is_new = type(result) is Tensor and all(result is not it for it in call.tensors)
+                if is_new and (storage := _storage_of(result)) is not None and tensors_using(storage) == 1:
+                    self._temporaries.add(storage)
+
+    def _is_temporary(self, tensor: Tensor) -> bool:
+        """Tell whether a tensor may become a proxy: this call has made it, and nothing else can see its memory."""
+        storage = tensor.untyped_storage()
+        is_alone = (
+            storage in self._temporaries
+            and storage.resizable()
+            and tensors_using(storage) == 1
+            and has_one_owner(tensor)
+            and can_swap(tensor)
+            and not are_operands_held()
+        )
+        is_dense = tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)
+        keeps_its_node = tensor.requires_grad and (tensor.is_leaf or tensor.retains_grad or not is_grad_enabled())
+        return is_alone and is_dense and not keeps_its_node
+
+    def before_whole_edit(self, tensor: Tensor, is_exposed: bool = False) -> None:
+        """Prepare for a change to an ordinary tensor's values or history. An exposed one may change at any time."""
+        with without_function_modes():
+            if (storage := _storage_of(tensor)) is None:
+                return
+            if id(storage) in self.segment.storages:  # The segment's edge must lead to what the tensor was.
+                self.seal()
+            self.inputs.before_edit(storage, is_exposed)
+            if is_exposed:
+                self._temporaries.discard(storage)
+            if self.journal is not None and storage not in self._temporaries:
+                self.journal.note_edit(storage, is_certain=not is_exposed)
+
+    def before_unseen_code(self) -> None:
+        """Prepare for code that may edit any ordinary tensor, or run a backward pass."""
+        with without_function_modes():
+            self.seal()
+            self.inputs.forget()
+            self.weights.before_any_edit()
+
+
+def operands_of(values: Sequence[Any]) -> list[Tensor]:
+    """Return the tensors among some arguments. A long list that starts with a number is taken for data."""
+    tensors = []
+    for value in values:
+        if isinstance(value, Tensor):
+            tensors.append(value)
+        elif isinstance(value, list | tuple) and not (len(value) > 8 and isinstance(value[0], int | float)):
+            tensors += operands_of(value)
+        elif type(value) is slice:
+            tensors += operands_of((value.start, value.stop, value.step))
+    return tensors
+
+
+def _storage_of(tensor: Tensor) -> UntypedStorage | None:
+    try:
+        return tensor.untyped_storage() if is_plain(tensor) else None
+    except NotImplementedError:  # A transform has wrapped it.
+        return None
