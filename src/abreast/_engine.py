@@ -27,6 +27,7 @@ from ._choice.shortcut import Choice, Inside
 from ._controller import interceptions, rowwise
 from ._controller.controller import Controller
 from ._controller.escapes import Escapes
+from ._controller.graphs import split_graph
 from ._controller.joining import Misfit
 from ._controller.journal import Journal
 from ._controller.on_shares import CallOnShares
@@ -37,6 +38,7 @@ from ._integrations.transformers import generating_methods
 from ._model.bypass import Bypass, count_weights
 from ._model.overrides import Overrides
 from ._model.reference import ModelReference
+from ._model.traced_calls import TracedCall
 from ._options import TIMEOUT, Method, Options
 from ._sharding.collectives import current_communicator
 from ._sharding.placement import Partition, share_sizes
@@ -47,7 +49,7 @@ from ._system.allocator import return_freed_memory
 from ._system.interrupts import run_interruptibly
 from ._torch.compilers import Compiler
 from ._torch.phases import phase
-from ._torch.private import active_transform, is_tracing, saved_tensor_hooks
+from ._torch.private import active_transform, compiled_from, is_tracing, saved_tensor_hooks
 from ._workers.launcher import Launcher
 from ._workers.local_launcher import LocalLauncher
 
@@ -113,7 +115,8 @@ class Engine:
 
     @staticmethod
     def of(model: nn.Module) -> "Engine | None":
-        overrides = Overrides.of(model)
+        """Return the engine of a parallelized model, or of one that `torch.compile` has wrapped since."""
+        overrides = Overrides.of(model) or Overrides.of(compiled_from(model))
         return overrides.handler if overrides and isinstance(overrides.handler, Engine) else None
 
     def status(self) -> Status:
@@ -157,7 +160,7 @@ class Engine:
         if (bypass := self._bypass) is not None:
             bypass.note_model_call(is_training=torch.is_grad_enabled())
         if current.controller is not None or current_communicator() is not None or self._thread.runs_whole:
-            return self._method(name)(*args, **kwargs)
+            return self._method(name, compiler)(*args, **kwargs)
         model, replicas = self._overrides.model, len(self._status.devices)
         path, weight = next(model.named_parameters("self"), ("", None))
         device = self._device if weight is None else weight.device
@@ -176,13 +179,15 @@ class Engine:
             except CannotSplit as error:
                 raise _RunWhole(error.without_traceback()) from None
             with self._turn(), phase("forward"):
-                return run_interruptibly(self._run_split, name, args, kwargs, guess, replicas)
+                return run_interruptibly(self._run_split, name, args, kwargs, compiler, guess, replicas)
         except _RunWhole as signal:
             (obstacle,) = signal.args
         return self._run_whole(name, args, kwargs, compiler, obstacle, device)
 
-    def _method(self, name: str) -> Callable[..., Any]:
+    def _method(self, name: str, compiler: Compiler | None) -> Callable[..., Any]:
         plain = self._overrides.plain_method(name)
+        if isinstance(compiler, TracedCall) or (compiler is not None and not rowwise.is_marked(self._overrides.model)):
+            return compiler(plain)
         return partial(rowwise.call_module, self._overrides.model, plain) if name == "forward" else plain
 
     def _splittable(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Guess:
@@ -222,7 +227,15 @@ class Engine:
                 bypass.is_in_split_call = False
             self._lock.release()
 
-    def _run_split(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], guess: Guess, replicas: int) -> Any:
+    def _run_split(
+        self,
+        name: str,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        compiler: Compiler | None,
+        guess: Guess,
+        replicas: int,
+    ) -> Any:
         interceptions.install()
         if replicas > len(self._replicas.launcher.devices) and isinstance(self._launcher, LocalLauncher):
             self._replicas.grow(self._launcher.first(replicas))
@@ -241,7 +254,7 @@ class Engine:
             )
             try:
                 with controller.following():
-                    output = self._call(controller, name, args, kwargs, guess.batch)
+                    output = self._call(controller, name, args, kwargs, compiler, guess.batch)
             except BaseException as error:
                 journal.replace_lost()
                 if isinstance(error, Exception):
@@ -280,9 +293,19 @@ class Engine:
         self._divide(controller, method.guessers[False].alternative(guess, size))
 
     def _call(
-        self, controller: Controller, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], batch: Batch
+        self,
+        controller: Controller,
+        name: str,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        compiler: Compiler | None,
+        batch: Batch,
     ) -> Any:
         method = self._methods[name]
+        if isinstance(compiler, TracedCall):
+            part = compiler.part
+            part.split = part.split or split_graph(part.backend, part.module)
+            return part.split(*compiler.values)
         if not method.is_tracked and _can_be_cut(batch):
             division, plain = controller.division, self._overrides.plain_method(name)
             axes = {id(it): axis for it, axis in zip(batch.leaves, batch.axes, strict=True) if axis is not None}
@@ -300,7 +323,7 @@ class Engine:
                 cause = str(misfit) or "with verify=False, the replicas' parts of the output did not fit together"
                 way_out = "Leave out verify=False." if misfit.args else "Give out_dims, or leave out verify=False."
                 raise _RunWhole(CannotSplit(cause, f"{_RAN_TWICE}. {way_out}")) from None
-        output = self._method(name)(*args, **kwargs)
+        output = self._method(name, compiler)(*args, **kwargs)
         stated_gathers(method.out_dims, output, ())  # It is not needed, but must fit.
         return output
 

@@ -1,12 +1,15 @@
-"""A compiled model is split, and gives the plain results. Compiled code runs where it is given plain shares."""
+"""A compiled model is split, and gives the plain results. Every replica runs its rows through the backend."""
 
 import os
+import threading
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import abreast
 from abreast._torch.compilers import stance
@@ -49,7 +52,9 @@ def log(tmp_path, spare_pools):
 
 
 def net():
-    return nn.Sequential(nn.Linear(4, 8, bias=False), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 3))
+    """It has a `forward` of its own, since `compile()` does nothing to one of torch's before torch 2.14."""
+    layers = nn.Sequential(nn.Linear(4, 8, bias=False), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 3))
+    return Function(lambda self, x: self.layers(x), layers=layers)
 
 
 def after(model, **options):
@@ -107,6 +112,8 @@ def train(way, build, batches, **options):
 @pytest.mark.parametrize("way", [after, before, in_place_after, in_place_before, a_part, a_part_in_place, its_forward])
 def test_every_way_of_compiling(way, fullgraph, log):
     train(way, net, [(lopsided(7, 4),) for _ in range(3)], backend=log.backend(), fullgraph=fullgraph)
+    assert log.counts("compiled") == [1, 1]
+    assert log.counts("ran") == [3, 3]
 
 
 def test_changing_batch_sizes(log):
@@ -143,6 +150,7 @@ def model_of(forward):
 @pytest.mark.parametrize("name", COMPILED)
 def test_a_model_is_compiled_with(name, log):
     train(after, model_of(COMPILED[name]), batches(), backend=log.backend(), fullgraph=True)
+    assert len(log.counts("ran")) == 2
 
 
 class Centred(torch.autograd.Function):
@@ -172,6 +180,7 @@ MIXING = {
 def test_a_compiled_model_whose_rows_meet_through(name, log):
     model = model_of(lambda self, x: MIXING[name](self, self.net(x)))
     train(after, model, [(lopsided(10, 4),) for _ in range(4)], backend=log.backend())
+    assert len(log.counts("ran")) == 2
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
@@ -188,6 +197,7 @@ def test_an_architecture_with_its_mask_and_loss(name, log):
     twins.model.compile(backend=log.backend())
     for arguments in (batch(6), batch(6)):
         twins.compare(lambda model, arguments=arguments: model(**arguments).loss.backward())
+    assert len(log.counts("ran")) == 2 or name.startswith("ResNet")  # It has one call between two exchanges.
 
 
 def test_mixing_that_is_switched_on_later_is_noticed(log):
@@ -209,9 +219,20 @@ def test_a_transformer_with_dropout_and_then_in_evaluation(log):
     with torch.no_grad():
         for _ in range(2):
             twins.compare(lambda model: model.eval()(x))
+            assert twins.status.last_split_fraction == 1
 
 
-@pytest.mark.parametrize("part", [lambda model: model, lambda model: model[1]], ids=["model", "layer"])
+@pytest.mark.parametrize("mask", ["key_padding_mask", "attn_mask"])
+def test_fused_attention_with_a_mask(mask, log):
+    twins, x = Twins(nn.MultiheadAttention(4, 2, batch_first=True).eval()), lopsided(6, 5, 4)
+    hidden = torch.ones(6 if mask == "key_padding_mask" else 5, 5, dtype=torch.bool).triu(1)
+    twins.model.compile(backend=log.backend())
+    with torch.no_grad():
+        twins.compare(lambda model: model(x, x, x, **{mask: hidden}))
+    assert twins.status.last_split_fraction > 0.9
+
+
+@pytest.mark.parametrize("part", [lambda model: model, lambda model: model.layers[1]], ids=["model", "layer"])
 def test_without_tracking_batch_norm_is_still_the_whole_batchs(part, log):
     twins = Twins(net(), verify=False)
     part(twins.model).compile(backend=log.backend(), fullgraph=True)
@@ -243,19 +264,147 @@ def test_the_default_backend():
     train(after, net, [(lopsided(7, 4),) for _ in range(2)])
 
 
-def test_a_compiled_step_around_the_model(log):
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_a_compiled_step_around_the_model(fullgraph, log):
     def way(model, **options):
         return abreast.parallelize(model, 2), torch.compile(lambda x: model(x + 1 - 1) * 1, **options)
 
-    train(way, net, [(lopsided(7, 4),) for _ in range(2)], backend=log.backend())
-    assert log.counts("ran") == [4]  # The caller runs the step's two graphs.
+    train(way, net, [(lopsided(7, 4),) for _ in range(2)], backend=log.backend(), fullgraph=fullgraph)
+    assert log.counts("ran") == [2, 6]  # The caller also runs the step's own two graphs.
 
 
-def test_a_step_that_must_be_one_graph_runs_whole(log):
-    twins, x = Twins(mlp()), lopsided(7, 4)
+def test_a_step_that_is_one_graph_and_gives_the_model_an_object_runs_whole(log):
+    twins, batch = Twins(Function(lambda self, it: self.net(it.x), net=mlp())), SimpleNamespace(x=lopsided(7, 4))
     with pytest.warns(abreast.NotSplitWarning, match="Compile the model itself"):
-        found = torch.compile(lambda: twins.model(x).sin(), backend=log.backend(), fullgraph=True)()
-    assert_same(found, twins.plain(x).sin())
+        found = torch.compile(lambda: twins.model(batch).sin(), backend=log.backend(), fullgraph=True)()
+    assert_same(found, twins.plain(batch).sin())
+
+
+def test_two_models_in_a_step_that_is_one_graph(log):
+    first, second, x = Twins(mlp()), Twins(nn.Sequential(nn.Linear(3, 5), nn.Tanh())), lopsided(7, 4)
+
+    def step(first, second):
+        with torch.no_grad():
+            target = first(x).flip(0)
+        return second(first(x) - target).square().mean()
+
+    torch.compile(step, backend=log.backend(), fullgraph=True)(first.model, second.model).backward()
+    step(first.plain, second.plain).backward()
+    for twins, calls in (first, 2), (second, 1):
+        assert_same(*[[it.grad for it in model.parameters()] for model in twins])
+        assert abreast.status(twins.model).split_calls == calls
+
+
+def test_status_and_release_take_the_compiled_wrapper(log):
+    compiled = torch.compile(model := abreast.parallelize(mlp(), 2), backend=log.backend())
+    found = compiled(x := lopsided(7, 4))
+    assert abreast.status(compiled).split_calls == 1
+    abreast.release(compiled)
+    with pytest.raises(ValueError, match="not parallelized"):
+        abreast.status(model)
+    assert_same(compiled(x), found)
+
+
+def attending(self, x):
+    query, key, value = self.net(x).view(len(x), -1, 3, 1).unbind(2)
+    return (F.scaled_dot_product_attention(query, key, value)[:, 1:] / x.shape[1]).reshape(len(x), x.shape[1] - 1)
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_new_lengths_are_not_compiled_anew(dynamic, log):
+    batches = [(lopsided(6, length, 4),) for length in range(5, 13) for _ in range(2)]
+    train(after, model_of(attending), batches, backend=log.backend(), dynamic=dynamic)
+    assert log.counts("compiled") == [2, 2]
+    assert min(log.counts("ran")) >= 9
+
+
+def edits_its_input(y):
+    y[:, 0] += 1
+    return y.relu_().sin() * 2
+
+
+def keeps_aliases(y):
+    z = y.sin() * 2
+    return z, z[:, :2], z.detach(), y.t(), *z.chunk(3, 1)
+
+
+def edits_a_view(y):
+    z = y.sin()
+    z[:, 1].mul_(2)
+    return z.view(len(y), 3, 1)
+
+
+def under_autocast(y):
+    z = y.cos() * 2
+    with torch.autocast("cpu", torch.bfloat16):
+        return (z.float()[:, None] @ torch.eye(3, dtype=torch.float32)).exp(), z
+
+
+def without_grad(y):
+    with torch.no_grad():
+        scale = y.abs().amax(1, keepdim=True) + 1
+    return (y / scale).tanh()
+
+
+PARTS = {
+    "edits its input": edits_its_input,
+    "returns aliases": keeps_aliases,
+    "edits a view": edits_a_view,
+    "switches autocast": under_autocast,
+    "switches grad mode": without_grad,
+    "asks for the history": lambda y: y.sin().exp() if y.requires_grad and not y.is_leaf else y,
+    "has a custom function": lambda y: Centred.apply(y.sin() * 2).cos() * y,
+    "has a checkpoint": lambda y: checkpoint(lambda z: z.sin().exp() * z.mean(0), y.cos(), use_reentrant=False),
+    "breaks its graph": lambda y: (z := y.sin() * 2, print(end=""), z.cos() * y)[2],
+    "branches on a value": lambda y: y.sin() * 2 if y.sum() > 0 else y.cos() * 3,
+    "indexes with a value": lambda y: (y.sin() * 2)[:, y.sum(0).argmax()].cos(),
+    "selects by a mask": lambda y: (y.sin() * 2)[y[:, 0] > y[:, 0].median()].cos() * 2,
+    "uses cond": lambda y: torch.cond(y.sum() > 0, torch.sin, torch.cos, (y.exp() * 2,)),
+    "has a rowwise function": lambda y: doubled_in_numpy(y.detach().sin() * 2) * y,
+}
+doubled_in_numpy = abreast.rowwise(lambda y: torch.from_numpy(y.numpy() * 2))
+
+
+@pytest.mark.parametrize("name", PARTS)
+def test_a_compiled_part_is_given_rows_and(name, log):
+    compiled = torch.compile(PARTS[name], backend=log.backend())
+    twins = Twins(Function(lambda self, x: (y := self.net(x), self.part(y)), net=mlp(), part=PARTS[name]))
+    twins.model.part = compiled
+    for sign in (1, -1, 1):
+        twins.step(sign * lopsided(7, 4))
+        assert twins.status.last_split_fraction > 0.7
+    assert len(log.counts("ran")) == 2
+
+
+def test_a_compiled_part_under_a_checkpoint(log):
+    twins = Twins(Function(lambda self, x: checkpoint(self.net, x, use_reentrant=False), net=net()))
+    twins.model.net.compile(backend=log.backend())
+    for _ in range(2):
+        twins.step(lopsided(7, 4))
+    assert log.counts("ran") == [4, 4]
+
+
+def test_an_error_in_compiled_code_is_the_plain_models(log):
+    twins = Twins(nn.Sequential(nn.Embedding(5, 4), nn.Tanh(), nn.Linear(4, 2)))
+    twins.model.compile(backend=log.backend())
+    for bad in ([9, 1, 2, 3], [0, 1, 2, 9]):
+        with pytest.raises(IndexError):
+            twins.model(torch.tensor(bad))
+        twins.step(torch.arange(4))
+
+
+def test_a_backend_that_fails_says_so(log):
+    def failing(graph, inputs):
+        raise NotImplementedError("Nothing is supported.")
+
+    with pytest.raises(NotImplementedError, match="Nothing is supported"):
+        torch.compile(abreast.parallelize(mlp(), 2), backend=failing)(lopsided(7, 4))
+
+
+def test_a_backend_that_cannot_be_pickled(log):
+    lock = threading.Lock()
+    with pytest.warns(UserWarning, match="cannot be pickled"):
+        train(after, net, [(lopsided(7, 4),)], backend=lambda graph, _: lock and graph.forward)
 
 
 def test_calls_that_overlap_in_two_threads_leave_the_compiler_on(log):

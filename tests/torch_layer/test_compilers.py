@@ -1,13 +1,13 @@
 """One test for each use of the private names of torch's compiler."""
 
 import pickle
+from contextlib import contextmanager
 
 import cloudpickle
 import pytest
 import torch
 from torch import nn
 
-import abreast
 from abreast._torch import compilers
 
 
@@ -75,15 +75,44 @@ def test_is_exporting():
     assert (torch.export.export(Net(), (x,)).module()(x), torch.compile(Net(), backend="eager")(x)) == (1, 0)
 
 
-def test_leave_graph():
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_break_graph(fullgraph):
     def function(x):
-        return (x + 1).sin() * compilers.leave_graph()
+        x = x + 1
+        if compilers.may_break_graph():
+            compilers.break_graph()
+        return x.sin()
 
-    assert torch.compile(function, backend=counting)(torch.zeros(1)) > 0
-    assert counting.graphs == 2
-    torch.compiler.reset()
-    with pytest.warns(abreast.NotSplitWarning, match="fullgraph=True"):
-        assert torch.compile(function, backend=counting, fullgraph=True)(torch.zeros(1)) == 0
+    torch.compile(function, backend=counting, fullgraph=fullgraph)(torch.zeros(1))
+    assert counting.graphs == 2 - fullgraph
+
+
+def test_replace_backend():
+    backends = []
+
+    @compilers.called_while_tracing
+    def replace():
+        assert compilers.is_tracing_outermost_graph()
+        assert not compilers.is_tracing_split_call()
+        compilers.replace_backend(lambda backend, graph: backends.append(backend) or (lambda x: [x + 7]))
+
+    assert torch.compile(lambda x: (replace(), x.sin())[1], backend=counting)(torch.zeros(1)) == 7
+    assert (len(backends), counting.graphs) == (1, 0)
+
+
+def test_around_each_compilation():
+    counts = []
+
+    @contextmanager
+    def count():
+        counts.append(counting.graphs)
+        yield
+        counts.append(counting.graphs)
+
+    with compilers.around_each_compilation(count):
+        torch.compile(sine, backend=counting)(torch.zeros(1))
+    torch.compile(sine, backend=counting)(torch.zeros(1, 1))
+    assert (counts, counting.graphs) == ([0, 1], 2)
 
 
 def test_stances_may_be_left_in_any_order():

@@ -39,6 +39,7 @@ def divert(surround: Callable[..., Any], function: Any, *args: Any, **kwargs: An
     options, args = args[:CHECKPOINT_OPTIONS], args[CHECKPOINT_OPTIONS:]
     with controller.paused():
         controller.seal()
+        controller.note_not_local(has_edits=True)
         controller.other_rows = {}  # Both runs must be divided alike.
         if type(function) is partial:  # As transformers passes its layers' masks.
             function = partial(function.func, *_keep(controller, function.args), **_keep(controller, function.keywords))

@@ -7,16 +7,18 @@ right by construction: its operands are made whole first, and the next layer sha
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.nn import UninitializedBuffer, UninitializedParameter
 from torch.overrides import TorchFunctionMode
 
 from .._sharding.functions import traits_of
 from .._sharding.shortcuts import BUILTINS
 from .._sharding.tracker import Division
-from .._torch.compilers import stance
+from .._torch.compilers import around_each_compilation, called_while_tracing, never_compile, replace_backend
 from .._torch.private import (
     are_function_subclasses_on,
     function_modes,
@@ -25,6 +27,8 @@ from .._torch.private import (
 )
 from . import special
 from .escapes import Escapes
+from .graphs import split_graph
+from .proxies import show_histories
 from .split_calls import SplitCalls
 from .tensors import current
 from .weights import Weights
@@ -34,6 +38,11 @@ _QUERIES: set[Any] = set()
 """The functions met so far that a proxy answers by itself, such as `dim`. They are most of all calls."""
 _PLAINLY_RULED: set[Any] = set()
 """The functions met so far for which there is no more to do than to follow their rule."""
+
+
+@called_while_tracing
+def _split_the_graph() -> None:
+    replace_backend(split_graph)
 
 
 class Controller(SplitCalls, TorchFunctionMode):
@@ -46,11 +55,30 @@ class Controller(SplitCalls, TorchFunctionMode):
 
     @contextmanager
     def following(self) -> Iterator[None]:
-        """Run the user's code under this controller. Compiled code cannot take proxies, so it runs eagerly."""
-        with self.session(), stance("force_eager"), nullcontext() if self in function_modes() else self:
-            current.controller = self
-            with self.escapes.watching(self):
+        """Run the user's code under this controller."""
+        with self.session(), around_each_compilation(self._compiling), self.resumed(), self.escapes.watching(self):
+            yield
+
+    @contextmanager
+    def _compiling(self) -> Iterator[None]:
+        """The compiler's own calls, on its fake tensors, are none of the user's."""
+        before, current.controller = current.controller, None
+        try:
+            show_histories(self)
+            yield
+        finally:
+            current.controller = before
+
+    @contextmanager
+    def resumed(self) -> Iterator[None]:
+        """Within its session, have this controller see the calls."""
+        before = current.controller
+        try:
+            with nullcontext() if self in function_modes() else self:
+                current.controller = self
                 yield
+        finally:
+            current.controller = before
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -62,9 +90,13 @@ class Controller(SplitCalls, TorchFunctionMode):
         finally:
             current.controller = before
 
+    @partial(never_compile, nor_its_callees=True)
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if kwargs is None:
             kwargs = {}
+        if is_dynamo_compiling():
+            _split_the_graph()
+            return func(*args, **kwargs)
         if func in _QUERIES or current.controller is not self:
             return func(*args, **kwargs)
         if types and types != (Tensor,):

@@ -45,6 +45,7 @@ def divert(apply: Callable[..., Any], function: Any, *args: Any, **kwargs: Any) 
     with controller.paused():
         controller.work.function, code = function.__name__, getattr(function.forward, "__code__", function)
         controller.configure()
+        controller.note_not_local(has_edits=True)
         if not (
             controller.is_intercepted
             or code in controller.escapes.opaque_functions

@@ -7,7 +7,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._batch.tree import flatten
+from .._system.interrupts import run_interruptibly
 from .._torch import entry_points
+from .._torch.compilers import never_compile
 from .._torch.private import function_modes, with_saved_tensor_hooks_allowed
 from . import checkpoints, custom_functions
 from .controller import Controller
@@ -18,6 +20,8 @@ from .tensors import current
 @cache
 def install() -> None:
     """Divert torch's entry points for the whole process. In a thread without a controller, they do as they did."""
+    for function in (run_interruptibly, custom_functions.divert, _call_script, _on_ordinary_tensors, _put, dispatch):
+        never_compile(function, nor_its_callees=True)  # Compiled code may reach these between its graphs.
     entry_points.divert_custom_functions(custom_functions.divert, custom_functions.notice_undiverted)
     entry_points.divert_checkpoints(checkpoints.divert)
     entry_points.divert_dispatch(HANDLES.__contains__, dispatch)

@@ -29,6 +29,11 @@ class Journal:
         self._contents: dict[UntypedStorage, UntypedStorage] = {}
         self._data: list[tuple[Tensor, Tensor]] = []
 
+    @property
+    def edited(self) -> list[UntypedStorage]:
+        """The storages whose contents have been saved."""
+        return [*self._contents]
+
     def note_edit(self, storage: UntypedStorage, is_certain: bool) -> None:
         if storage not in self._contents:
             if self._saves_all or storage.nbytes() <= _MOST_SAVED_BYTES:

@@ -22,7 +22,6 @@ from .._program.rowwise import Caller, OwnCall, Rows, ShareReport, Unloadable, W
 from .._program.whole_batch_layers import NeedsTracking
 from .._sharding.collectives import current_communicator
 from .._sharding.placement import Partition, Placement
-from .._torch.compilers import stance
 from .._torch.private import BUFFER_TABLE
 from .._torch.rng import RngState, advance
 from .._torch.swapping import are_operands_held, can_swap
@@ -227,7 +226,7 @@ class CallOnShares:
             if operand.requires_grad:
                 operand.register_hook(_refuse_stray_gradient)
         operands[count:] = self._borrowed
-        with swapped(pairs), stance("default"):
+        with swapped(pairs):
             yield OwnCall(
                 self._function, *self._arguments(operands[:count], lambda rows: rows.of(self._rows, 0)), self._modules
             )

@@ -14,12 +14,13 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from .._program.tape import anchor
 from .._program.templates import CallTemplate
 from .._sharding.calls import tensors_in
 from .._sharding.functions import traits_of
 from .._sharding.tensor import Spec
 from .._torch.private import forbid_data_pointer, make_wrapper, without_function_modes
-from .._torch.swapping import swap_contents
+from .._torch.swapping import profiled, swap_contents
 from .ports import Port
 from .team import Register, Team
 
@@ -141,12 +142,29 @@ class _Wrapper(Tensor):
 
 
 def new_proxy(handle: Handle) -> Tensor:
-    proxy: Tensor = make_wrapper(_Wrapper, *handle.spec.wrapper)
+    proxy: Tensor = make_wrapper(_Wrapper, *handle.spec.wrapper, False, handle.has_history)
     forbid_data_pointer(proxy)  # A C extension then gets an error, and not a null pointer.
     proxy.__class__ = Tensor  # So that `type(x) is torch.Tensor`.
     HANDLES[key := id(proxy)] = handle
     handle.proxy = weakref.ref(proxy, partial(HANDLES.pop, key))
     return proxy
+
+
+def show_histories(owner: Owner) -> None:
+    """Make the proxies that have a history look to the compiler as if autograd knew of that."""
+    with without_function_modes(), torch.inference_mode(False), torch.enable_grad(), profiled(False):
+        for handle in [*HANDLES.values()]:
+            proxy = handle.proxy()
+            if handle.owner is owner and proxy is not None and proxy.requires_grad and proxy.is_leaf:
+                _History.apply(anchor(), [proxy.requires_grad_(False)])  # type: ignore[no-untyped-call]
+
+
+class _History(torch.autograd.Function):
+    """A node that only keeps a proxy from being a leaf. No gradient ever reaches it."""
+
+    @staticmethod
+    def forward(ctx: Any, _: Tensor, proxy: list[Tensor]) -> Tensor:
+        return proxy[0]
 
 
 def attach(proxy: Tensor, handle: Handle) -> None:

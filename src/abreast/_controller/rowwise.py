@@ -21,6 +21,7 @@ from .._model.overrides import Overrides
 from .._program.whole_batch_layers import has_fused_path, without_modes
 from .._sharding.collectives import current_communicator
 from .._sharding.placement import Partition
+from .._torch.compilers import break_graph, is_tracing_split_call, may_break_graph, never_compile
 from .controller import Controller
 from .fused_layers import fused_axes
 from .joining import Misfit
@@ -64,8 +65,9 @@ class _Rowwise:
         update_wrapper(self, function, updated=())
         self._function, self._dims = function, (in_dims, out_dims)
 
+    @never_compile
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or (controller := current.controller) is None:
+        if _stays_in_graph() or (controller := current.controller) is None:
             return self._function(*args, **kwargs)
         return _call(controller, self._function, args, kwargs, *self._dims)
 
@@ -73,6 +75,15 @@ class _Rowwise:
         return self if instance is None else _Rowwise(MethodType(self._function, instance), *self._dims)
 
 
+@never_compile
+def _stays_in_graph(is_promised: bool = True) -> bool:
+    """Tell whether the compiler is tracing this call. In a split call, it leaves a promised one to us if it may."""
+    if is_promised and torch.compiler.is_dynamo_compiling() and is_tracing_split_call() and may_break_graph():
+        break_graph()
+    return torch.compiler.is_compiling()
+
+
+@partial(never_compile, nor_its_callees=True)
 def _call(
     controller: Controller,
     function: Callable[..., Any],
@@ -129,9 +140,10 @@ def _partition(controller: Controller, with_rows: Sequence[tuple[Any, int]]) -> 
     return rows if all(map(rows.count, tracker.ranks)) else None
 
 
+@never_compile
 def call_module(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call a module's `forward`: on plain shares if it is marked, or if only that keeps torch's fused path."""
-    if torch.compiler.is_compiling():
+    if _stays_in_graph(hasattr(module, _PROMISE)):
         return forward(*args, **kwargs)
     controller, is_fused = current.controller, not module.training and has_fused_path(module)
     if controller is None:
@@ -177,6 +189,7 @@ class _TakenOver(partial[Any]):
         return self
 
 
+@never_compile
 def _call_taken_over(
     reference: "weakref.ref[nn.Module]", own: Callable[..., Any] | None, /, *args: Any, **kwargs: Any
 ) -> Any:

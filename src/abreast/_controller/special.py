@@ -207,7 +207,7 @@ def _resize(controller: "Controller", func: Any, args: Args, kwargs: Kwargs) -> 
 
 @_handles("cond")
 def _branch(controller: "Controller", func: Any, args: Args, kwargs: Kwargs) -> Any:
-    """`torch.cond` relies on the compiler, which is off, to find its branches' inputs. It is only an `if`."""
+    """`torch.cond` is only an `if`, whose branch can be split."""
     condition, if_true, if_false, operands = args
     with controller:
         return (if_true if condition else if_false)(*operands)
@@ -289,6 +289,7 @@ def _look_up(controller: "Controller", func: Any, args: Args, kwargs: Kwargs) ->
     indices, table = args[:2]
     if kwargs.get("sparse"):
         controller.segment.sparse.add(id(table))
+        controller.note_not_local()
     if kwargs.get("max_norm") is None or indices.is_nested:
         return NotImplemented
     with torch.no_grad():

@@ -4,6 +4,7 @@ The first call of a kind goes through the tracker. Most later ones take a shortc
 time outside kernels.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -16,6 +17,7 @@ from .._program.instructions import STASH, Conform, Layout
 from .._program.replica import Outcome, value_of
 from .._sharding.calls import AS_THEY_ARE, UNUSUAL, Call, describe, map_result, tensors_in
 from .._sharding.functions import traits_of
+from .._sharding.placement import Placement
 from .._sharding.tensor import Spec
 from .._sharding.tracker import MOST_PLANS, Division
 from .._torch.phases import phase
@@ -31,6 +33,7 @@ from .proxies import HANDLES, Handle, become
 from .routes import Route, route_for
 from .segments import Ticket
 from .team import Register
+from .tensors import Recording
 from .weights import Weights
 from .whole_calls import WholeCalls
 
@@ -88,7 +91,7 @@ class SplitCalls(WholeCalls):
         if self.has_dispatch_mode:
             with without_dispatch_modes():
                 return self._by_plan(route, Call(func, args, kwargs, tensors))
-        if route.shortcut is not None:
+        if route.shortcut is not None and self.recording is None:
             return self._by_shortcut(route, func, args, kwargs, tensors)
         if route.likely_rows in self.other_rows:
             self.other_rows[route.likely_rows]()
@@ -247,8 +250,44 @@ class SplitCalls(WholeCalls):
                 self.after_edit(HANDLES[id(tensors[0])], linked)
             if (result := self._results(route, call, operands, registers, outcome)) is not NotImplemented:
                 route.adopt_shortcut(call)
+                if self.recording is not None:
+                    self._record(self.recording, route, call, result)
             return result
         return self._after_failure(route, call, failure)
+
+    def _record(self, recording: Recording, route: Route, call: Call, result: Any) -> None:
+        recording.has_edits |= route.edits
+        if route.shortcut is None or route.exchanges or route.has_idle_replicas or not self._has_all_rows(call):
+            recording.are_local = False
+        recording.calls.append((route, call.tensors, result))
+
+    def _has_all_rows(self, call: Call) -> bool:
+        """Tell whether every replica has some rows of each sharded operand."""
+        specs, ranks = filter(None, map(self.spec_of, map(id, call.tensors))), range(len(self.division.shares))
+        return all(it.placement.axis is not None and all(map(it.placement.partition.count, ranks)) for it in specs)
+
+    def run_program(
+        self, program: Register, tensors: list[Tensor], placements: list[Placement | None], draws: bool, operations: int
+    ) -> list[Tensor] | Exception:
+        """Have the replicas run a compiled program on their parts of some tensors.
+
+        Return its results, or else its error if the plain model might have another, or none.
+        """
+        team, operands, seed = self.team, self.operands(tensors, placements), 0
+        if draws:
+            seed, self.has_drawn = next_seed(), True
+        team.note_place()
+        instruction = program.number, [it.number for it in operands], seed
+        try:
+            first, locals_ = team.call(instruction, math.inf, program.value, [it.local for it in operands])
+        except Exception as error:
+            if not self._may_be_ours(error):
+                raise
+            return error
+        self.work.divided += operations
+        self.hand_in_stash(first, False)
+        results = enumerate(zip(locals_, program.value.spec, strict=True), first)
+        return [self.proxy_for(Handle(self, at, local, spec, local.requires_grad)) for at, (local, spec) in results]
 
     def _may_be_ours(self, error: Exception) -> bool:
         """Tell whether a call that has failed on shares could do otherwise on the whole batch."""

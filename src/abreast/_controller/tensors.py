@@ -4,7 +4,7 @@ import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -30,6 +30,9 @@ from .segments import Input, Segment, trace
 from .team import Register
 from .weights import Weights
 
+if TYPE_CHECKING:
+    from .routes import Route
+
 CHECKPOINTING = "torch.utils.checkpoint"
 _LEAST_RECORD = 4096
 
@@ -42,6 +45,20 @@ class _Following(threading.local):
 
 current = _Following()
 """`current.controller` is the controller that is to see this thread's torch calls, if there is one."""
+
+
+Recorded = tuple["Route", list[Tensor], Any]
+"""A split call's route, operands and result."""
+
+
+class Recording:
+    """What one node of a compiled graph does when it is run."""
+
+    def __init__(self) -> None:
+        self.calls: list[Recorded] = []
+        self.are_local = True
+        """Whether those calls are all that it does, and each replica makes them on its own rows, without the others."""
+        self.has_edits = False
 
 
 class ShardedTensors:
@@ -58,6 +75,7 @@ class ShardedTensors:
         self.is_intercepted = False
         """Whether something of the user's is on that must see whole tensors, such as `vmap`."""
         self.has_dispatch_mode = False
+        self.recording: Recording | None = None
         self._device_type = (device := self.team.transport.device).type
         self._streams = StreamChain(device) if has_streams(device) else None
         self._settings: tuple[Any, ...] = ()
@@ -66,6 +84,12 @@ class ShardedTensors:
         self._sealed, self._most_made = 0, _LEAST_RECORD
         self._depth = 0
         self._refreshed_for: int | None = None
+
+    def note_not_local(self, has_edits: bool = False) -> None:
+        """Take note of something that cannot be a part of a compiled program."""
+        if (recording := self.recording) is not None:
+            recording.are_local = False
+            recording.has_edits |= has_edits
 
     def serve_escaped(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
@@ -267,6 +291,9 @@ class ShardedTensors:
     def after_edit(self, handle: Handle, linked: Sequence[Handle]) -> None:
         handle.root.edited_at = self.team.serial
         for member in linked:
+            if not member.has_history and member.local.requires_grad and (proxy := member.proxy()) is not None:
+                with without_function_modes():
+                    proxy.requires_grad_()
             member.token, member.port, member.has_history = None, None, member.local.requires_grad
             self._made.append(weakref.ref(member))
 
@@ -313,6 +340,7 @@ class ShardedTensors:
 
     def copies(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Return the tensors with a whole copy in the place of each proxy. Gradients flow back from the copies."""
+        self.note_not_local()
         sharded = list({id(it): it for it in tensors if id(it) in HANDLES}.values())
         if not sharded:
             return [*tensors]
@@ -327,6 +355,7 @@ class ShardedTensors:
 
     def make_whole(self, tensors: Sequence[Tensor], are_outputs: bool = False) -> None:
         """Turn the proxies among some tensors into ordinary ones, together with all that share their memory."""
+        self.note_not_local()
         if not (handles := [HANDLES[id(it)] for it in tensors if id(it) in HANDLES]):
             return
         with without_function_modes():

@@ -41,7 +41,7 @@ class WholeCalls(ShardedTensors):
         super().__init__(weights, division)
         self.journal: Journal | None = None
         """While the call could still be started again, what that would have to undo."""
-        self._temporaries = weakref.WeakSet[UntypedStorage]()
+        self.temporaries = weakref.WeakSet[UntypedStorage]()
         """The memory that calls in the caller have taken for their results."""
 
     def run_whole(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -49,6 +49,7 @@ class WholeCalls(ShardedTensors):
         traits = traits_of(func)
         call = Call(func, args, kwargs, operands_of([*args, *kwargs.values()]))
         self.work.function = traits.name
+        self.note_not_local()
         if self.is_intercepted:
             self.work.function = f"the saved-tensor hooks or dispatch mode around {traits.name}"
         edited = edited_by(traits, call) if traits.edits or "out" in kwargs else ()
@@ -82,13 +83,13 @@ class WholeCalls(ShardedTensors):
                 self.work.repeat(operations(traits.name, call, result), call.tensors, result)
                 is_new = type(result) is Tensor and all(result is not it for it in call.tensors)
                 if is_new and (storage := _storage_of(result)) is not None and tensors_using(storage) == 1:
-                    self._temporaries.add(storage)
+                    self.temporaries.add(storage)
 
     def _is_temporary(self, tensor: Tensor) -> bool:
         """Tell whether a tensor may become a proxy: this call has made it, and nothing else can see its memory."""
         storage = tensor.untyped_storage()
         is_alone = (
-            storage in self._temporaries
+            storage in self.temporaries
             and storage.resizable()
             and tensors_using(storage) == 1
             and has_one_owner(tensor)
@@ -101,6 +102,7 @@ class WholeCalls(ShardedTensors):
 
     def before_whole_edit(self, tensor: Tensor, is_exposed: bool = False) -> None:
         """Prepare for a change to an ordinary tensor's values or history. An exposed one may change at any time."""
+        self.note_not_local(has_edits=True)
         with without_function_modes():
             if (storage := _storage_of(tensor)) is None:
                 return
@@ -108,12 +110,13 @@ class WholeCalls(ShardedTensors):
                 self.seal()
             self.inputs.before_edit(storage, is_exposed)
             if is_exposed:
-                self._temporaries.discard(storage)
-            if self.journal is not None and storage not in self._temporaries:
+                self.temporaries.discard(storage)
+            if self.journal is not None and storage not in self.temporaries:
                 self.journal.note_edit(storage, is_certain=not is_exposed)
 
     def before_unseen_code(self) -> None:
         """Prepare for code that may edit any ordinary tensor, or run a backward pass."""
+        self.note_not_local(has_edits=True)
         with without_function_modes():
             self.seal()
             self.inputs.forget()

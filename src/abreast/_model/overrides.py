@@ -5,28 +5,27 @@ import weakref
 from collections.abc import Callable, Sequence
 from functools import partial, update_wrapper
 from types import FunctionType, MethodType
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
 
 from .._integrations.transformers import trainer_advice
-from .._torch.compilers import Compiler, compiler_of, is_exporting, leave_graph, never_compile, outside_of_compiler
+from .._torch.compilers import (
+    break_graph,
+    compiler_of,
+    is_exporting,
+    is_tracing_split_call,
+    may_break_graph,
+    never_compile,
+    outside_of_compiler,
+)
 from .._torch.private import CALL_IMPLEMENTATION, COMPILED_CALL, DATA_PARALLEL_COPY
 from .hidden import hidden_value, hide, remove_hidden
 from .reference import LooseMethod, ModelReference
+from .traced_calls import HANDLERS, Handler, traced
 
 _PLAIN = "_abreast_plain"
-
-
-class Handler(Protocol):
-    """A handler takes the calls of a model. It must hold the model only through the overrides' reference."""
-
-    def __call__(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], compiler: Compiler | None) -> Any:
-        """Run a method, which was called under `compiler`."""
-
-    def forget_model(self) -> None:
-        """Let go of all that was taken from the model's `__dict__`, since the user has dropped the model."""
 
 
 def plain_function(function: FunctionType) -> Callable[..., Any] | None:
@@ -50,6 +49,7 @@ class Overrides:
         model = reference.get()
         self.reference = reference
         self._handler = weakref.ref(handler)
+        HANDLERS[id(handler)] = handler
         self._is_diverting = self._is_installed = True
         self.stays_plain: Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], bool] | None = None
         """It tells which calls of `forward` need not reach the handler."""
@@ -99,14 +99,20 @@ class Overrides:
             self._uninstall()
 
     def _diverting(self, name: str, handler: Handler) -> Any:
-        original, is_of_class = self._plain[name], name in self._of_class
+        original, is_of_class, key = self._plain[name], name in self._of_class, id(handler)
 
         # It is given the model, since libraries that wrap `forward` reach for its `__func__` and bind that to copies.
         @never_compile
         def diverted(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             plain = getattr(type(model), name) if is_of_class else original
-            if is_exporting() or (torch.compiler.is_dynamo_compiling() and not leave_graph()):
+            if is_exporting():
                 return plain(model, *args, **kwargs)
+            if torch.compiler.is_dynamo_compiling():
+                if is_tracing_split_call():
+                    return plain(model, *args, **kwargs)
+                if not may_break_graph():
+                    return traced(key, name, plain, model, args, kwargs)
+                break_graph()
             if not self._is_diverting or model is not self.reference.get():
                 return plain(model, *args, **kwargs)
             if name == "forward" and self.stays_plain is not None and self.stays_plain(model, args, kwargs):

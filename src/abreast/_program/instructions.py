@@ -73,6 +73,35 @@ class Layout(NamedTuple):
     offset: int = 0
 
 
+class ProgramCall(NamedTuple):
+    """One call of a program. A program's *slots* are its operands, and then the results of its calls in order."""
+
+    template: int
+    operands: tuple[int, ...]
+    """Their slots."""
+    results: int | None
+    """How many of the results get slots, unless there is just one that is not in a tuple."""
+
+
+class ProgramResult(NamedTuple):
+    """One result of a program, with the layout of the whole tensor."""
+
+    slot: int
+    layout: Layout
+    placement: Placement
+
+
+class DefineProgram(NamedTuple):
+    """Keep a template that makes many calls, which all have shortcuts, through a backend of `torch.compile`."""
+
+    calls: Sequence[ProgramCall]
+    results: Sequence[ProgramResult]
+    backend: bytes
+    draws: bool
+    is_dynamic: bool
+    """Whether programs that differ from it only in sizes are to be expected."""
+
+
 class Load(NamedTuple):
     """Take this replica's copy of a tensor that the caller has sent, or of its own part if there is a placement."""
 

@@ -13,6 +13,7 @@ from .._sharding.collectives import Communicator
 from .._sharding.placement import in_layout
 from .._sharding.tensor import Sharded, Spec
 from .._sharding.tracker import Tracker
+from .._torch.backends import Backend
 from .._torch.phases import phase
 from .._torch.private import with_function_subclasses
 from .._torch.storage import dense_strides
@@ -21,6 +22,7 @@ from .._transport.peers import Peers
 from . import instructions as ins
 from . import rowwise, tape
 from .instructions import STASH, Saving
+from .programs import Program, Variants
 from .templates import CallTemplate
 
 Value = tuple[Tensor, Spec | None]
@@ -53,10 +55,11 @@ class Replica:
         self.communicator = Communicator(peers)
         self.tracker = Tracker(self.communicator)
         self.saving: Saving | None = None
-        self._transport = transport
+        self._transport, self._variants = transport, Variants()
         self._methods: dict[type, Callable[[Replica, int, Any], Any]] = {
             ins.Configure: Replica._configure,
             ins.Define: Replica._define,
+            ins.DefineProgram: Replica.define_program,
             ins.Load: Replica._load,
             ins.MapWeights: Replica._map_weights,
             ins.ViewWeight: Replica._view_weight,
@@ -147,6 +150,11 @@ class Replica:
 
     def _define(self, first: int, instruction: ins.Define) -> None:
         self.registers[first] = CallTemplate(instruction, self.tracker)
+
+    def define_program(self, first: int, instruction: ins.DefineProgram, backend: Backend | None = None) -> None:
+        """The caller passes the user's own `backend`."""
+        templates = [self.registers[it.template] for it in instruction.calls]
+        self.registers[first] = Program(instruction, templates, self.tracker, self._variants, backend)
 
     def _load(self, first: int, instruction: ins.Load) -> None:
         with phase("transfer"), torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():

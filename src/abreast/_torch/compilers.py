@@ -1,4 +1,4 @@
-"""This module steps out from under `torch.compile`, and pickles its options for workers.
+"""This module steps out from under `torch.compile`, diverts its graphs, and pickles its options for workers.
 
 Nothing here imports the compiler before the user has. Like `private.py`, it relies on private names of torch's.
 """
@@ -7,17 +7,15 @@ import inspect
 import sys
 import threading
 import traceback
-import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import partial
 from types import FunctionType
 from typing import Any, TypeAlias, TypeVar
 
 import cloudpickle
 import torch
-
-from .._errors import NotSplitWarning
 
 Compiler: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
 """A compiler is what `torch.compile` makes of its options. Given a function, it returns the compiled one."""
@@ -104,26 +102,79 @@ def is_exporting() -> bool:
     return torch.compiler._is_exporting_flag
 
 
-def leave_graph() -> bool:
-    """Break the graph while the compiler traces a caller of the model. Return `False` if `fullgraph` forbids that."""
-    if _must_stay_in_graph():
-        return False
+def called_while_tracing(function: Function) -> Function:
+    """Have the compiler call a function when it meets it, and put the result in its graph as a constant."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def _translator() -> Any:
+    return torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
+
+
+@called_while_tracing
+def may_break_graph() -> bool:
+    """Tell whether the code that is being traced may leave the graph, which `fullgraph=True` forbids."""
+    translator = _translator()
+    return not (translator.one_graph or translator.error_on_graph_break)
+
+
+@called_while_tracing
+def is_tracing_split_call() -> bool:
+    """Tell whether the code that is being traced runs under a controller. The compiler guards on the modes' classes."""
+    modes = _translator().output.torch_function_mode_stack
+    return any(hasattr(it, "serve_escaped") for it in modes)
+
+
+def is_tracing_outermost_graph() -> bool:
+    """Tell whether nodes now go to the frame's own graph, and not to one that a checkpoint or the like is to call."""
+    return bool(_translator().output.is_root_tracer())
+
+
+def break_graph() -> None:
     torch._dynamo.graph_break()
-    return True
 
 
-def _must_stay_in_graph() -> bool:
-    if is_one_graph := bool(torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().one_graph):
-        warnings.warn(
-            "A parallelized model runs whole inside a function that is compiled with fullgraph=True, since a split "
-            "call cannot be part of a graph. Compile the model itself, or leave out fullgraph=True.",
-            NotSplitWarning,
-            stacklevel=1,
-        )
-    return is_one_graph
+class _ReplacedBackend(partial[Any]):
+    """A backend that is given the user's as its first argument."""
+
+    __name__ = "abreast"
+
+    def __call__(self, graph: Any, _: object) -> Any:
+        return super().__call__(graph)
 
 
-vars(_must_stay_in_graph)["_dynamo_marked_constant"] = True  # The compiler calls it while it traces.
+def replace_backend(stand_in: Callable[[Any, Any], Any]) -> None:
+    """Have the graph that is being traced go to `stand_in(backend, graph)`, and not to the user's backend."""
+    output = _translator().output
+    if type(output.compiler_fn) is not _ReplacedBackend:
+        output.compiler_fn = _ReplacedBackend(stand_in, torch._dynamo.eval_frame.innermost_backend(output.compiler_fn))
+
+
+@contextmanager
+def around_each_compilation(context: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
+    """Have the compiler work within a new `context()` whenever it does so in this thread."""
+    if not is_compiler_imported():
+        yield
+        return
+    handler, thread, stack = torch._dynamo.callback.callback_handler, threading.get_ident(), ExitStack()
+
+    def start(_: object) -> None:
+        if threading.get_ident() == thread:
+            stack.enter_context(context())
+
+    def end(_: object) -> None:
+        if threading.get_ident() == thread:
+            stack.close()
+
+    try:
+        handler.start_callbacks.append(start)
+        handler.end_callbacks.append(end)
+        yield
+    finally:
+        with suppress(ValueError):  # `torch.compiler.reset` has removed them.
+            handler.start_callbacks.remove(start)
+            handler.end_callbacks.remove(end)
 
 
 @contextmanager

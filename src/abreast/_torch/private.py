@@ -161,6 +161,11 @@ def is_compiled_wrapper(module: nn.Module) -> bool:
     return "_orig_mod" in module._modules
 
 
+def compiled_from(module: object) -> nn.Module | None:
+    """Return the module that was given to `torch.compile`, if that has returned this one."""
+    return module._modules.get("_orig_mod") if isinstance(module, nn.Module) else None
+
+
 def is_compiled(module: nn.Module) -> bool:
     """Tell whether `torch.compile(...)` returned this module, or `module.compile()` was called."""
     return is_compiled_wrapper(module) or getattr(module, COMPILED_CALL) is not None

@@ -100,6 +100,25 @@ def _with_whole_statistics(
     return local
 
 
+def _of_sequences(sequences: list[Operand], mask: Operand | None, mask_type: int | None) -> Labels | None:
+    """A mask of type 1 is for padding, and one of type 2 has all four axes. Any other is the same for all rows."""
+    if any(it.ndim != 3 or it.shape[0] != sequences[0].shape[0] for it in sequences):
+        return None
+    with_rows = [*sequences, mask] if mask is not None and mask_type in (1, 2) else sequences
+    return Labels({it: leading(it) for it in with_rows}, layer_input=sequences[0], takes_empty=False)
+
+
+@labels("_transformer_encoder_layer_fwd")
+def fused_encoder_layer(src: Operand, *args: Any) -> Labels | None:
+    """Only compiled code makes this call and the next under a function mode."""
+    return _of_sequences([src], *args[17:]) if len(args) == 19 else None
+
+
+@labels("_native_multi_head_attention")
+def fused_attention(query: Operand, key: Operand, value: Operand, *args: Any) -> Labels | None:
+    return _of_sequences([query, key, value], args[6], args[9]) if len(args) == 10 else None
+
+
 @labels("embedding", for_replicated=True)
 def embedding(
     weight: Operand, indices: Operand, padding_idx: int = -1, scale_grad_by_freq: bool = False, sparse: bool = False
