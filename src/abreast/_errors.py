@@ -12,7 +12,12 @@ from typing import Self
 import numpy as np
 import torch
 
-_NOT_THE_USERS = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep, contextlib.__file__)
+_NOT_THE_USERS = (
+    os.path.dirname(torch.__file__) + os.sep,
+    os.path.dirname(__file__) + os.sep,
+    contextlib.__file__,
+    "<eval_with_key>",
+)
 _NUMPY = os.path.dirname(np.__file__) + os.sep
 _OUT_OF_MEMORY = ("can't allocate memory", "CUDA out of memory", "CUDA error: out of memory", "_STATUS_ALLOC_FAILED")
 """These are the words of the CPU's allocator, of TorchScript's wrapper, of CUDA itself, and of cuBLAS and its kin."""

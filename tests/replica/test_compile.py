@@ -197,7 +197,7 @@ def test_an_architecture_with_its_mask_and_loss(name, log):
     twins.model.compile(backend=log.backend())
     for arguments in (batch(6), batch(6)):
         twins.compare(lambda model, arguments=arguments: model(**arguments).loss.backward())
-    assert len(log.counts("ran")) == 2 or name.startswith("ResNet")  # It has one call between two exchanges.
+    assert len(log.counts("ran")) == 2
 
 
 def test_mixing_that_is_switched_on_later_is_noticed(log):
@@ -270,7 +270,7 @@ def test_a_compiled_step_around_the_model(fullgraph, log):
         return abreast.parallelize(model, 2), torch.compile(lambda x: model(x + 1 - 1) * 1, **options)
 
     train(way, net, [(lopsided(7, 4),) for _ in range(2)], backend=log.backend(), fullgraph=fullgraph)
-    assert log.counts("ran") == [2, 6]  # The caller also runs the step's own two graphs.
+    assert sum(log.counts("ran")) == 8  # In each step, two replicas' programs and the step's own two graphs.
 
 
 def test_a_step_that_is_one_graph_and_gives_the_model_an_object_runs_whole(log):
@@ -359,6 +359,9 @@ PARTS = {
     "branches on a value": lambda y: y.sin() * 2 if y.sum() > 0 else y.cos() * 3,
     "indexes with a value": lambda y: (y.sin() * 2)[:, y.sum(0).argmax()].cos(),
     "selects by a mask": lambda y: (y.sin() * 2)[y[:, 0] > y[:, 0].median()].cos() * 2,
+    "edits some rows": lambda y: (z := (y.sin() * 2)[:, None].expand(-1, 2, -1).reshape(len(y), 6), z[1:5].mul_(2))[0],
+    "edits its data": lambda y: (z := y.sin() * 2, z.data.add_(1), z.cos())[2],
+    "uses vmap": lambda y: torch.vmap(lambda row: row * y[0])(y.sin() * 2).cos() * 2,
     "uses cond": lambda y: torch.cond(y.sum() > 0, torch.sin, torch.cos, (y.exp() * 2,)),
     "has a rowwise function": lambda y: doubled_in_numpy(y.detach().sin() * 2) * y,
 }
@@ -376,6 +379,42 @@ def test_a_compiled_part_is_given_rows_and(name, log):
     assert len(log.counts("ran")) == 2
 
 
+def test_a_layer_that_no_gradient_reaches_gets_none(log):
+    def forward(self, x):
+        y, metric = self.net(x), self.probe(x).tanh()
+        return y, metric.mean(0).detach()
+
+    twins = Twins(Function(forward, net=mlp(), probe=mlp()))
+    twins.model.compile(backend=log.backend())
+    twins.step(lopsided(7, 4))
+    assert all(it.grad is None for it in twins.model.probe.parameters())
+
+
+def test_a_checkpoint_in_a_graph_that_cannot_be_run_twice(log):
+    def forward(self, x):
+        x.add_((y := self.first(x)).cos())
+        return checkpoint(self.first, y, use_reentrant=False)
+
+    twins = Twins(Function(forward, first=nn.Linear(4, 4)))
+    twins.model.compile(backend=log.backend())
+    for _ in range(2):
+        twins.compare(lambda model: model(torch.arange(28.0).view(7, 4)).sum().backward())
+
+
+def test_a_compiled_part_under_a_checkpoint_that_closes_over_rows(log):
+    def part(y, gate):
+        return (y.sin() * gate[:, :1].contiguous()).exp() * y
+
+    def forward(self, x):
+        gate = x.tanh()
+        return checkpoint(lambda y: self.part(y, gate), self.net(x), use_reentrant=False)
+
+    twins = Twins(Function(forward, net=mlp(), part=part))
+    twins.model.part = torch.compile(part, backend=log.backend())
+    twins.step(lopsided(7, 4))
+    assert log.counts("ran") == [2, 2]
+
+
 def test_a_compiled_part_under_a_checkpoint(log):
     twins = Twins(Function(lambda self, x: checkpoint(self.net, x, use_reentrant=False), net=net()))
     twins.model.net.compile(backend=log.backend())
@@ -391,6 +430,20 @@ def test_an_error_in_compiled_code_is_the_plain_models(log):
         with pytest.raises(IndexError):
             twins.model(torch.tensor(bad))
         twins.step(torch.arange(4))
+
+
+def test_an_error_in_a_graph_leaves_grad_mode_and_autocast_as_they_were(log):
+    def forward(self, x):
+        with torch.no_grad(), torch.autocast("cpu"):
+            return self.table(x)
+
+    model = abreast.parallelize(Function(forward, table=nn.Embedding(5, 4)), 2)
+    model.compile(backend=log.backend())
+    model(torch.arange(4))
+    with pytest.raises(IndexError):
+        model(torch.tensor([9, 1, 2, 3]))
+    assert torch.is_grad_enabled()
+    assert not torch.is_autocast_enabled("cpu")
 
 
 def test_a_backend_that_fails_says_so(log):

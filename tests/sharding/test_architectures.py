@@ -16,18 +16,25 @@ IN_FLOAT32 = ("XLNet", "Mamba", "Mixtral", "Qwen2Moe", "Switch")
 WITHOUT_GATHERS = ["BertForMaskedLM", "GPT2LMHeadModel", "LlamaForCausalLM", "ResNetForImageClassification"]
 
 
+@pytest.mark.parametrize("backend", [None, pytest.param("aot_eager", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", ARCHITECTURES)
-def test_the_loss_and_gradients_are_the_plain_ones_and_nine_tenths_are_divided(name):
+def test_the_loss_and_gradients_are_the_plain_ones_and_nine_tenths_are_divided(name, backend):
     torch.set_default_dtype(torch.float32 if name.startswith(IN_FLOAT32) else torch.float64)
     model, batch = build(name)
     twins = Twins(model)
+    if backend is not None:
+        torch.compiler.reset()
+        twins.model.compile(backend=backend)
+    if backend is not None and name.startswith("Llava"):  # Compiled, its unused last vision layer gets zero gradients.
+        twins.plain.compile(backend=backend)
 
     def train(model, arguments):
         torch.manual_seed(1)
         model(**arguments).loss.backward()
 
     twins.compare(lambda model, arguments=batch(7): train(model, arguments))  # noqa: B008
-    assert twins.status.last_split_fraction >= 0.9
+    # When it is compiled, Mamba scans with `vmap`, which is given whole tensors.
+    assert twins.status.last_split_fraction >= (0.8 if backend and name.startswith("Mamba") else 0.9)
 
 
 @pytest.mark.parametrize("name", WITHOUT_GATHERS)

@@ -13,6 +13,7 @@ from .._program.instructions import Backward, EmptyStashes, RefillStashes, Start
 from .._program.tape import Gradients
 from .._sharding.placement import Placement
 from .._system.interrupts import run_interruptibly
+from .._torch.compilers import never_compile
 from .._torch.hooks import spare_hooks_from_none
 from .._torch.phases import phase
 from .._torch.private import backward_keeps_graph, is_complete_pass, is_vmapped, will_run
@@ -42,6 +43,9 @@ class Tensors(Protocol):
     def seal(self, replicated: Sequence[tuple[Register, Tensor]] = (), are_terms: bool = False) -> None: ...
 
     def copies(self, tensors: Sequence[Tensor]) -> list[Tensor]: ...
+
+
+never_compile(run_interruptibly, nor_its_callees=True)  # A compiled function may start a backward pass.
 
 
 def deliver(tensors: Tensors, gradients: Sequence[tuple[Port | None, list[Tensor]]]) -> list[Tensor | None]:

@@ -8,7 +8,7 @@ import inspect
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from functools import lru_cache, reduce
+from functools import lru_cache, partial, reduce
 from operator import add
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from torch.autograd import Function
 
 from .._sharding.placement import Placement
 from .._system.interrupts import run_interruptibly
+from .._torch.compilers import never_compile
 from .._torch.private import backward_keeps_graph, has_node_hooks, version_of
 from .._torch.swapping import profiled
 from .backward import deliver, refuse_vectorized
@@ -34,11 +35,19 @@ _LEFT_TO_TORCH = ("_NoopSaveInputs",)
 """Before torch 2.13, a checkpoint keeps its inputs with this function. It is never given proxies."""
 
 
+@never_compile
 def divert(apply: Callable[..., Any], function: Any, *args: Any, **kwargs: Any) -> Any:
     """Stand in for `function.apply`. `apply` is torch's own, which any thread without a controller gets."""
     controller: Controller | None = current.controller
     if controller is None or _is_left_to_torch(function):
         return apply(*args, **kwargs)
+    return _apply_under(controller, apply, function, args, kwargs)
+
+
+@partial(never_compile, nor_its_callees=True)
+def _apply_under(
+    controller: Controller, apply: Callable[..., Any], function: Any, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
     if kwargs:
         leading = [] if _has_setup(function) else [None]
         args = inspect.signature(function.forward).bind(*leading, *args, **kwargs).args[len(leading) :]
@@ -72,6 +81,7 @@ def notice_undiverted(function: type) -> None:
         controller.escapes.note(controller)
 
 
+@never_compile
 def _is_left_to_torch(function: type) -> bool:
     return function.__module__.startswith("abreast.") or function.__name__ in _LEFT_TO_TORCH
 

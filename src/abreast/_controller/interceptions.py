@@ -7,21 +7,18 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._batch.tree import flatten
-from .._system.interrupts import run_interruptibly
 from .._torch import entry_points
-from .._torch.compilers import never_compile
-from .._torch.private import function_modes, with_saved_tensor_hooks_allowed
+from .._torch.private import function_modes
 from . import checkpoints, custom_functions
 from .controller import Controller
 from .proxies import HANDLES, dispatch
 from .tensors import current
+from .transforms import enter_transform
 
 
 @cache
 def install() -> None:
     """Divert torch's entry points for the whole process. In a thread without a controller, they do as they did."""
-    for function in (run_interruptibly, custom_functions.divert, _call_script, _on_ordinary_tensors, _put, dispatch):
-        never_compile(function, nor_its_callees=True)  # Compiled code may reach these between its graphs.
     entry_points.divert_custom_functions(custom_functions.divert, custom_functions.notice_undiverted)
     entry_points.divert_checkpoints(checkpoints.divert)
     entry_points.divert_dispatch(HANDLES.__contains__, dispatch)
@@ -29,7 +26,7 @@ def install() -> None:
     entry_points.divert_tracing(partial(_on_ordinary_tensors, "torch.jit.trace"))
     entry_points.divert_flattening(_flatten_weights)
     entry_points.divert_scripts(_call_script)
-    entry_points.divert_transforms(_enter_transform)
+    entry_points.divert_transforms(enter_transform)
     entry_points.divert_subclassing(_as_subclass, _make_subclass)
 
 
@@ -73,18 +70,6 @@ def _flatten_weights(flatten_parameters: Callable[[nn.Module], None], rnn: nn.Mo
             if len({it.untyped_storage() for it in rnn.parameters() if id(it) not in HANDLES}) <= 1:
                 return
     flatten_parameters(rnn)
-
-
-def _enter_transform(enter: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    controller: Controller | None = current.controller
-    if controller is not None:
-        with controller.paused(), with_saved_tensor_hooks_allowed():
-            controller.configure()
-            if not controller.is_intercepted:
-                controller.work.function = "a transform such as vmap or forward-mode AD"
-                controller.make_all_whole()  # The transformed function may close over any of them.
-                controller.before_unseen_code()
-    return enter(*args, **kwargs)
 
 
 def _as_subclass(as_subclass: Callable[..., Tensor], tensor: Tensor, /, cls: type[Tensor]) -> Tensor:

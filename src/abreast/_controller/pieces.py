@@ -56,6 +56,7 @@ class _DraftedCall(NamedTuple):
     specs: list[Spec]
     """Those of its results. An edit in place has none."""
     has_many: bool
+    operations: int
 
 
 def key_of(controller: "Controller", values: Sequence[Any]) -> list[Any]:
@@ -82,6 +83,7 @@ class Draft:
         self.inputs: dict[fx.Node, list[Any]] = {}
         """The nodes from outside whose values it uses, each with its key."""
         self.calls: list[_DraftedCall] = []
+        self.with_history: set[_Result] = set()
         self._slots = weakref.WeakKeyDictionary[Handle, _Result]()
 
     def add(
@@ -109,17 +111,21 @@ class Draft:
         return self._slots.get(HANDLES[id(tensor)]) if id(tensor) in HANDLES else None
 
     def _add_call(self, call: Recorded, outside: dict[int, fx.Node]) -> bool:
-        route, tensors, result = call
+        route, tensors, result, operations = call
         operands: list[_Slot] = []
         for tensor, placement in zip(tensors, route.placements, strict=True):
             if (slot := self._slot_of(tensor)) is None and id(tensor) not in outside:
                 return False
             operands.append(slot or _Operand(outside[id(tensor)], placement))
-        if route.edits and type(self.root_of(operands[0])) is _Operand:
+        # A view of a tensor from outside stays there. A checkpoint's second run may find an ordinary one in its place.
+        takes_view = route.shortcut is not None and not route.shortcut.may_save
+        if (route.edits or takes_view) and type(operands[0]) is _Operand:
             return False
         handles = [] if route.edits else [HANDLES[id(it)] for it in tensors_in(result)]
         self._slots.update({it: _Result(len(self.calls), at) for at, it in enumerate(handles)})
-        self.calls.append(_DraftedCall(route, operands, [it.spec for it in handles], type(result) is tuple))
+        self.calls.append(_DraftedCall(route, operands, [it.spec for it in handles], type(result) is tuple, operations))
+        changed = HANDLES[id(tensors[0])].relatives() if route.edits else handles
+        self.with_history |= {self._slots[it] for it in changed if it.has_history and it in self._slots}
         return True
 
     def root_of(self, slot: _Slot) -> _Slot:
@@ -135,18 +141,23 @@ class Piece:
     The program returns only tensors that own their memory. Views of them are taken anew, to get their handles.
     """
 
-    def __init__(self, draft: Draft, module: fx.GraphModule, sizes: dict[fx.Node, Any]) -> None:
+    def __init__(
+        self, draft: Draft, module: fx.GraphModule, sizes: dict[fx.Node, Any], differentiated: set[fx.Node]
+    ) -> None:
+        """Only the `differentiated` nodes can get a gradient. A backend would give the others' weights zeros."""
         self.inputs = [*draft.inputs]
         self.outputs = [it for it in draft.nodes if any(user not in draft.nodes for user in it.users)]
         self._module, self._sizes, self._nodes, self._calls = module, sizes, draft.nodes, draft.calls
         self._key = [part for key in draft.inputs.values() for part in key]
         wanted = [slot for node in self.outputs for slot in _slots_in(draft.nodes[node])]
         self._results = [it for it in dict.fromkeys(map(draft.root_of, wanted)) if type(it) is _Result]
+        reached = [slot for node in self.outputs if node in differentiated for slot in _slots_in(draft.nodes[node])]
+        self._with_history = draft.with_history.intersection(map(draft.root_of, reached))
         self._operands = [*dict.fromkeys(it for call in draft.calls for it in call.operands if type(it) is _Operand)]
         self._positions = [self.inputs.index(it.node) for it in self._operands]
         self._placements = [it.placement for it in self._operands]
         self._draws = any(it.route.draws for it in draft.calls)
-        self._operations = sum(it.route.operations for it in draft.calls)
+        self._operations = sum(it.operations for it in draft.calls)
         self._program: Register
 
     @property
@@ -161,14 +172,19 @@ class Piece:
         numbers = {slot: number for number, slot in enumerate(slots)}
         calls = [
             ProgramCall(
-                it.route.number,
+                it.route.template.number,  # type: ignore[union-attr]
                 tuple(numbers[slot] for slot in it.operands),
                 None if it.specs and not it.has_many else len(it.specs),
             )
             for it in self._calls
         ]
-        specs = [(numbers[it], self._calls[it.call].specs[it.position]) for it in self._results]
-        results = [ProgramResult(at, Layout(it.dtype, tuple(it.shape), it.strides), it.placement) for at, it in specs]
+        specs = {it: self._calls[it.call].specs[it.position] for it in self._results}
+        results = [
+            ProgramResult(
+                numbers[slot], slot in self._with_history, Layout(it.dtype, tuple(it.shape), it.strides), it.placement
+            )
+            for slot, it in specs.items()
+        ]
         definition, team = DefineProgram(calls, results, backend.pickled, self._draws, is_dynamic), controller.team
         first, _ = team.run(definition, lambda first, it: team.replica.define_program(first, it, backend.function))
         self._program, self._context = team.claim(first), controller.division.digest

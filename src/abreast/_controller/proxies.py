@@ -19,6 +19,7 @@ from .._program.templates import CallTemplate
 from .._sharding.calls import tensors_in
 from .._sharding.functions import traits_of
 from .._sharding.tensor import Spec
+from .._torch.compilers import never_compile
 from .._torch.private import forbid_data_pointer, make_wrapper, without_function_modes
 from .._torch.swapping import profiled, swap_contents
 from .ports import Port
@@ -188,6 +189,7 @@ def become(target: Tensor, other: Tensor) -> None:
         attach(target, detach(other))
 
 
+@partial(never_compile, nor_its_callees=True)
 def dispatch(func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     """The `__torch_dispatch__` of every proxy."""
     for tensor in tensors_in([None, *args, *(kwargs or {}).values()]):

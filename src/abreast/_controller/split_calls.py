@@ -33,7 +33,7 @@ from .proxies import HANDLES, Handle, become
 from .routes import Route, route_for
 from .segments import Ticket
 from .team import Register
-from .tensors import Recording
+from .tensors import Recorded, Recording
 from .weights import Weights
 from .whole_calls import WholeCalls
 
@@ -223,7 +223,7 @@ class SplitCalls(WholeCalls):
         if (linked := self._before_edit(tensors[0]) if route.edits else ()) is None:
             return NotImplemented
 
-        operands, seed = self.operands(tensors, route.placements), 0
+        operands, seed, divided = self.operands(tensors, route.placements), 0, self.work.divided
         if route.draws:
             seed, self.has_drawn = next_seed(), True
         self.work.function, team.replica.tracker.has_idle_replicas = traits.name, False
@@ -251,20 +251,19 @@ class SplitCalls(WholeCalls):
             if (result := self._results(route, call, operands, registers, outcome)) is not NotImplemented:
                 route.adopt_shortcut(call)
                 if self.recording is not None:
-                    self._record(self.recording, route, call, result)
+                    recorded = Recorded(route, call.tensors, result, self.work.divided - divided)
+                    self._record(self.recording, recorded, outcome.is_local)
             return result
         return self._after_failure(route, call, failure)
 
-    def _record(self, recording: Recording, route: Route, call: Call, result: Any) -> None:
-        recording.has_edits |= route.edits
-        if route.shortcut is None or route.exchanges or route.has_idle_replicas or not self._has_all_rows(call):
-            recording.are_local = False
-        recording.calls.append((route, call.tensors, result))
-
-    def _has_all_rows(self, call: Call) -> bool:
-        """Tell whether every replica has some rows of each sharded operand."""
-        specs, ranks = filter(None, map(self.spec_of, map(id, call.tensors))), range(len(self.division.shares))
-        return all(it.placement.axis is not None and all(map(it.placement.partition.count, ranks)) for it in specs)
+    def _record(self, recording: Recording, call: Recorded, is_local: bool) -> None:
+        specs, ranks = filter(None, map(self.spec_of, map(id, call.tensors))), self.team.replica.tracker.ranks
+        are_all_busy = all(
+            it.placement.axis is not None and all(map(it.placement.partition.count, ranks)) for it in specs
+        )
+        recording.are_local &= is_local and are_all_busy and not (self._is_mixed or call.route.raises_at_once)
+        recording.has_edits |= call.route.edits
+        recording.calls.append(call)
 
     def run_program(
         self, program: Register, tensors: list[Tensor], placements: list[Placement | None], draws: bool, operations: int
@@ -285,7 +284,7 @@ class SplitCalls(WholeCalls):
                 raise
             return error
         self.work.divided += operations
-        self.hand_in_stash(first, False)
+        self.hand_in_stash(first, self.division.first_rank > 0)
         results = enumerate(zip(locals_, program.value.spec, strict=True), first)
         return [self.proxy_for(Handle(self, at, local, spec, local.requires_grad)) for at, (local, spec) in results]
 

@@ -4,7 +4,7 @@ import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -47,8 +47,13 @@ current = _Following()
 """`current.controller` is the controller that is to see this thread's torch calls, if there is one."""
 
 
-Recorded = tuple["Route", list[Tensor], Any]
-"""A split call's route, operands and result."""
+class Recorded(NamedTuple):
+    """A call that has been split."""
+
+    route: "Route"
+    tensors: list[Tensor]
+    result: Any
+    operations: int
 
 
 class Recording:

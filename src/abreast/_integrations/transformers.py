@@ -4,6 +4,9 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
+import torch
+from torch import Tensor
+
 
 def generating_methods(model: Any) -> list[str]:
     """Return `["generate"]` for a model of transformers' that has that method, or a wrapper of one such as peft's."""
@@ -18,6 +21,20 @@ def register_outputs(modules: Iterable[Any]) -> None:
         for model in modules:
             if isinstance(model, library.PreTrainedModel):
                 dict.setdefault(registry, str(type(model)), model._can_record_outputs)
+
+
+def grouped_product(rows: Tensor, experts: Tensor, offs: Tensor) -> Tensor:
+    """Do what the operator for mixtures of experts does that transformers uses in compiled code, in calls with rules.
+
+    The rows are sorted by expert, and `offs` says where each expert's rows end. Any further ones give zeros.
+    """
+    ends = offs.tolist()
+    products = [rows[start:end] @ expert for start, end, expert in zip([0, *ends], ends, experts, strict=False)]
+    return torch.cat([*products, rows.new_zeros(len(rows) - ends[-1], experts.shape[2])])
+
+
+OPERATORS = {"transformers.grouped_mm_fallback": grouped_product}
+"""What a split call runs in the place of those of transformers' operators, by name, for which there is no rule."""
 
 
 def trainer_advice() -> str:

@@ -87,6 +87,7 @@ class ProgramResult(NamedTuple):
     """One result of a program, with the layout of the whole tensor."""
 
     slot: int
+    requires_grad: bool
     layout: Layout
     placement: Placement
 

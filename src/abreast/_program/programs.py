@@ -8,6 +8,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import lru_cache, partial
 from itertools import count
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -17,9 +18,11 @@ from torch import Tensor, fx
 from .._sharding.calls import Form, describe
 from .._sharding.dropout import seed_masks
 from .._sharding.placement import in_layout
+from .._sharding.steps.dry_runs import tied_to, without_computing
 from .._sharding.tensor import Spec
 from .._sharding.tracker import Tracker
-from .._torch.backends import Backend, Compiled, Place, compile_graph, tensor_guard
+from .._torch.backends import Backend, Compiled, Place, compile_graph, layouts_of
+from .._torch.private import is_view
 from .._torch.settings import Settings
 from .instructions import DefineProgram, ProgramCall
 from .templates import CallTemplate
@@ -64,33 +67,47 @@ class Program:
         self._definition, self._tracker, self._variants = definition, tracker, variants
         self._backend = backend or _unpickled(definition.backend)
         self._calls = [
-            _LocalCall(it.form, call, it.spec.strides if it.needs_copy else None)
+            _LocalCall(it.form, call, it.spec.strides if it.shortcut and it.needs_copy else None)
             for it, call in zip(templates, definition.calls, strict=True)
         ]
-        self._is_current: Callable[..., bool] = lambda *_: False
+        self.function: Callable[..., Any] = tuple
+        """What the backend has made of the calls, for the last operands."""
+        self._numbers: list[int] = []
+        self._layouts: list[Any] = []
         self.spec: tuple[Spec, ...] = ()
 
     def run(self, parts: Sequence[Tensor]) -> list[Tensor]:
         """Return the local results for some local tensors."""
-        if not self._is_current(*parts):
-            self._function, self._is_current = self._compiled_for(parts), tensor_guard(parts)
-        if self._definition.draws:
-            seed_masks(self._tracker.rank, self._tracker.seed, parts[0].device)
-        results = self._function(*parts)
+        tracker, wanted = self._tracker, self._definition.results
+        if tracker.rank not in tracker.ranks:
+            shapes = [it.placement.local_shape(it.layout.shape, tracker.rank) for it in wanted]
+            examples = [SimpleNamespace(dtype=it.layout.dtype, requires_grad=it.requires_grad) for it in wanted]
+            results = without_computing(parts, examples, shapes, _device_of(parts))
+        else:
+            if (layouts := layouts_of(parts)) != self._layouts:
+                self._compile_for(parts)
+                self._layouts = layouts
+            if self._definition.draws:
+                seed_masks(tracker.rank, tracker.seed, _device_of(parts))
+            results = self.function(*parts, *self._numbers)
+            if tracker.ranks.start:
+                results = tied_to(parts, results)
+            elif any(map(is_view, results)):  # One from a backend's autograd function could not be edited.
+                results = tied_to((), results)
         if not self.spec:
             self.spec = tuple(
                 Spec.of(it.layout.shape, it.layout.strides, local, it.placement)
-                for it, local in zip(self._definition.results, results, strict=True)
+                for it, local in zip(wanted, results, strict=True)
             )
         return [in_layout(local, spec.strides) for local, spec in zip(results, self.spec, strict=True)]
 
-    def _compiled_for(self, parts: Sequence[Tensor]) -> Callable[..., Any]:
+    def _compile_for(self, parts: Sequence[Tensor]) -> None:
         numbers: list[int] = []
-        key: list[Any] = [self._definition.backend, Settings.capture(parts[0].device.type, parts[0].device.type)]
+        key: list[Any] = [self._definition.backend, Settings.capture(*[_device_of(parts).type] * 2)]
         for form, call, strides in self._calls:
             key += form.func, *call[1:], strides and _order(strides), *form.kwargs
             describe(_mapped([*form.args, *form.kwargs.values()], "tensor", partial(_noted, numbers)), key, [])
-        key += [it.slot for it in self._definition.results]
+        key += [(it.slot, it.requires_grad) for it in self._definition.results]
         key += [(it.dtype, it.device, it.ndim, it.requires_grad, it.is_inference()) for it in parts]
 
         known = self._variants.setdefault(kind := tuple(key), [])
@@ -100,8 +117,7 @@ class Program:
         if (variant := next((it for it in known if it.takes(parts, numbers)), None)) is None:
             known.append(variant := self._compile(parts, numbers, known if self._definition.is_dynamic else ()))
             del known[:-_MOST_VARIANTS]
-        function, free = variant.compiled.function, [numbers[at] for at in variant.free]
-        return (lambda *parts: function(*parts, *free)) if free else function
+        self.function, self._numbers = variant.compiled.function, [numbers[at] for at in variant.free]
 
     def _compile(self, parts: Sequence[Tensor], numbers: list[int], known: Sequence[_Variant]) -> _Variant:
         """Compile the calls. The sizes in which they differ from the nearest known variant become dynamic."""
@@ -113,7 +129,8 @@ class Program:
         values, positions = {at: graph.placeholder(f"size_{at}") for at in free}, count()
         for call in self._calls:
             slots += call.add_to(graph, slots, lambda it: values.get(next(positions), it))
-        graph.output(tuple(slots[it.slot] for it in self._definition.results))
+        results = [(slots[it.slot], it.requires_grad) for it in self._definition.results]
+        graph.output(tuple(it if has_grad else graph.call_method("detach", (it,)) for it, has_grad in results))
         inputs = [*parts, *[numbers[at] for at in free]]
         places = dynamic | {(at, None) for at in range(len(parts), len(inputs))}
         return _Variant(compile_graph(self._backend, graph, inputs, places), numbers, shapes, free, dynamic)
@@ -144,6 +161,10 @@ class _LocalCall(NamedTuple):
         if self.call.results is None:
             return [node]
         return [graph.call_function(operator.getitem, (node, at)) for at in range(self.call.results)]
+
+
+def _device_of(parts: Sequence[Tensor]) -> torch.device:
+    return next((it.device for it in parts if not it.is_cpu), parts[0].device)
 
 
 def _order(strides: Sequence[int]) -> tuple[int, ...]:

@@ -37,6 +37,8 @@ class Outcome(NamedTuple):
     operands: list[Tensor]
     results: list[Tensor]
     """The tensors that are now in registers."""
+    is_local: bool
+    """Whether the replicas could make such a call as a part of a program."""
 
 
 def value_of(tensor: Tensor) -> Value:
@@ -99,12 +101,15 @@ class Replica:
             registers.update(enumerate(zip(local, spec, strict=True), first))
         return None
 
-    def run_saving(self, first: int, template: CallTemplate, parts: Sequence[Tensor]) -> Any:
+    def run_saving(self, first: int, template: CallTemplate | Program, parts: Sequence[Tensor]) -> Any:
         """Take a template's shortcut, and keep what it saves where `saving` says."""
         if not template.may_save:
             return template.run(parts)
-        with self._saving_hooks(first):
-            return template.run(parts)
+        with (hooks := self._saving_hooks(first)):
+            result = template.run(parts)
+        if type(hooks) is tape.Stash and isinstance(template, Program):
+            hooks.filled_by = template.function
+        return result
 
     def _saving_hooks(self, first: int) -> AbstractContextManager[None]:
         if self.saving is None:
@@ -129,7 +134,7 @@ class Replica:
             template.adopt(shortcut, [spec for _, spec in values])
         results = [] if result is NotImplemented else operands[: template.copies_target] + tensors_in(result)
         self._store(first, results)
-        return Outcome(result, operands, results)
+        return Outcome(result, operands, results, getattr(step, "is_local", False) and not template.copies_target)
 
     def free_results_of(self, serial: int) -> None:
         """Drop what an instruction has made that has failed in another replica."""

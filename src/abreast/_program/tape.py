@@ -79,11 +79,13 @@ class _TapeEntry(torch.autograd.Function):
 class Stash:
     """The tensors that one call under a checkpoint has saved. They are dropped, and later made again."""
 
-    __slots__ = ("layouts", "tensors")
+    __slots__ = ("filled_by", "layouts", "tensors")
 
     def __init__(self, keeps: bool) -> None:
         self.tensors: list[Tensor] | None = [] if keeps else None
         self.layouts: list[tuple[torch.Size, torch.dtype]] = []
+        self.filled_by: object = None
+        """If a compiled function has saved them, that one. Another would not know what they mean."""
 
     def __enter__(self) -> None:
         push_saved_tensor_hooks(self._pack, self._unpack)
@@ -106,7 +108,7 @@ class Stash:
         return self.tensors[index]
 
     def refill(self, recomputed: "Stash") -> None:
-        if recomputed.layouts != self.layouts:
+        if recomputed.layouts != self.layouts or recomputed.filled_by != self.filled_by:
             raise RuntimeError(
                 "A checkpointed function has computed something else in its second run than in its first."
             )

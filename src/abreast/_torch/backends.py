@@ -5,6 +5,8 @@ Like `private.py`, this relies on private names of torch's. The compiler is impo
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -50,8 +52,16 @@ def compile_graph(
     # A backward pass may have to go through the replicas' tapes in several parts.
     with tracing(TracingContext(mode)), config.patch(donated_buffer=False), _as_in_dynamo():
         function = backend(fx.GraphModule(torch.nn.Module(), graph), examples)
-    guards = shapes.produce_guards_expression(fakes, ignore_static=False)
-    return Compiled(function, lambda inputs: not guards or shapes.evaluate_guards_expression(guards, inputs))
+    if not dynamic:
+        layouts = layouts_of(inputs)
+        return Compiled(function, lambda others: layouts_of(others) == layouts)
+    guards: Any = compile(shapes.produce_guards_expression(fakes, ignore_static=False) or "True", __file__, "eval")
+    return Compiled(function, partial(shapes.evaluate_guards_expression, guards))
+
+
+def layouts_of(tensors: Sequence[Tensor]) -> list[Any]:
+    """Return what a function that has been compiled for some tensors takes for granted, besides their dtypes."""
+    return [*map(Tensor.size, tensors), *map(Tensor.stride, tensors), *map(attrgetter("requires_grad"), tensors)]
 
 
 @contextmanager
@@ -61,12 +71,6 @@ def _as_in_dynamo() -> Iterator[None]:
 
     with preserve_rng_state(), get_metrics_context():
         yield
-
-
-def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """Return a quick test of whether as many tensors have the metadata of these, and autocast is as it is now."""
-    guards: Any = torch._C._dynamo.guards
-    return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[no-any-return]
 
 
 def example_of(node: fx.Node) -> Any:
@@ -85,6 +89,27 @@ def is_size(node: fx.Node) -> bool:
 def is_checkpoint(node: fx.Node) -> bool:
     """Tell whether a node calls its first argument, a graph, under activation checkpointing."""
     return isinstance(node.target, torch._ops.HigherOrderOperator) and node.target.name() == "tag_activation_checkpoint"
+
+
+def enters_transform(node: fx.Node) -> bool:
+    """Tell whether a node begins a transform such as `vmap`, or forward-mode AD."""
+    return getattr(node.target, "__name__", "").endswith(("_increment_nesting", "enter_dual_level"))
+
+
+def uses_autograd(node: fx.Node) -> bool:
+    """Tell whether a node takes gradients, or asks for those of a tensor."""
+    return getattr(node.target, "__name__", node.target) in ("grad", "backward", "register_hook", "retain_grad")
+
+
+def users_spelling(node: fx.Node) -> Callable[..., Any] | None:
+    """Return what to call in the place of a function of Dynamo's that a function mode would not see, or not know."""
+    spellings: dict[str, Any] = {
+        "_get_data_attr": lambda tensor: tensor.data,
+        "sym_size.int": Tensor.size,
+        "sym_stride.int": Tensor.stride,
+        "sym_numel.default": Tensor.numel,
+    }
+    return spellings.get(getattr(node.target, "__name__", ""))
 
 
 def may_have_effects(node: fx.Node) -> bool:

@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import wraps
+from functools import partial, wraps
 from queue import Queue
 from types import BuiltinMethodType, ModuleType
 from typing import Any
@@ -17,6 +17,8 @@ import torch
 import torch._functorch.eager_transforms
 import torch._functorch.vmap
 import torch.utils.checkpoint
+
+from .compilers import never_compile
 
 Diversion = Callable[..., Any]
 """A function that is given torch's own, followed by the arguments for that."""
@@ -34,7 +36,10 @@ def _divert(owner: object, name: str, diversion: Diversion, is_static: bool = Fa
     original = original or getattr(owner, name)
 
     @wraps(original)
+    @partial(never_compile, nor_its_callees=True)
     def diverted(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return original(*args, **kwargs)
         return diversion(original, *args, **kwargs)
 
     setattr(owner, name, staticmethod(diverted) if is_static else diverted)
@@ -80,6 +85,7 @@ def divert_dispatch(is_diverted: Callable[[int], bool], dispatch: Callable[..., 
     class ByInstance:
         """A descriptor, since the dispatcher looks the method up on the tensor."""
 
+        @never_compile
         def __get__(self, tensor: object, _: type | None = None) -> Any:
             return dispatch if is_diverted(id(tensor)) else disabled
 
@@ -107,6 +113,7 @@ def divert_custom_functions(divert: Callable[..., Any], notice: Callable[[type],
     module: Any = torch.autograd.function
     in_cpp = vars(torch._C._FunctionBase)["apply"]
 
+    @never_compile
     def diverted(function: type, /, *args: Any, **kwargs: Any) -> Any:
         return divert(in_cpp.__get__(None, function), function, *args, **kwargs)
 

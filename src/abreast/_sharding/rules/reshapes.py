@@ -30,6 +30,8 @@ def spec_of(result: Tensor, source: Spec, placement: Placement) -> Spec:
 class Viewing:
     """This step returns a view of a sharded tensor, or a tuple of them, by calling `func` on the local one."""
 
+    is_local = True
+
     def __init__(self, spec: Spec | tuple[Spec, ...], func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
         self._spec, self._func, self._args, self._kwargs = spec, func, args, kwargs
         self.shortcut = Shortcut(spec, Form(func, (Tensor, *args), kwargs))

@@ -62,6 +62,26 @@ def without_computing(
     return results
 
 
+def tied_to(operands: Sequence[Tensor], results: Sequence[Tensor]) -> list[Tensor]:
+    """Return the results with a history that leads to all the operands, as that of `without_computing` does."""
+    differentiable = [it for it in results if it.requires_grad]
+    tied = iter(_Tied.apply(len(differentiable), *differentiable, *operands) if differentiable else ())  # type: ignore[no-untyped-call]
+    return [next(tied) if it.requires_grad else it for it in results]
+
+
+class _Tied(torch.autograd.Function):
+    """This node passes on the gradients of its first so many inputs, and only has edges to the others."""
+
+    @staticmethod
+    def forward(ctx: Any, count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        return tuple([it.detach() for it in tensors[:count]])
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients) - 1)
+
+
 class _Absent(torch.autograd.Function):
     """This node stands in the graph for a computation that another replica does, and adds nothing to any gradient."""
 

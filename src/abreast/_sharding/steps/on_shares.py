@@ -64,6 +64,9 @@ class OnShares:
         # The strides of fewer than two rows do not show where the axis of the rows lies in memory.
         self._fewest = min(map(partition.count, range(len(tracker.shares))))
         self._strides_tell = self._fewest > 1
+        self._are_all_busy = all(map(partition.count, tracker.ranks))
+        self.is_local = False
+        """Whether every replica that is given rows has found a shortcut, in which it does not need the others."""
         self._specs: dict[Any, Spec] = {}
         self._examples: dict[Any, _Example | None] = {}
         self._operations: int | None = None
@@ -101,12 +104,16 @@ class OnShares:
 
     def _shortcut_for(self, call: Call, parts: list[Tensor], local: Any, operations: int) -> Shortcut | None:
         in_place = self.placements == [it.spec.placement if type(it) is Sharded else None for it in call.tensors]
-        if not (self._count and in_place and type(local) is Tensor) or isinstance(self._label, str):
+        is_edit = self._traits.edits and local is parts[0]
+        if not (in_place and type(local) is Tensor) or isinstance(self._label, str):
             return None
-        if self._traits.edits and local is parts[0]:
+        if not is_edit and any(local is part for part in parts):
+            return None
+        self.is_local = self._are_all_busy and not self._exchanges
+        if not self._count:
+            return None
+        if is_edit:
             return Shortcut(None, operations=operations, instead=self._instead)
-        if any(local is part for part in parts):
-            return None
 
         def wrap(call: Call, local: Tensor) -> Tensor:
             return self._wrap(call, list(map(local_of, call.tensors)), local, 0)
