@@ -392,7 +392,7 @@ def test_a_layer_that_no_gradient_reaches_gets_none(log):
 
 def test_a_checkpoint_in_a_graph_that_cannot_be_run_twice(log):
     def forward(self, x):
-        x.add_((y := self.first(x)).cos())
+        x.add_((y := self.first(x + 1)).cos())
         return checkpoint(self.first, y, use_reentrant=False)
 
     twins = Twins(Function(forward, first=nn.Linear(4, 4)))

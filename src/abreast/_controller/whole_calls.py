@@ -96,9 +96,11 @@ class WholeCalls(ShardedTensors):
             and can_swap(tensor)
             and not are_operands_held()
         )
+        if not is_alone:  # Of a view, autograd may refuse to say whether it is a leaf.
+            return False
         is_dense = tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)
         keeps_its_node = tensor.requires_grad and (tensor.is_leaf or tensor.retains_grad or not is_grad_enabled())
-        return is_alone and is_dense and not keeps_its_node
+        return is_dense and not keeps_its_node
 
     def before_whole_edit(self, tensor: Tensor, is_exposed: bool = False) -> None:
         """Prepare for a change to an ordinary tensor's values or history. An exposed one may change at any time."""
