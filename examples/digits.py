@@ -1,4 +1,4 @@
-"""Trains one small convolutional net on scikit-learn's digits twice, plain and parallelized, and compares the two."""
+"""Trains one small vision transformer on scikit-learn's digits twice, plain and parallelized, and compares the two."""
 
 import argparse
 import copy
@@ -13,22 +13,33 @@ from tqdm import tqdm
 import abreast
 
 
-def convolution(before: int, after: int) -> list[nn.Module]:
-    return [nn.Conv2d(before, after, 3, padding=1, bias=False), nn.BatchNorm2d(after), nn.GELU()]
+class DigitReader(nn.Module):
+    """Each of an image's 6 x 6 overlapping patches is a token."""
+
+    def __init__(self, width: int = 96) -> None:
+        super().__init__()
+        self.patches = nn.Conv2d(1, width, 3)
+        self.positions = nn.Parameter(torch.randn(36, width) / 2)
+        layer = nn.TransformerEncoderLayer(width, 4, 4 * width, batch_first=True)
+        self.encoder = nn.TransformerEncoder(layer, 2)
+        self.head = nn.Linear(width, 10)
+
+    def forward(self, images: Tensor) -> Tensor:
+        tokens = self.patches(images).flatten(2).mT + self.positions
+        return self.head(self.encoder(tokens).mean(1))
 
 
-def train(model: nn.Module, images: Tensor, labels: Tensor, epochs: int, title: str) -> str:
-    """An ordinary training loop, which knows nothing of abreast. Returns how long it took."""
+def train(model: nn.Module, images: Tensor, labels: Tensor, epochs: int, title: str) -> None:
+    """An ordinary training loop, which knows nothing of abreast."""
     order = torch.Generator().manual_seed(0)
-    batches = [rows for _ in range(epochs) for rows in torch.randperm(len(images), generator=order).split(256)]
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
-    times = [time.perf_counter()]
+    batches = [rows for _ in range(epochs) for rows in torch.randperm(len(images), generator=order).split(100)]
+    optimizer = torch.optim.AdamW(model.parameters())
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 4e-3, total_steps=len(batches))
     for rows in tqdm(batches, f"{title:>12}", unit="step"):
         optimizer.zero_grad()
         F.cross_entropy(model(images[rows]), labels[rows]).backward()
         optimizer.step()
-        times.append(time.perf_counter())
-    return f"{times[-1] - times[0]:.1f} s, of which {times[1] - times[0]:.1f} s for the first step"
+        schedule.step()
 
 
 @torch.no_grad()
@@ -37,28 +48,32 @@ def accuracy(model: nn.Module, images: Tensor, labels: Tensor) -> float:
 
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--epochs", type=int, default=20)
-parser.add_argument("--replicas", type=int, default=2, help="a net this small would not be split by default")
+parser.add_argument("--epochs", type=int, default=10)
+parser.add_argument("--replicas", type=int, help="by default, abreast chooses")
 options = parser.parse_args()
 
 digits = load_digits()
 torch.manual_seed(0)
 shuffled = torch.randperm(len(digits.target))
-images = torch.tensor(digits.images / 16, dtype=torch.float32)[shuffled].unsqueeze(1)
+images = torch.tensor(digits.images / 4 - 1, dtype=torch.float32)[shuffled].unsqueeze(1)
 labels = torch.tensor(digits.target)[shuffled]
 training, held_out = (images[:1400], labels[:1400]), (images[1400:], labels[1400:])
 
-layers = [*convolution(1, 32), *convolution(32, 64), *convolution(64, 64)]
-plain = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(256, 10))
+plain = DigitReader()
 parallel = copy.deepcopy(plain)
+torch.optim.AdamW(plain.parameters())  # A process's first optimizer imports for seconds, which neither run should pay.
 
-plain_time = train(plain, *training, options.epochs, "plain")
+start = time.perf_counter()
+train(plain, *training, options.epochs, "plain")
+plain_time = time.perf_counter() - start
+
+start = time.perf_counter()
 abreast.parallelize(parallel, options.replicas)  # The one line.
-parallel_time = train(parallel, *training, options.epochs, "parallelized")
+train(parallel, *training, options.epochs, "parallelized")
+parallel_time = time.perf_counter() - start
 
 status = abreast.status(parallel)
-print(f"\n{len(status.devices)} replicas: {status.split_calls} calls split, {status.whole_calls} whole")
-print(f"       plain: accuracy {accuracy(plain, *held_out):.2%} in {plain_time}")
-print(f"parallelized: accuracy {accuracy(parallel, *held_out):.2%} in {parallel_time}")
-difference = max((a - b).abs().max().item() for a, b in zip(plain.parameters(), parallel.parameters(), strict=True))
-print(f"largest difference between the weights: {difference:.1e}")
+print(f"\n{len(status.last_shares)} replicas: {status.split_calls} calls split, {status.whole_calls} whole")
+print(f"       plain: {plain_time:.1f} s, accuracy {accuracy(plain, *held_out):.1%}")
+print(f"parallelized: {parallel_time:.1f} s, accuracy {accuracy(parallel, *held_out):.1%}")
+print(f"speed-up: {plain_time / parallel_time:.2f}x, with the workers' start. The runs draw different dropout masks.")

@@ -221,6 +221,23 @@ def assert_split_like_plain(model, *args, devices=2, **kwargs):
     return twins
 
 
+def python_calls(action):
+    """Count abreast's calls, except in the code that waits for workers, where their number is a matter of luck."""
+    count = 0
+
+    def note(frame, *_):
+        nonlocal count
+        package, _, module = frame.f_globals.get("__name__", "").partition(".")
+        count += package == "abreast" and not module.startswith(("_system", "_transport", "_workers"))
+
+    sys.setprofile(note)
+    try:
+        action()
+    finally:
+        sys.setprofile(None)
+    return count
+
+
 def start_script(folder, source, **options):
     (folder / "script.py").write_text(textwrap.dedent(source))
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}

@@ -45,8 +45,9 @@ def automatic(options: Namespace) -> None:
         speeds.append(speed := Ratio.of(plain, ours))
         added = median(map(sub, ours, plain))
         rows.append([name, f"{median(plain) * 1e6:,.0f}", str(speed), f"{added * 1e6:+,.0f}", str(run["replicas"])])
-    rows += summary([None, [speed.median for speed in speeds], None, None])
-    header = ["workload", "plain, µs", "speed against plain", "µs added", "replicas chosen"]
+        rows[-1].append(str(Ratio.of(plain, run["times"]["split"])))
+    rows += summary([None, [speed.median for speed in speeds], None, None, None])
+    header = ["workload", "plain, µs", "speed against plain", "µs added", "replicas chosen", "speed if always split"]
     print_table("devices=None against the plain model in the same process", header, rows)
 
 

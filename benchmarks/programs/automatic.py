@@ -1,6 +1,6 @@
-"""This program times `parallelize(model)`, which chooses its own replicas, beside a plain copy of the model.
+"""This program times `parallelize(model)`, which chooses its own replicas, beside a plain copy and a split one.
 
-Both run in one process, since two processes differ by more than the microseconds that are to be seen.
+All run in one process, since two processes differ by more than the microseconds that are to be seen.
 """
 
 import copy
@@ -21,12 +21,14 @@ def measure(name: str, rounds: int) -> dict[str, dict]:
     workload, runs = WORKLOADS[name], {}
     plain, batch = workload.model(), workload.batch()
     models = {"plain": plain, "abreast": abreast.parallelize(copy.deepcopy(plain))}
+    models["split"] = abreast.parallelize(copy.deepcopy(plain), torch.get_num_threads())
     for mode in ("training", "inference"):
         is_inference = mode == "inference"
         steps = {key: workload.step(it.train(not is_inference), *batch, is_inference) for key, it in models.items()}
         times = times_of_steps(steps, rounds, f"{name}, {mode}")
         runs[f"{name}, {mode}"] = {"times": times, "replicas": len(abreast.status(models["abreast"]).last_shares)}
-    abreast.release(models["abreast"])
+    for model in models.values():
+        abreast.release(model)
     return runs
 
 

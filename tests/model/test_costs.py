@@ -1,7 +1,6 @@
 """A step costs what `forward` uses, whatever else the model carries."""
 
 import json
-import sys
 import threading
 
 import numpy as np
@@ -10,7 +9,7 @@ import torch
 from torch import nn
 
 import abreast
-from tests.support import Function, Twins, assert_same, lopsided, mlp
+from tests.support import Function, Twins, assert_same, lopsided, mlp, python_calls
 
 WORDS = 5000
 
@@ -47,23 +46,6 @@ CARGO = {
     "a buffer": lambda: nn.Buffer(torch.ones(100_000)),
     "many small arrays": lambda: [np.ones(1000) for _ in range(100)],
 }
-
-
-def python_calls(action):
-    """Count abreast's calls, except in the code that waits for workers, where their number is a matter of luck."""
-    count = 0
-
-    def note(frame, *_):
-        nonlocal count
-        package, _, module = frame.f_globals.get("__name__", "").partition(".")
-        count += package == "abreast" and not module.startswith(("_system", "_transport", "_workers"))
-
-    sys.setprofile(note)
-    try:
-        action()
-    finally:
-        sys.setprofile(None)
-    return count
 
 
 @pytest.mark.parametrize("kind", CARGO)

@@ -132,3 +132,13 @@ def test_an_apply_that_was_looked_up_early_keeps_its_gradients(tmp_path):
     """
     is_python = torch.__version__ < "2.14"
     assert run_script(tmp_path, source).splitlines() == ["-6.0 0 False", "-6.0 0 False" if is_python else "-6.0 1 True"]
+
+
+def test_the_hooks_of_a_checkpoints_first_run_can_be_told_from_those_of_its_second():
+    def note(x):
+        are_first.append(private.saved_tensor_hooks()[0].__qualname__.startswith(entry_points.FIRST_RUNS_HOOKS))
+        return x.sin()
+
+    are_first = []
+    torch.utils.checkpoint.checkpoint(note, torch.ones((), requires_grad=True), use_reentrant=False).backward()
+    assert are_first == [True, False]

@@ -400,3 +400,16 @@ def test_sparse_bag_gradient():
     output = bags(torch.tensor([[1, 1, 4], [0, 1, 2]]))
     found = private.sparse_bag_gradient(output.grad_fn, gradient).to_dense()
     torch.testing.assert_close(found, *torch.autograd.grad(output, bags.weight, gradient))
+
+
+def test_compiled_from():
+    layer = nn.Linear(1, 1)
+    assert (private.compiled_from(torch.compile(layer)), private.compiled_from(layer)) == (layer, None)
+
+
+def test_the_builtins_behind_silu_and_batch_norm():
+    x, gradient = torch.randn(4, 2, requires_grad=True), torch.randn(4, 2)
+    assert private.SILU(x).equal(nn.functional.silu(x))
+    y, mean, inverse = torch.native_batch_norm(x, None, None, None, None, True, 0.1, 1e-5)
+    found, *_ = private.batch_norm_backward(gradient, x, None, None, None, mean, inverse, True, 1e-5, [True, False, False])
+    torch.testing.assert_close(found, *torch.autograd.grad(y, x, gradient))
