@@ -25,7 +25,7 @@ class Classifier(lightning.LightningModule):
 
 pixels, digits = map(torch.tensor, load_digits(return_X_y=True))
 model = Classifier()
-abreast.parallelize(model.net, devices=2)  # The one line, on the module that training_step calls.
+abreast.parallelize(model, devices=2)  # The one line.
 trainer = lightning.Trainer(accelerator="cpu", max_epochs=5, logger=False, enable_checkpointing=False)
 trainer.fit(model, DataLoader(TensorDataset(pixels.float(), digits), 256, shuffle=True))
-print(abreast.status(model.net))
+print(abreast.status(model))

@@ -10,6 +10,8 @@ from abreast._torch import devices
 from benchmarks.loopback_ray import loopback_ray
 from tests import launchers, simulator, support
 
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # trl's trainers would report their use.
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")
 

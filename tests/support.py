@@ -222,13 +222,17 @@ def assert_split_like_plain(model, *args, devices=2, **kwargs):
 
 
 def python_calls(action):
-    """Count abreast's calls, except in the code that waits for workers, where their number is a matter of luck."""
+    """Count the calls of and by abreast's code, except where it waits for workers, and their number is luck."""
     count = 0
 
-    def note(frame, *_):
+    def note(frame, event, _):
         nonlocal count
         package, _, module = frame.f_globals.get("__name__", "").partition(".")
-        count += package == "abreast" and not module.startswith(("_system", "_transport", "_workers"))
+        count += (
+            event.endswith("call")
+            and package == "abreast"
+            and not module.startswith(("_system", "_transport", "_workers"))
+        )
 
     sys.setprofile(note)
     try:

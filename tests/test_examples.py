@@ -11,7 +11,9 @@ from tests.support import ROOT, output_of
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("command", ["trainer_lora.py --steps=2", "sentence_embeddings.py", "lightning_digits.py"])
+@pytest.mark.parametrize(
+    "command", ["trainer_lora.py --steps=2", "trl_sft.py --steps=2", "sentence_embeddings.py", "lightning_digits.py"]
+)
 def test_a_framework(command):
     output = output_of(*f"examples/{command}".split())
     split, whole = re.search(r"split_calls=(\d+), whole_calls=(\d+)", output).groups()
@@ -32,3 +34,7 @@ def test_the_notebook():
     assert "speed-up" in shown[1]["text/html"]
     assert re.search(r"^2 +[\d,.]+ ms", shown[1]["text/plain"], re.MULTILINE)  # Only a split call gets that row.
     assert "image/png" in shown[2]
+
+
+def test_the_demo():
+    assert "2 replicas: 14 calls split, 0 whole" in output_of("examples/digits.py", "--epochs=1", "--replicas=2")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -41,7 +42,8 @@ def parallelize(
         devices: `None` offers every GPU if the model is on one, and else each usable core. Each call then gets as many
             replicas as pay off, which may be the plain model. A count, a list such as `["cpu", "cpu"]` or `[0, 1]`, or
             a `RayCluster` is used as given.
-        methods: The names of other methods to split, besides `forward` and a transformers model's `generate`.
+        methods: The names of other methods to split, besides `forward`, a transformers model's `generate` and a
+            Lightning module's steps.
         in_dims: Where the arguments of `forward` have their rows, which spares abreast the guess: an axis,
             `None` for what every replica gets whole, or `"items"` for a list with one for each row. A tuple or a dict
             by name gives one for each argument, and may follow it further.
@@ -57,11 +59,27 @@ def parallelize(
         raise TypeError(f"verify={verify!r} is neither True nor False.")
     check_dims(model.forward, in_dims, out_dims)
     _check_methods(model, methods)
-    release(model)
-    options = Options(in_dims, out_dims, verify, tuple(methods))
-    if Engine(model, launcher, options, float(timeout), chooses=devices is None).has_workers or devices is None:
-        keep_freed_memory()
+    _start(model, launcher, Options(in_dims, out_dims, verify, tuple(methods)), float(timeout), devices is None)
     return model
+
+
+def _start(model: nn.Module, launcher: Launcher, options: Options, timeout: float, chooses: bool) -> Engine:
+    release(model)
+    engine = Engine(model, launcher, options, timeout, chooses)
+    if engine.has_workers or chooses:
+        keep_freed_memory()
+    if chooses:
+        engine.on_move = partial(_follow_move, options, timeout)
+    return engine
+
+
+def _follow_move(options: Options, timeout: float, model: nn.Module) -> Engine | None:
+    """Offer the devices that suit the model where it is now, as a trainer may have moved it."""
+    try:
+        device = device_of(model, "parallelize")
+    except ValueError:  # The call runs whole, with a warning.
+        return None
+    return _start(model, launcher_for(None, device), options, timeout, chooses=True)
 
 
 def _check_methods(model: nn.Module, methods: Sequence[str]) -> None:

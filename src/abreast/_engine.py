@@ -24,7 +24,7 @@ from ._batch.placing import placements_of
 from ._batch.row_axes import Guess
 from ._choice.chooser import Chooser
 from ._choice.shortcut import Choice, Inside
-from ._controller import interceptions, rowwise
+from ._controller import interceptions, large_outputs, rowwise
 from ._controller.controller import Controller
 from ._controller.escapes import Escapes
 from ._controller.graphs import split_graph
@@ -34,6 +34,7 @@ from ._controller.on_shares import CallOnShares
 from ._controller.replicas import Replicas
 from ._controller.tensors import current, saving_under
 from ._errors import CannotSplit, NotSplitWarning, nothing_to_split, stray_tensor, users_stack_level
+from ._integrations.lightning import step_methods
 from ._integrations.transformers import generating_methods
 from ._model.bypass import Bypass, count_weights
 from ._model.overrides import Overrides
@@ -77,9 +78,11 @@ class Engine:
         self.own_dropout = True
         """Whether each replica draws its own dropout masks. `check` turns that off, to compare results."""
         self.last_report: WorkReport | None = None
+        self.on_move: Callable[[nn.Module], Engine | None] | None = None
+        """If the model has been moved to another device, this may return an engine to take the place of this one."""
         self._name, self._device, self._timeout = type(model).__name__, launcher.model_device, timeout
         rowwise.hand_back(model)
-        names = dict.fromkeys(["forward", *options.methods, *generating_methods(model)])
+        names = dict.fromkeys(["forward", *options.methods, *generating_methods(model), *step_methods(model)])
         self._methods = {name: Method(model, name, options) for name in names}
         self._status = Status(launcher.devices)
         self._pid, self._lock = os.getpid(), threading.RLock()
@@ -96,7 +99,7 @@ class Engine:
         if self._chooser is not None:
             self._overrides.stays_plain = self._chooser.shortcut.takes
         is_small = self._chooser is not None and count_weights(model) < _LEAST_WATCHED_WEIGHTS
-        self._bypass = Bypass(model) if self.has_workers and not is_small else None
+        self._bypass = Bypass(model, options.methods) if self.has_workers and not is_small else None
         if self.has_workers:
             try:
                 if self._chooser is None:
@@ -125,6 +128,11 @@ class Engine:
             threads = torch.get_num_threads()
         elif status.last_shares:
             threads = self._launcher.threads(len(status.last_shares))[1]
+        if (bypass := self._bypass) is not None:
+            status = replace(status, bypassed_fraction=bypass.fraction)
+            if bypass.reason is not None:
+                fraction = status.last_split_fraction * (1 - bypass.fraction)
+                status = replace(status, last_reason=bypass.reason, last_split_fraction=fraction)
         return replace(status, worker_pids=self._replicas.worker_pids, last_threads=threads)
 
     def release(self) -> None:
@@ -157,13 +165,13 @@ class Engine:
         return method.guessers[self._overrides.model.training].guess(Arguments(args, kwargs, method.parameters))
 
     def __call__(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], compiler: Compiler | None) -> Any:
-        if (bypass := self._bypass) is not None:
-            bypass.note_model_call(is_training=torch.is_grad_enabled())
         if current.controller is not None or current_communicator() is not None or self._thread.runs_whole:
             return self._method(name, compiler)(*args, **kwargs)
         model, replicas = self._overrides.model, len(self._status.devices)
         path, weight = next(model.named_parameters("self"), ("", None))
         device = self._device if weight is None else weight.device
+        if device != self._device and self.on_move is not None and (engine := self.on_move(model)) is not None:
+            return engine(name, args, kwargs, compiler)
         if (
             self._chooser
             and device == self._device
@@ -192,6 +200,8 @@ class Engine:
 
     def _splittable(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Guess:
         """Return where a call has its rows, or raise `CannotSplit`."""
+        if is_tracing() and torch.onnx.is_in_onnx_export():
+            raise CannotSplit("it was being exported", "")
         if transform := active_transform(count_hooks=saving_under(saved_tensor_hooks()) is None):
             raise CannotSplit(
                 f"it was called under {transform}, which cannot reach a worker", "Call abreast.release(model) first."
@@ -237,6 +247,7 @@ class Engine:
         replicas: int,
     ) -> Any:
         interceptions.install()
+        large_outputs.gather_within((args, kwargs))
         if replicas > len(self._replicas.launcher.devices) and isinstance(self._launcher, LocalLauncher):
             self._replicas.grow(self._launcher.first(replicas))
         model, method, escapes = self._overrides.model, self._methods[name], self._escapes[name]
@@ -254,7 +265,7 @@ class Engine:
             )
             try:
                 with controller.following():
-                    output = self._call(controller, name, args, kwargs, compiler, guess.batch)
+                    controller.returned = output = self._call(controller, name, args, kwargs, compiler, guess.batch)
             except BaseException as error:
                 journal.replace_lost()
                 if isinstance(error, Exception):
@@ -345,6 +356,8 @@ class Engine:
         self.last_report = report = controller.work.report()
         fraction = 1.0 if controller.division.is_rowwise else report.split_fraction
         shares, before = tuple(filter(None, controller.division.shares)), self._status
+        if self._bypass is not None:
+            self._bypass.note_model_call(sum(shares), torch.is_grad_enabled())
         if len(shares) < 2:  # A layer has shown that the batch has one row, on another axis than was guessed.
             reason = str(nothing_to_split())
             self._status = Status(before.devices, (), before.split_calls, before.whole_calls + 1, shares, reason)
@@ -383,6 +396,8 @@ class Engine:
             with suppress(CannotSplit):
                 shares = (self._guess(name, args, kwargs).batch.rows,)
         self._status = Status(before.devices, (), before.split_calls, before.whole_calls + 1, shares, str(obstacle))
+        if self._bypass is not None:
+            self._bypass.note_model_call(max(shares, default=1), torch.is_grad_enabled())
         is_expected = not (obstacle.way_out and self.has_workers) or (
             not is_traced and Arguments(args, kwargs).may_have_one_row()
         )

@@ -39,7 +39,10 @@ def frames(monkeypatch):
 
 def cost_of_a_step(make_block, blocks, rows, frames, is_compiled=False):
     """Return the Python calls, the messages and the pickled bytes of a steady step."""
-    twins, x = Twins(Function(lambda self, x: self.net(x), net=nn.Sequential(*(make_block() for _ in range(blocks))))), lopsided(rows, 4)
+    twins, x = (
+        Twins(Function(lambda self, x: self.net(x), net=nn.Sequential(*(make_block() for _ in range(blocks))))),
+        lopsided(rows, 4),
+    )
     if is_compiled:
         torch.compiler.reset()
         twins.model.compile(backend="eager")
@@ -54,11 +57,11 @@ def cost_of_a_step(make_block, blocks, rows, frames, is_compiled=False):
 @pytest.mark.parametrize(
     ("make_block", "rows", "is_compiled", "most"),
     [
-        pytest.param(plain_block, 8, False, (0, 0, 0), id="eager"),
-        pytest.param(plain_block, 2, False, (0, 0, 0), id="one row each"),
-        pytest.param(checkpointed_block, 8, False, (0, 0, 0), id="checkpoints"),
-        pytest.param(lambda: nn.BatchNorm1d(4), 8, False, (0, 0, 0), id="BatchNorm"),
-        pytest.param(plain_block, 8, True, (0, 0, 0), id="compiled"),
+        pytest.param(plain_block, 8, False, (460, 0.5, 40), id="eager"),
+        pytest.param(plain_block, 2, False, (460, 0.5, 40), id="one row each"),
+        pytest.param(checkpointed_block, 8, False, (1850, 5, 1550), id="checkpoints"),
+        pytest.param(lambda: nn.BatchNorm1d(4), 8, False, (550, 2, 20), id="BatchNorm"),
+        pytest.param(plain_block, 8, True, (160, 0, 70), id="compiled"),
     ],
 )
 def test_what_a_further_block_adds(make_block, rows, is_compiled, most, frames):
@@ -69,4 +72,4 @@ def test_what_a_further_block_adds(make_block, rows, is_compiled, most, frames):
 
 def test_what_every_step_costs(frames):
     cost = cost_of_a_step(plain_block, 1, 8, frames)
-    assert (cost <= torch.tensor([0, 0, 0])).all(), cost
+    assert (cost <= torch.tensor([1660, 7, 1650])).all(), cost

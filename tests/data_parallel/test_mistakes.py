@@ -1,4 +1,4 @@
-"""A batch that cannot be split gives a warning, and an argument of the wrong kind gives an error that names it."""
+"""A batch that cannot be cut is run once, and an argument of the wrong kind gives an error that names it."""
 
 import types
 import warnings
@@ -10,7 +10,8 @@ from torch import nn
 
 import abreast
 from abreast import comm
-from tests.support import Function
+from tests.data_parallel.conftest import by_class, by_function
+from tests.support import Function, assert_same
 
 TWO = ["cpu"] * 2
 X = torch.ones(6, 4)
@@ -52,17 +53,35 @@ BATCHES = {
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("labels", [None, torch.ones(6)], ids=["alone", "beside a tensor"])
 @pytest.mark.parametrize("kind", BATCHES)
-def test_a_batch_that_comes_back_twice_gives_a_warning(wrap, kind, labels):
-    parallel = wrap(Function(lambda self, labels, batch: X.clone()), TWO)
-    with pytest.warns(UserWarning, match=rf"kwargs\['batch'\]\['a'\] is of type {kind}.*come back 2 times") as caught:
-        parallel(labels, batch={"a": BATCHES[kind]()})
-    assert not caught[-1].filename.startswith(abreast.__path__[0])
+@pytest.mark.parametrize("wrap", [by_class, by_function])
+def test_a_batch_that_cannot_be_cut_is_run_once(wrap, kind, labels):
+    def forward(self, labels, batch):
+        calls.append(labels)
+        return self.norm(X + torch.randn(4)), X.sum()
+
+    def call(model):
+        torch.manual_seed(0)
+        return model(labels, batch={"a": BATCHES[kind]()})
+
+    calls, (module, plain) = [], (Function(forward, norm=nn.BatchNorm1d(4)) for _ in range(2))
+    parallel = wrap(module, TWO)
+    for _ in range(2):
+        calls.clear()
+        with warnings.catch_warnings(action="error", category=UserWarning):
+            assert_same((call(parallel), module.state_dict()), (call(plain), plain.state_dict()))
+    assert len(calls) == 2
 
 
-def test_the_warning_follows_dim():
+def test_a_batch_that_cannot_be_cut_is_found_on_dim():
     wrapper = abreast.DataParallel(Function(lambda self, x, batch: batch.x), TWO, dim=1)
-    with pytest.warns(UserWarning, match=r"args\[1\] is of type Slotted"):
-        wrapper(X, Slotted(X))
+    assert wrapper(X, Slotted(X)) is X
+
+
+def test_replicas_that_are_applied_to_one_batch_by_hand_give_a_warning():
+    replicas = abreast.replicate(Function(lambda self, batch: batch.x), TWO)
+    with pytest.warns(UserWarning, match=r"args\[0\] is of type Slotted.*come back 2 times") as caught:
+        abreast.parallel_apply(replicas, abreast.scatter((Slotted(X),), TWO))
+    assert not caught[-1].filename.startswith(abreast.__path__[0])
 
 
 def test_what_every_replica_needs_whole_gives_no_warning(wrap):

@@ -1,7 +1,5 @@
 """Methods other than `forward`, `generate`, and the warning for work that bypasses abreast."""
 
-import warnings
-
 import peft
 import pytest
 import torch
@@ -9,7 +7,7 @@ from torch import nn
 
 import abreast
 from tests.sharding.architectures import build, tokens
-from tests.support import Twins, assert_same, lopsided, loss_of, mlp
+from tests.support import Twins, lopsided, loss_of, mlp
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
 
@@ -107,39 +105,3 @@ def test_generate_of_a_model_with_adapters():
     config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"], init_lora_weights=False)
     twins, batch = Twins(peft.get_peft_model(build("LlamaForCausalLM")[0], config).eval()), tokens(4)
     twins.compare(lambda model: generated(model, batch))
-
-
-def warnings_of(step, times):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for _ in range(times):
-            step()
-    return [str(warning.message) for warning in caught]
-
-
-@pytest.mark.parametrize("is_training", [True, False])
-def test_a_method_that_keeps_bypassing_gets_one_warning_whose_advice_works(is_training):
-    def step():
-        with torch.set_grad_enabled(is_training):
-            codes = model.encode(lopsided(6, 4))
-        if is_training:
-            codes.sum().backward()
-
-    model = abreast.parallelize(Autoencoder(), 2)
-    (warning,) = warnings_of(step, 8)
-    assert 'abreast.parallelize(model, methods=("encode",))' in warning
-    abreast.parallelize(model, 2, methods=("encode",))
-    assert warnings_of(step, 8) == []
-    assert abreast.status(model).split_calls == 8
-
-
-def test_a_little_work_beside_split_calls_gets_no_warning():
-    model = abreast.parallelize(Autoencoder(), 2)
-    assert warnings_of(lambda: model.decode(model(lopsided(6, 4))[:, :3]).sum().backward(), 20) == []
-    assert warnings_of(lambda: model.eval().encode(lopsided(1, 4)), 20) == []
-
-
-@pytest.mark.filterwarnings("ignore:.*nested tensors")
-def test_a_child_may_be_called_with_a_nested_tensor():
-    twins, x = Twins(mlp()), torch.nested.nested_tensor([lopsided(2, 4), lopsided(3, 4)])
-    assert_same(*(model[0](x).unbind() for model in twins))

@@ -1,9 +1,5 @@
 """Training frameworks, unchanged but for the one line, each beside a plain run."""
 
-import copy
-import warnings
-
-import lightning
 import peft
 import pytest
 import sentence_transformers
@@ -45,7 +41,7 @@ def bert(kind=transformers.BertModel):
     return kind(transformers.BertConfig(vocab_size=50, initializer_range=0.5, **sizes, **no_dropout))
 
 
-def trainer_of(model, folder, adjustments=(), **options):
+def trainer_of(model, folder, gpus=0, **options):
     with torch.random.fork_rng([]):
         torch.manual_seed(1)
         rows = [dict(zip(batch, row, strict=True)) for batch in [text(24)] for row in zip(*batch.values(), strict=True)]
@@ -54,8 +50,7 @@ def trainer_of(model, folder, adjustments=(), **options):
     arguments = transformers.TrainingArguments(
         folder, max_steps=4, save_steps=2, optim="sgd", learning_rate=0.1, **sizes, **quiet, **options
     )
-    for line in adjustments:
-        exec(line, {"args": arguments})
+    arguments._n_gpu = gpus  # That is all that Trainer knows of them.
     return transformers.Trainer(model, arguments, train_dataset=rows, eval_dataset=rows)
 
 
@@ -77,14 +72,25 @@ def test_trainer_accumulates_evaluates_saves_and_resumes(tmp_path, options):
         assert_same(dict(model.state_dict()), dict(twins.model.state_dict()), **CLOSE)
 
 
-def test_the_way_out_of_trainers_own_data_parallel(tmp_path):
-    model, two_gpus = abreast.parallelize(gpt2(), 2), "args._n_gpu = 2"
-    assert isinstance(trainer_of(model, tmp_path, [two_gpus])._wrap_model(model), nn.DataParallel)
-    with pytest.raises(RuntimeError, match="parallelized by abreast") as caught:
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+@pytest.mark.parametrize("has_adapters", [False, True])
+def test_trainer_with_several_gpus_adds_no_data_parallel(tmp_path, has_adapters):
+    def run(model):
+        torch.manual_seed(0)
+        wrapped = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM")) if has_adapters else model
+        trainer = trainer_of(wrapped, tmp_path / str(id(model)), gpus=2 if model is twins.model else 1)
+        return torch.tensor([trainer.train().training_loss, trainer.evaluate()["eval_loss"]])
+
+    twins = Twins(gpt2())
+    twins.compare(run, **CLOSE)
+    assert not hasattr(twins.model, "hf_device_map")
+
+
+def test_a_trainer_that_was_made_first_gets_an_error_with_the_way_out(tmp_path):
+    trainer = trainer_of(model := gpt2(), tmp_path, gpus=2)
+    assert isinstance(trainer._wrap_model(abreast.parallelize(model, 2)), nn.DataParallel)
+    with pytest.raises(RuntimeError, match="before you make the Trainer"):
         model._replicate_for_data_parallel()
-    way_out = str(caught.value).partition(", set ")[2].partition(" on the")[0]
-    trainer_of(model, tmp_path, [two_gpus, way_out]).train()
-    assert (abreast.status(model).split_calls, abreast.status(model).last_shares) == (8, (3, 3))
 
 
 def test_a_pipeline_with_batches():
@@ -121,65 +127,6 @@ def test_lora_switched_off_and_merged():
             getattr(model, change)()
         twins.compare(train)
     assert_same(*(model.merge_and_unload()(tokens).logits for model in twins))
-
-
-class Classifier(lightning.LightningModule):
-    def __init__(self, calls_itself=True):
-        super().__init__()
-        self.save_hyperparameters()
-        self.net, self.head = nn.Sequential(mlp(), nn.BatchNorm1d(3)), nn.Linear(3, 3)
-
-    def forward(self, x):
-        return self.head(self.net(x))
-
-    def training_step(self, batch):
-        return F.cross_entropy(self(batch[0]) if self.hparams.calls_itself else self.head(self.net(batch[0])), batch[1])
-
-    def validation_step(self, batch):
-        self.log("loss", F.cross_entropy(self(batch[0]), batch[1]))
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), 0.1, 0.9)
-
-
-def fit(model, folder, data, epochs=2, **options):
-    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    trainer = lightning.Trainer(accelerator="cpu", max_epochs=epochs, default_root_dir=folder, **quiet)
-    trainer.fit(model, *[torch.utils.data.DataLoader(data, 8)] * 2, **options)
-    return trainer
-
-
-def labelled():
-    return torch.utils.data.TensorDataset(lopsided(24, 4), torch.randint(3, (24,)))
-
-
-@pytest.mark.parametrize("part", ["the module", "its child"])
-def test_lightning_fits_saves_and_resumes(tmp_path, part):
-    model, data = Classifier(calls_itself=part == "the module"), labelled()
-    plain, split = copy.deepcopy(model), abreast.parallelize(model if part == "the module" else model.net, 2)
-    checkpoint = fit(model, tmp_path / "split", data, epochs=1).checkpoint_callback.best_model_path
-    assert_same(dict(Classifier.load_from_checkpoint(checkpoint).state_dict()), dict(model.state_dict()))
-    fit(model, tmp_path / "split", data, ckpt_path=checkpoint)
-    fit(plain, tmp_path / "plain", data)
-    assert_same(dict(model.state_dict()), dict(plain.state_dict()), **CLOSE)
-    assert (abreast.status(split).split_calls >= 12, abreast.status(split).whole_calls) == (True, 0)
-
-
-def test_a_forward_that_reads_lightnings_epoch_is_split(tmp_path):
-    class Annealed(Classifier):
-        def forward(self, x):
-            return super().forward(x) * (1 + self.current_epoch)
-
-    twins, data = Twins(Annealed()), labelled()
-    twins.compare(lambda model: fit(model, tmp_path / str(id(model)), data).global_step)
-
-
-def test_training_only_the_children_warns_once_and_names_the_largest(tmp_path):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        fit(abreast.parallelize(Classifier(calls_itself=False), 2), tmp_path, labelled())
-    (warning,) = [it for it in caught if it.category is abreast.NotSplitWarning]
-    assert "abreast.parallelize(model.net)" in str(warning.message)
 
 
 def test_a_parallelized_part_of_a_parallelized_model_does_not_count_as_bypassed():

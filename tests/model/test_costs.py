@@ -56,7 +56,7 @@ def test_what_forward_does_not_read_adds_no_work_to_a_step(kind):
             twins.step(x)
         return min(python_calls(lambda: twins.model(x).sum().backward()) for _ in range(3))
 
-    assert work(cargo=CARGO[kind]()) < work() + 100
+    assert work(cargo=CARGO[kind]()) < work() + 50
 
 
 class Unpicklable:

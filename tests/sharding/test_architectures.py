@@ -67,3 +67,16 @@ def test_the_fraction_is_what_torchs_profiler_sees_replica_0_being_spared(name):
     twins.model(**arguments)
     share, whole = (counted_by_the_profiler(lambda model=model: model(**arguments)) for model in twins)
     assert twins.status.last_split_fraction == pytest.approx(2 * (1 - share / whole), abs=0.02)
+
+
+@pytest.mark.parametrize(
+    "name", [it for it in ARCHITECTURES if it.startswith(("T5", "Bart", "Whisper", "Mamba", "Detr"))]
+)
+def test_a_profiler_that_records_shapes_changes_nothing(name):
+    model, batch = build(name)
+    engine, arguments, reports = Engine.of(abreast.parallelize(model, 2)), batch(6), []
+    for records_shapes in (False, False, True):
+        with torch.profiler.profile(record_shapes=records_shapes):
+            model(**arguments).loss.backward()
+        reports.append(engine.last_report)
+    assert reports[1] == reports[2]

@@ -18,9 +18,9 @@ def nodes_of(function, *args, **options):
 
 @pytest.mark.parametrize("dynamic", [(), [(0, 0)]])
 def test_compile_graph(dynamic):
-    graph, x = fx.symbolic_trace(lambda x: x.sin()).graph, torch.ones(3, 2, requires_grad=True)
+    graph, x = fx.symbolic_trace(lambda x: (x.sin(),)).graph, torch.ones(3, 2, requires_grad=True)
     compiled = backends.compile_graph(torch._dynamo.lookup_backend("aot_eager"), graph, [x], dynamic)
-    assert torch.equal(*(torch.autograd.grad(it(x)[0].sum(), x)[0] for it in (compiled.function, torch.sin)))
+    assert torch.equal(*(torch.autograd.grad(it(x)[0].sum(), x)[0] for it in (compiled.function, lambda x: [x.sin()])))
     others = [torch.ones(shape, requires_grad=True) for shape in ((3, 2), (5, 2), (3, 4))]
     assert [compiled.takes([it]) for it in others] == [True, bool(dynamic), False]
 

@@ -5,7 +5,7 @@ import json
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from abreast._torch import entry_points
+from abreast._torch import entry_points, private
 from tests.support import run_script
 
 _SOURCE = """

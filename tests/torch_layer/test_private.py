@@ -243,10 +243,11 @@ def test_with_saved_tensor_hooks_allowed():
 
 def test_owners_of_a_tensor():
     tensor, hooked = torch.ones(2), torch.ones(2, requires_grad=True)
-    assert private.has_one_owner(tensor)
+    assert private.has_owners(tensor, 1)
     view, _ = tensor[1:], hooked.register_hook(print)
     assert [*map(private.is_view, (tensor, view, view.detach()))] == [False, True, False]
-    assert not any(map(private.has_one_owner, (tensor, view, hooked)))
+    assert private.base_of(view[1:]) is tensor
+    assert [private.has_owners(it, 1) for it in (tensor, view, hooked)] == [False, True, False]
 
 
 def test_swap_contents():
@@ -411,5 +412,7 @@ def test_the_builtins_behind_silu_and_batch_norm():
     x, gradient = torch.randn(4, 2, requires_grad=True), torch.randn(4, 2)
     assert private.SILU(x).equal(nn.functional.silu(x))
     y, mean, inverse = torch.native_batch_norm(x, None, None, None, None, True, 0.1, 1e-5)
-    found, *_ = private.batch_norm_backward(gradient, x, None, None, None, mean, inverse, True, 1e-5, [True, False, False])
+    found, *_ = private.batch_norm_backward(
+        gradient, x, None, None, None, mean, inverse, True, 1e-5, [True, False, False]
+    )
     torch.testing.assert_close(found, *torch.autograd.grad(y, x, gradient))

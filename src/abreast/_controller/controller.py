@@ -18,14 +18,16 @@ from torch.overrides import TorchFunctionMode
 from .._sharding.functions import traits_of
 from .._sharding.shortcuts import BUILTINS
 from .._sharding.tracker import Division
+from .._system.interrupts import run_interruptibly
 from .._torch.compilers import around_each_compilation, called_while_tracing, never_compile, replace_backend
 from .._torch.private import (
+    active_transform,
     are_function_subclasses_on,
     function_modes,
     overloaded_arguments,
     without_top_function_mode,
 )
-from . import special
+from . import buffers, special
 from .escapes import Escapes
 from .graphs import split_graph
 from .proxies import show_histories
@@ -107,7 +109,9 @@ class Controller(SplitCalls, TorchFunctionMode):
         if func in BUILTINS and (builtin := BUILTINS[func](*args, **kwargs)):
             (func, args), kwargs = builtin, {}
         result = self.split(func, args, kwargs) if func in _PLAINLY_RULED else self._by_traits(func, args, kwargs)
-        return self.run_whole(func, args, kwargs) if result is NotImplemented else result
+        if result is NotImplemented and (result := buffers.write_rows(self, func, args, kwargs)) is NotImplemented:
+            return self.run_whole(func, args, kwargs)
+        return result
 
     def _by_traits(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         traits = traits_of(func)
@@ -145,6 +149,26 @@ class Controller(SplitCalls, TorchFunctionMode):
                     if (result := operand.__torch_function__(func, types, args, kwargs)) is not NotImplemented:
                         return result
         return NotImplemented
+
+    def can_resume(self) -> bool:
+        return current.controller is None and not active_transform()
+
+    def resume(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        return run_interruptibly(self._resume, func, args, kwargs)
+
+    def _resume(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        with self.session(updates_weights=False), self.resumed():
+            with self.paused():  # Such a call seldom uses a weight, so any is sent like other tensors.
+                self.weights.before_any_edit()
+            self.returned = func(*args, **kwargs)
+            return self.returned
+
+    def gather_output(self, proxy: Tensor) -> None:
+        def gather() -> None:
+            with self.session(updates_weights=False):
+                self.make_whole([proxy], are_outputs=True)
+
+        run_interruptibly(gather)
 
     def serve_escaped(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return self.escapes.serve(self, func, args, kwargs)

@@ -7,7 +7,6 @@ BatchNorm or a mean over the rows, go on being run one by one. So rows may meet 
 
 import copy
 import warnings
-import weakref
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -36,6 +35,7 @@ from .journal import Journal
 from .pieces import UsersBackend, key_of
 from .proxies import HANDLES
 from .rehearsal import Plan, Rehearsal, named
+from .temporaries import Temporaries
 from .tensors import current
 from .transforms import enter_transform
 
@@ -166,7 +166,7 @@ def _undone(controller: "Controller") -> Iterator[None]:
     """Leave no trace of the calls within this context, unless one of them raises."""
     outer = controller.journal, controller.work, controller.temporaries
     journal = Journal((), (), controller.team.launcher.model_device, saves_all=True)
-    controller.journal, controller.work, controller.temporaries = journal, WorkCounter(), weakref.WeakSet()
+    controller.journal, controller.work, controller.temporaries = journal, WorkCounter(), Temporaries()
     try:
         with torch.set_grad_enabled(torch.is_grad_enabled()), without_saved_tensor_hooks():
             yield

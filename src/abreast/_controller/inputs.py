@@ -18,7 +18,8 @@ from .._sharding.placement import Placement
 from .._sharding.tensor import Spec
 from .._torch.phases import phase
 from .._torch.private import is_view, version_of
-from .._torch.storage import dense_copy, dense_strides
+from .._torch.storage import dense_copy, dense_strides, is_plain
+from .._torch.swapping import hidden_from_shape_profiler
 from .segments import Input, Segment
 from .team import Register, Team
 from .weights import Resident, Weights
@@ -74,12 +75,6 @@ def take_views(team: Team, template: Register, parent: Register) -> list[Registe
     """Have the replicas call a view function."""
     first, _ = team.run((template.number, [parent.number], 0))
     return list(map(team.claim, takewhile(team.replica.registers.__contains__, range(first, first + STASH))))
-
-
-def is_plain(tensor: Tensor) -> bool:
-    """Tell whether a tensor is no more than a strided view of memory, whatever metadata its class may add."""
-    is_dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
-    return is_dense and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
 class Inputs:
@@ -205,7 +200,8 @@ class Inputs:
         if team.transport.unread_bytes > _MOST_UNREAD_BYTES:
             team.catch_up()
         with phase("transfer"), torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
-            data, cut = tensor.detach(), placement
+            with hidden_from_shape_profiler():
+                data, cut = tensor.detach(), placement
             if 0 in (strides := data.stride()):  # What is only broadcast need not travel.
                 data = data.as_strided(
                     [min(size, 1) if not step else size for size, step in zip(shape, strides, strict=True)], strides

@@ -4,12 +4,14 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from .._batch.tree import flatten
 from .._torch import entry_points
+from .._torch.compilers import never_compile
 from .._torch.private import function_modes
-from . import checkpoints, custom_functions
+from . import checkpoints, custom_functions, large_outputs
 from .controller import Controller
 from .proxies import HANDLES, dispatch
 from .tensors import current
@@ -19,15 +21,40 @@ from .transforms import enter_transform
 @cache
 def install() -> None:
     """Divert torch's entry points for the whole process. In a thread without a controller, they do as they did."""
-    entry_points.divert_custom_functions(custom_functions.divert, custom_functions.notice_undiverted)
-    entry_points.divert_checkpoints(checkpoints.divert)
+    entry_points.divert_custom_functions(
+        _without_large_outputs(custom_functions.divert), custom_functions.notice_undiverted
+    )
+    entry_points.divert_checkpoints(_without_large_outputs(checkpoints.divert))
     entry_points.divert_dispatch(HANDLES.__contains__, dispatch)
     entry_points.divert_handovers(partial(_on_ordinary_tensors, "another thread"), _put)
-    entry_points.divert_tracing(partial(_on_ordinary_tensors, "torch.jit.trace"))
+    entry_points.divert_tracing(_without_any_large_output(partial(_on_ordinary_tensors, "torch.jit.trace")))
     entry_points.divert_flattening(_flatten_weights)
-    entry_points.divert_scripts(_call_script)
-    entry_points.divert_transforms(enter_transform)
-    entry_points.divert_subclassing(_as_subclass, _make_subclass)
+    entry_points.divert_scripts(_without_large_outputs(_call_script))
+    entry_points.divert_transforms(_without_any_large_output(enter_transform))
+    entry_points.divert_subclassing(*map(_without_large_outputs, (_as_subclass, _make_subclass)))
+
+
+def _without_large_outputs(diversion: entry_points.Diversion) -> entry_points.Diversion:
+    """Have the large outputs of earlier calls made whole first, if they are among the arguments."""
+
+    @never_compile
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            large_outputs.gather_within((args, kwargs))
+        return diversion(*args, **kwargs)
+
+    return call
+
+
+def _without_any_large_output(diversion: entry_points.Diversion) -> entry_points.Diversion:
+    """Do so for all of them, where the arguments are not known. Those of a split call are whole already."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if current.controller is None:
+            large_outputs.gather_all()
+        return diversion(*args, **kwargs)
+
+    return call
 
 
 def _call_script(call: Callable[..., Any], script: Any, /, *args: Any, **kwargs: Any) -> Any:

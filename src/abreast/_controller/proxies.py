@@ -7,9 +7,10 @@ in the caller is an ordinary one, with ordinary autograd.
 
 import copy
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,11 +27,28 @@ from .ports import Port
 from .team import Register, Team
 
 
-class Owner(Protocol):
+class Owner(ABC):
     """The controller that a proxy belongs to."""
 
     team: Team
 
+    @abstractmethod
+    def is_in_session_here(self) -> bool:
+        """Tell whether this thread has a session of this controller's."""
+
+    @abstractmethod
+    def can_resume(self) -> bool:
+        """Tell whether a call on one of its large outputs could be split now."""
+
+    @abstractmethod
+    def resume(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Split a call on large outputs, after the model's call has returned."""
+
+    @abstractmethod
+    def gather_output(self, proxy: Tensor) -> None:
+        """Make a large output whole."""
+
+    @abstractmethod
     def serve_escaped(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Run an operator that has been given a proxy by code which no function mode sees."""
 
@@ -134,6 +152,17 @@ HANDLES: dict[int, Handle] = {}
 """The handle of every proxy in the process, by the proxy's `id`."""
 
 
+class _Staying(weakref.ref[Tensor]):
+    """A proxy that outlives its call."""
+
+    __slots__ = ("handle",)
+    handle: Handle
+
+
+STAYING: dict[int, _Staying] = {}
+"""The large outputs that are still with the replicas, by their `id`."""
+
+
 class _Wrapper(Tensor):
     """The class that a proxy is made as. Only a tensor of such a class is handed to Python by the dispatcher."""
 
@@ -173,10 +202,19 @@ def attach(proxy: Tensor, handle: Handle) -> None:
     handle.proxy = weakref.ref(proxy, partial(HANDLES.pop, key))
 
 
+def stay(proxy: Tensor, cls: type[Tensor]) -> None:
+    """Let a proxy outlive its call as an instance of `cls`, until it is detached."""
+    record = _Staying(proxy, partial(STAYING.pop, id(proxy)))
+    record.handle = HANDLES[id(proxy)]
+    STAYING[id(proxy)], proxy.__class__ = record, cls
+
+
 def detach(proxy: Tensor) -> Handle:
     """Separate a proxy from its handle, as if it had died."""
     handle = HANDLES.pop(id(proxy))
     handle.proxy = type(None)
+    if STAYING.pop(id(proxy), None) is not None:
+        proxy.__class__ = Tensor
     return handle
 
 

@@ -1,14 +1,16 @@
 """The replicas of one model between its calls: their team, and the weights that stay with them."""
 
 import weakref
+from contextlib import suppress
 
 import torch
 from torch import Tensor, nn
 
 from .._batch.leaves import is_ordinary
+from .._errors import WorkerError
 from .._model.layers import Layers
 from .._workers.launcher import Launcher
-from . import rowwise
+from . import large_outputs, rowwise
 from .proxies import HANDLES
 from .team import Team
 from .weights import Weights
@@ -96,6 +98,8 @@ class Replicas:
     def release(self, model: nn.Module) -> None:
         """Stop the workers, and give the model's tensors ordinary memory again."""
         for team in filter(None, [self._team, *self._outgrown]):
+            with suppress(WorkerError):  # Those outputs then say so when they are used.
+                large_outputs.gather_all(team)
             team.pool.close()
         self.launcher.release()
         for module in self._layers.modules if self._layers else ():

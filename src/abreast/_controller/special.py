@@ -14,7 +14,9 @@ from torch import Tensor
 from .._errors import CannotSplit
 from .._sharding.calls import tensors_in
 from .._sharding.functions import traits_of
-from .._torch.private import without_function_modes
+from .._sharding.rules.losses import chunked_loss_terms, target_weights
+from .._torch.private import named_arguments, without_function_modes
+from .buffers import without_autocast
 from .proxies import HANDLES, become
 
 if TYPE_CHECKING:
@@ -299,6 +301,44 @@ def _look_up(controller: "Controller", func: Any, args: Args, kwargs: Kwargs) ->
             torch.embedding_renorm_, (table.detach(), whole.contiguous(), kwargs["max_norm"], kwargs["norm_type"]), {}
         )
     return controller.__torch_function__(func, (), args, kwargs | {"max_norm": None})
+
+
+@_handles("addmm_ baddbmm_ addmv_")
+def _add_product(controller: "Controller", func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Compute the product by itself, so that it may also be a sum over the rows."""
+    if len(args) != 3 or not all(isinstance(it, Tensor) for it in args) or kwargs.get("beta", 1) != 1:
+        return NotImplemented
+    total, left, right = args
+    ranks = {"addmm_": (2, 2, 2), "baddbmm_": (3, 3, 3), "addmv_": (1, 2, 1)}[func.__name__]
+    if tuple(it.ndim for it in args) != ranks or len({it.dtype for it in args}) > 1:
+        return NotImplemented
+    if not any(controller.spec_of(id(it)) for it in args) or left.shape[:-2] != right.shape[:-2]:
+        return NotImplemented
+    with controller, without_autocast(total):  # It leaves edits in place alone.
+        product = left @ right
+        return total.add_(product, alpha=kwargs.get("alpha", 1)) if product.shape == total.shape else NotImplemented
+
+
+@_handles(
+    """
+    torch_nn._linear_cross_entropy_batch_chunked.default
+    torch_nn._linear_cross_entropy_batch_chunked_no_reduction.default
+    """
+)
+def _chunked_loss(controller: "Controller", func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Have each replica compute the terms of `linear_cross_entropy` for its rows, in chunks of the same size."""
+    call = named_arguments(func, args, kwargs)
+    operands = [call[it] for it in ("input", "linear_weight", "target", "linear_bias", "weight")]
+    options = [call[it] for it in ("ignore_index", "batch_chunk_size", "acc_policy", "acc_dtype")]
+    with controller.paused():  # The caller's own replica is to apply the operator's autograd function as it is.
+        terms = controller.split(chunked_loss_terms, (*operands, *options), {})
+    if terms is NotImplemented or "reduction" not in call:
+        return terms
+    with controller:
+        loss = terms.sum(dtype=torch.float64)
+        if call["reduction"] == "mean":
+            loss = loss / target_weights(call["target"], call["weight"], call["ignore_index"]).sum(dtype=torch.float64)
+        return loss.to(terms.dtype), None, None, None  # The others are only for the operator's own backward pass.
 
 
 @_handles("torch.nn.functional.multi_head_attention_forward")

@@ -28,6 +28,7 @@ from .._torch.private import (
     without_function_modes,
 )
 from .._torch.rng import next_seed
+from .._torch.swapping import hidden_from_shape_profiler
 from .inputs import Origin
 from .proxies import HANDLES, Handle, become
 from .routes import Route, route_for
@@ -216,10 +217,11 @@ class SplitCalls(WholeCalls):
         team, tensors, traits, template = self.team, call.tensors, traits_of(call.func), route.template
         assert template is not None
         if route.copies_target:
-            if not self._is_temporary(tensors[0]):
+            if not self.temporaries.is_alone(tensors[0]):
                 return NotImplemented
             self.before_whole_edit(tensors[0])
-            tensors = [tensors[0].view_as(tensors[0]), *tensors[1:]]  # The target itself is about to be replaced.
+            with hidden_from_shape_profiler():  # The target itself is about to be replaced.
+                tensors = [tensors[0].view_as(tensors[0]), *tensors[1:]]
         if (linked := self._before_edit(tensors[0]) if route.edits else ()) is None:
             return NotImplemented
 

@@ -20,12 +20,12 @@ from .._torch.private import backward_task, dispatch_modes, saved_tensor_hooks, 
 from .._torch.private_settings import is_transformed, volatile_settings
 from .._torch.settings import Settings
 from .._torch.swapping import profiled
-from . import nodes, outputs, proxies
+from . import large_outputs, nodes, outputs, proxies
 from .backward import SealedSegment
 from .inputs import Inputs, take_views
 from .nodes import Output, passing_on
 from .ports import Port
-from .proxies import HANDLES, Handle, new_proxy
+from .proxies import HANDLES, STAYING, Handle, Owner, new_proxy
 from .segments import Input, Segment, trace
 from .team import Register
 from .weights import Weights
@@ -66,7 +66,7 @@ class Recording:
         self.has_edits = False
 
 
-class ShardedTensors:
+class ShardedTensors(Owner):
     """The sharded tensors of one call of the model, and of the user's code in its backward passes."""
 
     def __init__(self, weights: Weights, division: Division) -> None:
@@ -81,6 +81,8 @@ class ShardedTensors:
         """Whether something of the user's is on that must see whole tensors, such as `vmap`."""
         self.has_dispatch_mode = False
         self.recording: Recording | None = None
+        self.returned: Any = None
+        """What the user's code is to get when the session ends. Large outputs in it may stay with the replicas."""
         self._device_type = (device := self.team.transport.device).type
         self._streams = StreamChain(device) if has_streams(device) else None
         self._settings: tuple[Any, ...] = ()
@@ -96,11 +98,11 @@ class ShardedTensors:
             recording.are_local = False
             recording.has_edits |= has_edits
 
-    def serve_escaped(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        raise NotImplementedError
+    def is_in_session_here(self) -> bool:
+        return self._depth > 0 and self.team.is_in_session_here()
 
     @contextmanager
-    def session(self) -> Iterator[None]:
+    def session(self, updates_weights: bool = True) -> Iterator[None]:
         """Have the replicas at hand. When the outermost session ends, every proxy that the user holds becomes whole."""
         team, before, current.controller = self.team, current.controller, None
         is_nested = team.is_in_session_here()
@@ -108,7 +110,10 @@ class ShardedTensors:
             with team.session(len(self.division.shares), self._note_loss):
                 self._depth += 1
                 try:
-                    if self._depth == 1 and ((task := backward_task()) != self._refreshed_for or task == -1):
+                    task = backward_task()
+                    if self._depth == 1:
+                        HANDLES.update({id(it.proxy()): it for it in self._living()})  # The large outputs.
+                    if self._depth == 1 and updates_weights and (task != self._refreshed_for or task == -1):
                         with without_function_modes():
                             self.weights.refresh(is_for_backward=self._refreshed_for is not None)
                         self._refreshed_for = task
@@ -147,22 +152,36 @@ class ShardedTensors:
         finally:
             self.team.pool.monitor.hurry(False)
             for handle in self._living():
-                self._lose(handle, error)
+                if id(handle.proxy()) in STAYING:
+                    HANDLES.pop(id(handle.proxy()), None)
+                else:
+                    self._lose(handle, error)
             self.inputs.forget()
-            self.segment = Segment(has_idle_replicas=self.division.first_rank > 0)
-            self._made, self._sealed, self._settings = [], 0, ()
+            self._made = [weakref.ref(it) for handle in self._living() for it in handle.relatives()]
+            self._sealed, self._settings, self.returned = 0, (), None
+            if not self._unsealed():
+                self.segment = Segment(has_idle_replicas=self.division.first_rank > 0)
             self.error = error = None  # Or it and this frame would hold each other, and all that the call has made.
 
     def _make_outputs_whole(self) -> None:
         with without_function_modes():
             known = self.error
             try:
-                self.make_all_whole(are_outputs=True)
+                self._hand_over_outputs()
                 self.team.catch_up()
             except Exception:
                 if self.error is not known and self.team.pool.close.alive:  # What came before that line is sound.
-                    self.make_all_whole(are_outputs=True)
+                    self._hand_over_outputs()
                 raise
+
+    def _hand_over_outputs(self) -> None:
+        outputs.cut_off_lone_views(living := self._living())
+        staying = large_outputs.leave_with_replicas(living, self.returned, self.team.transport.staying_bytes)
+        held = [proxy for it in living if it not in staying and (proxy := it.proxy()) is not None]
+        self.make_whole(held, are_outputs=True)
+        # The gradient of a sealed view has to be gathered, so a mere view waits for the call that uses it.
+        if not staying or not all(it.parent is not None for it in self._unsealed()):
+            self.seal()
 
     def _note_loss(self, serial: int, error: BaseException) -> None:
         self.error = error
@@ -379,10 +398,10 @@ class ShardedTensors:
                 if not are_outputs:
                     self.work.gather(tensor)
 
-    def make_all_whole(self, are_outputs: bool = False) -> None:
+    def make_all_whole(self) -> None:
         """Leave no proxy in the user's hands, and no history unsealed."""
         held = [proxy for handle in self._living() if (proxy := handle.proxy()) is not None]
-        self.make_whole(held, are_outputs)
+        self.make_whole(held)
         self.seal()
 
 

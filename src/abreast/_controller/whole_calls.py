@@ -1,11 +1,10 @@
 """A call that involves no rows, or that no rule covers, runs in the caller alone, on ordinary tensors."""
 
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, UntypedStorage, is_grad_enabled
+from torch import Tensor
 
 from .._sharding.calls import Call, describe, names_in, tensors_in
 from .._sharding.functions import Traits, edited_by, traits_of
@@ -13,14 +12,13 @@ from .._sharding.tracker import Division
 from .._sharding.work import operations
 from .._torch.private import (
     active_functorch_transform,
-    has_one_owner,
-    tensors_using,
     without_function_modes,
 )
-from .._torch.swapping import are_operands_held, can_swap
-from .inputs import is_plain
+from .._torch.storage import storage_of
+from .._torch.swapping import hidden_from_shape_profiler
 from .journal import Journal
 from .proxies import HANDLES
+from .temporaries import Temporaries
 from .tensors import ShardedTensors
 from .weights import Weights
 
@@ -41,8 +39,7 @@ class WholeCalls(ShardedTensors):
         super().__init__(weights, division)
         self.journal: Journal | None = None
         """While the call could still be started again, what that would have to undo."""
-        self.temporaries = weakref.WeakSet[UntypedStorage]()
-        """The memory that calls in the caller have taken for their results."""
+        self.temporaries = Temporaries()
 
     def run_whole(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Run a call in the caller alone, on ordinary tensors."""
@@ -62,7 +59,8 @@ class WholeCalls(ShardedTensors):
             self.make_whole(own)
         for tensor in edited:
             self.before_whole_edit(tensor)
-        result = func(*args, **kwargs)
+        with hidden_from_shape_profiler(traits.name):
+            result = func(*args, **kwargs)
         self._note_whole(traits, call, result)
         for tensor in edited:
             self.inputs.check_hint(tensor)
@@ -70,9 +68,11 @@ class WholeCalls(ShardedTensors):
 
     def _on_copies(self, traits: Traits, call: Call) -> Any:
         describe([*call.args, *call.kwargs.values()], [], tensors := list[Tensor]())
-        result = call.on(copies := self.copies(tensors))
+        copies = self.copies(tensors)
+        with hidden_from_shape_profiler(traits.name):
+            result = call.on(copies)
         gathered = [copy.untyped_storage() for copy, it in zip(copies, tensors, strict=True) if copy is not it]
-        if any(_storage_of(it) is storage for it in tensors_in(result) for storage in gathered):
+        if any(storage_of(it) is storage for it in tensors_in(result) for storage in gathered):
             return NotImplemented
         self._note_whole(traits, call._replace(tensors=copies), result)
         return result
@@ -81,38 +81,18 @@ class WholeCalls(ShardedTensors):
         with without_function_modes():
             if not active_functorch_transform():
                 self.work.repeat(operations(traits.name, call, result), call.tensors, result)
-                is_new = type(result) is Tensor and all(result is not it for it in call.tensors)
-                if is_new and (storage := _storage_of(result)) is not None and tensors_using(storage) == 1:
-                    self.temporaries.add(storage)
-
-    def _is_temporary(self, tensor: Tensor) -> bool:
-        """Tell whether a tensor may become a proxy: this call has made it, and nothing else can see its memory."""
-        storage = tensor.untyped_storage()
-        is_alone = (
-            storage in self.temporaries
-            and storage.resizable()
-            and tensors_using(storage) == 1
-            and has_one_owner(tensor)
-            and can_swap(tensor)
-            and not are_operands_held()
-        )
-        if not is_alone:  # Of a view, autograd may refuse to say whether it is a leaf.
-            return False
-        is_dense = tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)
-        keeps_its_node = tensor.requires_grad and (tensor.is_leaf or tensor.retains_grad or not is_grad_enabled())
-        return is_dense and not keeps_its_node
+                self.temporaries.note_result(traits, call, result)
 
     def before_whole_edit(self, tensor: Tensor, is_exposed: bool = False) -> None:
         """Prepare for a change to an ordinary tensor's values or history. An exposed one may change at any time."""
         self.note_not_local(has_edits=True)
         with without_function_modes():
-            if (storage := _storage_of(tensor)) is None:
+            if (storage := storage_of(tensor)) is None:
                 return
             if id(storage) in self.segment.storages:  # The segment's edge must lead to what the tensor was.
                 self.seal()
             self.inputs.before_edit(storage, is_exposed)
-            if is_exposed:
-                self.temporaries.discard(storage)
+            self.temporaries.note_edit(storage, is_exposed)
             if self.journal is not None and storage not in self.temporaries:
                 self.journal.note_edit(storage, is_certain=not is_exposed)
 
@@ -122,6 +102,7 @@ class WholeCalls(ShardedTensors):
         with without_function_modes():
             self.seal()
             self.inputs.forget()
+            self.temporaries.note_any_edit()
             self.weights.before_any_edit()
 
 
@@ -136,10 +117,3 @@ def operands_of(values: Sequence[Any]) -> list[Tensor]:
         elif type(value) is slice:
             tensors += operands_of((value.start, value.stop, value.step))
     return tensors
-
-
-def _storage_of(tensor: Tensor) -> UntypedStorage | None:
-    try:
-        return tensor.untyped_storage() if is_plain(tensor) else None
-    except NotImplementedError:  # A transform has wrapped it.
-        return None

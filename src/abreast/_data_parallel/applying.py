@@ -29,7 +29,16 @@ def parallel_apply(
     Each runs with its device as the current one, by default that of its first tensor. Modules on different devices
     run at the same time, unless they share a random generator.
     """
-    return apply_to_shares(modules, inputs, kwargs_tup, devices, dim=0)
+    outputs = apply_to_shares(modules, inputs, kwargs_tup, devices)
+    if all(getattr(module, REPLICA_FLAG, False) for module in modules):  # Unrelated modules may well get one input.
+        warn_of_repeated_rows(share_arguments(inputs, kwargs_tup), outputs)
+    return outputs
+
+
+def share_arguments(inputs: Sequence[Any], kwargs_tup: Sequence[dict[str, Any]] | None) -> list[ShareArguments]:
+    """Return the arguments of each replica's call."""
+    positional = [it if isinstance(it, tuple | list) else (it,) for it in map(inputs.__getitem__, range(len(inputs)))]
+    return [ShareArguments(args, {} if kwargs_tup is None else kwargs_tup[at]) for at, args in enumerate(positional)]
 
 
 def apply_to_shares(
@@ -37,9 +46,8 @@ def apply_to_shares(
     inputs: Sequence[Any],
     kwargs_tup: Sequence[dict[str, Any]] | None,
     devices: Sequence[Device | None] | None,
-    dim: int,
 ) -> list[Any]:
-    """Do what `parallel_apply` does, for arguments that have their rows on `dim`."""
+    """Do what `parallel_apply` does, without looking for a batch that comes back repeated."""
     require_sized("modules", modules, "a list of modules, such as replicate() returns")
     for name, values in {"inputs": inputs, "kwargs_tup": kwargs_tup, "devices": devices}.items():
         if values is not None or name == "inputs":
@@ -50,21 +58,14 @@ def apply_to_shares(
         refuse("kwargs_tup", kwargs_tup, "a list with one dict of keyword arguments for each module")
     calls: list[Callable[[], Any]] = []
     targets: list[torch.device] = []
-    shares: list[ShareArguments] = []
-    for rank, module in enumerate(modules):
+    for rank, (module, (args, kwargs)) in enumerate(zip(modules, share_arguments(inputs, kwargs_tup), strict=True)):
         require_callable(f"modules[{rank}]", module)
-        args = inputs[rank] if isinstance(inputs[rank], tuple | list) else (inputs[rank],)
-        kwargs = {} if kwargs_tup is None else kwargs_tup[rank]
         require_keywords(f"kwargs_tup[{rank}]", kwargs)
-        shares.append(ShareArguments(args, kwargs))
         named = None if devices is None else devices[rank]
         targets.append(_device_of(module, args, kwargs) if named is None else checked_device(f"devices[{rank}]", named))
         stream = torch.accelerator.current_stream(targets[rank]) if has_streams(targets[rank]) else None
         calls.append(partial(_call, rank, targets[rank], stream, module, args, kwargs))
-    outputs = _run_all(calls, targets, modules)
-    if all(getattr(module, REPLICA_FLAG, False) for module in modules):  # Unrelated modules may well get one input.
-        warn_of_repeated_rows(shares, outputs, dim)
-    return outputs
+    return _run_all(calls, targets, modules)
 
 
 def _run_all(calls: list[Callable[[], Any]], targets: list[torch.device], modules: Sequence[object]) -> list[Any]:

@@ -1,4 +1,4 @@
-"""This module warns when every replica was given a whole batch, which then comes back once from each.
+"""This module notices when every replica is given a whole batch, which would come back once from each.
 
 Only tensors are split. Whether another object is a batch or a table that every replica needs cannot be told from the
 object, so this looks at the rest of the call: at whether anything else was split, and at the rows of the outputs.
@@ -18,6 +18,8 @@ from torch import Tensor, nn
 from .._batch.leaves import is_atom
 from .._batch.tree import flatten, is_container, leaf_paths, open_branch
 from .._errors import users_stack_level
+from .._integrations.tensordict import is_tensordict
+from .._integrations.torch_geometric import is_graph_batch
 from .gathering import tensors_in
 
 _SEARCHED = 256
@@ -32,35 +34,62 @@ class ShareArguments(NamedTuple):
     kwargs: Any
 
 
-def warn_of_repeated_rows(calls: Sequence[ShareArguments], outputs: Sequence[Any], dim: int) -> None:
-    """Warn if the replicas seem to have computed their outputs from the same rows."""
-    if len(calls) < 2:
-        return
+class UncutBatch(NamedTuple):
+    """An argument that every replica is given whole, and that may be the batch."""
+
+    path: str
+    kind: type
+    sizes: set[int]
+    """The numbers of rows that it may have."""
+    is_certain: bool
+    """Whether it is the batch whatever the replicas return."""
+
+
+def uncut_batches(calls: Sequence[ShareArguments], dim: int) -> list[UncutBatch]:
+    """Return the arguments that may have rows, and that were not cut."""
     unsplit = [
         found
         for name, first, last in zip(ShareArguments._fields, calls[0], calls[-1], strict=True)
         for found in _unsplit_members(first, last, name, set())
     ]
-    if not unsplit:
-        return
-    shares = [_rows_of(flatten(call, is_container)[0], dim) for call in calls]
-    returned = [_rows_of(tensors_in(output), dim) for output in outputs]
-    # These numbers of rows come back from every replica, and its own share does not explain them.
-    unexplained = set.intersection(*returned) - set.intersection(*shares) - {0, 1}
-    if shares[0] and not unexplained:
-        return
+    if len(calls) < 2 or not unsplit:
+        return []
+    batches, rows = [], sum(max(share, default=0) for share in _rows_of_shares(calls, dim))
     for path, value in unsplit:
         sizes = _sizes_in(value, dim)
-        if isinstance(value, tuple | list) and shares[0]:  # Short lists are common, so it must be the batch's length.
-            sizes &= {sum(max(share, default=0) for share in shares)}
-        if sizes & unexplained if shares[0] else sizes:
-            warnings.warn(
-                f"{path} is of type {type(value).__name__}, which DataParallel cannot cut. All {len(calls)} replicas "
-                f"were given the whole of it, so its rows come back {len(calls)} times. Pass the batch as tensors, "
-                "alone or in a tuple, dict or dataclass, or override scatter(), or use abreast.parallelize(model).",
-                stacklevel=users_stack_level(),
-            )
-            return
+        if isinstance(value, tuple | list) and rows:  # Short lists are common, so it must be the batch's length.
+            sizes &= {rows}
+        if sizes:
+            is_certain = not rows or is_graph_batch(value) or (is_tensordict(value) and rows in value.batch_size)
+            batches.append(UncutBatch(path, type(value), sizes, is_certain))
+    return batches
+
+
+def repeated_batch(
+    batches: Sequence[UncutBatch], calls: Sequence[ShareArguments], outputs: Sequence[Any], dim: int
+) -> UncutBatch | None:
+    """Return the one of these arguments from which every replica seems to have computed its output."""
+    if not batches:
+        return None
+    returned = [_rows_of(tensors_in(output), dim) for output in outputs]
+    # These numbers of rows come back from every replica, and its own share does not explain them.
+    unexplained = set.intersection(*returned) - set.intersection(*_rows_of_shares(calls, dim)) - {0, 1}
+    return next((it for it in batches if it.is_certain or it.sizes & unexplained), None)
+
+
+def warn_of_repeated_rows(calls: Sequence[ShareArguments], outputs: Sequence[Any]) -> None:
+    """Warn if the replicas seem to have computed their outputs from the same rows."""
+    if calls and (batch := repeated_batch(uncut_batches(calls, 0), calls, outputs, 0)):
+        warnings.warn(
+            f"{batch.path} is of type {batch.kind.__name__}, which scatter() cannot cut. All {len(calls)} replicas "
+            f"were given the whole of it, so its rows come back {len(calls)} times. Pass the batch as tensors, "
+            "alone or in a tuple, dict or dataclass, or use abreast.parallelize(model).",
+            stacklevel=users_stack_level(),
+        )
+
+
+def _rows_of_shares(calls: Sequence[ShareArguments], dim: int) -> list[set[int]]:
+    return [_rows_of(flatten(call, is_container)[0], dim) for call in calls]
 
 
 def _unsplit_members(first: Any, last: Any, path: str, met: set[int]) -> Iterator[tuple[str, Any]]:

@@ -5,21 +5,28 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
 from numbers import Integral
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
 
+from .._batch.tree import map_tensors
 from .._torch.devices import Device, accelerator, as_device, as_devices, shortest_name
 from .._torch.private import MEMBER_TABLES
+from .._torch.rng import RngState
 from . import checks
-from .applying import apply_to_shares
+from .applying import apply_to_shares, share_arguments
 from .gathering import gather
+from .repeated_rows import repeated_batch, uncut_batches
 from .replicating import Lease, replicate, require_on
 from .scattering import scatter_kwargs
 
 Model = TypeVar("Model", bound=nn.Module)
 
 _PREFIX = "module."
+
+_known_batches = WeakKeyDictionary[nn.Module, set[tuple[str, type]]]()
+"""For each module, the place and type of the arguments that have turned out to be batches which cannot be cut."""
 
 
 class DataParallel(nn.DataParallel[Model]):
@@ -69,7 +76,7 @@ class DataParallel(nn.DataParallel[Model]):
         if not self.device_ids:
             return self.module(*inputs, **kwargs)
         steps = self.scatter, self.replicate, self.parallel_apply, self.gather
-        return _uncompiled(_run)(self.module, inputs, kwargs, self.device_ids, self.output_device, *steps)
+        return _uncompiled(_run)(self.module, inputs, kwargs, self.device_ids, self.output_device, self.dim, *steps)
 
     def scatter(self, inputs: tuple[Any, ...], kwargs: dict[str, Any] | None, device_ids: Sequence[Device]) -> Any:
         return scatter_kwargs(inputs, kwargs, device_ids, self.dim)
@@ -78,7 +85,7 @@ class DataParallel(nn.DataParallel[Model]):
         return replicate(module, device_ids)
 
     def parallel_apply(self, replicas: Sequence[Model], inputs: Sequence[Any], kwargs: Any) -> list[Any]:
-        return apply_to_shares(replicas, inputs, kwargs, self.device_ids[: len(replicas)], self.dim)
+        return apply_to_shares(replicas, inputs, kwargs, self.device_ids[: len(replicas)])
 
     def gather(self, outputs: Any, output_device: Device) -> Any:
         return gather(outputs, output_device, self.dim)
@@ -138,11 +145,11 @@ def data_parallel(
         raise RuntimeError("data_parallel() has no device to run on. Pass device_ids, such as ['cpu', 'cpu'].")
 
     def apply(replicas: Sequence[nn.Module], shares: Sequence[Any], kwargs: Any) -> list[Any]:
-        return apply_to_shares(replicas, shares, kwargs, devices[: len(replicas)], dim)
+        return apply_to_shares(replicas, shares, kwargs, devices[: len(replicas)])
 
     steps = partial(scatter_kwargs, dim=dim), replicate, apply, partial(gather, dim=dim)
     target = _output_device(output_device, devices)
-    return _uncompiled(_run)(module, inputs, module_kwargs, devices, target, *steps)
+    return _uncompiled(_run)(module, inputs, module_kwargs, devices, target, dim, *steps)
 
 
 def _run(
@@ -151,6 +158,7 @@ def _run(
     kwargs: dict[str, Any] | None,
     devices: Sequence[Device],
     output_device: Device,
+    dim: int,
     scatter: Callable[..., Any],
     replicate: Callable[..., Any],
     apply: Callable[..., Any],
@@ -163,14 +171,40 @@ def _run(
         if len(devices) == 1:
             require_on(as_device(devices[0]), module)
             return module(*shares[0], **share_kwargs[0])
-        replicas = replicate(module, devices[: len(shares)])
-        lease = Lease(replicas)
-        try:
-            output = gather(apply(replicas, shares, share_kwargs), output_device)
-        finally:
-            del replicas  # Before the lease.
-        lease.extend_to_graph_of(output)
-        return output
+        calls, known = share_arguments(shares, share_kwargs or None), _known_batches.get(module, ())
+        uncut = uncut_batches(calls, dim)
+        if not any(it.is_certain or (it.path, it.kind) in known for it in uncut):
+            put_back = _saved_state(module, as_device(devices[0])) if uncut else None
+            replicas = replicate(module, devices[: len(shares)])
+            lease = Lease(replicas)
+            try:
+                outputs = apply(replicas, shares, share_kwargs)
+                if (batch := repeated_batch(uncut, calls, outputs, dim)) is None:
+                    output = gather(outputs, output_device)
+            finally:
+                del replicas  # Before the lease.
+            if batch is None or put_back is None:
+                lease.extend_to_graph_of(output)
+                return output
+            _known_batches.setdefault(module, set()).add((batch.path, batch.kind))
+            put_back()
+
+        require_on(first := as_device(devices[0]), module)
+        (args,), (named,) = scatter(inputs, kwargs, devices[:1])
+        output, target = module(*args, **named), as_device(output_device)
+        return output if target == first else map_tensors(lambda it: it.to(target), output)
+
+
+def _saved_state(module: nn.Module, device: torch.device) -> Callable[[], None]:
+    """Return a function that undoes what a call does to the module's buffers and to the generators."""
+    buffers, generators = [(it, it.detach().clone()) for it in module.buffers()], RngState.capture(device)
+
+    def put_back() -> None:
+        generators.restore(device)
+        for buffer, before in buffers:
+            buffer.data.copy_(before)
+
+    return put_back
 
 
 def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,6 +1,7 @@
 """This module adapts to transformers' `generate`, its `Trainer`, and how it collects hidden states."""
 
 import sys
+import traceback
 from collections.abc import Iterable
 from typing import Any
 
@@ -37,11 +38,32 @@ OPERATORS = {"transformers.grouped_mm_fallback": grouped_product}
 """What a split call runs in the place of those of transformers' operators, by name, for which there is no rule."""
 
 
+class _SeenByTrainerAlone(str):
+    """The name of an attribute that exists only for a `Trainer` which is being made for several GPUs."""
+
+    __hash__ = str.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        if str.__eq__(self, other) is not True:
+            return False
+        frames = (it for it, _ in traceback.walk_stack(sys._getframe(1)) if it.f_code.co_name != "__getattr__")
+        frame = next(frames)
+        is_trainer = (frame.f_globals.get("__name__"), frame.f_code.co_name) == ("transformers.trainer", "__init__")
+        return is_trainer and frame.f_locals["self"].args.n_gpu > 1
+
+
+def attributes_for_trainer() -> dict[str, Any]:
+    """Return what tells `Trainer` that a model is on several devices already, and needs no `DataParallel` around it.
+
+    Other code must not see that: `generate` would add hooks to the model, and `pipeline` would refuse a device.
+    """
+    if "transformers" not in sys.modules:
+        return {}
+    return {_SeenByTrainerAlone("hf_device_map"): {"model": "the caller", "replicas": "the workers"}}
+
+
 def trainer_advice() -> str:
     """Return advice for the error of a model inside `DataParallel`, where `Trainer` puts it on several GPUs."""
     if "transformers.trainer" not in sys.modules:
         return ""
-    return (
-        " If transformers' Trainer has added the wrapper, set args._n_gpu = 1 on the TrainingArguments before you "
-        "make the Trainer. per_device_train_batch_size is then the size of the whole batch."
-    )
+    return " If transformers' Trainer has added the wrapper, call parallelize() before you make the Trainer."

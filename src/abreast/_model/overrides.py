@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from .._integrations.transformers import trainer_advice
+from .._integrations.transformers import attributes_for_trainer, trainer_advice
 from .._torch.compilers import (
     break_graph,
     compiler_of,
@@ -21,7 +21,7 @@ from .._torch.compilers import (
     outside_of_compiler,
 )
 from .._torch.private import CALL_IMPLEMENTATION, COMPILED_CALL, DATA_PARALLEL_COPY
-from .hidden import hidden_value, hide, remove_hidden
+from .hidden import ABSENT, hidden_value, hide, remove_hidden
 from .reference import LooseMethod, ModelReference
 from .traced_calls import HANDLERS, Handler, traced
 
@@ -53,11 +53,19 @@ class Overrides:
         self._is_diverting = self._is_installed = True
         self.stays_plain: Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], bool] | None = None
         """It tells which calls of `forward` need not reach the handler."""
-        self._plain = {name: _unbound(getattr(model, name), model) for name in methods}
-        self._of_class = {name for name, it in self._plain.items() if it is getattr(type(model), name, None)}
-        """These methods are looked up on every call, since the class's may be replaced."""
+        self._diversions: dict[str, tuple[int, int]] = {}
+        """The ids of the latest diverted method of each name, and of its function."""
+        self._plain: dict[str, Callable[..., Any] | None] = {}
+        """What each method would be without us. For `None`, that is the class's, which may be replaced later."""
         for name in methods:
-            hide(model, name, self._diverting(name, handler))
+            self._divert(name, handler)
+        # Trainers replace `forward`, and may then call it directly, but not before they have set the model's mode.
+        self._watched = [name for name in (CALL_IMPLEMENTATION, "train") if name not in vars(model)]
+        for name in self._watched:
+            hide(model, name, self._noticing_replacements(name))
+        for name, value in attributes_for_trainer().items():
+            hide(model, name, value)
+            self._watched.append(name)
         hide(model, DATA_PARALLEL_COPY, self._refuse_data_parallel)
         if compiler := compiler_of(vars(model).get(COMPILED_CALL)):
             # From torch 2.14, `compile()` traces the whole call if `forward` is torch's own, which it no longer is.
@@ -81,15 +89,16 @@ class Overrides:
     def plain_method(self, name: str) -> Callable[..., Any]:
         """Return what the model's method would be without us."""
         model = self.model
-        return MethodType(getattr(type(model), name) if name in self._of_class else self._plain[name], model)
+        return MethodType(self._plain[name] or getattr(type(model), name), model)
 
     def remove(self) -> None:
+        self._uncover_outdated("forward")
         self._is_diverting = False
         self._uninstall()
 
     def _uninstall(self) -> None:
         self.reference.tighten()
-        for name in [*self._plain, DATA_PARALLEL_COPY] if self._is_installed else ():
+        for name in [*self._plain, *self._watched, DATA_PARALLEL_COPY] if self._is_installed else ():
             remove_hidden(self.model, name)
         self._is_installed = False
 
@@ -98,8 +107,47 @@ class Overrides:
             handler.forget_model()
             self._uninstall()
 
-    def _diverting(self, name: str, handler: Handler) -> Any:
-        original, is_of_class, key = self._plain[name], name in self._of_class, id(handler)
+    def _noticing_replacements(self, name: str) -> Callable[..., Any]:
+        @never_compile
+        def call(*args: Any, **kwargs: Any) -> Any:
+            model = self.reference.get()
+            if not torch.compiler.is_compiling() and id(model.forward) != self._diversions["forward"][0]:
+                self._follow_replacement()
+            return getattr(type(model), name)(model, *args, **kwargs)
+
+        return call
+
+    @partial(never_compile, nor_its_callees=True)
+    def _follow_replacement(self) -> None:
+        """Divert the `forward` that someone has put in the place of ours."""
+        if (handler := self.handler) is not None and self._is_installed and callable(self.model.forward):
+            self._uncover_outdated("forward")
+            self._divert("forward", handler)
+
+    def _uncover_outdated(self, name: str) -> None:
+        """If someone has put back a diversion that we had replaced, put back what that stood for."""
+        attributes = vars(self.model)
+        method = attributes.get(name)
+        if (
+            type(method) is LooseMethod
+            and method.reference is self.reference
+            and id(method) != self._diversions[name][0]
+        ):
+            del attributes[name]
+            if method.covered is not ABSENT:
+                attributes[name] = method.covered
+
+    def _divert(self, name: str, handler: Handler) -> None:
+        model = self.model
+        original = _unbound(getattr(model, name), model)
+        self._plain[name] = None if original is getattr(type(model), name, None) else original
+        method = self._diverting(name, original, handler)
+        self._diversions[name] = id(method), id(method.__func__)
+        method.covered = vars(model).get(name, ABSENT)
+        hide(model, name, method)
+
+    def _diverting(self, name: str, original: Callable[..., Any], handler: Handler) -> Any:
+        is_of_class, key = self._plain[name] is None, id(handler)
 
         # It is given the model, since libraries that wrap `forward` reach for its `__func__` and bind that to copies.
         @never_compile
@@ -113,19 +161,21 @@ class Overrides:
                 if not may_break_graph():
                     return traced(key, name, plain, model, args, kwargs)
                 break_graph()
-            if not self._is_diverting or model is not self.reference.get():
+            # One that a replacement has wrapped, and that is no longer the outermost, has nothing to do.
+            if not self._is_diverting or model is not self.reference.get() or self._diversions[name][1] != own_id:
                 return plain(model, *args, **kwargs)
             if name == "forward" and self.stays_plain is not None and self.stays_plain(model, args, kwargs):
                 return plain(model, *args, **kwargs)
             return outside_of_compiler(handler, name, args, kwargs)
 
+        own_id = id(diverted)
         if isinstance(original, partial):
             signature = inspect.signature(getattr(self.model, name))
-            receiver = inspect.Parameter("_model", inspect.Parameter.POSITIONAL_ONLY)
+            receiver = inspect.Parameter("_".join(["_model", *signature.parameters]), inspect.Parameter.POSITIONAL_ONLY)
             vars(diverted)["__signature__"] = signature.replace(parameters=[receiver, *signature.parameters.values()])
         else:
             update_wrapper(diverted, original, updated=())
-        vars(diverted)[_PLAIN] = id(diverted), original
+        vars(diverted)[_PLAIN] = own_id, original
         return LooseMethod(diverted, self.reference)
 
     def _refuse_data_parallel(self) -> NoReturn:

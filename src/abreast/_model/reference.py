@@ -52,9 +52,11 @@ class LooseMethod(partial[Any]):
     It is a `partial` because the compiler knows how to call one without asking for its class.
     """
 
-    __slots__ = ("__func__", "_reference")
+    __slots__ = ("__func__", "covered", "reference")
     __func__: Callable[..., Any]
-    _reference: ModelReference
+    reference: ModelReference
+    covered: Any
+    """The attribute of the model whose place it has taken."""
 
     def __new__(cls, function: Callable[..., Any], reference: Any) -> Any:
         if not isinstance(reference, ModelReference):  # `weakref.WeakMethod` binds anew with a method's type.
@@ -65,13 +67,13 @@ class LooseMethod(partial[Any]):
             return function(reference.get(), *args, **kwargs)
 
         self = super().__new__(cls, bound)
-        self.__func__, self._reference = function, reference
+        self.__func__, self.reference = function, reference
         vars(self).update(vars(function), __doc__=function.__doc__, __module__=function.__module__)
         return self
 
     @property
     def __self__(self) -> nn.Module:
-        return self._reference.get()
+        return self.reference.get()
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:

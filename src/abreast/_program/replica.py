@@ -17,6 +17,7 @@ from .._torch.backends import Backend
 from .._torch.phases import phase
 from .._torch.private import with_function_subclasses
 from .._torch.storage import dense_strides
+from .._torch.swapping import hidden_from_shape_profiler
 from .._transport.interface import Transport
 from .._transport.peers import Peers
 from . import instructions as ins
@@ -124,7 +125,8 @@ class Replica:
         (number, numbers, self.tracker.seed), tracker = instruction, self.tracker
         template, values = self.registers[number], [self.registers[it] for it in numbers]
         operands, self.communicator.count = list(map(tensor_of, values)), 0
-        with tracker, self._saving_hooks(first):
+        unseen = hidden_from_shape_profiler(template.func.__name__) if template.copies_target else nullcontext()
+        with tracker, self._saving_hooks(first), unseen:
             if template.copies_target:
                 operands[0] = operands[0].clone()
             step, call = tracker.plan(template.func, *template.arguments(operands))

@@ -1,15 +1,23 @@
 """A replicated tensor becomes sharded in place when rows are written into it, so that every reference sees them."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from .._torch.private import is_view, swap_tensors
+from .._torch.swapping import hidden_from_shape_profiler
 from .placement import Placement
 from .tensor import Sharded
 
 if TYPE_CHECKING:
     from .tracker import Tracker
+
+
+def target_of(func: Callable[..., Any], input: Tensor) -> Tensor:
+    """Return the tensor that a function is to write to: its input if it works in place, and otherwise a copy."""
+    with hidden_from_shape_profiler():
+        return input if func.__name__.endswith("_") else input.clone()
 
 
 def shard_in_place(tracker: "Tracker", tensor: Tensor, placement: Placement) -> bool:
@@ -19,6 +27,7 @@ def shard_in_place(tracker: "Tracker", tensor: Tensor, placement: Placement) -> 
     """
     if type(tensor) is not Tensor or is_view(tensor):
         return False
-    sharded = Sharded.around(placement.part(tensor, tracker.rank).clone(), tensor.shape, placement, tensor.stride())
-    swap_tensors(tensor, sharded)
+    with hidden_from_shape_profiler():
+        part = placement.part(tensor, tracker.rank).clone()
+    swap_tensors(tensor, Sharded.around(part, tensor.shape, placement, tensor.stride()))
     return True

@@ -84,6 +84,8 @@ class WorkCounter:
 
     def gather(self, whole: Tensor) -> None:
         self.exchange(whole.nbytes)
+        if self.function in _ONLY_LOOK:  # The tensor is sharded again when it is used.
+            return
         self._origins[whole.untyped_storage()] = origin = users_line(), self.function
         self._gathered[origin] += 0
         self._last_gather = origin, whole.shape[:1]
@@ -148,16 +150,21 @@ def _einsum(inputs: Sequence[Tensor], output: Tensor, call: Call) -> int:
 
 
 _PRODUCTS: dict[str, Callable[[Sequence[Tensor], Tensor, Call], int]] = {
-    **dict.fromkeys(["linear", "matmul", "__matmul__", "mm", "bmm", "mv", "_grouped_mm", "cdist"], _matrix_product(0)),
+    **dict.fromkeys(
+        ["linear", "matmul", "__matmul__", "mm", "bmm", "mv", "inner", "_grouped_mm", "cdist"], _matrix_product(0)
+    ),
     **dict.fromkeys(["addmm", "baddbmm", "addmv"], _matrix_product(1)),
     **dict.fromkeys(["conv1d", "conv2d", "conv3d"], _convolution),
     **dict.fromkeys(["conv_transpose1d", "conv_transpose2d", "conv_transpose3d"], _transposed_convolution),
     **dict.fromkeys(["lstm", "gru", "rnn_tanh", "rnn_relu"], _recurrence),
     **dict.fromkeys(["lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell"], _cell),
+    "chunked_loss_terms": lambda inputs, output, _: 2 * len(output) * inputs[1].numel(),
     "bilinear": lambda inputs, output, _: 2 * output.numel() * math.prod(inputs[2].shape[1:]),
     "scaled_dot_product_attention": _attention,
     "einsum": _einsum,
+    "tensordot": lambda inputs, output, call: 2 * output.numel() * math.prod(inputs[0].size(at) for at in call.args[2]),
 }
+_ONLY_LOOK = names_in("__reduce_ex__ __repr__ __format__ register_hook retain_grad")
 _LOOKUPS = names_in("embedding embedding_bag")
 _MOVES = names_in(
     """

@@ -54,6 +54,7 @@ backward_task = torch._C._current_graph_task_id
 is_profiling = torch._C._autograd._profiler_enabled
 is_tracing = torch._C._is_tracing
 without_function_modes = torch._C.DisableTorchFunction
+without_function_subclasses = torch._C.DisableTorchFunctionSubclass
 with_function_subclasses = torch._C._EnableTorchFunction
 are_function_subclasses_on = torch._C._is_torch_function_enabled
 without_dispatch_modes: Callable[[], Any] = torch.utils._python_dispatch._disable_current_modes
@@ -219,6 +220,11 @@ def written_arguments(operator: Any) -> list[tuple[int, str]]:
     ]
 
 
+def named_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Return the arguments of a call of one overload of an operator, by name."""
+    return dict(zip([it.name for it in operator._schema.arguments], args, strict=False)) | kwargs
+
+
 def may_alias_or_write(operator: Any) -> bool:
     """Tell whether one overload of an operator returns a view of an argument, or edits one."""
     return any(argument.alias_info is not None for argument in operator._schema.arguments)
@@ -284,9 +290,14 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._base is not None
 
 
-def has_one_owner(tensor: Any) -> bool:
-    """Tell whether a tensor is no view, and nothing in C++ holds it: no view of it, and no node of a graph."""
-    return tensor._use_count() == 1 and not is_view(tensor) and not tensor._backward_hooks
+def base_of(tensor: Tensor) -> Tensor | None:
+    """Return the tensor that a view was taken of in the first place, or `None` if it is no view."""
+    return tensor._base
+
+
+def has_owners(tensor: Any, count: int) -> bool:
+    """Tell whether a tensor has no hooks, and so many owners: its Python object, its views, and nodes of a graph."""
+    return tensor._use_count() == count and not tensor._backward_hooks
 
 
 def swap_tensors(first: Tensor, second: Tensor) -> None:

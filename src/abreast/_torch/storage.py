@@ -105,3 +105,17 @@ def _memcmp() -> Any:
     memcmp = ctypes.CDLL(None).memcmp
     memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
     return memcmp
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Tell whether a tensor is no more than a strided view of memory, whatever metadata its class may add."""
+    is_dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
+    return is_dense and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
+def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
+    """Return the memory of a plain tensor, or `None` for any other."""
+    try:
+        return tensor.untyped_storage() if is_plain(tensor) else None
+    except NotImplementedError:  # A transform has wrapped it.
+        return None

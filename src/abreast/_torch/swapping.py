@@ -4,10 +4,12 @@ torch refuses if C++ has a weak reference to either. A profiler that records sha
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import Tensor
+
+_UNCHANGED = nullcontext()
 
 
 def swap_contents(first: Tensor, second: Tensor) -> None:
@@ -36,3 +38,15 @@ def profiled(is_on: bool) -> Iterator[None]:
         yield
     finally:
         torch._C._autograd._enable_record_function(not is_on)
+
+
+def hidden_from_shape_profiler(title: str | None = None) -> AbstractContextManager[None]:
+    """Keep the tensors that are used within this context fit for a swap. The profiler sees only the title, if any."""
+    is_its_own = title is not None and title.startswith("profiler.")
+    return _hidden(title) if are_operands_held() and not is_its_own else _UNCHANGED
+
+
+@contextmanager
+def _hidden(title: str | None) -> Iterator[None]:
+    with torch.profiler.record_function(f"abreast::{title}") if title else _UNCHANGED, profiled(False):
+        yield

@@ -4,6 +4,7 @@ The caller and each worker hold one *end* of it. It keeps the workers' parameter
 tensors, serves the collectives, and sums the weights' gradients. Instructions go over a socket beside it.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -143,6 +144,8 @@ class Transport(ABC):
 
     holds_up_workers = False
     """Whether a worker may have to wait for another without the caller being able to see that."""
+    staying_bytes = math.inf
+    """An output of this size had better stay with the replicas than be gathered."""
     unread_bytes = 0
     """How much `send` keeps for workers that may not have taken it yet."""
     reductions = 0

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..in_place import shard_in_place
+from ..in_place import shard_in_place, target_of
 from ..placement import Partition, Placement
 from ..registry import Label, Labels, Operand, handler, labels, view
 from ..tensor import Sharded
@@ -291,7 +291,7 @@ def index_put(
 ) -> Any:
     if not all(isinstance(index, Tensor) and index.ndim for index in indices):
         return NotImplemented
-    target = input if func.__name__.endswith("_") else input.clone()
+    target = target_of(func, input)
     if (
         not _is_or_becomes_sharded(target, tracker, values)
         or (parsed := _parse(tracker, target, tuple(indices))) is None
@@ -309,7 +309,7 @@ def index_add(
     dim, name = dim % input.ndim, func.__name__.removesuffix("_")
     if source.shape != (*input.shape[:dim], len(index), *input.shape[dim + 1 :]):
         return NotImplemented
-    target = input if func.__name__.endswith("_") else input.clone()
+    target = target_of(func, input)
     if type(target) is not Sharded and type(source) is Sharded and source.spec.placement.axis in (dim, None):
         index, rows = tracker.whole(index), Placement(dim, usual_partition(tracker, target.shape[dim]))
         if not (_are_own_rows(rows, index, source) and shard_in_place(tracker, target, rows)):

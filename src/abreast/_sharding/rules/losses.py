@@ -115,6 +115,30 @@ def mean_over_targets(communicator: Any, terms: Tensor, targets: Tensor, weight:
     return mean
 
 
+def chunked_loss_terms(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None,
+    weight: Tensor | None,
+    ignored: int,
+    chunk_size: int,
+    policy: Any,
+    dtype: torch.dtype,
+) -> Tensor:
+    """Call the chunked form of `linear_cross_entropy`, with options that can be part of a plan's key."""
+    options = torch.nn.LinearCrossEntropyOptions(
+        batch_chunk_size=chunk_size, chunking_method=None, acc_policy=policy, acc_dtype=dtype
+    )
+    named = {"linear_bias": bias, "weight": weight, "ignore_index": ignored, "options": options}
+    return torch.nn.functional.linear_cross_entropy(input, linear_weight, target, reduction="none", **named)  # type: ignore[arg-type]
+
+
+@labels(f"{__name__}.{chunked_loss_terms.__name__}", for_replicated=True)
+def _of_chunked_loss(input: Operand, linear_weight: Operand, target: Operand, *_: Any) -> Labels:
+    return Labels({input: [0, None], target: [0]}, layer_input=input, takes_empty=False)
+
+
 @handler("ctc_loss")
 def ctc_loss(
     tracker: "Tracker",

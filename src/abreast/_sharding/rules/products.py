@@ -1,5 +1,6 @@
 """These rules cover matrix products and attention. A product that sums over the sharded axis ends in an all-reduce."""
 
+import itertools
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -67,6 +68,24 @@ def baddbmm(input: Operand, batch1: Operand, batch2: Operand, *, beta: Any = 1, 
 @labels("outer")
 def outer(input: Operand, vec2: Operand) -> Labels:
     return Labels({input: [0], vec2: [1]})
+
+
+@labels("tensordot", for_replicated=True)
+def tensordot(input: Operand, other: Operand, dims_self: list[int], dims_other: list[int]) -> Labels | None:
+    summed = input.axes(dims_self), other.axes(dims_other)
+    if [input.shape[at] for at in summed[0]] != [other.shape[at] for at in summed[1]]:
+        return None
+    kept = itertools.count()
+    own: dict[Operand, list[Label]] = {
+        operand: [f"pair {axes.index(at)}" if at in axes else next(kept) for at in range(operand.ndim)]
+        for operand, axes in zip((input, other), summed, strict=True)
+    }
+    return Labels(own, layer_input=input, only_rows=True)
+
+
+@labels("inner")
+def inner(input: Operand, other: Operand) -> Labels | None:
+    return tensordot(input, other, [-1], [-1])
 
 
 @labels("cdist")

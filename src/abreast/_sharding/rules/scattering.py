@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..in_place import shard_in_place
+from ..in_place import shard_in_place, target_of
 from ..placement import Partition, Placement
 from ..registry import Operand, labels
 from ..tensor import Sharded
@@ -44,7 +44,7 @@ def _scatter_slices(
     if on_one := [it for it in placements if it.axis is None]:  # That replica has a whole graph, and gets the result.
         if type(input) is Sharded or any(it.owner is None for it in placements):
             return NotImplemented
-        target = input if is_in_place else input.clone()
+        target = target_of(func, input)
         if not shard_in_place(tracker, target, on_one[0]):
             return NotImplemented
         return tracker.run(func, (target, dim, index, src, *args), options)
@@ -63,7 +63,7 @@ def _scatter_slices(
     if held is not None and func.__name__.startswith("scatter_add"):
         strays = np.count_nonzero(wanted != held.owners())
         if strays > partition.size * len(tracker.shares):  # Then the sums are fewer bytes than the strays.
-            target = input if is_in_place else input.clone()
+            target = target_of(func, input)
             if any(it.size == partition.size for it in tracker.division.partitions):  # Nodes, and not a few clusters.
                 shard_in_place(tracker, target, placement)
             return _scatter_add_by_all_reduce(tracker, target, dim, rows, src)

@@ -35,6 +35,7 @@ class DistributedTransport(Transport):
     """One process's end of the transport for GPUs and clusters. It connects when it is first needed."""
 
     holds_up_workers = True
+    staying_bytes = 64 << 20
 
     def __init__(self, endpoint: Endpoint, descriptors: Sequence[int] = ()) -> None:
         super().__init__(endpoint)
