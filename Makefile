@@ -9,16 +9,15 @@ PORTABLE := $(CORE) tests/autograd/test_autograd.py tests/controller tests/batch
 CHOSEN := -m "not slow"
 ELSEWHERE := $(CORE)
 
-# Where `on-torch` keeps an environment for each version of torch, and the tests that it runs there.
+# Where `on-torch` and `on-python` keep an environment for each version, and the tests that they run there.
 VENVS := .venvs
-OTHER := $(VENVS)/torch-$(VERSION)
 VERSIONED := tests/torch_layer tests/test_zoo.py tests/sharding/test_rows.py tests/autograd tests/controller tests/replica/test_compile.py \
 	tests/replica/test_batch_norm.py tests/batch/test_layouts.py tests/choice tests/data_parallel/test_replicas.py \
 	tests/engine/test_whole.py tests/faults/test_errors.py tests/model/test_large_buffers.py tests/model/test_model.py \
 	tests/reports/test_check.py tests/sharing/test_parcels.py tests/transport/test_parameters.py \
 	tests/workers/test_channel.py
 
-.PHONY: demo test test-all bench gpu-report lint on-shared on-simulated on-gloo on-ray on-torch
+.PHONY: demo test test-all bench gpu-report lint on-shared on-simulated on-gloo on-ray on-torch on-python
 
 demo: $(READY)
 	$(BIN)/python examples/digits.py
@@ -51,10 +50,14 @@ on-ray: $(READY)
 	RAY_worker_niceness=0 $(BIN)/pytest --replicas-on ray $(CHOSEN) $(ELSEWHERE) tests/workers/test_ray.py tests/workers/test_namespaces.py
 
 # For example: make on-torch VERSION=2.11.0. With VERSIONED=tests, it runs every folder.
-on-torch: export PYTHONPATH := $(CURDIR)/src
-on-torch: $(OTHER)/.ready
-	$(OTHER)/bin/pytest $(CHOSEN) $(VERSIONED)
-	$(OTHER)/bin/pytest --replicas-on gloo $(CHOSEN) tests/transport/test_distributed.py
+on-torch: $(VENVS)/torch-$(VERSION)/.ready
+
+# For example: make on-python VERSION=3.14. It takes that Python and its newest torch from conda-forge, with micromamba.
+on-python: $(VENVS)/python-$(VERSION)/.ready
+
+on-torch on-python:
+	PYTHONPATH=$(CURDIR)/src $(<D)/bin/pytest --numprocesses 2 --dist worksteal $(CHOSEN) $(VERSIONED)
+	PYTHONPATH=$(CURDIR)/src $(<D)/bin/pytest --replicas-on gloo $(CHOSEN) tests/transport/test_distributed.py
 
 # For example: make bench OPTIONS="--cores 8 --parts training"
 bench: $(READY)
@@ -71,9 +74,16 @@ $(READY): requirements-dev.txt pyproject.toml
 	$(BIN)/pip install --quiet --requirement requirements-dev.txt --editable .
 	touch $@
 
-$(OTHER)/.ready: requirements-dev.txt
+$(VENVS)/torch-$(VERSION)/.ready: requirements-dev.txt
 	$(if $(VERSION),,$(error Name a version of torch, as in: make on-torch VERSION=2.11.0))
-	$(PYTHON) -m venv $(OTHER)
-	sed 's/^torch==.*/torch==$(VERSION)/' requirements-dev.txt > $(OTHER)/requirements.txt
-	$(OTHER)/bin/pip install --quiet --requirement $(OTHER)/requirements.txt
+	$(PYTHON) -m venv $(@D)
+	sed 's/^torch==.*/torch==$(VERSION)/' requirements-dev.txt > $(@D)/requirements.txt
+	$(@D)/bin/pip install --quiet --requirement $(@D)/requirements.txt
+	touch $@
+
+$(VENVS)/python-$(VERSION)/.ready: requirements-dev.txt
+	$(if $(VERSION),,$(error Name a version of Python, as in: make on-python VERSION=3.14))
+	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --channel conda-forge python=$(VERSION) pytorch-cpu pip
+	grep -v '^torch==' requirements-dev.txt > $(@D)/requirements.txt
+	$(@D)/bin/python -m pip install --quiet --requirement $(@D)/requirements.txt
 	touch $@
