@@ -11,7 +11,7 @@ ELSEWHERE := $(CORE)
 
 # Where `on-torch` and `on-python` keep an environment for each version, and the tests that they run there.
 VENVS := .venvs
-VERSIONED := tests/torch_layer tests/test_zoo.py tests/sharding/test_rows.py tests/autograd tests/controller tests/replica/test_compile.py \
+VERSIONED := tests/torch_layer tests/test_zoo.py tests/sharding/test_rows.py tests/autograd tests/controller tests/process tests/replica/test_compile.py \
 	tests/replica/test_batch_norm.py tests/batch/test_layouts.py tests/choice tests/data_parallel/test_replicas.py \
 	tests/engine/test_whole.py tests/faults/test_errors.py tests/model/test_large_buffers.py tests/model/test_model.py \
 	tests/reports/test_check.py tests/sharing/test_parcels.py tests/transport/test_parameters.py \

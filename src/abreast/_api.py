@@ -12,7 +12,6 @@ from ._batch.dims import AUTO, Dims, check_dims
 from ._engine import Engine
 from ._options import TIMEOUT, Options
 from ._status import Status
-from ._system.allocator import keep_freed_memory
 from ._system.support import require_support
 from ._torch.devices import GPU, Devices, resolve
 from ._workers.launcher import Launcher
@@ -66,8 +65,6 @@ def parallelize(
 def _start(model: nn.Module, launcher: Launcher, options: Options, timeout: float, chooses: bool) -> Engine:
     release(model)
     engine = Engine(model, launcher, options, timeout, chooses)
-    if engine.has_workers or chooses:
-        keep_freed_memory()
     if chooses:
         engine.on_move = partial(_follow_move, options, timeout)
     return engine

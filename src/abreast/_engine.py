@@ -47,7 +47,7 @@ from ._sharding.tracker import Division
 from ._sharding.work import WorkReport
 from ._status import Status
 from ._system.allocator import return_freed_memory
-from ._system.interrupts import run_interruptibly
+from ._system.interrupts import run_interruptibly, run_uninterrupted
 from ._torch.compilers import Compiler
 from ._torch.phases import phase
 from ._torch.private import active_transform, compiled_from, is_tracing, saved_tensor_hooks
@@ -81,7 +81,6 @@ class Engine:
         self.on_move: Callable[[nn.Module], Engine | None] | None = None
         """If the model has been moved to another device, this may return an engine to take the place of this one."""
         self._name, self._device, self._timeout = type(model).__name__, launcher.model_device, timeout
-        rowwise.hand_back(model)
         names = dict.fromkeys(["forward", *options.methods, *generating_methods(model), *step_methods(model)])
         self._methods = {name: Method(model, name, options) for name in names}
         self._status = Status(launcher.devices)
@@ -95,19 +94,25 @@ class Engine:
         self._escapes = {name: Escapes() for name in names}
         self._known_to_run: set[tuple[str, bool]] = set()
         self._warned: set[str] = set()
-        self._overrides = Overrides(ModelReference(model), list(names), self)
+        self._overrides = Overrides(ModelReference(model), self)
         if self._chooser is not None:
             self._overrides.stays_plain = self._chooser.shortcut.takes
-        is_small = self._chooser is not None and count_weights(model) < _LEAST_WATCHED_WEIGHTS
-        self._bypass = Bypass(model, options.methods) if self.has_workers and not is_small else None
+        self._bypass: Bypass | None = None
+        try:
+            if self.has_workers and self._chooser is None:
+                self._replicas.team()  # The workers import torch while the user sets up the rest.
+            run_uninterrupted(self._take_over, model)
+        except BaseException:
+            self.release()
+            raise
+
+    def _take_over(self, model: nn.Module) -> None:
+        rowwise.hand_back(model)
+        self._overrides.install([*self._methods])
         if self.has_workers:
-            try:
-                if self._chooser is None:
-                    self._replicas.team()  # The workers import torch while the user sets up the rest.
-                self._replicas.adopt_parameters(model)
-            except BaseException:
-                self.release()
-                raise
+            if self._chooser is None or count_weights(model) >= _LEAST_WATCHED_WEIGHTS:
+                self._bypass = Bypass(model, self.options.methods)
+            self._replicas.adopt_parameters(model)
             return_freed_memory()
 
     def __enter__(self) -> Self:
@@ -138,13 +143,18 @@ class Engine:
     def release(self) -> None:
         # A forked child never takes the lock, since another thread may have held it at the fork.
         with self._lock if os.getpid() == self._pid else nullcontext():
-            self._overrides.remove()
-            if self._bypass is not None:
-                self._bypass.stop()
-            self._replicas.release(model := self._overrides.model)
-            if rowwise.is_marked(model):
-                rowwise.take_over(model)
+            self._replicas.gather_large_outputs()
+            run_uninterrupted(self._hand_back)
         return_freed_memory()
+
+    def _hand_back(self) -> None:
+        # That can be interrupted. Until it is done the model stays ours, so that a second call can finish the job.
+        self._replicas.release(model := self._overrides.model)
+        self._overrides.remove()
+        if self._bypass is not None:
+            self._bypass.stop()
+        if rowwise.is_marked(model):
+            rowwise.take_over(model)
 
     def forget_model(self) -> None:
         if self._bypass is not None:
@@ -246,13 +256,13 @@ class Engine:
         guess: Guess,
         replicas: int,
     ) -> Any:
-        interceptions.install()
         large_outputs.gather_within((args, kwargs))
         if replicas > len(self._replicas.launcher.devices) and isinstance(self._launcher, LocalLauncher):
             self._replicas.grow(self._launcher.first(replicas))
         model, method, escapes = self._overrides.model, self._methods[name], self._escapes[name]
         with self._replicas.team().lock:
             weights, layers = self._replicas.prepare(model)
+            interceptions.install()
             first_rank, rows = int(not self._launcher.caller_has_rows), share_sizes(guess.batch.rows, replicas)
             controller = Controller(weights, Division((0,) * first_rank + rows, first_rank, self.own_dropout), escapes)
             self._divide(controller, guess.batch)

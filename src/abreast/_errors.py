@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import errno
 import os
 import sys
 import traceback
@@ -105,12 +106,24 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 @contextlib.contextmanager
 def tolerating(*kinds: type[Exception]) -> Iterator[None]:
-    """Suppress errors of these kinds, unless memory has run out."""
+    """Suppress errors of these kinds, unless memory has run out, or the user's signal handler has raised one."""
     try:
         yield
     except kinds as error:
-        if is_out_of_memory(error):
+        if is_out_of_memory(error) or is_from_users_code(error):
             raise
+
+
+@contextlib.contextmanager
+def explaining_limits() -> Iterator[None]:
+    """Add the way out to an error that says that this process has too many open files."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.EMFILE, errno.ENFILE):
+            raise
+        way_out = "abreast needs a few for shared memory. Close some, or raise the limit with ulimit -n"
+        raise OSError(error.errno, f"{os.strerror(error.errno)}. {way_out}") from None
 
 
 def summarize(error: BaseException) -> str:

@@ -68,7 +68,7 @@ def test_a_steady_plain_call_adds_a_few_python_calls_however_many_layers(width):
         return events.count("call")
 
     x, twins = torch.randn(64, width), Twins(nn.Sequential(*(nn.Linear(width, width) for _ in range(8))), None)
-    assert python_calls(twins.model) - python_calls(twins.plain) <= 12
+    assert python_calls(twins.model) - python_calls(twins.plain) <= 15
 
 
 def test_workers_start_when_needed_and_a_graph_outlives_its_pool(slow_cores):

@@ -19,6 +19,7 @@ from torch.utils.checkpoint import checkpoint
 import abreast
 from abreast._engine import Engine
 from abreast._program.replica import Replica
+from abreast._transport.shared_memory.gradients import SharedGradientSum
 from tests.support import Function, Twins, assert_same, lopsided, loss_of, mlp, state_of
 
 ROWS, WORDS = 6, 10
@@ -293,3 +294,29 @@ def test_training_among_random_failures_follows_the_plain_model(seed, replicas):
         else:
             with pytest.raises(IndexError):
                 twins.model(tokens(chance.randrange(rows), rows), *around)
+
+
+@pytest.mark.only_on("shared")
+@pytest.mark.own_workers
+@pytest.mark.parametrize("failure", ["an error", "an exit"])
+@pytest.mark.parametrize("method", ["_finish_lap", "collect"])
+def test_a_worker_that_fails_at_the_end_of_the_gradient_sum_is_noticed_without_a_timeout(method, failure):
+    def sabotage(x):
+        def fail(*_):
+            setattr(SharedGradientSum, method, usual)
+            raise MemoryError("No room.") if failure == "an error" else os._exit(3)
+
+        if os.getpid() == victim:
+            usual = getattr(SharedGradientSum, method)
+            setattr(SharedGradientSum, method, fail)
+        return x
+
+    twins = Twins(Function(lambda self, x: self.before(self.net(x)), net=mlp(), before=nn.Identity()), 3)
+    twins.step(lopsided(6, 4))
+    victim = twins.status.worker_pids[0]
+    twins.model.before = Function(lambda self, x: abreast.rowwise(sabotage)(x))
+    with pytest.raises(MemoryError if failure == "an error" else abreast.WorkerError):  # noqa: PT012
+        for _ in range(2):  # After its last exchange, the worker's part is done.
+            twins.model(lopsided(6, 4)).sum().backward()
+    twins.model.before = nn.Identity()
+    twins.step(lopsided(6, 4))

@@ -47,7 +47,7 @@ def test_which_errors_say_that_memory_has_run_out():
 )
 def test_in_a_dry_run(step, function, monkeypatch):
     twins, x = Twins(Function(lambda self, x: function(self.net(x)), net=mlp())), lopsided(2, 4)
-    monkeypatch.setattr("abreast._sharding.tracker._plans", {})
+    abreast._sharding.tracker.plans.clear()
     with monkeypatch.context() as patch, running_out():
         patch.setattr(f"abreast._sharding.steps.{step}.dry_run", run_out)
         twins.model(x)

@@ -101,7 +101,7 @@ def test_cargo_that_a_later_call_reads_is_as_the_user_has_left_it(read):
     twins = Twins(Function(lambda self, x: self.net(x) * (READS[read](self) if len(x) > 6 else 1), net=net, **members))
     for step, rows in enumerate([6, 6, 7, 7, 6, 7]):
         for model in twins:
-            model.words["word 7"] = model.table[3] = model.mask.data[3] = step * 11
+            model.words["word 7"] = model.table[3] = model.mask.data[3] = step * 3
         twins.step(lopsided(rows, 4))
 
 

@@ -16,7 +16,7 @@ def own_runners(workers):
 def replace_rule(rows, name, rule):
     registry.RULES[name] = registry.RULES[name]._replace(function=rule)
     functions.traits_of.cache_clear()
-    tracker._plans.clear()
+    tracker.plans.clear()
     return rows
 
 

@@ -146,7 +146,9 @@ def test_a_total_is_reused_only_once_it_has_been_dropped():
     ends = Ends(2)
 
     def total(value):
-        return ends.summed([torch.empty(5)], lambda _, weights, __: weights[0].backward(torch.full((5,), value)))[0]
+        return ends.summed([torch.empty(5000)], lambda _, weights, __: weights[0].backward(torch.full((5000,), value)))[
+            0
+        ]
 
     kept = [total(float(value)) for value in range(5)]
     assert [tensor[0].item() for tensor in kept] == [0, 2, 4, 6, 8]

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .._errors import CannotSplit
 from .._integrations.torch_geometric import is_graph, is_graph_batch
+from .._system.caches import BoundedCache
 from .arguments import ITEMS, PASS_ROWS, Arguments, Axis, Batch, sizes_of
 from .dims import Dims, stated_axes
 from .library_batches import is_library_batch
@@ -20,6 +21,7 @@ _SHORT = 4
 """A list this short is more often a group of batches, like `(h, c)`, than a batch."""
 
 _MOST_LEARNED = 64
+_MOST_REMEMBERED_BYTES = 1 << 20
 _SHAPELESS = frozenset([type(None), bool, int, float, str])
 _NONE = Arguments((), {})
 
@@ -53,7 +55,7 @@ class RowAxisGuesser:
         self._in_dims = in_dims
         self._is_tracked = is_tracked
         self._learned: dict[Hashable, tuple[KeyPath, int]] = {}
-        self._recent: dict[Hashable, Guess] = {}
+        self._recent = BoundedCache[Hashable, Guess](_MOST_REMEMBERED_BYTES)
         """Guesses by the nesting and the shapes of their arguments, without those arguments."""
 
     def guess(self, arguments: Arguments) -> Guess:
@@ -73,9 +75,8 @@ class RowAxisGuesser:
         guess = self._guess_anew(arguments)
         # The rows of other libraries' batches, of lists and of packed sequences do not follow from shapes alone.
         if guess.batch.tree_spec == tree_spec and not any(map(is_library_batch, guess.batch.containers)):
-            if len(self._recent) == _MOST_LEARNED:
-                self._recent.clear()
-            self._recent[key] = guess._replace(batch=guess.batch._replace(arguments=_NONE, leaves=[], met={}))
+            bare = guess._replace(batch=guess.batch._replace(arguments=_NONE, leaves=[], met={}))
+            self._recent.put(key, bare, 2048 + 256 * len(leaves))
         return guess
 
     def _guess_anew(self, arguments: Arguments) -> Guess:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .._sharding.placement import Placement
 from .._system.interrupts import run_interruptibly
-from .._torch.entry_points import CHECKPOINT_OPTIONS, StopRecomputation
+from .._torch.entry_points import StopRecomputation, count_checkpoint_options
 from .._torch.private import version_of
 from .controller import Controller
 from .nodes import blank
@@ -36,7 +36,8 @@ def divert(surround: Callable[..., Any], function: Any, *args: Any, **kwargs: An
     if controller is None or not torch.is_grad_enabled():
         yield from surround(function, *args, **kwargs)
         return
-    options, args = args[:CHECKPOINT_OPTIONS], args[CHECKPOINT_OPTIONS:]
+    count = count_checkpoint_options(surround)
+    options, args = args[:count], args[count:]
     with controller.paused():
         controller.seal()
         controller.note_not_local(has_edits=True)

@@ -16,6 +16,7 @@ from .._errors import is_from_users_code
 from .._program.instructions import STASH, Enter, Load, MakeLeaf
 from .._sharding.placement import Placement
 from .._sharding.tensor import Spec
+from .._system.lifetimes import WeakIdentitySet
 from .._torch.phases import phase
 from .._torch.private import is_view, version_of
 from .._torch.storage import dense_copy, dense_strides, is_plain
@@ -87,7 +88,7 @@ class Inputs:
         self._loaded: dict[int, _Loaded] = {}
         self._by_storage = defaultdict[int, set[int]](set)
         self._last_views: dict[int, _LastView] = {}
-        self._exposed = weakref.WeakSet[UntypedStorage]()
+        self._exposed = WeakIdentitySet[UntypedStorage]()
 
     def hint(self, tensor: Tensor, placement: Placement | None) -> None:
         """Have a tensor sharded so when it is used."""

@@ -1,13 +1,15 @@
 """Code that no function mode sees is noticed at its entry, so that it can be given whole tensors."""
 
+import threading
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._batch.tree import flatten
+from .._system.interrupts import run_uninterrupted
 from .._torch import entry_points
 from .._torch.compilers import never_compile
 from .._torch.private import function_modes
@@ -17,10 +19,28 @@ from .proxies import HANDLES, dispatch
 from .tensors import current
 from .transforms import enter_transform
 
+_lock = threading.RLock()
 
-@cache
+
 def install() -> None:
     """Divert torch's entry points for the whole process. In a thread without a controller, they do as they did."""
+    with _lock:
+        if not entry_points.are_diverted():
+            try:
+                run_uninterrupted(_divert_all)
+            except Exception:
+                entry_points.undo()
+                raise
+
+
+def uninstall_if(is_idle: Callable[[], bool]) -> None:
+    """Undo that, if no call and no graph can need it any more."""
+    with _lock:
+        if is_idle():
+            entry_points.undo()
+
+
+def _divert_all() -> None:
     entry_points.divert_custom_functions(
         _without_large_outputs(custom_functions.divert), custom_functions.notice_undiverted
     )

@@ -5,13 +5,13 @@ controller. Between that controller's sessions it has no entry in `HANDLES`, so 
 """
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from .._batch.tree import flatten
-from .._errors import tolerating
 from .._sharding.calls import tensors_in
 from .._sharding.functions import traits_of
 from .._torch.compilers import never_compile
@@ -64,7 +64,7 @@ def leave_with_replicas(living: Sequence[Handle], returned: Any, least_bytes: fl
     """Choose the proxies that are to stay: those on large memory that only outputs share. Return their handles."""
     large = {it.root for it in living if it.root.spec.shape.numel() * it.root.spec.dtype.itemsize >= least_bytes}
     outputs, staying = set[int](), set[Handle]()
-    with tolerating(RecursionError, NotImplementedError):
+    with suppress(RecursionError, NotImplementedError):
         outputs = {id(it) for it in flatten(returned)[0] if type(it) is Tensor} if large else outputs
     for root in large:
         family = {it: proxy for it in root.relatives() if (proxy := it.proxy()) is not None}

@@ -1,18 +1,21 @@
 """The replicas of one model between its calls: their team, and the weights that stay with them."""
 
-import weakref
 from contextlib import suppress
 
 import torch
 from torch import Tensor, nn
 
 from .._batch.leaves import is_ordinary
-from .._errors import WorkerError
+from .._errors import WorkerError, explaining_limits
 from .._model.layers import Layers
+from .._sharding.tracker import plans
+from .._system.allocator import stop_keeping_freed_memory
+from .._system.interrupts import run_uninterrupted
+from .._system.lifetimes import WeakIdentitySet
 from .._workers.launcher import Launcher
-from . import large_outputs, rowwise
+from . import interceptions, large_outputs, rowwise
 from .proxies import HANDLES
-from .team import Team
+from .team import Team, are_all_stopped
 from .weights import Weights
 
 
@@ -23,10 +26,10 @@ class Replicas:
         self.launcher = launcher
         self._timeout = timeout
         self._team: Team | None = None
-        self._outgrown = weakref.WeakSet[Team]()
+        self._outgrown = WeakIdentitySet[Team]()
         self._layers: Layers | None = None
         self._weights: Weights | None = None
-        self._adopted = weakref.WeakValueDictionary[int, Tensor]()
+        self._adopted = WeakIdentitySet[Tensor]()
         self._has_lazy_layers = False
 
     @property
@@ -39,8 +42,15 @@ class Replicas:
             if self._team is not None:
                 self._team.pool.close()
             self._team = self._weights = None
-            self._team = Team(self.launcher, self._timeout)
+            if self.launcher.caller_has_rows:
+                run_uninterrupted(self._start_team)
+            else:  # A cluster may take long to find room.
+                self._start_team()
+        assert self._team is not None
         return self._team
+
+    def _start_team(self) -> None:
+        self._team = Team(self.launcher, self._timeout)
 
     def grow(self, launcher: Launcher) -> None:
         """Use a launcher with more replicas from now on. The old workers stop with the last graph that needs them."""
@@ -57,12 +67,14 @@ class Replicas:
     def _suits(self, tensor: Tensor) -> bool:
         return is_ordinary(tensor) and tensor.device == self.launcher.model_device and id(tensor) not in HANDLES
 
+    @explaining_limits()
     def _adopt(self, model: nn.Module, parameters: list[Tensor], buffers: list[Tensor]) -> None:
         # With torch 2.11, only the tensors that are named move along with their memory.
         storages = {it.untyped_storage() for it in parameters}
         aliases = [it for it in model.buffers() if self._suits(it) and it.untyped_storage() in storages]
+        for tensor in (*parameters, *aliases, *buffers):
+            self._adopted.add(tensor)
         self.launcher.transport.adopt_parameters(parameters + aliases, buffers)
-        self._adopted.update({id(it): it for it in (*parameters, *aliases, *buffers)})
 
     def prepare(self, model: nn.Module) -> tuple[Weights, Layers]:
         """Return the weights and the layers for a call. The team's lock must be held."""
@@ -95,18 +107,26 @@ class Replicas:
         self._weights = Weights(team, [*parameters, *buffers])
         return self._weights, layers
 
-    def release(self, model: nn.Module) -> None:
-        """Stop the workers, and give the model's tensors ordinary memory again."""
+    def gather_large_outputs(self) -> None:
         for team in filter(None, [self._team, *self._outgrown]):
             with suppress(WorkerError):  # Those outputs then say so when they are used.
                 large_outputs.gather_all(team)
+
+    def release(self, model: nn.Module) -> None:
+        """Stop the workers, and give the model's tensors ordinary memory again. It may be called again at any point."""
+        for team in filter(None, [self._team, *self._outgrown]):
             team.pool.close()
+            team.routes.clear()
+        plans.clear()
+        interceptions.uninstall_if(are_all_stopped)
+        if are_all_stopped():
+            stop_keeping_freed_memory()
         self.launcher.release()
         for module in self._layers.modules if self._layers else ():
             if not rowwise.is_marked(module):
                 rowwise.hand_back(module)
         self._team = self._weights = self._layers = None
-        tensors = [*model.parameters(), *model.buffers(), *self._adopted.values()]
+        tensors = [*model.parameters(), *model.buffers(), *self._adopted]
         self.launcher.transport.release_parameters(filter(is_ordinary, tensors))
 
     def forget_model(self) -> None:

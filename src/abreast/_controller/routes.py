@@ -34,6 +34,8 @@ class Route:
 
     def __init__(self) -> None:
         self.template: Register | None = None
+        self.step: object = None
+        """The caller's plan."""
         self.placements: list[Placement | None] = []
         """The placement with which each operand is loaded, if it is an ordinary tensor."""
         self.view_placements: list[Placement] = []
@@ -86,6 +88,7 @@ def route_for(team: Team, traits: Traits, call: Call, specs: Sequence[Spec | Non
     is_view = traits.rule is not None and traits.rule.kind == "view" and len(specs) == 1
     operands = [it if spec is None else _without_values(spec) for it, spec in zip(call.tensors, specs, strict=True)]
     step, planned = team.replica.tracker.plan(call.func, *call.arguments(operands))
+    route.step = step
     if step is None:
         return route
     if is_view and not is_proxy:  # It stays a view of the user's own tensor.

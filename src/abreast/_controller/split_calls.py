@@ -19,7 +19,7 @@ from .._sharding.calls import AS_THEY_ARE, UNUSUAL, Call, describe, map_result, 
 from .._sharding.functions import traits_of
 from .._sharding.placement import Placement
 from .._sharding.tensor import Spec
-from .._sharding.tracker import MOST_PLANS, Division
+from .._sharding.tracker import Division, bytes_of_plan
 from .._torch.phases import phase
 from .._torch.private import (
     is_view,
@@ -124,10 +124,9 @@ class SplitCalls(WholeCalls):
             and all(not it.ndim and it.dtype in (torch.int32, torch.int64) for it in sizes)
         ):
             return self.split(call.func, *call.arguments([call.tensors[0], *map(int, self.copies(sizes))]))
-        if len(self.team.routes) >= MOST_PLANS:
-            self.team.routes.clear()
         with self.team.replica.tracker, without_dispatch_modes() if self.has_dispatch_mode else nullcontext():
-            self.team.routes[tuple(key)] = route_for(self.team, traits, call, specs, key)
+            route = route_for(self.team, traits, call, specs, key)
+        self.team.routes.put(tuple(key), route, bytes_of_plan(key, route.step))
         return self.split(*call[:3])
 
     def _view_in_place(self, route: Route, call: Call) -> Any:

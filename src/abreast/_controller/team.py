@@ -1,11 +1,10 @@
 """A team is the caller's own replica together with its workers. It streams the instructions, and keeps all in step."""
 
-import operator
 import os
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from types import CodeType
 from typing import Any, NoReturn
@@ -16,7 +15,11 @@ from .._errors import TransferError, WorkerError, line_of, users_place
 from .._program.instructions import RESULT_BITS, Backward, Configure, Gather, Meet
 from .._program.replica import Replica
 from .._program.templates import CallTemplate
+from .._sharding.tracker import CACHE_BYTES
 from .._system import threads
+from .._system.allocator import keep_freed_memory
+from .._system.caches import BoundedCache
+from .._system.lifetimes import OnDrop, WeakIdentitySet
 from .._torch.phases import is_recorded, phase
 from .._torch.private import is_profiling
 from .._workers import failures
@@ -25,6 +28,7 @@ from .._workers.launcher import Launcher
 from .._workers.monitor import name_of
 from .._workers.pool import WorkerPool
 from .._workers.protocol import Begin, Cancelled, End, ImportContext
+from .idling import IdleTimer
 
 _BATCH_MICROSECONDS = 200
 """Instructions are held back until they amount to so much work, since sending costs each worker about ten."""
@@ -35,16 +39,14 @@ OnLoss = Callable[[int, BaseException], None]
 """A function that hears that the results of the instructions from a serial number on are lost, and to what error."""
 
 
-class Register:
+class Register(OnDrop):
     """The caller's claim on a register. When it is dropped, the register is freed in every replica."""
 
-    __slots__ = ("__del__", "_registers", "number")
+    __slots__ = ("_registers", "number")
 
     def __init__(self, number: int, registers: dict[int, Any], tell_workers: Callable[[], None]) -> None:
+        OnDrop.__init__(self, partial(registers.pop, number, None), tell_workers)
         self.number, self._registers = number, registers
-        # A finalizer that ran any Python could be where Ctrl-C or a signal handler raises, and that would be lost.
-        steps: tuple[Callable[[], Any], ...] = partial(registers.pop, number, None), tell_workers
-        self.__del__: Callable[[], object] = partial(list, map(operator.call, steps))
 
     @property
     def value(self) -> Any:
@@ -77,7 +79,7 @@ class Team:
         self.serial = 0
         self.has_failed_elsewhere = False
         """Whether the error that was raised last was a worker's."""
-        self.routes: dict[Any, Any] = {}
+        self.routes = BoundedCache[Any, Any](CACHE_BYTES)
         """How each call that has been met is run, with the template that the workers have for it."""
         self.configuration: Configure | None = None
         self.configured_for: object = None
@@ -96,6 +98,26 @@ class Team:
         self._imports: ImportContext | None = None
         self._thread: int | None = None
         self._spared = 0
+        self._idle_since = -1
+        _teams.add(self)
+        keep_freed_memory()
+        self.pool.monitor.helpers.append(IdleTimer(self._send_frees_if_idle))
+
+    def _send_frees_if_idle(self) -> None:
+        was_idle, self._idle_since = self._idle_since == self.serial, self.serial
+        if was_idle and any(self._streams.copy().values()) and self.lock.acquire(blocking=False):
+            try:
+                with suppress(WorkerError):  # The next call starts new workers.
+                    if self.is_usable():
+                        self._send_frees()
+            finally:
+                self.lock.release()
+
+    def _send_frees(self) -> None:
+        """Tell the workers of the registers that have been freed outside the running session."""
+        for size, freed in list(self._streams.items()):
+            if freed and size not in (0, self.size):
+                self.pool.send(_taken(freed), size)
 
     def is_usable(self) -> bool:
         return self.pool.monitor.are_all_alive()
@@ -150,9 +172,7 @@ class Team:
             self.stream.append(End())
             self._flush()
             self.transport.wait(self.pool.check())
-            for other, freed in list(self._streams.items()):
-                if freed and other != self.size:
-                    self.pool.send(_taken(freed), other)
+            self._send_frees()
             if is_recorded():
                 self.pool.call_everywhere("wait")
             self.pool.coordinator.listen()
@@ -322,6 +342,14 @@ class Team:
             raise own from None
         finally:
             own = error = failure = None  # type: ignore[assignment]  # Or they would hold this frame, and the workers.
+
+
+_teams = WeakIdentitySet[Team]()
+
+
+def are_all_stopped() -> bool:
+    """Tell whether this process has no workers."""
+    return not any(it.pool.close.alive and it.pid == os.getpid() for it in _teams)
 
 
 def _taken(stream: list[Any]) -> list[Any]:

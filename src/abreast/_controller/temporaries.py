@@ -10,6 +10,7 @@ from torch import Tensor, UntypedStorage
 
 from .._sharding.calls import Call, names_in, tensors_in
 from .._sharding.functions import Traits
+from .._system.lifetimes import WeakIdentitySet, WeakMap
 from .._torch.private import base_of, has_owners, tensors_using
 from .._torch.storage import storage_of
 from .._torch.swapping import can_swap
@@ -40,8 +41,8 @@ class Temporaries:
     """The memory that calls in the caller have taken for their results, and the views of it."""
 
     def __init__(self) -> None:
-        self._views = weakref.WeakKeyDictionary[UntypedStorage, dict[int, _View]]()
-        self._constant = weakref.WeakSet[UntypedStorage]()
+        self._views = WeakMap[UntypedStorage, dict[int, _View]]()
+        self._constant = WeakIdentitySet[UntypedStorage]()
 
     def __contains__(self, storage: UntypedStorage) -> bool:
         return storage in self._views
@@ -73,7 +74,7 @@ class Temporaries:
     def note_edit(self, storage: UntypedStorage, is_exposed: bool) -> None:
         self._constant.discard(storage)
         if is_exposed:
-            self._views.pop(storage, None)
+            self._views.discard(storage)
 
     def note_any_edit(self) -> None:
         self._constant.clear()

@@ -1,14 +1,14 @@
 """The model's weights stay with the replicas from call to call, so that using one sends nothing."""
 
-import weakref
 from collections.abc import Sequence
-from functools import cache
+from functools import lru_cache
 from operator import attrgetter
 from typing import Any
 
 from torch import Tensor, UntypedStorage, nn
 
 from .._program.instructions import Layout, MakeLeaf, MapWeights, NoteEdits, ViewWeight, first_register
+from .._system.lifetimes import WeakIdentitySet
 from .._torch.private import versions
 from .segments import Input
 from .team import Register, Team
@@ -17,7 +17,7 @@ _MOST_VIEWS = 2048
 _LAYOUT = attrgetter("dtype"), Tensor.size, Tensor.stride, Tensor.storage_offset, Tensor.untyped_storage
 
 
-@cache
+@lru_cache(maxsize=4096)
 def _signature(*_: object) -> object:
     """Return an object that is the same for equal arguments, and quicker to compare."""
     return object()
@@ -56,7 +56,7 @@ class Weights:
 
     def __init__(self, team: Team, tensors: Sequence[Tensor]) -> None:
         self.team, self.tensors = team, tensors
-        self.copied = weakref.WeakSet[UntypedStorage]()
+        self.copied = WeakIdentitySet[UntypedStorage]()
         """The storages of other tensors that have had to be sent whole. Buffers among them had better be weights."""
         self._storages = list(map(Tensor.untyped_storage, tensors))
         self._by_storage = {id(storage): position for position, storage in enumerate(self._storages)}

@@ -53,7 +53,7 @@ class Bypass:
         self._hooks = []
         for path, child in self._children.items():
             hide(child, CALL_IMPLEMENTATION, self._watchers[path])
-            if weights := [it for it in child.parameters() if it.requires_grad and not nn.parameter.is_lazy(it)]:
+            if weights := [it for it in child.parameters() if _gets_gradient(it)]:
                 hook = partial(self._note_gradient, path)
                 self._hooks.append(max(weights, key=Tensor.numel).register_post_accumulate_grad_hook(hook))
 
@@ -143,6 +143,10 @@ class Bypass:
                 f"abreast.parallelize({it})" for it in paths
             )
         warnings.warn(f"{self.reason}. {advice}", NotSplitWarning, stacklevel=users_stack_level())
+
+
+def _gets_gradient(weight: Tensor) -> bool:
+    return weight.requires_grad and weight.is_leaf and not nn.parameter.is_lazy(weight)
 
 
 def _is_inside_a_model_call() -> bool:

@@ -7,8 +7,8 @@ from functools import partial, update_wrapper
 from types import FunctionType, MethodType
 from typing import Any, NoReturn
 
-import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
 from .._integrations.transformers import attributes_for_trainer, trainer_advice
 from .._torch.compilers import (
@@ -45,8 +45,7 @@ class Overrides:
     someone has kept one of them.
     """
 
-    def __init__(self, reference: ModelReference, methods: Sequence[str], handler: Handler) -> None:
-        model = reference.get()
+    def __init__(self, reference: ModelReference, handler: Handler) -> None:
         self.reference = reference
         self._handler = weakref.ref(handler)
         HANDLERS[id(handler)] = handler
@@ -57,6 +56,12 @@ class Overrides:
         """The ids of the latest diverted method of each name, and of its function."""
         self._plain: dict[str, Callable[..., Any] | None] = {}
         """What each method would be without us. For `None`, that is the class's, which may be replaced later."""
+        self._watched: list[str] = []
+
+    def install(self, methods: Sequence[str]) -> None:
+        """Divert these methods. If that fails, `remove` undoes what has been done."""
+        model, handler = self.model, self.handler
+        assert handler is not None
         for name in methods:
             self._divert(name, handler)
         # Trainers replace `forward`, and may then call it directly, but not before they have set the model's mode.
@@ -70,7 +75,7 @@ class Overrides:
         if compiler := compiler_of(vars(model).get(COMPILED_CALL)):
             # From torch 2.14, `compile()` traces the whole call if `forward` is torch's own, which it no longer is.
             vars(model)[COMPILED_CALL] = compiler(getattr(model, CALL_IMPLEMENTATION))
-        reference.loosen(self._on_drop)
+        self.reference.loosen(self._on_drop)
 
     @property
     def model(self) -> nn.Module:
@@ -111,7 +116,7 @@ class Overrides:
         @never_compile
         def call(*args: Any, **kwargs: Any) -> Any:
             model = self.reference.get()
-            if not torch.compiler.is_compiling() and id(model.forward) != self._diversions["forward"][0]:
+            if not is_dynamo_compiling() and id(model.forward) != self._diversions["forward"][0]:
                 self._follow_replacement()
             return getattr(type(model), name)(model, *args, **kwargs)
 
@@ -155,7 +160,7 @@ class Overrides:
             plain = getattr(type(model), name) if is_of_class else original
             if is_exporting():
                 return plain(model, *args, **kwargs)
-            if torch.compiler.is_dynamo_compiling():
+            if is_dynamo_compiling():
                 if is_tracing_split_call():
                     return plain(model, *args, **kwargs)
                 if not may_break_graph():

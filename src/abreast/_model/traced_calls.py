@@ -34,7 +34,7 @@ HANDLERS = weakref.WeakValueDictionary[int, Handler]()
 """By their `id`, since a graph can only hold constants."""
 
 
-class Part(nn.Module):
+class GraphPart(nn.Module):
     """The nodes of a graph that lie between two marks."""
 
     def __init__(self, module: fx.GraphModule, backend: Backend) -> None:
@@ -64,7 +64,7 @@ class Part(nn.Module):
 class TracedCall:
     """A `Compiler` for a call that has been traced already. What it returns runs that trace, whatever it is given."""
 
-    part: Part
+    part: GraphPart
     values: tuple[Any, ...]
 
     def __call__(self, _: Callable[..., Any], /) -> Callable[..., Any]:
@@ -123,5 +123,5 @@ def _cut_at_marks(backend: Backend, module: fx.GraphModule) -> Callable[..., Any
         depth -= node.target is _end
     outer = split_module(module, module, numbers.__getitem__, keep_original_order=True)
     for node in outer.graph.find_nodes(op="call_module"):
-        setattr(outer, node.target, Part(getattr(outer, node.target), backend))
+        setattr(outer, node.target, GraphPart(getattr(outer, node.target), backend))
     return outer.forward

@@ -17,6 +17,7 @@ from .._torch.private import with_function_subclasses
 from .instructions import Define
 
 _NAMESPACES = Tensor, F
+_LONGEST_CACHED = 1000
 
 
 def definition_of(call: Call, copies_target: bool) -> Define | None:
@@ -113,7 +114,7 @@ def _binder(args: Sequence[Any], kwargs: dict[str, Any]) -> Binder:
     given = [_source(it, tensors, constants) for it in args]
     given += [f"**{{{name!r}: {_source(it, tensors, constants)}}}" for name, it in kwargs.items()]
     text = f"lambda {', '.join([*constants, 'func'])}: lambda {', '.join(tensors)}: func({', '.join(given)})"
-    return partial(_compiled(text), *constants.values())
+    return partial((_compiled if len(text) < _LONGEST_CACHED else _compiled.__wrapped__)(text), *constants.values())
 
 
 def _source(value: Any, tensors: list[str], constants: dict[str, Any]) -> str:

@@ -1,14 +1,15 @@
 """Each replica draws the dropout masks for its own rows, from one seed that the caller has drawn for the call."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
-from .._torch.rng import seed_torch
+from .._torch.rng import gpu_generator_preserved, seed_torch
 from .calls import Call, tensors_in
+from .functions import traits_of
 from .masks import CHEAPER_FORMS
 
 if TYPE_CHECKING:
@@ -52,11 +53,21 @@ def seed_masks(rank: int, seed: int, device: torch.device) -> None:
         seed_torch(seed + rank, device)
 
 
-@contextmanager
-def without_drawing(device: torch.device) -> Iterator[None]:
-    """Surround a dry run of dropout. It happens only once for each plan, so it must not show in later draws."""
-    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
-        yield
+def without_drawing(call: Call, device: torch.device) -> tuple[Call, AbstractContextManager[None]]:
+    """Return the call and the context for a dry run, which happens only once for each plan and must not show in draws.
+
+    Setting the CPU's generator back would make another thread's draws repeat. So there it drops every element.
+    """
+    if not uses_dropout(name := traits_of(call.func).name, call):
+        return call, nullcontext()
+    if name in RECURRENT_LAYERS:  # Their dropout would use up cuDNN's own state.
+        return call._replace(args=[0.0 if type(value) is float else value for value in call.args]), nullcontext()
+    if device.type not in ("cpu", "meta"):
+        return call, gpu_generator_preserved(device)
+    position, keyword = (1, "p") if "dropout" in name else (4, "dropout_p")
+    if keyword in call.kwargs:
+        return call._replace(kwargs=call.kwargs | {keyword: 1.0}), nullcontext()
+    return call._replace(args=[*call.args[:position], 1.0, *call.args[position + 1 :]]), nullcontext()
 
 
 def uses_dropout(name: str, call: Call) -> bool:

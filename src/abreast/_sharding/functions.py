@@ -1,7 +1,7 @@
 """This module works out what the tracker needs to know of a torch function, whatever its arguments."""
 
 from collections.abc import Callable
-from functools import cache, lru_cache
+from functools import lru_cache
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -60,7 +60,7 @@ def traits_of(func: Callable[..., Any]) -> Traits:
     return Traits(name, full_name, rule, asks, body, has_underscore or name in _EDITING_OPERATORS)
 
 
-@cache
+@lru_cache(maxsize=4096)
 def unhooked(func: FunctionType) -> Callable[..., Any] | None:
     """Return a copy of `func` that does not start by handing its call to `__torch_function__`."""
     if not set(_HOOK_CHECKS).intersection(func.__code__.co_names):

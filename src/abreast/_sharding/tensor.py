@@ -4,6 +4,7 @@ import math
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -21,7 +22,7 @@ class Spec:
     """A spec holds a sharded tensor's placement, and its metadata in the plain model. Equal specs are one object."""
 
     __slots__ = ("__weakref__", "device", "digest", "dtype", "placement", "shape", "strides", "wrapper")
-    _interned: ClassVar["weakref.WeakValueDictionary[Any, Spec]"] = weakref.WeakValueDictionary()
+    _interned: ClassVar[dict[Any, "weakref.ref[Spec]"]] = {}
 
     shape: torch.Size
     strides: tuple[int, ...]
@@ -37,12 +38,12 @@ class Spec:
     def of(cls, shape: Sequence[int], strides: Sequence[int], like: Any, placement: Placement) -> "Spec":
         """Return the spec that has the dtype and device of `like`, a tensor or another spec."""
         key = tuple(shape), tuple(strides), like.dtype, placement, like.device
-        if (spec := cls._interned.get(key)) is None:
+        if (known := cls._interned.get(key)) is None or (spec := known()) is None:
             spec = cls()
             spec.shape, spec.strides, spec.dtype, spec.placement, spec.device = torch.Size(shape), *key[1:]
             spec.digest = hash((key[0], -1 if placement.axis is None else placement.axis, placement.partition))
             spec.wrapper = key[0], spec.strides, None, None, spec.dtype, torch.strided, spec.device
-            cls._interned[key] = spec
+            cls._interned[key] = weakref.ref(spec, partial(cls._interned.pop, key))
         return spec
 
     def __repr__(self) -> str:

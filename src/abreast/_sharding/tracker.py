@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from .._system.caches import BoundedCache
 from .._torch.private import without_function_modes
 from . import planning, rules  # noqa: F401  Importing the rules registers them.
 from .calls import Call, describe
@@ -18,12 +19,20 @@ from .dropout import reseed
 from .functions import traits_of
 from .placement import Partition, Placement, partial_weights
 from .steps.gathered import on_gathered
-from .tensor import Sharded, current, local_of
+from .tensor import Sharded, Spec, current, local_of
 from .work import WorkCounter
 
-MOST_PLANS = 10_000
+CACHE_BYTES = 32 << 20
 
-_plans: dict[Any, planning.Step | None] = {}
+plans = BoundedCache[Any, planning.Step | None](CACHE_BYTES)
+
+
+def bytes_of_plan(key: Sequence[Any], step: Any = None) -> int:
+    """Estimate the memory that a plan takes with its key. Lists, scattered rows and many results make it large."""
+    results = getattr(getattr(step, "shortcut", None), "spec", None)
+    parts = [*key, *(results if type(results) is tuple else [results])]
+    specs = {it for part in parts for it in (part if type(part) is tuple else [part]) if type(it) is Spec}
+    return 2048 + 64 * len(parts) + sum(128 * len(it.placement.partition.runs) for it in specs)
 
 
 class Division(NamedTuple):
@@ -94,13 +103,11 @@ class Tracker:
         call = Call(func, args, kwargs, [])
         describe([*args, *kwargs.values()], key, call.tensors)
         try:
-            return _plans[tuple(key)], call
+            return plans[tuple(key)], call
         except KeyError:
             pass
-        if len(_plans) >= MOST_PLANS:
-            _plans.clear()
-        step = _plans[tuple(key)] = planning.step_for(self, traits_of(func), call)
-        return step, call
+        step = planning.step_for(self, traits_of(func), call)
+        return plans.put(tuple(key), step, bytes_of_plan(key, step)), call
 
     def run(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Run a call that a rule makes on the way to its result: on shares if possible, and else on gathered inputs."""

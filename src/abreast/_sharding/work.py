@@ -4,12 +4,12 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from .._errors import users_line
+from .._system.lifetimes import WeakMap
 from .calls import Call, names_in, tensors_in
 
 
@@ -56,7 +56,7 @@ class WorkCounter:
         self._repeated = Counter[tuple[str, str]]()
         self._exchanged = Counter[tuple[str, str]]()
         self._gathered = Counter[tuple[str, str]]()
-        self._origins = WeakKeyDictionary[UntypedStorage, tuple[str, str]]()
+        self._origins = WeakMap[UntypedStorage, tuple[str, str]]()
         self._last_gather: tuple[tuple[str, str], torch.Size] | None = None
         """The origin and the first size of the tensor that was gathered last."""
 
@@ -66,7 +66,8 @@ class WorkCounter:
             self._repeated[users_line(), self.function] += operations
         if self._gathered and (origin := next(filter(None, map(self._origin_of, _plain(inputs))), None)):
             self._gathered[origin] += operations
-            self._origins.update({it.untyped_storage(): origin for it in _plain(tensors_in(result))})
+            for tensor in _plain(tensors_in(result)):
+                self._origins[tensor.untyped_storage()] = origin
 
     def _origin_of(self, tensor: Tensor) -> tuple[str, str] | None:
         """Return the gather that a tensor goes back to.

@@ -3,12 +3,15 @@
 import ctypes
 import os
 import platform
+import threading
 from functools import cache
 
 import psutil
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 _MIB = 1 << 20
+
+_is_tuned = threading.Event()
 
 
 @cache
@@ -24,7 +27,6 @@ def _left_to_the_user() -> bool:
     )
 
 
-@cache
 def keep_freed_memory() -> bool:
     """Let this process's heap keep up to 1 GiB, or a sixteenth of the machine, free. Returns whether it now does."""
     glibc = _glibc()
@@ -34,7 +36,16 @@ def keep_freed_memory() -> bool:
     glibc.mallopt(_M_TOP_PAD, 16 * _MIB)
     # The most that glibc would move up to by itself. Larger blocks fragment the heap by several times their size.
     glibc.mallopt(_M_MMAP_THRESHOLD, 32 * _MIB)
+    _is_tuned.set()
     return True
+
+
+def stop_keeping_freed_memory() -> None:
+    """Undo that. glibc no longer adjusts its thresholds by itself, so they are set to the most that it would reach."""
+    if _is_tuned.is_set() and (glibc := _glibc()) is not None:
+        _is_tuned.clear()
+        glibc.mallopt(_M_TRIM_THRESHOLD, 64 * _MIB)
+        glibc.mallopt(_M_TOP_PAD, _MIB // 8)
 
 
 def return_freed_memory() -> None:

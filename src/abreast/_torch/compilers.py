@@ -17,18 +17,19 @@ from typing import Any, TypeAlias, TypeVar
 import cloudpickle
 import torch
 
+from .lookup import look_up
+
 Compiler: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
 """A compiler is what `torch.compile` makes of its options. Given a function, it returns the compiled one."""
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_frames: Any = torch._C._dynamo.eval_frame
+_frames: Any = look_up("torch:_C._dynamo.eval_frame")
 _WRAPPER = "compile_wrapper"
 _pickled = weakref.WeakKeyDictionary[Any, bytes]()
 _loaded: dict[tuple[bytes, bool, bool | None], Compiler] = {}
-_stances: list[Any] = []
-"""These are the user's stance and then those that we have taken and not yet left. With none of ours, it is empty."""
-_stances_lock = threading.RLock()
+_failures: list[str] = []
+_stance_lock = threading.RLock()
 
 
 def is_compiler_imported() -> bool:
@@ -69,17 +70,26 @@ def _load_compiler(backend: bytes, fullgraph: bool, dynamic: bool | None) -> Com
 
 def never_compile(function: Function, nor_its_callees: bool = False) -> Function:
     """Have the compiler leave a function alone when it is called from code that is not being traced."""
-    skip, default = _frames._FrameAction.SKIP, _frames._FrameAction.DEFAULT
-    strategy = _frames._FrameExecStrategy(skip, skip if nor_its_callees else default)
-    _frames.set_code_exec_strategy(function.__code__, strategy)
+    try:
+        skip, default = _frames._FrameAction.SKIP, _frames._FrameAction.DEFAULT
+        strategy = _frames._FrameExecStrategy(skip, skip if nor_its_callees else default)
+        _frames.set_code_exec_strategy(function.__code__, strategy)
+    except (AttributeError, RuntimeError) as error:  # This runs at import, and only matters under the compiler.
+        _failures[:] = [str(error)]
     return function
 
 
 @never_compile
 def outside_of_compiler(function: Callable[..., Any], *args: Any) -> Any:
     """Call `function` with the compiler off, and with the compiler that was on, if any, as a last argument."""
+    if "torch._dynamo" not in sys.modules:
+        return function(*args, None)
     callback = _frames.set_eval_frame(None)
     try:
+        if callback and _failures:
+            raise RuntimeError(
+                f"With torch {torch.__version__}, abreast cannot run under torch.compile: {_failures[0]}"
+            )
         return function(*args, _innermost_compiler() if callback else None)
     finally:
         _frames.set_eval_frame(callback)
@@ -177,24 +187,33 @@ def around_each_compilation(context: Callable[[], AbstractContextManager[None]])
             handler.end_callbacks.remove(end)
 
 
+class _StanceByThread:
+    """The compiler's stance belongs to the process. This one is the user's in all threads but some."""
+
+    def __init__(self, users: Any) -> None:
+        self.users, self.of_threads = users, dict[int, Any]()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.of_threads.get(threading.get_ident(), self.users), name)
+
+
 @contextmanager
 def stance(name: str) -> Iterator[None]:
-    """Have compiled functions run as `torch.compiler.set_stance(name)` has them.
-
-    The stance belongs to the process. Threads may leave this context in any order, and the last puts back the user's.
-    """
+    """Have compiled functions run in this thread as `torch.compiler.set_stance(name)` has them."""
     if not is_compiler_imported():
         yield
         return
     frames: Any = torch._dynamo.eval_frame
-    own = frames.DynamoStance(name)
+    with _stance_lock:
+        ours = frames._stance if type(frames._stance) is _StanceByThread else _StanceByThread(frames._stance)
+        before = ours.of_threads.pop(thread := threading.get_ident(), None)
+        frames._stance, ours.of_threads[thread] = ours, frames.DynamoStance(name)
     try:
-        with _stances_lock:
-            _stances.extend([own] if _stances else [frames._stance, own])
-            frames._set_stance(own)
         yield
     finally:
-        with _stances_lock:
-            _stances[:] = [it for it in _stances if it is not own]
-            if _stances:
-                frames._stance = _stances.pop() if len(_stances) == 1 else _stances[-1]
+        with _stance_lock:
+            del ours.of_threads[thread]
+            if before is not None:
+                ours.of_threads[thread] = before
+            elif not ours.of_threads and frames._stance is ours:
+                frames._stance = ours.users

@@ -1,6 +1,6 @@
 """Some of torch's entry points bypass function modes. Here they are made to pass through functions of ours.
 
-That holds for the rest of the process's life. Like `private.py`, this relies on private names of torch's.
+That holds until `undo` is called. Like `private.py`, this relies on private names of torch's.
 """
 
 import inspect
@@ -14,26 +14,49 @@ from types import BuiltinMethodType, ModuleType
 from typing import Any
 
 import torch
-import torch._functorch.eager_transforms
-import torch._functorch.vmap
 import torch.utils.checkpoint
 
 from .compilers import never_compile
+from .lookup import Missing, look_up
 
 Diversion = Callable[..., Any]
 """A function that is given torch's own, followed by the arguments for that."""
 
-StopRecomputation: type[Exception] = torch.utils.checkpoint._StopRecomputationError
+StopRecomputation: type[Exception] = look_up("torch.utils.checkpoint._StopRecomputationError")
 FIRST_RUNS_HOOKS = "_checkpoint_hook."
 """The start of the names of the saved-tensor hooks that are on in a checkpoint's first run."""
-CHECKPOINT_OPTIONS = (
-    inspect.unwrap(torch.utils.checkpoint._checkpoint_without_reentrant_generator).__code__.co_argcount - 1
-)
-"""The number of options that come between a checkpoint's function and its arguments."""
+
+_ABSENT = object()
+_replaced: list[tuple[Any, str, object, object]] = []
+"""Each owner and name, with what was there and what has taken its place."""
+
+
+def count_checkpoint_options(generator: Callable[..., Any]) -> int:
+    """Return the number of options that come between a checkpoint's function and its arguments."""
+    return int(inspect.unwrap(generator).__code__.co_argcount) - 1
+
+
+def _replace(owner: object, name: str, value: object) -> None:
+    _replaced.append((owner, name, vars(owner).get(name, _ABSENT), value))
+    setattr(owner, name, value)
+
+
+def are_diverted() -> bool:
+    return bool(_replaced)
+
+
+def undo() -> None:
+    """Put back what was there, except where someone else has since put something of their own."""
+    while _replaced:
+        owner, name, before, ours = _replaced.pop()
+        if vars(owner).get(name) is ours:
+            delattr(owner, name) if before is _ABSENT else setattr(owner, name, before)
 
 
 def _divert(owner: object, name: str, diversion: Diversion, is_static: bool = False, original: Any = None) -> None:
-    original = original or getattr(owner, name)
+    """If this version of torch lacks the entry point, a proxy that reaches the code behind it counts as escaped."""
+    if isinstance(owner, Missing) or (original := original or getattr(owner, name, None)) is None:
+        return
 
     @wraps(original)
     @partial(never_compile, nor_its_callees=True)
@@ -42,12 +65,12 @@ def _divert(owner: object, name: str, diversion: Diversion, is_static: bool = Fa
             return original(*args, **kwargs)
         return diversion(original, *args, **kwargs)
 
-    setattr(owner, name, staticmethod(diverted) if is_static else diverted)
+    _replace(owner, name, staticmethod(diverted) if is_static else diverted)
 
 
 def divert_scripts(diversion: Diversion) -> None:
     """Divert every call of TorchScript."""
-    for kind in (torch._C.ScriptFunction, torch._C.ScriptMethod):
+    for kind in map(look_up, ("torch._C.ScriptFunction", "torch._C.ScriptMethod")):
         _divert(kind, "__call__", diversion)
 
 
@@ -55,7 +78,7 @@ def divert_tracing(diversion: Diversion) -> None:
     """Divert `torch.jit.trace`."""
     for suffix in ("", "_with_dict"):
         _divert(torch._C, f"_create_function_from_trace{suffix}", diversion)
-        _divert(torch._C.ScriptModule, f"_create_method_from_trace{suffix}", diversion)
+        _divert(look_up("torch._C.ScriptModule"), f"_create_method_from_trace{suffix}", diversion)
 
 
 def divert_flattening(diversion: Diversion) -> None:
@@ -64,10 +87,13 @@ def divert_flattening(diversion: Diversion) -> None:
 
 
 def divert_transforms(diversion: Diversion) -> None:
-    """Divert the entry into `vmap`, the other transforms of `torch.func`, and forward-mode AD."""
-    _divert(torch._functorch.vmap, "vmap_increment_nesting", diversion)
-    for name in ("grad_increment_nesting", "jvp_increment_nesting"):
-        _divert(torch._functorch.eager_transforms, name, diversion)
+    """Divert the entry into `vmap`, the other transforms of `torch.func`, and forward-mode AD.
+
+    The contexts around these functions must stay as they are, since the compiler knows them by their identity.
+    """
+    _divert(look_up("torch._functorch.vmap"), "_vmap_increment_nesting", diversion)
+    for name in ("_grad_increment_nesting", "_jvp_increment_nesting"):
+        _divert(look_up("torch._functorch.eager_transforms"), name, diversion)
     _divert(torch.autograd.forward_ad, "enter_dual_level", diversion)
 
 
@@ -89,7 +115,7 @@ def divert_dispatch(is_diverted: Callable[[int], bool], dispatch: Callable[..., 
         def __get__(self, tensor: object, _: type | None = None) -> Any:
             return dispatch if is_diverted(id(tensor)) else disabled
 
-    torch.Tensor.__torch_dispatch__ = ByInstance()  # type: ignore[assignment]
+    _replace(torch.Tensor, "__torch_dispatch__", ByInstance())
 
 
 def divert_handovers(of_code: Diversion, of_data: Diversion) -> None:
@@ -101,7 +127,8 @@ def divert_handovers(of_code: Diversion, of_data: Diversion) -> None:
 
 def divert_checkpoints(diversion: Diversion) -> None:
     """Divert the generator that surrounds the first run of a checkpoint that is not reentrant."""
-    _divert(torch.utils.checkpoint, "_checkpoint_without_reentrant_generator", diversion)
+    name = "_checkpoint_without_reentrant_generator"
+    _divert(torch.utils.checkpoint, name, diversion, original=getattr(torch.utils.checkpoint, name))
 
 
 def divert_custom_functions(divert: Callable[..., Any], notice: Callable[[type], None]) -> None:
@@ -126,10 +153,10 @@ def divert_custom_functions(divert: Callable[..., Any], notice: Callable[[type],
         return diverted(function, *args, **kwargs)
 
     # Where `Function.apply` is Python, it ends in `super().apply`, so this also reaches one that was looked up earlier.
-    module._SingleLevelFunction.apply = classmethod(diverted)
+    _replace(module._SingleLevelFunction, "apply", classmethod(diverted))
     if vars(module.Function)["apply"] is in_cpp:
-        module.Function.apply = classmethod(apply)
-        module.BackwardCFunction.__init__ = lambda ctx: notice(ctx._forward_cls)
+        _replace(module.Function, "apply", classmethod(apply))
+        _replace(module.BackwardCFunction, "__init__", lambda ctx: notice(ctx._forward_cls))
         _look_up_applies_again()
 
 
@@ -140,4 +167,4 @@ def _look_up_applies_again() -> None:
         for name, value in list(names.items()):
             is_apply = type(value) is BuiltinMethodType and value.__name__ == "apply"
             if is_apply and isinstance(value.__self__, torch.autograd.function.FunctionMeta):
-                names[name] = vars(torch.autograd.Function)["apply"].__get__(None, value.__self__)
+                _replace(module, name, vars(torch.autograd.Function)["apply"].__get__(None, value.__self__))

@@ -10,9 +10,10 @@ from operator import attrgetter
 from typing import Any
 
 import torch
-import torch.utils._python_dispatch
 from torch import Tensor, nn
-from torch.autograd.graph import GradientEdge, _engine_run_backward
+from torch.autograd.graph import GradientEdge
+
+from .lookup import look_up
 
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 MEMBER_TABLES = ("_modules", "_parameters", "_buffers")
@@ -41,34 +42,35 @@ TRANSFORM_CACHE = "_cached_x_y"
 RNN_WEIGHTS = "_flat_weights"
 """The list from which an RNN reads its parameters."""
 
-PACK_PADDED, PAD_PACKED = torch._pack_padded_sequence, torch._pad_packed_sequence
-PAD_SEQUENCE = torch._C._nn.pad_sequence
+_engine_run_backward: Callable[..., tuple[Tensor | None, ...]] = look_up("torch.autograd.graph._engine_run_backward")
+PACK_PADDED, PAD_PACKED = look_up("torch._pack_padded_sequence"), look_up("torch._pad_packed_sequence")
+PAD_SEQUENCE = look_up("torch._C._nn.pad_sequence")
 """A function mode sees these in place of `pack_padded_sequence`, `pad_packed_sequence` and `pad_sequence`."""
 
-batch_norm_backward = torch.ops.aten.native_batch_norm_backward.default._op
-SILU = torch._C._nn.silu
-is_cudnn_enabled = torch._C._get_cudnn_enabled
+batch_norm_backward = look_up("torch:ops.aten.native_batch_norm_backward.default._op")
+SILU = look_up("torch._C._nn.silu")
+is_cudnn_enabled: Callable[[], bool] = look_up("torch._C._get_cudnn_enabled")
 
-backward_task = torch._C._current_graph_task_id
+backward_task: Callable[[], int] = look_up("torch._C._current_graph_task_id")
 """Return a number that identifies the backward pass that is running."""
-is_profiling = torch._C._autograd._profiler_enabled
-is_tracing = torch._C._is_tracing
-without_function_modes = torch._C.DisableTorchFunction
-without_function_subclasses = torch._C.DisableTorchFunctionSubclass
-with_function_subclasses = torch._C._EnableTorchFunction
-are_function_subclasses_on = torch._C._is_torch_function_enabled
-without_dispatch_modes: Callable[[], Any] = torch.utils._python_dispatch._disable_current_modes
-dispatch_modes: Callable[[], list[Any]] = torch.utils._python_dispatch._get_current_dispatch_mode_stack
-overloaded_arguments: Callable[..., list[Any]] = torch.overrides._get_overloaded_args
-is_complete_pass: Callable[[], bool] = torch.autograd._is_checkpoint_valid
+is_profiling: Callable[[], bool] = look_up("torch._C._autograd._profiler_enabled")
+is_tracing: Callable[[], bool] = look_up("torch._C._is_tracing")
+without_function_modes = look_up("torch._C.DisableTorchFunction")
+without_function_subclasses = look_up("torch._C.DisableTorchFunctionSubclass")
+with_function_subclasses = look_up("torch._C._EnableTorchFunction")
+are_function_subclasses_on: Callable[[], bool] = look_up("torch._C._is_torch_function_enabled")
+without_dispatch_modes: Callable[[], Any] = look_up("torch.utils._python_dispatch._disable_current_modes")
+dispatch_modes: Callable[[], list[Any]] = look_up("torch.utils._python_dispatch._get_current_dispatch_mode_stack")
+overloaded_arguments: Callable[..., list[Any]] = look_up("torch.overrides._get_overloaded_args")
+is_complete_pass: Callable[[], bool] = look_up("torch.autograd._is_checkpoint_valid")
 """Tell whether the running backward pass is for all leaves, and not for some `inputs`."""
-active_functorch_transform = torch._C._are_functorch_transforms_active
-function_modes: Callable[[], list[Any]] = torch.overrides._get_current_function_mode_stack
-without_top_function_mode: Callable[[], Any] = torch.overrides._pop_mode_temporarily
+active_functorch_transform: Callable[[], bool] = look_up("torch._C._are_functorch_transforms_active")
+function_modes: Callable[[], list[Any]] = look_up("torch.overrides._get_current_function_mode_stack")
+without_top_function_mode: Callable[[], Any] = look_up("torch.overrides._pop_mode_temporarily")
 
-make_wrapper: Callable[..., Any] = Tensor._make_wrapper_subclass
-forbid_data_pointer = torch._C._set_throw_on_mutable_data_ptr
-saved_tensor_hooks: Callable[[], Any] = partial(torch._C._autograd._top_saved_tensors_default_hooks, True)
+make_wrapper: Callable[..., Any] = look_up("torch.Tensor._make_wrapper_subclass")
+forbid_data_pointer = look_up("torch._C._set_throw_on_mutable_data_ptr")
+saved_tensor_hooks: Callable[[], Any] = partial(look_up("torch._C._autograd._top_saved_tensors_default_hooks"), True)
 """Return the innermost pair of pack and unpack hooks, or `None`."""
 
 _version = attrgetter("_version")
@@ -200,8 +202,8 @@ def without_saved_tensor_hooks() -> Iterator[None]:
         yield
 
 
-push_saved_tensor_hooks = torch._C._autograd._push_saved_tensors_default_hooks
-pop_saved_tensor_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
+push_saved_tensor_hooks = look_up("torch._C._autograd._push_saved_tensors_default_hooks")
+pop_saved_tensor_hooks = look_up("torch._C._autograd._pop_saved_tensors_default_hooks")
 
 
 def is_operator(func: object) -> bool:
@@ -321,6 +323,15 @@ def swap_memory(first: torch.UntypedStorage, second: torch.UntypedStorage) -> No
 def tensors_using(storage: torch.UntypedStorage) -> int:
     """Return the number of tensors that use a storage."""
     return torch._C._storage_Use_Count(storage._cdata) - 1  # One use is the Python object's own.
+
+
+def is_allocated_by_torch(storage: torch.UntypedStorage) -> bool:
+    """Tell whether a CPU storage owns its memory, and does not borrow an array's or a file's."""
+    try:  # Only such memory can be made copy-on-write.
+        torch._lazy_clone(torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage))
+    except RuntimeError:
+        return False
+    return True
 
 
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:

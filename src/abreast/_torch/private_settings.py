@@ -9,6 +9,7 @@ import torch
 from torch import get_default_dtype, is_grad_enabled, is_inference_mode_enabled
 from torch.autograd import forward_ad
 
+from .lookup import look_up
 from .private import active_functorch_transform, function_modes, saved_tensor_hooks
 
 
@@ -36,10 +37,11 @@ def set_attention_order(order: Sequence[int]) -> None:
     torch._C._set_sdp_priority_order(list(order))
 
 
-fp32_precision = torch._C._get_fp32_precision_getter
+fp32_precision = look_up("torch._C._get_fp32_precision_getter")
 """Return what the attribute of that name does in `torch.backends`, given a backend and its kernels, but faster."""
-_is_any_autocast_enabled, _dispatch_modes = torch._C._is_any_autocast_enabled, torch._C._len_torch_dispatch_stack
-_is_deterministic = torch._C._get_deterministic_algorithms
+_is_any_autocast_enabled = look_up("torch._C._is_any_autocast_enabled")
+_dispatch_modes = look_up("torch._C._len_torch_dispatch_stack")
+_is_deterministic = look_up("torch._C._get_deterministic_algorithms")
 
 
 def volatile_settings(device_type: str) -> tuple[Any, ...]:

@@ -70,6 +70,16 @@ def preserved(device: torch.device = _CPU) -> Iterator[None]:
         states.restore(device)
 
 
+@contextmanager
+def gpu_generator_preserved(device: torch.device) -> Iterator[None]:
+    """Restore one GPU's generator on leaving this context."""
+    state = (generator := _generator_of(device)).get_state()
+    try:
+        yield
+    finally:
+        generator.set_state(state)
+
+
 def next_seed() -> int:
     """Draw a seed from torch's default generator."""
     return int(torch.randint(1 << 62, (), device="cpu"))

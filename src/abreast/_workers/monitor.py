@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
+from typing import Any
 
 from .._errors import TransferError, WorkerError, is_out_of_memory
 from .._system.waiting import Stopwatch, spin_seconds
@@ -42,7 +43,9 @@ class WorkerMonitor:
             raise
         self._watchdogs: list[Watchdog] = []
         """There is one as soon as the transport can block."""
-        self.close = weakref.finalize(self, _stop, self.workers, self._watchdogs, transport.close, os.getpid())
+        self.helpers: list[Any] = []
+        """The threads that are to be stopped with the workers."""
+        self.close = weakref.finalize(self, _stop, self.workers, self.helpers, transport.close, os.getpid())
         self.busy: list[RemoteWorker] = []
         """The workers that are being sent instructions."""
         self.is_loading = False
@@ -59,6 +62,7 @@ class WorkerMonitor:
             return nullcontext()
         if not self._watchdogs:
             self._watchdogs.append(Watchdog([*self.workers], self._transport))
+            self.helpers += self._watchdogs
         return self._watchdogs[0].armed(self._timeout)
 
     def hurry(self, is_on: bool = True) -> None:
@@ -73,7 +77,7 @@ class WorkerMonitor:
 
     def has_aborted(self) -> bool:
         """Tell whether the watchdog has ended the transfers. Any other error may then be due to their garbage."""
-        return any(watchdog.alarm for watchdog in self._watchdogs)
+        return self.close.alive and any(watchdog.alarm for watchdog in self._watchdogs)
 
     def send(self, worker: RemoteWorker, frame: bytes, descriptors: Sequence[int] = ()) -> None:
         try:
@@ -164,7 +168,7 @@ class WorkerMonitor:
             type(error) is WorkerError or is_out_of_memory(error) or not isinstance(error, Exception | Cancelled)
         )
         is_explained |= isinstance(error, TransferError) and error.out_of_memory is not None
-        alarm = None if is_explained or not self._watchdogs else self._watchdogs[0].alarm
+        alarm = None if is_explained or not self.has_aborted() else self._watchdogs[0].alarm
         try:
             if alarm is Alarm.INTERRUPT:
                 return KeyboardInterrupt()
@@ -215,12 +219,10 @@ def _died(worker: RemoteWorker) -> WorkerError:
     return WorkerError(f"{name_of(worker)} (pid {worker.pid}) {ending}. {_WHAT_NOW}")
 
 
-def _stop(
-    workers: list[RemoteWorker], watchdogs: list[Watchdog], close_transport: Callable[[], None], owner: int
-) -> None:
+def _stop(workers: list[RemoteWorker], helpers: list[Any], close_transport: Callable[[], None], owner: int) -> None:
     if os.getpid() == owner:  # A forked child has a copy of this finalizer, but the workers are its parent's.
-        while watchdogs:
-            watchdogs.pop().stop()
+        while helpers:
+            helpers.pop().stop()
         for worker in workers:
             worker.kill()
         logging.getLogger("abreast").debug("stopping workers %s", [worker.pid for worker in workers])

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from enum import Enum, auto
 
-from .._system.interrupts import InterruptListener
+from .._system.signal_pipe import InterruptListener
 from .._system.waiting import TICK, Stopwatch
 from .._transport.interface import Transport
 from .channel import Channel

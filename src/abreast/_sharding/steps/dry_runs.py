@@ -9,7 +9,7 @@ from torch import Tensor
 from ..._torch.private import without_saved_tensor_hooks
 from ..._torch.storage import dense_strides
 from ..calls import Call
-from ..dropout import RECURRENT_LAYERS
+from ..dropout import without_drawing
 from ..tensor import local_of
 
 
@@ -40,10 +40,9 @@ def zeros_for(tensor: Tensor, shape: Sequence[int], device: torch.device) -> Ten
 
 
 def dry_run(call: Call, operands: Sequence[Tensor]) -> Any:
-    """Call the function in a way that activation checkpointing does not notice."""
-    if getattr(call.func, "__name__", None) in RECURRENT_LAYERS:  # Their dropout would use up cuDNN's own state.
-        call = call._replace(args=[0.0 if type(value) is float else value for value in call.args])
-    with without_saved_tensor_hooks():
+    """Call the function in a way that neither activation checkpointing nor the generators notice."""
+    call, unseen = without_drawing(call, operands[0].device)
+    with unseen, without_saved_tensor_hooks():
         return call.on(operands)
 
 

@@ -1,6 +1,5 @@
 """A function whose operands all lie on one replica, as single rows do, runs in that replica alone."""
 
-from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 from ..._errors import tolerating
 from ..._torch.private import is_view
 from ..calls import Call, map_result, tensors_in
-from ..dropout import uses_dropout, with_own_masks, without_drawing
+from ..dropout import uses_dropout, with_own_masks
 from ..functions import Traits
 from ..placement import Placement, in_layout, no_elements
 from ..tensor import Sharded, Spec, local_of
@@ -126,8 +125,7 @@ class OnOneReplica:
         ]
         if self._traits.edits:
             operands[0] = _like(call.tensors[0], operands[0].device).clone()
-        with without_drawing(call.tensors[0].device) if self._draws else nullcontext():
-            example = dry_run(call, operands)
+        example = dry_run(call, operands)
         results = []
         for result in tensors_in(example):
             sources = [at for at, it in enumerate(operands) if it.untyped_storage() is result.untyped_storage()]

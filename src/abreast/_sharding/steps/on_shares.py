@@ -1,7 +1,6 @@
 """Most functions run on each replica's own share, as far as their labels allow."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 from ..._errors import tolerating
 from ..._torch.storage import dense_strides
 from ..calls import Call, map_result, tensors_in
-from ..dropout import with_own_masks, without_drawing
+from ..dropout import with_own_masks
 from ..functions import Traits
 from ..placement import Partition, Placement, in_layout
 from ..registry import Label, Labels
@@ -23,7 +22,6 @@ if TYPE_CHECKING:
     from ..tracker import Tracker
 
 TORCHS_ERRORS = (RuntimeError, IndexError, ValueError)
-_UNCHANGED = nullcontext()
 
 
 class _Example(NamedTuple):
@@ -51,7 +49,6 @@ class OnShares:
         tracker: "Tracker",
     ) -> None:
         self._traits = traits
-        self._draws = labels.draws
         self._exchanges = labels.instead is not None
         self._instead = with_own_masks if labels.draws else labels.instead
         self._takes_empty = labels.takes_empty
@@ -154,8 +151,7 @@ class OnShares:
                 rows = Placement(placement.axis, Partition.of_shares([min(self._partition.size, 2)]))
                 part = zeros_for(tensor, rows.local_shape(tensor.shape, 0), tensor.device)
             operands.append(part)
-        masks = without_drawing(parts[0].device) if self._draws else _UNCHANGED
-        with tolerating(*TORCHS_ERRORS), masks:
+        with tolerating(*TORCHS_ERRORS):
             result = dry_run(call, operands)
             described = [_description(it) for it in tensors_in(result)]
             device = next((it.device for it in tensors_in(result)), call.device)

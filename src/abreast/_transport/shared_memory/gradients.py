@@ -7,6 +7,7 @@ has had its turn at every piece of it. Large layers with few rows make no gradie
 """
 
 import marshal
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -30,6 +31,7 @@ TOTALS = 3
 
 _PIECE_BYTES = 1 << 18
 _SMALLEST_HOOKED_BYTES = 1 << 16
+_SMALLEST_LENT_BYTES = 1 << 14
 _LEAST_BUDGET = 4 << 20
 
 
@@ -229,9 +231,10 @@ class SharedGradientSum:
     def collect(self, buffer: int, present: Sequence[bool]) -> list[Tensor | None]:
         if self._peers.rank:
             return []
-        segment, is_lent = self._totals[buffer], buffer < TOTALS - 1
-        memory = lending.lend(segment, self._size) if is_lent else segment.memory(self._size)
-        totals = [
-            tensor_in(memory, *it) if is_there else None for it, is_there in zip(self._entries, present, strict=True)
+        # A small gradient is copied, so that keeping it does not keep the whole total.
+        segment, smallest = self._totals[buffer], _SMALLEST_LENT_BYTES if buffer < TOTALS - 1 else math.inf
+        memory = lending.lend(segment, self._size)
+        return [
+            None if not is_there else tensor_in(memory, *entry) if size >= smallest else whole.clone()
+            for entry, whole, size, is_there in zip(self._entries, self._wholes, self._sizes, present, strict=True)
         ]
-        return totals if is_lent else [None if total is None else total.clone() for total in totals]

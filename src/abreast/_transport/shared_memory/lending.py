@@ -1,31 +1,42 @@
-"""Gradients and large outputs are written straight into shared memory, which is then lent to the user's tensors.
+"""Weights, gradients and large outputs lie in shared memory that is lent to the user's tensors.
 
-A segment is on loan for as long as any tensor on it lives, and is written again only after that.
+A stretch of a segment is on loan for as long as any tensor on it lives, and is written again only after that.
 """
 
 import os
 import weakref
 from collections.abc import Sequence
 from functools import cache, partial
+from typing import NamedTuple
 
 from torch import Tensor
 
+from ..._system.lifetimes import OnDrop, WeakIdentitySet
 from .segment import SharedSegment, address_of
 
-_loans: dict[SharedSegment, weakref.ref[memoryview]] = {}
-"""The memory that each segment has lent out. An entry goes with the last tensor on it."""
 
-_inherited: weakref.WeakSet[SharedSegment] = weakref.WeakSet()
+class _Loan(NamedTuple):
+    """A stretch of a segment that tensors lie on."""
+
+    memory: weakref.ref[memoryview]
+    giving_back: OnDrop
+    is_for_weights: bool
+
+
+_loans: dict[tuple[SharedSegment, int], _Loan] = {}
+"""By their segment and offset. An entry goes with the last tensor on it."""
+
+_inherited = WeakIdentitySet[SharedSegment]()
 """The segments that were on loan at a fork. The child may read them for as long as it lives."""
 
 
 def first_free(segments: Sequence[SharedSegment]) -> int | None:
     """Return the index of a segment that is not on loan."""
-    return next((index for index, segment in enumerate(segments) if segment not in _loans), None)
+    return next((index for index, segment in enumerate(segments) if not is_lent(segment)), None)
 
 
 def is_lent(segment: SharedSegment) -> bool:
-    return segment in _loans
+    return (segment, 0) in _loans
 
 
 def is_inherited(segment: SharedSegment) -> bool:
@@ -33,37 +44,52 @@ def is_inherited(segment: SharedSegment) -> bool:
     return segment in _inherited
 
 
-def lend(segment: SharedSegment, size: int, gives_back: bool = False) -> memoryview:
-    """Return memory to make the user's tensors on. With `gives_back`, the system gets it when they are gone."""
+def lend(segment: SharedSegment, size: int, gives_back: bool = False, weights_offset: int | None = None) -> memoryview:
+    """Return memory to make the user's tensors on. With `gives_back`, the system gets it when they are gone.
+
+    It is the start of the segment, unless it is for a weight. A forked child shares those with its parent.
+    """
     _guard_forks()
-    loan = segment.memory(size)[:size]
-    # Where it can, the callback runs no Python, in which a Ctrl-C would be lost.
-    end = partial(_give_back, segment, size, os.getpid()) if gives_back else partial(_loans.pop, segment)
-    _loans[segment] = weakref.ref(loan, end)
-    return loan
+    key = segment, (offset := weights_offset or 0)
+    memory = segment.memory(offset + size)[offset : offset + size]
+    giving_back = OnDrop(segment.giving_back(offset, size * gives_back))
+    _loans[key] = _Loan(weakref.ref(memory, partial(_loans.pop, key)), giving_back, weights_offset is not None)
+    return memory
 
 
-def _give_back(segment: SharedSegment, size: int, lender: int, _: object) -> None:
-    if os.getpid() == lender and segment not in _inherited:
-        segment.give_back(0, size)
-    del _loans[segment]
+def lent_at(segment: SharedSegment, offset: int) -> memoryview | None:
+    """Return the memory of the loan that starts there, if there is one. Holding it keeps the loan up."""
+    return None if (loan := _loans.get((segment, offset))) is None else loan.memory()
 
 
-def _live_loans() -> list[tuple[SharedSegment, memoryview]]:
-    return [(segment, loan) for segment, reference in _loans.copy().items() if (loan := reference()) is not None]
+def never_give_back(segment: SharedSegment, offset: int) -> None:
+    """Leave a loan's memory as it is when it ends, since another process has it too."""
+    if (loan := _loans.get((segment, offset))) is not None:
+        loan.giving_back.cancel()
+
+
+def _results() -> list[tuple[SharedSegment, memoryview]]:
+    loans = [(segment, it.memory()) for (segment, _), it in _loans.copy().items() if not it.is_for_weights]
+    return [(segment, memory) for segment, memory in loans if memory]
 
 
 def is_on_loan(tensor: Tensor) -> bool:
-    loans = [loan for _, loan in _live_loans() if loan]
-    return not tensor.is_sparse and any(0 <= tensor.data_ptr() - address_of(loan) < len(loan) for loan in loans)
+    """Tell whether a gradient or an output lies in shared memory."""
+    return not tensor.is_sparse and any(0 <= tensor.data_ptr() - address_of(it) < len(it) for _, it in _results())
+
+
+def _before_fork() -> None:
+    for segment, offset in _loans.copy():
+        _inherited.add(segment)
+        never_give_back(segment, offset)
 
 
 def _keep_writes_from_parent() -> None:
     """A forked child's writes to its tensors must stay its own, as they would in ordinary memory."""
-    for segment, loan in _live_loans():
-        segment.copy_on_write(loan)
+    for segment, memory in _results():
+        segment.copy_on_write(memory)
 
 
 @cache
 def _guard_forks() -> None:
-    os.register_at_fork(before=lambda: _inherited.update(_loans.copy()), after_in_child=_keep_writes_from_parent)
+    os.register_at_fork(before=_before_fork, after_in_child=_keep_writes_from_parent)

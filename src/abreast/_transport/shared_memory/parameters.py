@@ -1,9 +1,10 @@
 """The model's parameters are moved into shared memory, where every replica reads the one copy, and out again."""
 
 import os
+import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from itertools import accumulate
 from typing import NamedTuple
@@ -12,12 +13,16 @@ import psutil
 import torch
 from torch import Tensor, UntypedStorage
 
-from ..._torch.private import can_swap_memory, copy_each, swap_memory, tensors_using
+from ..._system.interrupts import allow_interrupts, run_uninterrupted
+from ..._system.lifetimes import WeakIdentitySet, WeakMap
+from ..._torch.private import can_swap_memory, copy_each, swap_memory
 from ..._torch.storage import aligned, as_bytes
-from .lending import is_on_loan
+from . import lending
+from .arrays import borrowed_from_arrays, lent_to_arrays
 from .segment import SharedSegment
 
 _LARGE_BYTES = 4 << 20
+_LEAST_SPARE_BYTES = 1 << 20
 
 
 class SharedLocation(NamedTuple):
@@ -30,8 +35,9 @@ class SharedLocation(NamedTuple):
     def storage(self) -> UntypedStorage:
         if not self.size:
             return UntypedStorage(0)
-        memory = self.segment.memory(self.offset + self.size)
-        return torch.frombuffer(memory, dtype=torch.uint8, count=self.size, offset=self.offset).untyped_storage()
+        end = self.offset + self.size
+        memory = lending.lent_at(self.segment, self.offset) or self.segment.memory(end)[self.offset : end]
+        return torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
 
 
 class _Moved(NamedTuple):
@@ -44,9 +50,33 @@ class _Moved(NamedTuple):
 
 
 # For the whole process, since two parallelized models may hold the same parameter.
-_moved: weakref.WeakKeyDictionary[UntypedStorage, _Moved] = weakref.WeakKeyDictionary()
-_former_memory: weakref.WeakKeyDictionary[UntypedStorage, list[UntypedStorage]] = weakref.WeakKeyDictionary()
-_buffers: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+_moved = WeakMap[UntypedStorage, _Moved]()
+_buffers = WeakIdentitySet[UntypedStorage]()
+
+
+class _Arena:
+    """A segment that has room to spare, so that tensors which come later need no further descriptors."""
+
+    def __init__(self) -> None:
+        self._segment: Callable[[], SharedSegment | None] = type(None)
+        self._free, self._pid, self._lock = range(0), 0, threading.Lock()
+
+    def reserve(self, size: int, freeing: int) -> tuple[SharedSegment, int]:
+        """Return a segment, and the offset in it of `size` bytes. Filling them frees so many bytes elsewhere."""
+        if self._pid != os.getpid():
+            self._free, self._pid, self._lock = range(0), os.getpid(), threading.Lock()
+        with self._lock:
+            if (segment := self._segment()) is None or size > len(self._free):
+                spare = max(_LEAST_SPARE_BYTES, sum(map(UntypedStorage.nbytes, _moved)))
+                (segment := SharedSegment()).grow(size + spare, freeing + spare)
+                self._segment, self._free = weakref.ref(segment), range(size + spare)
+            else:
+                segment.require(size - freeing)
+            offset, self._free = self._free.start, self._free[size:]
+        return segment, offset
+
+
+_for_parameters, _for_buffers = _Arena(), _Arena()
 
 
 def _location_of(storage: UntypedStorage) -> SharedLocation | None:
@@ -54,19 +84,37 @@ def _location_of(storage: UntypedStorage) -> SharedLocation | None:
     return moved.location if moved and moved.address == storage.data_ptr() else None
 
 
-def move_to_shared_memory(tensors: Sequence[Tensor]) -> None:
-    """Move the tensors that are not there yet, except those that the user shares with other processes already."""
-    unmoved = {it: users for it, users in _by_storage(tensors).items() if not (_location_of(it) or it.is_shared())}
+def _is_ours(storage: UntypedStorage) -> bool:
+    """Tell whether a storage is in shared memory, and only for the workers' sake."""
+    return (moved := _moved.get(storage)) is not None and moved.address == storage.data_ptr() and not moved.is_for_good
+
+
+def _unmoved(tensors: Sequence[Tensor]) -> dict[UntypedStorage, list[Tensor]]:
+    """Leave out those too that the user shares with other processes already."""
+    return {it: users for it, users in _by_storage(tensors).items() if not (_location_of(it) or it.is_shared())}
+
+
+def move_to_shared_memory(tensors: Sequence[Tensor], arena: _Arena = _for_parameters) -> None:
+    """Move the tensors that are not there yet, except those whose memory a NumPy array has too."""
+    unmoved = _unmoved(tensors)
+    for storage in lent_to_arrays(unmoved) | borrowed_from_arrays([*unmoved]):
+        del unmoved[storage]
+    run_uninterrupted(_move_all, unmoved, arena)
+
+
+def _move_all(unmoved: dict[UntypedStorage, list[Tensor]], arena: _Arena) -> None:
     if not unmoved:
         return
-    segment, offset = SharedSegment(), 0
-    segment.grow(sum(aligned(storage.nbytes()) for storage in unmoved), _freed_by_moving(unmoved))
+    segment, offset = arena.reserve(sum(aligned(it.nbytes()) for it in unmoved), _freed_by_moving(unmoved))
     while unmoved:  # One at a time, so that each one's old memory is freed before the next is copied.
         storage = next(iter(unmoved))
         location = SharedLocation(segment, offset, storage.nbytes())
+        loan = location.size and lending.lend(segment, location.size, gives_back=True, weights_offset=offset)
         offset += aligned(location.size)
         storage = _move(unmoved.pop(storage), location.storage())
         _moved[storage] = _Moved(location, storage.data_ptr())
+        del loan  # The storage holds it now.
+        allow_interrupts()
 
 
 def share_large_buffers(buffers: Sequence[Tensor]) -> None:
@@ -74,17 +122,18 @@ def share_large_buffers(buffers: Sequence[Tensor]) -> None:
     # Memory that cannot be resized may be written to through a NumPy array or a file, so it stays.
     storages = {it: it.untyped_storage() for it in buffers if can_swap_memory()}
     if large := [it for it, storage in storages.items() if storage.resizable() and storage.nbytes() >= _LARGE_BYTES]:
-        move_to_shared_memory(large)
         _guard_forks()
-        _buffers.update(map(Tensor.untyped_storage, large))
+        for buffer in large:
+            _buffers.add(storages[buffer])
+        move_to_shared_memory(large, _for_buffers)
 
 
 def _keep_buffers_from_child() -> None:
     """A forked child runs the plain model, whose writes to its buffers must not reach the parent's."""
-    for storage in list(_buffers):
-        if (location := _location_of(storage)) and not _moved[storage].is_for_good:
+    for storage in _buffers:
+        if (location := _location_of(storage)) and _is_ours(storage):
             location.segment.copy_on_write(location.segment.memory(0))
-            del _moved[storage]
+            _moved.discard(storage)
 
 
 @cache
@@ -102,6 +151,8 @@ class SharedParameters:
             segment.grow(size)
             copies = {it: SharedLocation(segment, at, it.nbytes()) for it, at in zip(unmoved, offsets, strict=True)}
         self.locations = [_location_of(storage) or copies[storage] for storage in storages]
+        # A graph may still need a weight that the user has dropped.
+        self._loans = [lending.lent_at(it.segment, it.offset) for it in self.locations]
         self._are_moved = [storage not in copies for storage in storages]
         self._copies, self._originals = [as_bytes(it.storage()) for it in copies.values()], list(map(as_bytes, copies))
         self.sync()
@@ -122,10 +173,16 @@ def _freed_by_moving(storages: Iterable[UntypedStorage]) -> int:
 
 def share_for_good(tensors: Sequence[Tensor]) -> list[SharedLocation]:
     """Move tensors into shared memory that `make_private` leaves them in."""
-    move_to_shared_memory(tensors)
+    unmoved = _unmoved(tensors)
+    for storage in lent_to_arrays(unmoved):  # The array keeps its memory, and the tensors get a copy.
+        users, copy = unmoved.pop(storage), storage.clone()
+        _point_to(users, copy)
+        unmoved[copy] = users
+    run_uninterrupted(_move_all, unmoved, _Arena())
     locations = SharedParameters(tensors).locations
     for storage, location in zip(map(Tensor.untyped_storage, tensors), locations, strict=True):
         _moved[storage] = _Moved(location, storage.data_ptr(), is_for_good=True)
+        lending.never_give_back(location.segment, location.offset)
     return locations
 
 
@@ -138,13 +195,17 @@ def storage_for_good(location: SharedLocation) -> UntypedStorage:
 
 def make_private(tensors: Iterable[Tensor]) -> None:
     """Move back into ordinary memory those tensors that `move_to_shared_memory` moved, and their gradients."""
-    for storage, users in _by_storage(tensors).items():
+    storages = _by_storage(tensors)
+    ours = {it: users for it, users in storages.items() if _is_ours(it)}
+    with_arrays = lent_to_arrays(ours)
+    for storage, users in storages.items():
         for tensor in users:
-            if tensor.is_leaf and tensor.grad is not None and is_on_loan(tensor.grad):
-                tensor.grad = tensor.grad.clone()
-        if _location_of(storage) and not _moved[storage].is_for_good:
-            del _moved[storage]
+            if tensor.is_leaf and tensor.grad is not None and lending.is_on_loan(tensor.grad):
+                tensor.grad.data = tensor.grad.detach().clone()
+        if storage in ours and storage not in with_arrays:
             _move(users, UntypedStorage(storage.nbytes()))
+            _moved.discard(storage)
+        allow_interrupts()
 
 
 def _by_storage(tensors: Iterable[Tensor]) -> dict[UntypedStorage, list[Tensor]]:
@@ -159,15 +220,15 @@ def _move(users: list[Tensor], target: UntypedStorage) -> UntypedStorage:
     storage = users[0].untyped_storage()
     target.copy_(storage)
     if not can_swap_memory():
-        for tensor in users:
-            with torch.inference_mode(tensor.is_inference()):
-                tensor.data = tensor.new_empty(0).set_(target, tensor.storage_offset(), tensor.shape, tensor.stride())
+        _point_to(users, target)
         return target
 
     # Swapping carries along the aliases that the user holds, such as an earlier `.data` or a flat view.
-    # But an array from `.numpy()`, which marks the storage as not resizable, keeps a raw pointer to the old memory.
-    may_have_array = not storage.resizable() and tensors_using(storage) > len(users)
     swap_memory(storage, target)
-    if may_have_array:
-        _former_memory.setdefault(storage, []).append(target)
     return storage
+
+
+def _point_to(tensors: list[Tensor], storage: UntypedStorage) -> None:
+    for tensor in tensors:
+        with torch.inference_mode(tensor.is_inference()):
+            tensor.data = tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())

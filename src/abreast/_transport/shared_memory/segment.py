@@ -1,16 +1,21 @@
 """A segment is a piece of shared memory that has no name, so nothing is left behind however its users end."""
 
 import ctypes
+import errno
 import mmap
 import os
 import tempfile
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
+from functools import cache, partial
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from ..._errors import explaining_limits
+from ..._system.lifetimes import OnDrop
 from ..._system.memory import require_memory
 from ..._torch.storage import aligned
 from ..interface import SharedFile
@@ -46,7 +51,7 @@ class SharedSegment(SharedFile):
     def __init__(self, descriptor: int | None = None) -> None:
         self.descriptor = _anonymous_file() if descriptor is None else descriptor
         self._memory = memoryview(bytearray())
-        weakref.finalize(self, os.close, self.descriptor)
+        self._closer = OnDrop(partial(os.close, self.descriptor))
 
     @classmethod
     def received(cls, descriptor: int) -> "SharedSegment":
@@ -62,18 +67,21 @@ class SharedSegment(SharedFile):
         """
         if size <= len(self._memory) or (missing := size - os.fstat(self.descriptor).st_size) <= 0:
             return
-        if missing - freeing >= _WORTH_CHECKING:
-            require_memory(missing - freeing, "of shared memory", _WAY_OUT)
+        self.require(missing - freeing)
         _require_room(self.descriptor, missing)
         try:
             os.ftruncate(self.descriptor, size)
         except OSError as error:
             raise _over_a_limit(size, error) from None
 
+    def require(self, size: int) -> None:
+        """Raise `MemoryError` unless so many more of its bytes can be filled."""
+        if size >= _WORTH_CHECKING:
+            require_memory(size, "of shared memory", _WAY_OUT)
+
     def reach(self, end: int, filled: int) -> None:
         """Make it extend to `end`, whatever others do meanwhile, in order to fill so many bytes that are unused."""
-        if filled >= _WORTH_CHECKING:
-            require_memory(filled, "of shared memory", _WAY_OUT)
+        self.require(filled)
         _require_room(self.descriptor, filled)
         try:
             os.pwrite(self.descriptor, b"\0", end - 1)  # Unlike truncating, this can never shorten it.
@@ -82,11 +90,15 @@ class SharedSegment(SharedFile):
 
     def give_back(self, offset: int, size: int) -> None:
         """Return the whole pages of a stretch to the system, where it allows that. They then read as zeros."""
+        self.giving_back(offset, size)()
+
+    def giving_back(self, offset: int, size: int) -> Callable[[], object]:
+        """Return a builtin function that does so."""
         start = aligned(offset, mmap.PAGESIZE)
-        if (length := offset + size - start) >= mmap.PAGESIZE:
-            with suppress(AttributeError, OSError):
-                mapping: Any = self.memory(offset + size).obj
-                mapping.madvise(mmap.MADV_REMOVE, start, length - length % mmap.PAGESIZE)
+        if (length := offset + size - start) < mmap.PAGESIZE or not _can_remove_pages():
+            return type(None)
+        mapping: Any = self.memory(offset + size).obj
+        return partial(mapping.madvise, mmap.MADV_REMOVE, start, length - length % mmap.PAGESIZE)
 
     def memory(self, size: int) -> memoryview:
         """Return at least the first `size` bytes. What earlier calls returned stays valid."""
@@ -138,9 +150,27 @@ def _over_a_limit(size: int, error: OSError) -> MemoryError:
     )
 
 
+@cache
+def _can_remove_pages() -> bool:
+    with suppress(AttributeError, OSError), mmap.mmap(-1, mmap.PAGESIZE) as page:
+        page.madvise(mmap.MADV_REMOVE)
+        return _has_memory_files()
+    return False
+
+
+@cache
+def _has_memory_files() -> bool:
+    """macOS has none, and a sandbox may forbid them."""
+    try:
+        os.close(os.memfd_create("abreast"))
+    except (AttributeError, OSError) as error:
+        return getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE)
+    return True
+
+
+@explaining_limits()
 def _anonymous_file() -> int:
-    # Unlike /dev/shm, which containers often cap at 64 MB, a memory file is limited only by memory.
-    with suppress(AttributeError, OSError):  # macOS has none, and a sandbox may forbid them.
+    if _has_memory_files():  # Unlike /dev/shm, which containers often cap at 64 MB, they are limited only by memory.
         return os.memfd_create("abreast")
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())

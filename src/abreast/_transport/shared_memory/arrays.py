@@ -1,0 +1,50 @@
+"""A NumPy array holds the address of its memory, so a storage that shares memory with one must not be moved."""
+
+import gc
+import sys
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from ..._torch.private import has_owners, is_allocated_by_torch, tensors_using
+from ..._torch.storage import storage_of
+
+
+def lent_to_arrays(users: Mapping[UntypedStorage, Sequence[Tensor]]) -> set[UntypedStorage]:
+    """Return those of some storages, each with its known tensors, of which `.numpy()` may have made a living array.
+
+    That marks the storage as not resizable. The array holds a tensor of its own, by a reference that the collector
+    cannot see. A running function's variable looks the same, and its storage then stays where it is too.
+    """
+    others = {it: tensors_using(it) - len(known) for it, known in users.items() if not it.resizable()}
+    if not (others := {storage: count for storage, count in others.items() if count}):
+        return set()
+    known = {id(it) for tensors in users.values() for it in tensors}
+    tensors = [it for it in gc.get_objects() if type(it) is Tensor and id(it) not in known and storage_of(it) in others]
+    tensors.append(torch.empty(0, device="cpu"))  # It shows what the counts are without any other reference.
+    counts = [*map(sys.getrefcount, tensors)]
+    seen = Counter(map(id, gc.get_referents(*gc.get_referrers(*tensors))))
+    unseen = [count - seen[id(it)] for it, count in zip(tensors, counts, strict=True)]
+    found = Counter(map(Tensor.untyped_storage, tensors))
+    frozen = {it for it, count in others.items() if gc.get_freeze_count() and found[it] < count}
+    pairs = zip(tensors, unseen, strict=True)
+    return frozen | {it.untyped_storage() for it, count in pairs if count > unseen[-1] and has_owners(it, 1)}
+
+
+def borrowed_from_arrays(storages: Sequence[UntypedStorage]) -> set[UntypedStorage]:
+    """Return the storages whose memory may be an array's, as after `from_numpy`. That of a loaded file is not."""
+    foreign = [it for it in storages if not it.resizable() and it.nbytes() and not is_allocated_by_torch(it)]
+    files = _private_file_mappings() if foreign else []
+    return {it for it in foreign if not any(it.data_ptr() in addresses for addresses in files)}
+
+
+def _private_file_mappings() -> list[range]:
+    with suppress(FileNotFoundError):
+        rows = [line.split() for line in Path("/proc/self/maps").read_bytes().splitlines()]
+        private = [addresses for addresses, access, _, _, inode, *_ in rows if access.endswith(b"p") and int(inode)]
+        return [range(*(int(it, 16) for it in addresses.split(b"-"))) for addresses in private]
+    return []
