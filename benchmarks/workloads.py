@@ -257,6 +257,12 @@ WORKLOADS = {
     "resnet50": Workload(resnet50, partial(images, rows=128), for_gpus=True),
     "bert-base": Workload(bert_base, partial(padded_tokens, rows=128), berts_own_loss, for_gpus=True),
     "tiny-resnet50": Workload(partial(resnet50, width=2), partial(images, rows=8, size=32), for_gpus=True),
+    "narrow-bert-base": Workload(
+        partial(bert_base, width=16, heads=2, words=64),
+        partial(padded_tokens, rows=8, length=12, words=64),
+        berts_own_loss,
+        for_gpus=True,
+    ),
     "tiny-bert": Workload(
         partial(bert_base, width=24, layers=1, words=50),
         partial(padded_tokens, rows=8, length=8, words=50),

@@ -1,4 +1,4 @@
-"""Runs the GPU tests, then the benchmark on the GPUs and cores that it finds, and writes one Markdown table.
+"""Runs the GPU checks and tests, then the benchmark on the GPUs and cores that it finds, and writes one Markdown table.
 
 The exit status is 1 if anything failed or hung. What merely did not fit into the time is said in its row.
 """
@@ -18,12 +18,13 @@ def parse_options() -> argparse.Namespace:
 
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_report", description=__doc__)
     option = parser.add_argument
-    option("--seconds", type=float, default=450, help="the time for everything (default: 450)")
+    option("--seconds", type=float, default=570, help="the time for everything (default: 570)")
     option("--output", type=Path, default=ROOT / "build" / "gpu-report.md", help="(default: build/gpu-report.md)")
     option("--gpus", type=int, nargs="+", metavar="INDEX", help="the GPUs for the benchmark (default: all)")
     option("--cores", type=int, help="(default: all that this process may use)")
     option("--rows", type=int, help="rows of the batch for each GPU replica (default: up to 64, by the GPU's memory)")
     option("--rounds", type=int, default=11, help="turns for each contestant, if time allows (default: 11)")
+    option("--checks", action=argparse.BooleanOptionalAction, default=True, help="compare with the plain model")
     for name, what, default in (
         ("--tests", "PATH", paths_of_gpu_tests()),
         ("--on-gpus", "WORKLOAD", speed.FOR_GPUS),
@@ -44,7 +45,10 @@ def main() -> None:
 
     options = parse_options()
     if options.tests and (command := how_to_install(FOR_TESTS)):
-        print(f"The tests cannot run, but the benchmark will. For the tests, run: {command}", file=sys.stderr)
+        print(
+            f"The tests cannot run, but the checks and the benchmark will. For the tests, run: {command}",
+            file=sys.stderr,
+        )
     if options.cores:
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: options.cores])
     # Every process then imports the abreast of this checkout, whether or not one is installed.

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from . import racing, testing
+from . import checking, racing, testing
 from .budget import LEAST_SECONDS, Slot, next_slot
 from .machine import Machine, find_machine, headline
 from .packages import FOR_TESTS, how_to_install
@@ -42,12 +42,15 @@ def rows_for_each_replica(gpu_bytes: int) -> int:
 def plan(options: Namespace, machine: Machine, logs: Path) -> Iterator[Job | Row]:
     """Yield the jobs in order, and a row in place of those that cannot run here."""
     found = range(len(machine.gpu_names))
+    if options.checks and found:
+        chosen = [it for it in options.gpus or found if it in found] or [0]
+        yield Job(checking.STAGE, "", 5, partial(checking.run_checks, chosen, logs))
     if options.tests and not found:
         yield Row(testing.STAGE, "", "not run: no GPU was found")
     elif options.tests and (command := how_to_install(FOR_TESTS)):
-        yield Row(testing.STAGE, "", f"not run: packages are missing. Run `{command}`", has_failed=True)
+        yield Row(testing.STAGE, "", f"not run: packages are missing. Run `{command}`")
     elif options.tests:
-        yield Job(testing.STAGE, " ".join(options.tests), 5, partial(testing.run_tests, options.tests, machine, logs))
+        yield Job(testing.STAGE, " ".join(options.tests), 3, partial(testing.run_tests, options.tests, machine, logs))
 
     gpus, rows = options.gpus or list(found), options.rows or rows_for_each_replica(machine.gpu_bytes)
     if options.on_gpus and not gpus:
@@ -56,14 +59,14 @@ def plan(options: Namespace, machine: Machine, logs: Path) -> Iterator[Job | Row
         yield Row("GPUs", "", f"not run: --gpus names {gpus}, but torch finds {len(found)} GPUs", has_failed=True)
     else:
         for name in options.on_gpus:
-            yield Job("GPUs", name, 2, partial(racing.on_gpus, name, gpus, rows, machine, options.rounds, logs))
+            yield Job("GPUs", name, 1.5, partial(racing.on_gpus, name, gpus, rows, machine, options.rounds, logs))
 
     cores = min(machine.cores, _MOST_CORES)
     if options.on_cores and cores < 2:
         yield Row("cores", "", "not run: there is only one core")
     else:
         for name in options.on_cores:
-            yield Job(f"{cores} cores", name, 1.1, partial(racing.on_cores, name, cores, options.rounds, logs))
+            yield Job(f"{cores} cores", name, 0.7, partial(racing.on_cores, name, cores, options.rounds, logs))
 
 
 def run_in_time(job: Job, weight_left: float, deadline: float, log: Path) -> list[Row]:

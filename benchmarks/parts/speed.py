@@ -9,7 +9,8 @@ from ..tables import print_speeds, print_table, summary
 
 USUAL = ["mlp", "resnet20", "lstm", "transformer", "gru-loop"]
 SMALL = ["policy", "policy-256", "tiny-deep", "small-mlp", "small-cnn"]
-FOR_GPUS = ["resnet50", "bert-base"]
+FOR_GPUS = ["narrow-bert-base", "tiny-resnet50", "resnet50", "bert-base"]
+"""The first two take next to no time in kernels."""
 PEERS = ["DDP", "plain", "DDP + allocator", "plain + allocator", "limit"]
 
 

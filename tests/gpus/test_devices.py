@@ -6,7 +6,9 @@ from torch import nn
 
 import abreast
 from abreast._choice import costs
+from abreast._engine import Engine
 from abreast._torch import devices
+from benchmarks import reference_models
 from tests import launchers
 from tests.gpus.support import normalized_mlp
 from tests.support import Function, Twins, lopsided, mlp
@@ -70,14 +72,28 @@ def test_over_nccl_a_step_makes_no_wait_that_torch_warns_of(gpus):
 
 @pytest.mark.parametrize("gpus", [launchers.on_gpus([0, 1])])
 def test_by_default_a_small_call_is_plain_and_a_large_one_gets_every_gpu(gpus, monkeypatch):
-    monkeypatch.setattr(costs, "GPU_SHARE", 2000)
+    monkeypatch.setattr(costs, "GPU_SPEED", 1e-3)
     count, twins = devices.gpus.device_count(), Twins(normalized_mlp().to(gpus[0]), None)
     twins.step(lopsided(4, 4).to(gpus[0]), split=False)
     assert (twins.status.worker_pids, len(twins.status.devices)) == ((), count)
-    assert "too small" in twins.status.last_reason
-    for rows in (50 * count, 50 * count, 4, 50 * count + 1):
+    assert "all GPUs would reach" in twins.status.last_reason
+    for rows in (5000 * count, 5000 * count, 4, 5000 * count + 1):
         twins.step(lopsided(rows, 4).to(gpus[0]), split=rows > 4)
     assert len(twins.status.last_shares) == count
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize(("name", "few", "many"), [("bert", 2, 256), ("resnet", 8, 512)])
+def test_by_default_the_choice_is_one_gpu_or_all_whatever_the_padded_length(name, few, many):
+    def choice(rows, length):
+        shape, dtype = ((rows, length), torch.long) if name == "bert" else ((rows, 3, 224, 224), torch.float32)
+        return Engine.of(model).choice_for((torch.empty(shape, dtype=dtype, device="meta"),), {}).replicas
+
+    torch.set_default_dtype(torch.float32)
+    with torch.device("meta"):
+        model = reference_models.bert_base(words=9) if name == "bert" else reference_models.resnet50()
+    abreast.parallelize(model.to_empty(device=0))
+    assert [{choice(rows, length) for length in (8, 100, 512)} for rows in (few, many)] == [{1}, {4}]
 
 
 def with_a_branch_on_a_side_stream(self, x):
@@ -127,10 +143,8 @@ def test_two_streams_may_read_one_argument(gpus):
 
 
 @pytest.mark.parametrize("gpus", [launchers.on_gpus([0])])
-@pytest.mark.parametrize("count", [None, pytest.param(2, marks=pytest.mark.slow)])
-def test_a_model_that_is_moved_to_a_gpu_afterwards_says_so(gpus, count, monkeypatch):
-    monkeypatch.setattr(devices, "usable_cores", lambda: 2)
-    twins, home = Twins(mlp(), count), torch.device(devices.GPU, gpus[0])
+def test_a_model_that_is_moved_away_from_its_devices_says_so(gpus):
+    twins, home = Twins(mlp(), 2), torch.device(devices.GPU, gpus[0])
     for model in twins:
         model.to(home)
     twins.step_whole(f"self.0.weight is on {home}, but the model was on cpu", lopsided(7, 4).to(home))

@@ -108,3 +108,14 @@ def test_a_death_is_noticed_during_a_wait_for_the_gpu_even_in_the_first_call(tmp
             print(error)
     """
     assert "was killed by SIGKILL" in run(tmp_path, source)
+
+
+@pytest.mark.parametrize("ending", ["abreast.release(twins.model)", "pass"])
+def test_a_process_exits_cleanly_straight_after_a_slow_abort(tmp_path, ending):
+    source = f"""
+        (twins := Twins(mlp().to(0), [0, 1])).step(lopsided(6, 4).to(0))
+        os.environ["SIMULATOR_ABORT_SECONDS"] = "1.5"
+        {ending}
+        print("done")
+    """
+    assert run(tmp_path, source) == "done\n"

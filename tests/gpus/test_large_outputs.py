@@ -41,7 +41,7 @@ def test_the_models_gpu_holds_no_more_activations_than_another(gpus):
 
 @pytest.mark.simulated
 def test_with_devices_none_the_replicas_follow_a_model_that_a_trainer_moves(monkeypatch):
-    monkeypatch.setattr("abreast._choice.costs.GPU_SHARE", 1)
+    monkeypatch.setattr("abreast._choice.costs.LEAST_GPU_GAIN", 0)
     twins, tokens = Twins(language_model().cpu(), None), torch.randint(8, (12, 4)).to(0)
     for model in twins:
         model.to(0)

@@ -8,6 +8,7 @@ from torch.backends import cuda, cudnn
 import abreast
 from abreast._torch.devices import GPU
 from abreast._torch.settings import Settings
+from benchmarks.gpu_report.checks import Attention
 from tests.gpus.kernels import half_only_softsign
 from tests.gpus.support import assert_as_precise_as_plain, normalized_mlp
 from tests.support import Function, Twins, lopsided
@@ -130,3 +131,11 @@ def test_a_setting_reaches_every_replica_and_is_taken_back(gpus, name):
     finally:
         usual.adopt_process_wide()
     assert twins.compare(lambda model: model(x, name))[1] == before
+
+
+@pytest.mark.parametrize("head", [8, 5])
+def test_attention_whose_result_has_gaps_stays_split(gpus, head):
+    twins = Twins(Attention(2 * head, 6 * head).to(gpus[0], torch.float16), gpus)
+    for _ in range(2):
+        assert_as_precise_as_plain(twins, lopsided(9, 4, 2 * head).to(gpus[0], torch.float16))
+        assert abreast._engine.Engine.of(twins.model).last_report.gathered == {}

@@ -100,3 +100,16 @@ def test_the_gradient_belongs_to_the_mask_that_was_drawn(gpus, reentrant):
     (outputs[0].sum() + outputs[1].sum()).backward()
     assert_same((first.grad, second.grad), tuple(output.detach() for output in outputs))
     assert abreast.status(model).split_calls == 2
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("draw", EXACT)
+def test_only_the_models_gpu_draws_since_another_kind_would_draw_other_numbers(draw):
+    twins, x = Twins(Function(lambda self, x: EXACT[draw](self.net(x)), net=mlp()).to(0), [0, 1]), lopsided(7, 4).to(0)
+    twins.model(x)
+    with counting_everywhere(twins) as (_, worker):
+        twins.model(x)
+    operators = [getattr(torch.ops.aten, it.name.partition(".")[0], None) for it in worker.kernels]
+    overloads = [getattr(it, name) for it in filter(None, operators) for name in it.overloads()]
+    assert overloads
+    assert not [it for it in overloads if torch.Tag.nondeterministic_seeded in it.tags]

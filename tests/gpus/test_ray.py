@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import abreast
+from abreast._workers.pool import WorkerPool
+from benchmarks.gpu_report.checks import Attention
 from benchmarks.loopback_ray import NODE, loopback_ray
 from tests import simulator
 from tests.support import Function, Twins, lopsided
@@ -54,4 +56,43 @@ def test_a_model_trains_and_survives_an_exception_and_a_death(home):
         twins.model.fault = None
         twins.plain(x, labels)  # The failed call has got past BatchNorm.
         twins.step(x, labels)
+        abreast.release(twins.model)
+
+
+def test_a_caller_without_a_gpu_drives_autocast_and_attention_with_a_handful_of_messages(monkeypatch):
+    def counted(pool, *args, send=WorkerPool.send):
+        messages.append(args)
+        send(pool, *args)
+
+    def step(model):
+        model.zero_grad()
+        with torch.autocast("cpu", torch.bfloat16):
+            output = model(x)
+        messages_so_far.append(len(messages))
+        output.float().square().sum().backward()
+        return output, torch.cat([it.grad.flatten() for it in model.parameters()])
+
+    torch.set_default_dtype(torch.float32)
+    blocks = [
+        Function(
+            lambda self, x: x + self.attend(self.norm(x)).softmax(2), attend=Attention(10, 30), norm=nn.LayerNorm(10)
+        )
+        for _ in range(20)
+    ]
+    x, messages, messages_so_far = lopsided(9, 4, 10), [], []
+    monkeypatch.setattr(WorkerPool, "send", counted)
+    with loopback_ray(cpus_per_node=0) as cluster:
+        cluster.add_node(num_cpus=2, num_gpus=2, **NODE)
+        twins = Twins(nn.Sequential(*blocks), abreast.RayCluster(2, gpus_per_replica=1, address=cluster.address))
+        expected = step(twins.plain)
+        for _ in range(3):
+            messages.clear()
+            with simulator.counting(twins.status.worker_pids[0]) as counts, simulator.counting() as own:
+                found = step(twins.model)
+            for ours, theirs in zip(found, expected, strict=True):
+                assert ours.dtype == theirs.dtype
+                assert (ours - theirs).norm() < 0.03 * theirs.norm()
+        assert (twins.status.split_calls, twins.status.last_split_fraction, own.entries) == (3, 1, [])
+        assert any("softmax" in it.name for it in counts.kernels)
+        assert messages_so_far[-1] <= 7
         abreast.release(twins.model)

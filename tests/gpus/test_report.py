@@ -12,7 +12,7 @@ from argparse import Namespace
 import pytest
 import torch
 
-from benchmarks.gpu_report import budget, racing, report, testing
+from benchmarks.gpu_report import budget, checking, racing, report, testing
 from benchmarks.gpu_report.machine import Machine
 from benchmarks.gpu_report.rows import HEADER, Row
 from tests.support import ROOT, is_running
@@ -30,6 +30,15 @@ class TestOnGpus:
     def test_skips(self): pytest.skip()
     @pytest.mark.parametrize("number", range(20))
     def test_runs_once(self, number): open(f"{__file__}.{number}", "x").close()
+"""
+CHECK_TITLES = ["fails", "crashes", "hangs", "passes"]
+CHECKS = f"""
+import json, os, sys, time
+print(json.dumps({CHECK_TITLES}), flush=True)
+for title in {CHECK_TITLES}[int(sys.argv[-1]):]:
+    if title == "crashes": os.abort()
+    if title == "hangs": time.sleep(999)
+    print(json.dumps([title, title == "fails"]), flush=True)
 """
 
 
@@ -67,7 +76,7 @@ def slot_of(seconds):
 @pytest.mark.simulated
 @pytest.mark.slow
 def test_the_table_has_every_contestant_on_simulated_gpus_though_the_tests_cannot_run(tmp_path):
-    options = "--tests=tests/missing", "--gpus=1", "--rows=4", "--on-gpus=tiny-bert", "--on-cores"
+    options = "--tests=tests/missing", "--gpus=1", "--rows=4", "--on-gpus=tiny-bert", "--on-cores", "--no-checks"
     status, title, (tests, *others) = run_report(tmp_path, *options)
     assert status == 1
     assert re.search(rf"^4 x .*simulated.* torch {re.escape(torch.__version__)}, NCCL .*, commit ", title)
@@ -79,6 +88,24 @@ def test_the_table_has_every_contestant_on_simulated_gpus_though_the_tests_canno
     assert {(row["stage"], row["subject"]) for row in others} == {("GPUs [1, 1]", "tiny-bert, 8 rows")}
     assert_timed(rows)
     assert "2 replicas; replicas share a GPU, so this shows overhead and is no speed-up" in rows["abreast"]["result"]
+
+
+@pytest.mark.simulated
+@pytest.mark.slow
+@pytest.mark.timeout(400)
+def test_every_check_passes_with_two_replicas_on_one_simulated_gpu(tmp_path):
+    rows = checking.run_checks([0], tmp_path, slot_of(380))
+    assert [it for it in rows if it.has_failed] == []
+    assert re.fullmatch(r"(\d\d) of \1 architectures are exact", rows[-1].result)
+
+
+def test_the_checks_go_on_after_one_that_fails_crashes_or_hangs(tmp_path, monkeypatch):
+    (tmp_path / "sample_checks.py").write_text(CHECKS)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setattr(checking, "SECONDS_A_CHECK", 2)
+    rows = checking.run_checks([0], tmp_path, slot_of(60), "sample_checks")
+    assert [(it.subject, it.has_failed) for it in rows[:4]] == [(it, it != "passes") for it in CHECK_TITLES]
+    assert "it hangs" in rows[2].result
 
 
 @pytest.mark.slow

@@ -87,8 +87,7 @@ def test_the_counts_of_a_steady_step(reference):
     norms = sum(isinstance(it, nn.BatchNorm2d) for it in model.modules())
     assert (size > 48 * MIB, norms) == (True, 53 if reference is resnet else 0)
 
-    for counts in step.forward, step.backward:
-        assert len(counts.host_waits) <= 2, counts.host_waits
+    assert len(waits := step.forward.host_waits + step.backward.host_waits) <= 2, waits
     for counts in step:
         assert (counts.reseeds, counts.communicators) == ([], [])
         assert {it.device for it in counts.entries} == {0}
@@ -104,7 +103,7 @@ def test_the_counts_of_a_steady_step(reference):
 
     # The parameters go down once.
     chunks = named(step.forward, "broadcast")
-    assert 2 <= len(chunks) <= 9
+    assert 2 <= len(chunks) <= 10  # One is of the buffers.
     assert size <= sum(it.bytes for it in chunks) <= 1.01 * size
     assert named(step.backward, "broadcast") == []
 
@@ -137,11 +136,11 @@ def test_the_models_gpu_holds_no_second_copy_of_the_trainable_parameters():
     assert torch.accelerator.memory_allocated(0) - before < 1.01 * size
 
 
-def test_frozen_parameters_stay_in_the_workers_and_cost_no_further_wait():
+def test_frozen_parameters_stay_in_the_workers_for_one_further_wait():
     model, x = nn.Sequential(wide(2).requires_grad_(False), nn.Linear(512, 3)).to(0), lopsided(6, 512).to(0)
     twins = Twins(model, [0, 1])
     step = steady_step(twins, lambda model: model(x).sin().sum())
-    assert max(len(step.forward.host_waits), len(step.backward.host_waits)) <= 2
+    assert len(step.forward.host_waits + step.backward.host_waits) <= 3
     assert sum(it.bytes for it in step.forward.transfers + step.backward.transfers) < MIB / 8
     for it in twins:
         it[0][1].weight.data.neg_()
@@ -179,3 +178,52 @@ def test_a_batch_on_the_host_goes_straight_to_each_replicas_gpu():
     for counts in step.forward, step.workers_forward:
         assert [it.bytes for it in counts.transfers if it.bytes > x.nbytes / 10] == [x.nbytes / 3]
         assert [it.bytes for it in named(counts, "host-to-device")] == [x.nbytes / 3]
+
+
+WRITES = {
+    "nothing": lambda model: None,
+    "a write through .data": lambda model: model[1].weight.data[7, 3].add_(1e-9),
+    "an exchange of two neighbours": lambda model: model[0].bias.data[:2].copy_(model[0].bias.data[:2].flip(0)),
+    "two changed signs": lambda model: model[0].bias.data[:2].neg_(),
+    "a fused optimizer": lambda model: torch.optim.SGD(model.parameters(), 0.1, fused=True).step(),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_evaluation_broadcasts_the_parameters_only_after(write):
+    twins, x = Twins(wide(2, 64).to(0), [0, 1]), lopsided(6, 64).to(0)
+    twins.compare(lambda model: model(x).sin().sum().backward())
+    for model in twins:
+        WRITES[write](model)
+    for is_due in (write != "nothing", False):
+        with simulator.counting() as counts, torch.no_grad():
+            twins.compare(lambda model: model(x), rtol=1e-13, atol=1e-13)
+        assert bool(named(counts, "broadcast")) == is_due
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+@pytest.mark.parametrize("is_used", [False, True])
+def test_a_write_through_data_before_the_backward_pass_raises_if_the_weight_was_used(is_used, is_frozen):
+    def forward(self, x):
+        with torch.no_grad():
+            target = self.teacher(x)
+        return self.net(x) - target
+
+    def train(model):
+        model.zero_grad()
+        loss = model(x).square().sum()
+        (model.net[2] if is_used else model.teacher[2]).weight.data.mul_(0.5)
+        loss.backward()
+
+    model, x = Function(forward, net=mlp(), teacher=mlp()).to(0), lopsided(6, 4).to(0)
+    for part in (model.net, model.teacher):
+        part[2].requires_grad_(not is_frozen)
+    twins = Twins(model, [0, 1])
+    if is_used:
+        with pytest.raises(RuntimeError, match="modified in place before the backward pass"):
+            train(model)
+        assert all(it.grad is None for it in model.parameters())
+        twins.plain.load_state_dict(model.state_dict())
+    else:
+        twins.compare(train)
+    twins.step(x)

@@ -30,6 +30,7 @@ def register():
     for function in _KERNELS:
         library.impl(function.__name__, guarded(function), "CPU")
     library.impl("native_dropout", _dropout, "PrivateUse1")
+    library.impl("scaled_dot_product_attention", _attention, "AutogradPrivateUse1")
     library.impl("_has_compatible_shallow_copy_type", _can_take_data_of, "PrivateUse1")
     for name in ("_to_sparse", "_to_sparse.sparse_dim"):
         library.impl(name, _to_sparse, "PrivateUse1")
@@ -54,6 +55,21 @@ def _dropout(x, p, train):
         if train is False:
             return x.clone(), mask
         return x * mask.bernoulli_(1 - p) * (0 if p == 1 else 1 / (1 - p)), mask
+
+
+def _attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, *, scale=None, enable_gqa=False):
+    """Like flash attention, it lays out a half-precision result by token, and pads each head to a multiple of 8."""
+    with torch._C.DisableTorchFunction():
+        if attn_mask is not None and attn_mask.dtype == torch.bool:
+            attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill(~attn_mask, -torch.inf)
+        options = {"scale": scale, "enable_gqa": enable_gqa}
+        result, _ = torch._scaled_dot_product_attention_math(
+            query, key, value, attn_mask, dropout_p, is_causal, **options
+        )
+        if result.ndim != 4 or result.itemsize != 2 or attn_mask is not None:
+            return result
+        padded = torch.nn.functional.pad(result.transpose(1, 2), (0, -result.size(3) % 8)).contiguous()
+        return padded.transpose(1, 2)[..., : result.size(3)]
 
 
 def _accumulating(dtype):

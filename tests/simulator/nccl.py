@@ -1,6 +1,8 @@
 """This stand-in for `torch.distributed.ProcessGroupNCCL` takes the same calls, and refuses what that refuses."""
 
+import atexit
 import functools
+import os
 import time
 import weakref
 from datetime import timedelta
@@ -13,6 +15,17 @@ from .communicator import Communicator, Operation
 
 _REDUCTIONS = {"SUM": torch.add, "AVG": torch.add, "PRODUCT": torch.mul, "MIN": torch.minimum, "MAX": torch.maximum}
 _UNDEFINED = -(2**31)
+WITHOUT_PEER_ACCESS, ABORT_SECONDS = "SIMULATOR_WITHOUT_PEER_ACCESS", "SIMULATOR_ABORT_SECONDS"
+"""These environment variables make the GPUs like T4s, and an abort slow."""
+
+_aborting = []
+
+
+@atexit.register
+def _crash_if_aborting():
+    """A thread that is still in NCCL's abort at exit takes the process down."""
+    if _aborting:
+        os.abort()
 
 
 def _unseen_by_modes(method):
@@ -73,13 +86,18 @@ class ProcessGroupNCCL:
     @_unseen_by_modes
     def eager_connect_single_device(self, device):
         self._is_eager = True
-        communicator = self._communicator(device, range(self._size))
-        if self.options.config.blocking:
-            communicator.wait_until_connected()
+        if not self.options.config.blocking:
+            raise NotImplementedError("A non-blocking communicator starts a thread for each operation, and may hang.")
+        if os.environ.get(WITHOUT_PEER_ACCESS) and os.environ.get("NCCL_CUMEM_HOST_ENABLE") != "0":
+            raise dist.DistBackendError("Cuda failure 217 'peer access is not supported between these two devices'")
+        self._communicator(device, range(self._size)).wait_until_connected()
 
     def abort(self):
         self._is_aborted = True
+        _aborting.append(self)
         _abort_all(self._communicators)
+        time.sleep(float(os.environ.get(ABORT_SECONDS, 0)))
+        _aborting.remove(self)
 
     def _start_coalescing(self):
         if self._coalesced is not None:

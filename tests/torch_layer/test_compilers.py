@@ -1,6 +1,7 @@
 """One test for each use of the private names of torch's compiler."""
 
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import cloudpickle
@@ -115,13 +116,15 @@ def test_around_each_compilation():
     assert (counts, counting.graphs) == ([0, 1], 2)
 
 
-def test_stances_may_be_left_in_any_order():
-    compiled, stances = torch.compile(sine, backend=counting), [compilers.stance("force_eager") for _ in range(2)]
-    for stance in stances:
-        stance.__enter__()
-    for stance in stances:
+def test_a_stance_holds_only_in_its_thread():
+    compiled = torch.compile(sine, backend=counting)
+    with compilers.stance("force_eager"):
+        with compilers.stance("force_eager"):
+            pass
         compiled(torch.ones(2))
         assert counting.graphs == 0
-        stance.__exit__(None, None, None)
-    compiled(torch.ones(2))
-    assert counting.graphs == 1
+        with ThreadPoolExecutor() as other:
+            other.submit(compiled, torch.ones(2)).result()
+        assert counting.graphs == 1
+    compiled(torch.ones(2, 2))
+    assert counting.graphs == 2

@@ -62,7 +62,8 @@ _SOURCE = """
     }
     results = {name: is_diverted(action) for name, action in actions.items()}
     (given,) = seen
-    results["a checkpoint's options"] = given[0] is sine and given[1 + entry_points.CHECKPOINT_OPTIONS] is x
+    options = entry_points.count_checkpoint_options(torch.utils.checkpoint._checkpoint_without_reentrant_generator)
+    results["a checkpoint's options"] = given[0] is sine and given[1 + options] is x
 
     class Wrapper(torch.Tensor):
         __torch_dispatch__ = classmethod(lambda *_: None)

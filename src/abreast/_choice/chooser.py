@@ -9,7 +9,7 @@ import psutil
 import torch
 from torch import nn
 
-from .._batch.arguments import Arguments
+from .._batch.arguments import Arguments, Batch
 from .._batch.row_axes import RowAxisGuesser
 from .._errors import CannotSplit
 from .._options import Method
@@ -69,11 +69,16 @@ class Chooser:
             choice = _ONE_DEVICE
         elif batch.rows < 2 or arguments.may_have_one_row():
             choice = _ONE_ROW
-        elif (choice := choices.get(key := (method, sizes := CallSizes.of(batch, method), settings))) is None:
+        elif (choice := choices.get(key := (method, sizes := self._sizes(batch, method, outline), settings))) is None:
             work = estimate(outline, model.training, sizes, options.is_tracked)
             remember(choices, key, choice := self._for_cores(work) if self._is_on_cpu else self._for_gpus(work))
             _log.debug("%s: for a call of new sizes, %s", type(model).__name__, choice.reason)
         return Verdict(choice, (batch.rows,), outline, None if choice in (_SMALL, _ONE_ROW, _ONE_DEVICE) else settings)
+
+    def _sizes(self, batch: Batch, method: str, outline: Outline) -> CallSizes:
+        sizes = CallSizes.of(batch, method)
+        first = next((it.cls for it in outline.layers if it.weights), nn.Module)
+        return sizes if self._is_on_cpu else sizes.with_length(costs.USUAL_LENGTH, issubclass(first, nn.Conv1d))
 
     def added_to(self, status: Status) -> Status:
         """Complete an engine's status, which lacks the calls for which the plain model was chosen."""
@@ -86,9 +91,10 @@ class Chooser:
         )
 
     def _for_gpus(self, work: costs.Work) -> Choice:
-        if (replicas := min(self._offered, work.rows, int(work.operations // costs.GPU_SHARE))) < 2:
-            return _SMALL
-        return Choice(replicas, f"{replicas} replicas were chosen, since the call seems to have work for so many GPUs")
+        """Choose one GPU or all, so that the workers never have to be replaced by more."""
+        if (gain := costs.speed_up_on_gpus(work, self._offered)) < costs.LEAST_GPU_GAIN:
+            return Choice.plain(f"all GPUs would reach an estimated {gain:.2f}x its speed")
+        return Choice(self._offered, f"all GPUs were chosen, for an estimated {gain:.2f}x the plain model's speed")
 
     def _for_cores(self, work: costs.Work) -> Choice:
         if work.longest_kernel < costs.LEAST_KERNEL:

@@ -35,10 +35,10 @@ CELL_KERNELS = 12
 SPLIT_CALL = 1.5e-3
 REPLICA = 0.05e-3
 """These two are the fixed cost of a pass. A training step has two passes."""
-TRACKED_CALL = 30e-6
+TRACKED_CALL = 25e-6
 LAYER = 30e-6
 """Watching a layer and handing over its gradients takes this, for each torch call."""
-MEETING = 0.65e-3
+MEETING = 0.4e-3
 """A collective, with the wait for the slowest replica."""
 STRAGGLING = 1.05
 """The slowest replica takes so many times the average."""
@@ -50,10 +50,17 @@ GRADIENT_BYTE = 0.3e-9
 # When to split.
 LEAST_GAIN = 1.06
 """More replicas must promise this speed-up over fewer, since the estimate is rough."""
-LEAST_KERNEL = 4 * TRACKED_CALL
+LEAST_KERNEL = 120e-6
 """A call that has no kernel as long as this gains nothing, however many it has."""
-GPU_SHARE = 200e9
-"""Each GPU must get so many operations of a forward pass, which is several milliseconds' worth. It is unmeasured."""
+
+# GPUs. None of these is measured.
+GPU_SPEED = 600
+"""A GPU runs a large kernel so many times as fast as one core."""
+GPU_LINK_BYTE = 1 / 20e9
+"""The parameters go down a link between GPUs, and their gradients come back."""
+LEAST_GPU_GAIN = 1.3
+USUAL_LENGTH = 256
+"""For GPUs, every sequence counts as so long, since each batch may be padded to another length."""
 
 
 class Kernel(NamedTuple):
@@ -78,7 +85,7 @@ class Work(NamedTuple):
     gradient_bytes: int
     is_tracked: bool
     operations: int = 0
-    """The multiplications and additions of the forward pass's products, by which GPUs are chosen."""
+    """The multiplications and additions of the forward pass's products."""
     longest_kernel: float = 0.0
     """The most seconds that one kernel could spend on rows, in any precision, in training or not."""
 
@@ -109,6 +116,16 @@ def speed_ups(work: Work, cores: int, threads: int) -> dict[int, float]:
     counts = sorted({most, *(cores // each for each in range(1, cores) if cores // each <= most)} - {1})
     plain = seconds(work, 1, threads)
     return {count: plain / seconds(work, count, max(1, threads // count)) for count in counts}
+
+
+def speed_up_on_gpus(work: Work, count: int) -> float:
+    """Estimate the gain of so many GPUs. A step takes as long as the host or as the kernels, whichever is slower."""
+    passes = {kernel: times * (1 + BACKWARD * kernel.has_backward) for kernel, times in work.kernels.items()}
+    kernels = sum(times * kernel.on_rows for kernel, times in passes.items()) / GPU_SPEED
+    host, share = sum(passes.values()) * PLAIN_CALL, -(-work.rows // count) / work.rows
+    busier_host = host + sum(work.kernels.values()) * (LAYER + TRACKED_CALL) + work.meetings * MEETING
+    transfers = 2 * (work.gradient_bytes + work.traffic_bytes) * GPU_LINK_BYTE
+    return max(host, kernels) / (max(busier_host, kernels * share * STRAGGLING) + 2 * SPLIT_CALL + transfers)
 
 
 def best_count(gains: Mapping[int, float]) -> int:

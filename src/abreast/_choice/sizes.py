@@ -45,6 +45,15 @@ class CallSizes(NamedTuple):
         decoding = _decoding(batch.arguments.kwargs, prompt) if method == "generate" else (0, 1)
         return cls(batch.rows, features, indices, nbytes, requires_grad, *decoding)
 
+    def with_length(self, length: int, has_channels_first: bool) -> "CallSizes":
+        """Return the sizes with another length for sequences of tokens or vectors. Images and signals keep theirs."""
+        features, indices = self.features, self.indices
+        if len(features) == 3 and not has_channels_first:
+            features = features[0], length, features[2]
+        if len(indices) > 1 and len(features) < 4:
+            indices = *indices[:-1], length
+        return self._replace(features=features, indices=indices, nbytes=4 * prod(features) + 8 * prod(indices))
+
 
 def _arrays_in(value: object) -> list[Any]:
     return [

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import reduce
+from itertools import chain
 from typing import Protocol
 
 import torch
@@ -32,7 +33,7 @@ class Tensors(Protocol):
     weights: Weights
     segment: Segment
 
-    def session(self) -> AbstractContextManager[None]: ...
+    def session(self, updates_weights: bool = True) -> AbstractContextManager[None]: ...
 
     def configure(self, fully: bool = False) -> None: ...
 
@@ -143,10 +144,20 @@ class SealedSegment:
     def _gradients_of(self, places: Sequence[Input | Output], progress: _Progress) -> list[Tensor | None]:
         if not progress.starts and all(it.placement is None if type(it) is Input else False for it in places):
             return [reduce(_add, terms) if (terms := progress.terms.pop(it, None)) else None for it in places]
-        with phase("backward"), self._tensors.session():
-            if progress.starts:
-                self._run_replicas(progress)
-            return deliver(self._tensors, [(it.port, progress.terms.pop(it, [])) for it in places])
+        tensors, segment, has_changed = self._tensors, self._segment, None
+        with phase("backward"), tensors.team.turn():
+            if segment.is_uniform and not segment.tickets and progress.starts and tensors.team.pool.close.alive:
+                has_changed = tensors.weights.check_later(chain(segment.storages, segment.constants))
+            with tensors.session(updates_weights=has_changed is None and bool(progress.starts)):
+                if progress.starts:
+                    self._run_replicas(progress)
+                gradients = deliver(tensors, [(it.port, progress.terms.pop(it, [])) for it in places])
+        if has_changed is not None and has_changed():  # Replica 0 has used the new values, and the others the old.
+            raise RuntimeError(
+                "A weight that the forward pass has used was modified in place before the backward pass, through .data "
+                "or by a fused optimizer. Change it after backward(), or before the forward pass."
+            )
+        return gradients
 
     def _run_replicas(self, progress: _Progress) -> None:
         """Send the gradients that have arrived through the tape, as far as the inputs and the observed outputs."""

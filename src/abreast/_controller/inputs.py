@@ -125,7 +125,10 @@ class Inputs:
     def register(self, tensor: Tensor, placement: Placement | None, segment: Segment | None) -> Register:
         """Return the register in which the replicas have a tensor. Given a segment, its gradient flows back to it."""
         if placement is None and (weight := self._weights.at_hand.get(id(tensor))) is not None:
-            if segment is None or not tensor.requires_grad:
+            if segment is None:
+                return weight.data
+            if not tensor.requires_grad:
+                segment.constants.add(weight.storage)
                 return weight.data
             if (input := weight.input) is not None and input.source is tensor:
                 segment.inputs[weight.leaf_key] = input
@@ -140,6 +143,8 @@ class Inputs:
         loaded = self._loaded.get(id(tensor))
         if loaded is None or (loaded.resident is None and loaded.version != version_of(tensor)):
             loaded = self._admit(tensor)
+        if segment is not None and loaded.resident is not None:
+            segment.constants.add(loaded.storage)
         if segment is None or not tensor.requires_grad:
             return loaded.copies.get(placement) or self._copy(tensor, loaded, placement)
         if loaded.segment is not segment:

@@ -59,6 +59,10 @@ class Route:
         self.is_view: bool | None = None
         self.is_detached = self.is_identity = self.exchanges = self.has_idle_replicas = False
 
+    def note_operations(self, count: int) -> None:
+        if self.shortcut is None:
+            self.work = _CALL_MICROSECONDS + count / _OPERATIONS_A_MICROSECOND
+
     def adopt_shortcut(self, call: Call) -> None:
         """Let later calls take the shortcut that the template has found, if it has."""
         assert self.template is not None

@@ -72,6 +72,8 @@ class Segment:
     inputs: dict[Hashable, Input] = field(default_factory=dict)
     storages: set[int] = field(default_factory=set)
     """The ids of the storages of the ordinary inputs."""
+    constants: set[int] = field(default_factory=set)
+    """The ids of the storages of the weights that it has read and that get no gradient."""
     held_bytes: int = 0
     """The size of the replicated inputs that are no weights. Each needs a gradient of its own."""
     tickets: list[Ticket] = field(default_factory=list)

@@ -231,7 +231,7 @@ class SplitCalls(WholeCalls):
         try:
             instruction = template.number, [it.number for it in operands], seed
             with phase("compute"):
-                first, outcome = team.run(instruction, team.replica.call_by_plan, is_urgent=True)
+                first, outcome = team.call_by_plan(instruction, route.work)
             registers = [team.claim(first + position) for position in range(len(outcome.results))]
             if route.raises_at_once:
                 team.meet_after_call()
@@ -245,6 +245,7 @@ class SplitCalls(WholeCalls):
             if self.saving is not None:
                 is_view = traits.rule is not None and traits.rule.kind == "view"
                 self.hand_in_stash(first, route.has_idle_replicas and not is_view)
+            route.note_operations(self.work.divided - divided)
             if outcome.result is NotImplemented:
                 return NotImplemented
             if route.edits:

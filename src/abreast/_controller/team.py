@@ -1,10 +1,12 @@
 """A team is the caller's own replica together with its workers. It streams the instructions, and keeps all in step."""
 
+import math
 import os
 import threading
+import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from types import CodeType
 from typing import Any, NoReturn
@@ -13,7 +15,7 @@ from torch import Tensor
 
 from .._errors import TransferError, WorkerError, line_of, users_place
 from .._program.instructions import RESULT_BITS, Backward, Configure, Gather, Meet
-from .._program.replica import Replica
+from .._program.replica import Outcome, Replica
 from .._program.templates import CallTemplate
 from .._sharding.tracker import CACHE_BYTES
 from .._system import threads
@@ -32,6 +34,8 @@ from .idling import IdleTimer
 
 _BATCH_MICROSECONDS = 200
 """Instructions are held back until they amount to so much work, since sending costs each worker about ten."""
+_FIRST_REMOTE_BATCH, _REMOTE_GROWTH = 1000, 8
+"""On a cluster, the caller computes nothing and so gets far ahead. Each batch of a session is larger than the last."""
 _MOST_PLACES = 50_000
 _END_IN_AN_EXCHANGE = (Meet, Gather, Backward)
 
@@ -89,7 +93,7 @@ class Team:
         """What has not been sent yet, by the size of the session that it is for. A register is freed at any time."""
         self.stream = self._streams[0]
         """That of the running session."""
-        self._unsent_work = 0.0
+        self._unsent_work, self._batch_work = 0.0, _BATCH_MICROSECONDS
         self._met_at = 0
         """The serial number of the last instruction that the workers are known to have run."""
         self._is_timed = False
@@ -99,6 +103,7 @@ class Team:
         self._thread: int | None = None
         self._spared = 0
         self._idle_since = -1
+        self.pool.coordinator.before_exchange = weakref.WeakMethod(self._flush)
         _teams.add(self)
         keep_freed_memory()
         self.pool.monitor.helpers.append(IdleTimer(self._send_frees_if_idle))
@@ -122,15 +127,19 @@ class Team:
     def is_usable(self) -> bool:
         return self.pool.monitor.are_all_alive()
 
-    @contextmanager
-    def session(self, size: int, on_loss: OnLoss) -> Iterator[None]:
-        """Have so many replicas follow this thread's instructions. Sessions may be nested."""
+    def turn(self) -> AbstractContextManager[object]:
+        """Return the lock, to wait for other threads' sessions. In a forked child, it may never be released."""
         if os.getpid() != self.pid:
             raise WorkerError(
                 "The workers that ran this forward pass belong to the parent of this forked process. "
                 "Run the forward pass again."
             )
-        with self.lock, ExitStack() as stack:
+        return self.lock
+
+    @contextmanager
+    def session(self, size: int, on_loss: OnLoss) -> Iterator[None]:
+        """Have so many replicas follow this thread's instructions. Sessions may be nested."""
+        with self.turn(), ExitStack() as stack:
             self.require_open()
             if not (outer := self.size):
                 stack.enter_context(self.pool.monitor.watching())
@@ -187,6 +196,7 @@ class Team:
     def _begin(self) -> None:
         count = self.launcher.threads(self.size - (not self.launcher.caller_has_rows))[1]
         self._is_timed = is_recorded() or is_profiling()
+        self._batch_work = _BATCH_MICROSECONDS if self.launcher.caller_has_rows else _FIRST_REMOTE_BATCH
         self.stream.append(Begin(self.size, self.serial, count, self.transport.begin(), is_recorded()))
         self._flush()  # The workers wake up while the caller gets to its first call.
 
@@ -201,6 +211,11 @@ class Team:
                 self.pool.send(_taken(self.stream))
             except BaseException as error:
                 raise self.pool.monitor.broken(error) from None
+
+    def _flush_batch(self) -> None:
+        if not self.launcher.caller_has_rows and self._unsent_work < math.inf:
+            self._batch_work *= _REMOTE_GROWTH
+        self._flush()
 
     def flush(self) -> None:
         """Send the instructions that have been held back."""
@@ -220,14 +235,25 @@ class Team:
                 self.stream.append(instruction)
                 self.serial, first = serial, serial << RESULT_BITS
                 self._unsent_work += work
-                if self._unsent_work > _BATCH_MICROSECONDS:
-                    self._flush()
+                if self._unsent_work > self._batch_work:
+                    self._flush_batch()
                 if self._is_timed or self.replica.saving is not None:
                     with phase("compute"):
                         return first, self.replica.run_saving(first, template, parts)
                 return first, template.run(parts)
             except BaseException as error:
                 self._recover(error, serial)
+
+    def call_by_plan(self, instruction: tuple[int, list[int], int], work: float) -> tuple[int, Outcome]:
+        """Have every replica run a call through its tracker. `work` is an estimate in microseconds."""
+        if self.launcher.caller_has_rows:
+            return self.run(instruction, self.replica.call_by_plan, is_urgent=True)
+        self.note_place()
+        self._unsent_work += work
+        if self._unsent_work > self._batch_work:
+            with self._sending:
+                self._flush_batch()
+        return self.run(instruction, self.replica.call_by_plan)  # An exchange in it sends what is held back.
 
     def note_place(self) -> None:
         """Remember the user's line for the next instruction, in case that fails in a worker."""

@@ -1,6 +1,6 @@
 """The model's weights stay with the replicas from call to call, so that using one sends nothing."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from operator import attrgetter
 from typing import Any
@@ -88,6 +88,14 @@ class Weights:
         if (layouts := [list(map(ask, self.tensors)) for ask in _LAYOUT]) != self._layouts:
             self._layouts = layouts
             self.put_away()
+
+    def check_later(self, storages: Iterable[int]) -> Callable[[], bool] | None:
+        """Return the transport's `check_later` for the weights on the storages with these ids."""
+        if self._outdated or self._buffer is None:
+            return None
+        positions = (self._by_storage[it] for it in storages if it in self._by_storage)
+        check: Callable[[], bool] | None = self._buffer.check_later(positions)
+        return check
 
     def take_out(self) -> None:
         """Have the weights at hand for a session of the team's present size."""

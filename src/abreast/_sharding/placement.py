@@ -162,11 +162,15 @@ def partial_weights(replicas: int) -> tuple[float, ...]:
     return (2 / power,) * doubled + (1 / power,) * (replicas - doubled)
 
 
+def is_in_layout(local: Tensor, strides: Sequence[int]) -> bool:
+    """Tell whether a tensor has no gaps, and its axes lie in memory in the order that `strides` have."""
+    if not local.numel() or (own := local.stride()) == (wanted := dense_strides(local.shape, strides)):
+        return True
+    return all(a == b for a, b, size in zip(own, wanted, local.shape, strict=True) if size > 1)
+
+
 def in_layout(local: Tensor, strides: Sequence[int]) -> Tensor:
-    """Return `local`, or a copy whose axes lie in memory in the order that `strides` have."""
-    if not local.numel():
+    """Return `local`, or a copy that is laid out so."""
+    if is_in_layout(local, strides):
         return local
-    wanted = dense_strides(local.shape, strides)
-    if all(a == b for a, b, size in zip(local.stride(), wanted, local.shape, strict=True) if size > 1):
-        return local
-    return local.new_empty_strided(local.shape, wanted).copy_(local)
+    return local.new_empty_strided(local.shape, dense_strides(local.shape, strides)).copy_(local)

@@ -362,10 +362,10 @@ def gloo_backend(store: Any, rank: int, size: int, host: str, interface: str | N
 
 
 def nccl_backend(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
-    """Return an NCCL backend with a non-blocking communicator, the only kind that NCCL promises to abort safely."""
+    """Return an NCCL backend with torch's default options, which are those that DDP runs on."""
     nccl: Any = torch.distributed.ProcessGroupNCCL
     options = nccl.Options()
-    options._timeout, options.config.blocking = timeout, 0
+    options._timeout = timeout
     return nccl(store, rank, size, options)
 
 

@@ -1,6 +1,7 @@
 """This module reads and compares the bytes of storages on any device, and makes dense copies of tensors."""
 
 import ctypes
+import random
 from collections.abc import Sequence
 from functools import cache, lru_cache
 from typing import Any
@@ -81,19 +82,32 @@ def storage_from(contents: bytes, device: torch.device | str = "cpu") -> Untyped
     return as_bytes(storage).to(device).untyped_storage()
 
 
-def differences(pairs: Sequence[tuple[Tensor, Tensor]]) -> list[bool]:
-    """Tell for each pair of byte tensors whether they differ. On a GPU, that takes one wait for all of them."""
+def differences(pairs: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
+    """Return a flag for each pair of byte tensors, on their device, which says whether they differ."""
     if not pairs or pairs[0][0].is_cpu:
-        return [bool(_memcmp()(first.data_ptr(), second.data_ptr(), len(first))) for first, second in pairs]
-    return torch.stack([(_in_words(first) != _in_words(second)).any() for first, second in pairs]).tolist()
+        flags = [bool(_memcmp()(first.data_ptr(), second.data_ptr(), len(first))) for first, second in pairs]
+        return torch.tensor(flags, dtype=torch.bool, device="cpu")
+    return torch.stack([(_in_words(first) != _in_words(second)).any() for first, second in pairs])
 
 
-def digest(blocks: Tensor) -> Tensor:
-    """Return a hash of a multiple of 512 bytes, which is itself bytes on the same device."""
-    rows = blocks.view(torch.int64).view(-1, 64)
-    odd_numbers = torch.arange(1, 2 * len(rows), 2, device=rows.device)
-    # In a sum alone, an even number of changed signs would cancel.
-    return (rows.sum(1).add_(rows.amax(1), alpha=3) * odd_numbers).sum(0, keepdim=True).view(torch.uint8)
+DIGESTED_BYTES = 512
+
+
+def digests(blocks: Tensor) -> Tensor:
+    """Return a hash of 8 bytes for each block of `DIGESTED_BYTES`, as bytes on the same device.
+
+    Each 32-bit word has a random 64-bit factor, so any change of a block is missed with a chance of about 2**-32.
+    """
+    rows = blocks.view(torch.int32).view(-1, DIGESTED_BYTES // 4)
+    parts = rows.split(max(len(rows) // 4, 2048))  # The products take twice the memory.
+    return torch.cat([(part * _factors(blocks.device)).sum(1) for part in parts]).view(torch.uint8)
+
+
+@cache
+def _factors(device: torch.device) -> Tensor:
+    chance = random.Random(0)
+    with torch.inference_mode(False):
+        return torch.tensor([chance.getrandbits(63) | 1 for _ in range(DIGESTED_BYTES // 4)], device=device)
 
 
 def _in_words(tensor: Tensor) -> Tensor:

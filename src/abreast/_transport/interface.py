@@ -6,7 +6,7 @@ tensors, serves the collectives, and sums the weights' gradients. Instructions g
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
@@ -76,6 +76,12 @@ class ParameterBuffer(Protocol):
 
     def sync(self, is_for_backward: bool = False) -> None:
         """Have the instructions that are sent from now on see the values that the tensors have now."""
+
+    def check_later(self, indices: Iterable[int]) -> Callable[[], bool] | None:
+        """Return what tells, after a backward pass, whether any of these tensors had changed since the last `sync`.
+
+        That spares a wait for a GPU. `None` means that `sync` has to be called before the pass.
+        """
 
 
 class Contribution(NamedTuple):

@@ -34,6 +34,8 @@ class Coordinator:
         """Those that have been heard of and not dealt with."""
         self.cause: list[BaseException] = []
         """The error in the caller for which the running instruction has been abandoned, if there is one."""
+        self.before_exchange: Callable[[], Callable[[], None] | None] = type(None)
+        """A weak reference to what sends the instructions that have been held back."""
         self._monitor = monitor
 
     @property
@@ -43,6 +45,8 @@ class Coordinator:
     def exchange(self, tag: str, payload: bytes) -> list[bytes]:
         header = offer_header(tag)
         try:
+            if (flush := self.before_exchange()) is not None:
+                flush()
             while (offers := self._offers())[0].startswith(_AMONG_WORKERS):
                 self._answer(offers[0][: offers[0].index(b"\0") + 1], offers, b"")
             return self._answer(header, offers, payload)

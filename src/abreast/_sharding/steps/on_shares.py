@@ -11,7 +11,7 @@ from ..._torch.storage import dense_strides
 from ..calls import Call, map_result, tensors_in
 from ..dropout import with_own_masks
 from ..functions import Traits
-from ..placement import Partition, Placement, in_layout
+from ..placement import Partition, Placement, in_layout, is_in_layout
 from ..registry import Label, Labels
 from ..shortcuts import Shortcut
 from ..tensor import Sharded, Spec, local_of
@@ -116,7 +116,7 @@ class OnShares:
             return self._wrap(call, list(map(local_of, call.tensors)), local, 0)
 
         spec = self._spec_of(call, parts, local, 0)
-        strides = local.stride() if self._strides_tell or in_layout(local, spec.strides) is local else None
+        strides = local.stride() if is_in_layout(local, spec.strides) else None
         return Shortcut(spec, None, operations, strides, wrap, self._instead, self._exchanges)
 
     def _wrap(self, call: Call, parts: list[Tensor], local: Tensor, position: int) -> Tensor:
@@ -126,7 +126,7 @@ class OnShares:
         key = position, local.dtype, local.device, local.shape, local.stride()
         if (spec := self._specs.get(key)) is None:
             spec = self._specs[key] = self._spec_of(call, parts, local, position)
-        return Sharded.of(local if self._strides_tell else in_layout(local, spec.strides), spec)
+        return Sharded.of(in_layout(local, spec.strides), spec)  # It may have gaps, as that of flash attention can.
 
     def _axis(self, result: Tensor, position: int) -> int:
         assert isinstance(self._label, int)

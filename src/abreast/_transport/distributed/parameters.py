@@ -2,12 +2,12 @@
 
 A worker's copies lie in flat tensors. The caller reads the model's own memory. It also keeps a *record*, a copy of what
 the workers have, so that a parameter travels again only if it has changed. A GPU has no room to spare for a record of
-the trainable parameters, which change on every step anyway, so those travel before every forward pass.
+the trainable parameters, which change on every training step anyway. Of those it keeps digests.
 """
 
 import itertools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,13 +15,16 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from ..._torch.private import copy_each, versions
-from ..._torch.storage import aligned, as_bytes, differences, digest
+from ..._torch.storage import DIGESTED_BYTES, aligned, as_bytes, differences, digests
 
 _ALIGNMENT = 512
 """torch aligns its own allocations on a GPU so, and the choice of kernels depends on that."""
 
 _LEAST_CHUNK, _MOST_CHUNK, _CHUNKS = 8 << 20, 256 << 20, 8
 """A chunk is large enough for a transfer's fixed cost to vanish, and small enough to pack in little memory."""
+
+_FEW_BYTES = 1 << 20
+"""In training on a GPU, broadcasting so much costs less than waiting to hear whether it has changed."""
 
 _ALONE_BYTES = 1 << 20
 """On a CPU, packing a storage of this size with others would cost more than a transfer of its own."""
@@ -59,8 +62,8 @@ class Chunk:
     pieces: list[Tensor]
     placed: list[_Placed]
     """The storages that it covers. Their leases keep the workers' memory until it has been sent."""
-    wants_digest: bool
-    digest: Tensor | None = None
+    digests: Tensor | None = None
+    """Those of what was sent, unless there is a record of it."""
 
     @property
     def is_recorded(self) -> bool:
@@ -72,16 +75,23 @@ class Chunk:
 
     def send(self, broadcast: Callable[[Tensor], None]) -> None:
         packed = self.packed()
-        self.digest = digest(packed) if self.wants_digest else None
+        self.digests = None if self.is_recorded else digests(packed)
         broadcast(packed)
+
+    def has_changed_within(self, placed: _Placed, now: Tensor) -> bool:
+        """Tell whether newer digests differ where one of its storages lies."""
+        assert self.digests is not None
+        start = placed.location.offset - self.location.offset
+        first, last = max(start, 0) // DIGESTED_BYTES, -(-(start + placed.location.size) // DIGESTED_BYTES)
+        return not now[8 * first : 8 * last].equal(self.digests[8 * first : 8 * last])
 
 
 class ParameterCopies:
     """The caller keeps this account of the workers' copies. A storage has one location for life."""
 
     def __init__(self, device: torch.device) -> None:
-        self.expects_backward = False
-        """Whether a backward pass may follow this pass, so that chunks without a record need a digest."""
+        self.has_run_backward = False
+        """Whether there has been a backward pass since the trainable parameters were last sent."""
         self._device = device
         self._numbers = itertools.count()
         self._placed = weakref.WeakKeyDictionary[UntypedStorage, _Placed]()
@@ -114,19 +124,22 @@ class ParameterCopies:
     def storage_at(self, location: FlatLocation) -> UntypedStorage:
         return self._storages[location] if location.size else UntypedStorage(0, device=self._device)
 
-    def refresh(self, recorded: dict[_Placed, Tensor], others: dict[_Placed, Tensor], is_for_backward: bool) -> None:
+    def refresh(self, recorded: dict[_Placed, Tensor], others: dict[_Placed, Tensor], is_training: bool) -> None:
         """Note which storages the workers lack, given each one's bytes. On a GPU, that takes at most one wait."""
         for placed in others:
             placed.record = None
         in_doubt = [it for it in recorded if it.record is not None and it not in self._unsent]
+        has_stepped = is_training and self.has_run_backward  # That is a guess, which only spares the comparison.
+        if has_stepped and others and sum(it.location.size for it in in_doubt) <= _FEW_BYTES:
+            in_doubt = []
         pairs = [(it.record, recorded[it]) for it in in_doubt if it.record is not None]
-        # Replica 0 sees a write through `.data` after the forward pass, as the plain model does. So must the workers.
-        digested = [it for it in self._unrecorded if it.digest is not None] if is_for_backward and others else []
-        pairs += [(it.digest, digest(it.packed())) for it in digested if it.digest is not None]
-        differ = differences(pairs)
+        digested = [] if has_stepped or not others else [it for it in self._unrecorded if it.digests is not None]
+        pairs += [(it.digests, digests(it.packed())) for it in digested if it.digests is not None]
+        differ = differences(pairs).tolist()
         current = {placed for placed, differs in zip(in_doubt, differ, strict=False) if not differs}
-        if not any(differ[len(in_doubt) :]):
-            current.update(placed for chunk in digested for placed in chunk.placed if placed in others)
+        # They are all sent or none is, so that the chunks which were sent last have all their digests.
+        if not any(differ[len(in_doubt) :]) and others.keys() == {it for chunk in digested for it in chunk.placed}:
+            current.update(others)
 
         stale = [it for it in recorded if it not in current]
         for placed in stale:
@@ -135,6 +148,31 @@ class ParameterCopies:
             self._unsent[placed] = placed.record
         copy_each([self._unsent[it] for it in stale], [recorded[it] for it in stale])
         self._unsent |= {placed: own for placed, own in others.items() if placed not in current}
+
+    def compare_later(self, own: dict[_Placed, Tensor]) -> Callable[[], bool] | None:
+        """Start to compare some storages on a GPU with what was sent, and return what tells whether any differs.
+
+        Return `None` if there is nothing to compare one of them with.
+        """
+        chunks = [it for it in self._unrecorded if it.digests is not None and not own.keys().isdisjoint(it.placed)]
+        pairs = [(it.record, own[it]) for it in own if it.record is not None]
+        if any(it.record is None for it in own.keys() - {it for chunk in chunks for it in chunk.placed}):
+            return None
+        count, now = len(pairs), [digests(it.packed()) for it in chunks]
+        pairs += [(chunk.digests, it) for chunk, it in zip(chunks, now, strict=True) if chunk.digests is not None]
+        flags = differences(pairs).to("cpu", non_blocking=True)
+        arrival = torch.accelerator.current_stream(self._device).record_event()
+
+        def has_changed() -> bool:
+            if not arrival.query():
+                arrival.synchronize()
+            differ = flags.tolist()
+            suspects = [(chunk, it) for chunk, it, differs in zip(chunks, now, differ[count:], strict=True) if differs]
+            return any(differ[:count]) or any(
+                chunk.has_changed_within(placed, it) for chunk, it in suspects for placed in own.keys() & chunk.placed
+            )
+
+        return has_changed
 
     def mark_edited(self, placed: _Placed) -> None:
         if placed.record is not None:
@@ -145,7 +183,7 @@ class ParameterCopies:
         chunks = list(self._chunks())
         self._unsent = {}
         if unrecorded := [it for it in chunks if not it.is_recorded]:
-            self._unrecorded = unrecorded
+            self._unrecorded, self.has_run_backward = unrecorded, False
         return chunks, [self._freed.pop() for _ in range(len(self._freed))]
 
     def _chunks(self) -> Iterator[Chunk]:
@@ -159,16 +197,12 @@ class ParameterCopies:
             for placed in run:
                 rest, gap = self._unsent[placed], -placed.location.size % _ALIGNMENT
                 while (room := limit - size) < len(rest):
-                    yield self._chunk(number, start, limit, [*pieces, rest[:room]], [*members, placed])
+                    yield Chunk(FlatLocation(number, start, limit), [*pieces, rest[:room]], [*members, placed])
                     rest, start, pieces, members, size = rest[room:], start + limit, [], [], 0
                 pieces += [rest, padding[:gap]] if gap else [rest]
                 members.append(placed)
                 size += len(rest) + gap
-            yield self._chunk(number, start, size, pieces, members)
-
-    def _chunk(self, number: int, start: int, size: int, pieces: list[Tensor], members: list[_Placed]) -> Chunk:
-        wants_digest = members[0].record is None and self.expects_backward
-        return Chunk(FlatLocation(number, start, size), pieces, members, wants_digest)
+            yield Chunk(FlatLocation(number, start, size), pieces, members)
 
     def _runs(self) -> list[list[_Placed]]:
         """Group the unsent storages into runs of neighbours that may share chunks."""
@@ -211,10 +245,20 @@ class CopiedParameters:
             if after != before:
                 self._copies.mark_edited(placed)
         pairs = zip(self._placed, self._tensors, strict=True)
-        others = {placed: self._bytes[placed] for placed, it in pairs if it.requires_grad and not it.is_cpu}
+        others = {
+            placed: self._bytes[placed] for placed, it in pairs if it.requires_grad and not it.is_cpu and it.numel()
+        }
         recorded = {placed: own for placed, own in self._bytes.items() if placed not in others}
-        self._copies.expects_backward = is_for_backward or torch.is_grad_enabled()
+        is_training = torch.is_grad_enabled() and not is_for_backward
         with torch.inference_mode(False), torch.no_grad():
-            self._copies.refresh(recorded, others, is_for_backward)
+            self._copies.refresh(recorded, others, is_training)
         self._versions = now
         self._send()
+        self._copies.has_run_backward |= is_for_backward
+
+    def check_later(self, indices: Iterable[int]) -> Callable[[], bool] | None:
+        if not self._tensors or self._tensors[0].is_cpu or versions(self._tensors) != self._versions:
+            return None
+        self._copies.has_run_backward = True
+        placed = [it for it in map(self._placed.__getitem__, indices) if it.location.size]
+        return self._copies.compare_later({it: self._bytes[it] for it in placed})

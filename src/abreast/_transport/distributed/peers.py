@@ -20,13 +20,14 @@ from .queues import CommunicationStream, failing_as_transfer
 class DistributedPeers:
     """The distributed transport's `Peers`. Their hosts exchange by way of the caller."""
 
-    def __init__(self, relay: Relay, device: torch.device) -> None:
+    def __init__(self, relay: Relay, device: torch.device, are_all_on_gpus: bool) -> None:
         self.rank, self.device = relay.rank, device
         self.nccl: tuple[NcclGroup, CommunicationStream] | None = None
-        """It is set if every replica, the caller's included, is on a GPU of its own."""
+        """It is set if every replica, the caller's included, is on a GPU of its own. Otherwise collectives go by way
+        of the hosts."""
         self.is_meeting = False
         """It stays set if a meeting is cut short. The others may then have started a transfer that this end has not."""
-        self._relay = relay
+        self._relay, self._are_all_on_gpus = relay, are_all_on_gpus
 
     @property
     def size(self) -> int:
@@ -34,7 +35,7 @@ class DistributedPeers:
 
     @property
     def on_device(self) -> DeviceCollectives | None:
-        return None if self.nccl is None else self
+        return self if self._are_all_on_gpus else None
 
     def exchange(self, tag: str, payload: bytes) -> list[bytes]:
         return self._relay.exchange(tag, payload)  # Keeping the bound method would keep a dropped model's workers.
@@ -48,13 +49,19 @@ class DistributedPeers:
         self.is_meeting = False
 
     def all_reduce(self, tag: str, tensor: Tensor) -> None:
-        assert self.nccl is not None
+        if self.nccl is None:
+            tensor.copy_(self.all_gather(tag, tensor).sum(0))
+            return
         with self.meeting(f"{tag} {tensor.nbytes}"):
             self.nccl[1].run(partial(self.nccl[0].all_reduce, tensor, self.size))
 
     def all_gather(self, tag: str, own: Tensor) -> Tensor:
-        assert self.nccl is not None
-        table = own.new_zeros(self.size, len(own))  # Later kernels may index with what an abort leaves here.
+        if self.nccl is None:
+            parts = self.exchange(f"{tag} {own.nbytes}", own.cpu().view(torch.uint8).numpy().tobytes())
+            return torch.frombuffer(bytearray().join(parts), dtype=own.dtype).view(self.size, -1).to(own.device)
+        # Kernels that are queued behind an aborted transfer still run. Zeros would give BatchNorm NaNs, on which later
+        # kernels assert, and that would end this process's CUDA context.
+        table = own.repeat(self.size, 1)
         with self.meeting(f"{tag} {own.nbytes}"):
             self.nccl[1].run(partial(self.nccl[0].all_gather, table, own))
         return table

@@ -1,22 +1,27 @@
 """The ends of the distributed transport meet at a rendezvous, and form the process groups that they transfer in."""
 
+import atexit
 import os
 import socket
 import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cache
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from ..._errors import summarize
 from ..._torch.devices import made_current
 from ..interface import LOOPBACK, Endpoint
 from .backends import RENDEZVOUS_TIME, GlooGroup, Group, NcclGroup, Store, dist, environment
+from .probe import garbled_transfer
 
 _PROBE_SECONDS = 60.0
+_EXIT_SECONDS = 30.0
+
+_aborters: list[threading.Thread] = []
 
 
 class Rendezvous(NamedTuple):
@@ -91,13 +96,16 @@ class ProcessGroups:
                     self._open.append(group)
                     if not is_over.is_set():
                         group.connect(device)
-                        wrong = _garbled_transfers(group, torch.arange(1 << 16, dtype=torch.float64, device=device))
-                        outcome.append(f"its {wrong[0]} gave wrong numbers" if wrong else None)
+                        wrong = garbled_transfer(group, device)
+                        outcome.append(wrong and f"its {wrong} gave wrong numbers")
             except Exception as error:
                 outcome.append(summarize(error))
 
-        # Local workers must not listen where another machine can reach them.
-        with environment({"NCCL_SOCKET_IFNAME": "lo"} if self._endpoint.host == LOOPBACK else {}):
+        # Without peer-to-peer access, NCCL's newer kind of host memory fails with CUDA's error 217.
+        variables = {"NCCL_CUMEM_HOST_ENABLE": os.environ.get("NCCL_CUMEM_HOST_ENABLE", "0")}
+        if self._endpoint.host == LOOPBACK:  # Local workers must not listen where another machine can reach them.
+            variables["NCCL_SOCKET_IFNAME"] = "lo"
+        with environment(variables):
             (tester := threading.Thread(target=test, name="abreast probe", daemon=True)).start()
             tester.join(seconds)
             is_over.set()
@@ -130,40 +138,24 @@ def _abort_at_once(groups: Sequence[Group], seconds: float = 0.0) -> None:
         with suppress(RuntimeError):
             group.abort()
 
-    aborters, give_up = [], time.monotonic() + seconds
+    _aborters[:] = filter(threading.Thread.is_alive, _aborters)
+    _wait_for_aborts_at_exit()
     for group in groups:
         try:
             (aborter := threading.Thread(target=abort, args=(group,), name="abreast abort", daemon=True)).start()
-            aborters.append(aborter)
+            _aborters.append(aborter)
         except RuntimeError:  # The interpreter is exiting.
             abort(group)
-    for aborter in aborters:
+    _wait_for_aborts(seconds if threading.main_thread().is_alive() else _EXIT_SECONDS)
+
+
+def _wait_for_aborts(seconds: float) -> None:
+    give_up = time.monotonic() + seconds
+    for aborter in [*_aborters]:
         aborter.join(max(give_up - time.monotonic(), 0))
 
 
-def _garbled_transfers(group: NcclGroup, pattern: Tensor) -> list[str]:
-    """Return the kinds of transfer that garble their data, as they do on machines whose peer-to-peer access is broken.
-
-    NCCL opens the connections for each kind when it is first used, which this also gets done.
-    """
-    size, others = group.size, range(1, group.size)
-    down, up, total = pattern * (not group.rank), pattern.clone(), pattern.clone()
-    table, echoes = pattern.new_zeros(2, size, len(pattern))
-    group.broadcast(down)
-    group.reduce(up, size)
-    group.all_reduce(total, size)
-    group.all_gather(table, pattern)
-    if group.rank:
-        group.receive([(echoes[0], 0)])
-        group.send([(echoes[0], 0)])
-    else:
-        group.send([(pattern, rank) for rank in others])
-        group.receive([(echoes[rank], rank) for rank in others])
-    checks = {
-        "broadcast": down.equal(pattern),
-        "reduce": bool(group.rank) or up.equal(pattern * size),
-        "all-reduce": total.equal(pattern * size),
-        "all-gather": table.equal(pattern.expand_as(table)),
-        **{f"send to replica {rank}": bool(group.rank) or echoes[rank].equal(pattern) for rank in others},
-    }
-    return [kind for kind, is_right in checks.items() if not is_right]
+@cache
+def _wait_for_aborts_at_exit() -> None:
+    """A thread that comes back from C++ while the interpreter is being torn down ends the process with SIGABRT."""
+    atexit.register(_wait_for_aborts, _EXIT_SECONDS)

@@ -57,7 +57,8 @@ class DistributedTransport(Transport):
         return ()
 
     def open(self, relay: Relay, workers: WorkerEnds | None = None) -> Peers:
-        self._peers, self._workers = DistributedPeers(relay, self.device), workers
+        are_all_on_gpus = self.endpoint.has_gpus and self.endpoint.caller_has_rows
+        self._peers, self._workers = DistributedPeers(relay, self.device, are_all_on_gpus), workers
         return self._peers
 
     def begin(self, ticket: Any = None) -> Any:

@@ -164,6 +164,9 @@ class SharedParameters:
         if not is_for_backward:
             copy_each(self._copies, self._originals)
 
+    def check_later(self, indices: Iterable[int]) -> None:
+        """There is no wait to spare."""
+
 
 def _freed_by_moving(storages: Iterable[UntypedStorage]) -> int:
     """Return the bytes that a move frees. The largest is there twice for a moment, and mapped files free nothing."""
