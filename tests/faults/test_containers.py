@@ -126,6 +126,7 @@ def test_a_sandbox_that_forbids_memory_files(monkeypatch):
         raise PermissionError
 
     monkeypatch.setattr(os, "memfd_create", forbidden)
+    monkeypatch.setattr(segment, "_has_memory_files", segment._has_memory_files.__wrapped__)
     kept = segment.SharedSegment()
     assert "memfd" not in os.readlink(f"/proc/self/fd/{kept.descriptor}")
     Twins(mlp()).step(lopsided(6, 4))

@@ -229,7 +229,7 @@ def test_status_counts_the_calls(replicas_on):
 def test_release_leaves_the_plain_model_and_nothing_else(replicas_on):
     gc.collect()
     mappings, descriptors = len(shared_mappings()), psutil.Process().num_fds()
-    twins = Twins(mlp())
+    twins = Twins(nn.Sequential(nn.Linear(4, 1024), nn.Linear(1024, 3)))  # A small gradient would be copied.
     twins.step(lopsided(6, 4))
     weight, (pid,) = twins.model[0].weight, twins.status.worker_pids
     assert is_in_shared_memory(weight) == is_in_shared_memory(weight.grad) == (replicas_on == "shared")

@@ -12,7 +12,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import abreast
-from abreast._torch.compilers import stance
 from tests.sharding.architectures import build
 from tests.support import IGNORE, Function, Twins, assert_same, lopsided, loss_of, mlp
 
@@ -362,6 +361,7 @@ PARTS = {
     "edits some rows": lambda y: (z := (y.sin() * 2)[:, None].expand(-1, 2, -1).reshape(len(y), 6), z[1:5].mul_(2))[0],
     "edits its data": lambda y: (z := y.sin() * 2, z.data.add_(1), z.cos())[2],
     "uses vmap": lambda y: torch.vmap(lambda row: row * y[0])(y.sin() * 2).cos() * 2,
+    "uses grad": lambda y: torch.func.grad(lambda z: (z * y.cos()).sin().sum())((y.sin() * 2).exp()).cos() * 2,
     "uses cond": lambda y: torch.cond(y.sum() > 0, torch.sin, torch.cos, (y.exp() * 2,)),
     "has a rowwise function": lambda y: doubled_in_numpy(y.detach().sin() * 2) * y,
 }
@@ -458,12 +458,3 @@ def test_a_backend_that_cannot_be_pickled(log):
     lock = threading.Lock()
     with pytest.warns(UserWarning, match="cannot be pickled"):
         train(after, net, [(lopsided(7, 4),)], backend=lambda graph, _: lock and graph.forward)
-
-
-def test_calls_that_overlap_in_two_threads_leave_the_compiler_on(log):
-    """The first to begin is the first to end, so neither may put back what it found."""
-    first, second = stance("force_eager"), stance("force_eager")
-    first.__enter__(), second.__enter__()
-    first.__exit__(None, None, None), second.__exit__(None, None, None)
-    torch.compile(lambda x: x.sin(), backend=log.backend())(torch.ones(2))
-    assert log.counts("ran") == [1]

@@ -124,7 +124,8 @@ class SplitGraph:
         rehearsal, has_drawn, outer = Rehearsal(self._module, controller), controller.has_drawn, controller.recording
         try:
             controller.has_drawn = False
-            output = rehearsal.run(*args)
+            with controller.paused():  # The interpreter's progress bar starts a thread, which would get whole tensors.
+                output = rehearsal.run(*args)
         finally:
             self._draws |= controller.has_drawn
             controller.has_drawn |= has_drawn

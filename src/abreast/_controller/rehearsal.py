@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from torch import fx
 
 from .._sharding.calls import tensors_in
-from .._torch.backends import example_of, is_size
+from .._torch.backends import is_size, may_require_grad
 from .pieces import Draft, Piece, key_of
 from .proxies import HANDLES
 from .tensors import Recording
@@ -23,7 +23,7 @@ Plan = Callable[..., Any]
 
 
 class Rehearsal(fx.Interpreter):
-    """This runs a graph node by node, and sorts the nodes into pieces."""
+    """An interpreter that sorts a graph's nodes into pieces as it runs them. The controller must be paused."""
 
     def __init__(self, module: fx.GraphModule, controller: "Controller") -> None:
         super().__init__(module)
@@ -38,11 +38,11 @@ class Rehearsal(fx.Interpreter):
     def run_node(self, n: fx.Node) -> Any:
         controller, draft = self._controller, self._draft
         values = {it: self.env[it] for it in n.all_input_nodes if it not in self._sizes}
-        with controller.paused():
-            inputs = {node: (it, key_of(controller, [it])) for node, it in values.items()}
+        inputs = {node: (it, key_of(controller, [it])) for node, it in values.items()}
         handles = [HANDLES.get(id(it)) for it in values.values()]
         controller.recording = recording = Recording()
-        value = super().run_node(n)
+        with controller.resumed():
+            value = super().run_node(n)
         controller.recording = None
 
         if recording.has_edits:
@@ -73,12 +73,7 @@ class Rehearsal(fx.Interpreter):
         for node in reversed(self._module.graph.nodes):
             if not passing.isdisjoint(node.users):
                 reached.add(node)
-            has_history = any(it.requires_grad for it in tensors_in([None, example_of(node)]))
-            if (
-                node.op == "output"
-                or node in self._editing
-                or (node in reached and (has_history or example_of(node) is None))
-            ):
+            if node.op == "output" or node in self._editing or (node in reached and may_require_grad(node)):
                 passing.add(node)
         return reached
 

@@ -94,8 +94,8 @@ class Team:
         self.stream = self._streams[0]
         """That of the running session."""
         self._unsent_work, self._batch_work = 0.0, _BATCH_MICROSECONDS
-        self._met_at = 0
-        """The serial number of the last instruction that the workers are known to have run."""
+        self._sent_at = self._met_at = 0
+        """The serial numbers of the last instruction that the workers have been sent, and are known to have run."""
         self._is_timed = False
         self._places = deque[tuple[int, tuple[CodeType, int]]](maxlen=_MOST_PLACES)
         self._listeners: list[OnLoss] = []
@@ -103,7 +103,7 @@ class Team:
         self._thread: int | None = None
         self._spared = 0
         self._idle_since = -1
-        self.pool.coordinator.before_exchange = weakref.WeakMethod(self._flush)
+        self.pool.coordinator.before_exchange = weakref.WeakMethod(self._send_running_instruction)
         _teams.add(self)
         keep_freed_memory()
         self.pool.monitor.helpers.append(IdleTimer(self._send_frees_if_idle))
@@ -206,11 +206,16 @@ class Team:
 
     def _flush(self) -> None:
         if self.stream:
-            self._unsent_work = 0.0
+            self._unsent_work, self._sent_at = 0.0, self.serial
             try:
                 self.pool.send(_taken(self.stream))
             except BaseException as error:
                 raise self.pool.monitor.broken(error) from None
+
+    def _send_running_instruction(self) -> None:
+        """Workers that have it already may be waiting in its exchange, where they expect nothing but the answer."""
+        if self._sent_at != self.serial:
+            self._flush()
 
     def _flush_batch(self) -> None:
         if not self.launcher.caller_has_rows and self._unsent_work < math.inf:

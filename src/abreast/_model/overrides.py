@@ -47,8 +47,7 @@ class Overrides:
 
     def __init__(self, reference: ModelReference, handler: Handler) -> None:
         self.reference = reference
-        self._handler = weakref.ref(handler)
-        HANDLERS[id(handler)] = handler
+        self._handler = HANDLERS[id(handler)] = weakref.ref(handler, partial(HANDLERS.pop, id(handler)))
         self._is_diverting = self._is_installed = True
         self.stays_plain: Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], bool] | None = None
         """It tells which calls of `forward` need not reach the handler."""

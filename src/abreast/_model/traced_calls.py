@@ -30,7 +30,7 @@ class Handler(Protocol):
         """Let go of all that was taken from the model's `__dict__`, since the user has dropped the model."""
 
 
-HANDLERS = weakref.WeakValueDictionary[int, Handler]()
+HANDLERS: dict[int, weakref.ref[Any]] = {}
 """By their `id`, since a graph can only hold constants."""
 
 
@@ -57,7 +57,7 @@ class GraphPart(nn.Module):
         if self._call is None:
             return self.whole(*values)
         key, name, args, kwargs = fx.map_arg(self._call, dict(zip(self._inputs, values, strict=True)).__getitem__)
-        return HANDLERS[key](name, tuple(args), dict(kwargs), TracedCall(self, values))
+        return HANDLERS[key]()(name, tuple(args), dict(kwargs), TracedCall(self, values))
 
 
 @dataclass

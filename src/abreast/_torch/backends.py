@@ -78,6 +78,15 @@ def example_of(node: fx.Node) -> Any:
     return node.meta.get("example_value")
 
 
+def may_require_grad(node: fx.Node) -> bool:
+    """Tell whether a gradient may flow through a node of Dynamo's. Within a transform, the flag does not show that."""
+    return not all(
+        isinstance(it, int | float | torch.SymInt | torch.SymFloat | torch.SymBool)
+        or (isinstance(it, Tensor) and not (it.requires_grad or torch._C._functorch.is_functorch_wrapped_tensor(it)))
+        for it in torch.utils._pytree.tree_leaves(example_of(node))
+    )
+
+
 def is_size(node: fx.Node) -> bool:
     """Tell whether a node of Dynamo's gives integers that follow from the sizes of the graph's inputs."""
     from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols

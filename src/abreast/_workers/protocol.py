@@ -65,6 +65,7 @@ def answer_with(parts: Sequence[bytes]) -> bytes:
 
 
 def parts_of(answer: bytes) -> list[bytes]:
+    assert answer.startswith(ANSWER)
     parts: list[bytes] = marshal.loads(memoryview(answer)[len(ANSWER) :])
     return parts
 
