@@ -35,7 +35,7 @@ class NoAnswerError(ContestantError):
 
 
 class Answer(NamedTuple):
-    """This is what one process says about its turn."""
+    """What one process says about its turn."""
 
     seconds: float = 0.0
     seconds_for_all_cores: float = 0.0

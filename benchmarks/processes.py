@@ -1,4 +1,4 @@
-"""This module reads what a family of processes takes of the machine, and ends it."""
+"""Reads what a family of processes takes of the machine, and ends it."""
 
 import platform
 import re

@@ -1,4 +1,4 @@
-"""This module defines ResNet-50 and BERT-base in plain torch, with random weights, and batches for them.
+"""Defines ResNet-50 and BERT-base in plain torch, with random weights, and batches for them.
 
 By default each has the parameters and buffers of the published model. The options make a model narrower, which keeps
 the number of its layers and tensors, so that a test can count what a step does without paying for the arithmetic.

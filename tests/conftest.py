@@ -1,6 +1,8 @@
 import gc
 import os
+import random
 import signal
+from collections import defaultdict
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from benchmarks.loopback_ray import loopback_ray
 from tests import launchers, simulator, support
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # trl's trainers would report their use.
+os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # Or the compiler would leave processes behind.
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")
@@ -56,9 +59,22 @@ def pytest_collection_modifyitems(config, items):
         return item.get_closest_marker("simulated") or (takes_devices and not item.get_closest_marker("not_simulated"))
 
     items[:] = filter(belongs, items)
-    for item in items if config.option.replicas_on != "shared" else ():
-        if getattr(item, "callspec", None) and item.callspec.params.get("replicas") == 2:
-            item.add_marker("slow")
+    for item in left_to_test_all(items, config.option.simulated):
+        item.add_marker("slow")
+
+
+def left_to_test_all(items, is_simulated):
+    """The cases with two replicas that also run with three, and those that a `sampled` test does not draw."""
+    tables = defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("slow") or (item.get_closest_marker("gpu") and not is_simulated):
+            continue
+        if "replicas" in item.fixturenames and item.callspec.params["replicas"] == 2:
+            yield item
+        elif mark := item.get_closest_marker("sampled"):
+            tables[item.path, item.originalname, *mark.args].append(item)
+    for (_, name, count), cases in tables.items():
+        yield from random.Random(name).sample(cases, max(0, len(cases) - count))
 
 
 def pytest_generate_tests(metafunc):
@@ -94,7 +110,7 @@ def seeded_float64():
 
 @pytest.fixture(autouse=True)
 def same_environment():
-    """Libraries leave variables behind, for which later tests would each need a new template."""
+    """Libraries leave variables behind, for which later tests would each need a new fork server."""
     before = dict(os.environ)
     yield
     for name in os.environ.keys() - before.keys():
@@ -133,7 +149,7 @@ def workers(request, replicas_on, spare_pools, monkeypatch):
     monkeypatch.setattr("abreast._api.launcher_for", launchers.launcher_for(replicas_on))
     if not request.node.get_closest_marker("own_workers"):
         monkeypatch.setattr("abreast._controller.replicas.Team", spare_pools.lend)
-        monkeypatch.setattr("abreast._workers.template.TemplateLease.for_environment", spare_pools.lease)
+        monkeypatch.setattr("abreast._workers.fork_client.ForkServerLease.for_environment", spare_pools.lease)
     yield
     spare_pools.take_back()
     if replicas_on != "ray" and spare_pools.strays():

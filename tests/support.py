@@ -17,27 +17,27 @@ import torch
 from torch import nn
 
 import abreast
-from abreast._batch.tree import flatten, map_tensors, unflatten
 from abreast._controller.team import Team
-from abreast._workers.template import TemplateLease
+from abreast._workers.fork_client import ForkServerLease
+from tests.nested import leaves_of, map_tensors, take_apart, tensors_of
 
 IGNORE = -100
 ROOT = Path(__file__).parents[1]
 
 
 class SparePools:
-    """Real pools of workers, and their templates, passed from test to test, since importing torch takes seconds."""
+    """Real pools of workers, and their fork servers, passed from test to test, since importing torch takes seconds."""
 
     def __init__(self):
         self._idle, self._lent, self._leases = [], [], {}
         self._environment = dict(os.environ)
 
-    def lease(self, environment, usual=TemplateLease.for_environment):
-        """A test that borrows workers gets the session's template too, whatever it has done to the environment."""
+    def lease(self, environment, usual=ForkServerLease.for_environment):
+        """A test that borrows workers gets the session's fork server too, whatever it has done to the environment."""
         threads = environment["OMP_NUM_THREADS"]
-        if threads not in self._leases or not self._leases[threads].template.is_usable():
+        if threads not in self._leases or not self._leases[threads].server.is_usable():
             self._leases[threads] = usual(self._environment | {"OMP_NUM_THREADS": threads})
-        return TemplateLease(self._leases[threads].template)
+        return ForkServerLease(self._leases[threads].server)
 
     def lend(self, launcher, timeout):
         fitting = [pair for pair in self._idle if pair[0] == (launcher, timeout) and pair[1].is_usable()]
@@ -54,12 +54,12 @@ class SparePools:
         return {pid for _, team in self._idle for pid in team.pool.pids}
 
     def strays(self):
-        """The processes that are neither spare workers, nor theirs, nor templates that are meant to be running."""
-        spare, templates = self.pids(), {lease.template.process.pid for lease in self._leases.values()}
-        templates |= {psutil.Process(pid).ppid() for pid in spare if is_running(pid)}
+        """The processes that are neither spare workers, nor theirs, nor fork servers that are meant to be running."""
+        spare, servers = self.pids(), {lease.server.process.pid for lease in self._leases.values()}
+        servers |= {psutil.Process(pid).ppid() for pid in spare if is_running(pid)}
         family = psutil.Process().children()
-        family += [worker for child in family if child.pid in templates for worker in child.children()]
-        return [process for process in family if process.pid not in spare | templates]
+        family += [worker for child in family if child.pid in servers for worker in child.children()]
+        return [process for process in family if process.pid not in spare | servers]
 
     def close(self):
         for _, team in self._idle:
@@ -93,9 +93,9 @@ def lopsided(rows, *shape):
 
 def assert_same(found, expected, **tolerance):
     """Equal structure, container types, values and `requires_grad`."""
-    (found_leaves, found_structure), (expected_leaves, expected_structure) = flatten(found), flatten(expected)
-    assert found_structure == expected_structure
-    for ours, theirs in zip(found_leaves, expected_leaves, strict=True):
+    (found_leaves, found_structure), (expected_leaves, expected_structure) = take_apart(found), take_apart(expected)
+    assert (found_structure, [*found_leaves]) == (expected_structure, [*expected_leaves])
+    for ours, theirs in zip(found_leaves.values(), expected_leaves.values(), strict=True):
         if isinstance(theirs, torch.Tensor):
             assert ours.requires_grad == theirs.requires_grad
             default = {"rtol": 1e-9, "atol": 1e-11} if theirs.dtype == torch.float64 else {}
@@ -112,7 +112,7 @@ def assert_same(found, expected, **tolerance):
 
 def loss_of(output):
     """A loss that depends on every differentiable element in its own way."""
-    tensors = [leaf for leaf in flatten(output)[0] if isinstance(leaf, torch.Tensor) and leaf.requires_grad]
+    tensors = [tensor for tensor in tensors_of(output) if tensor.requires_grad]
     tensors = [torch.view_as_real(tensor) if tensor.is_complex() else tensor for tensor in tensors]
     return sum(
         (tensor * torch.linspace(1, 2, tensor.numel(), device=tensor.device).view(tensor.shape)).sin().sum()
@@ -121,11 +121,8 @@ def loss_of(output):
 
 
 def copy_of_arguments(arguments):
-    leaves, structure = flatten(arguments)
-    copies = [
-        leaf.detach().clone().requires_grad_(leaf.requires_grad) if torch.is_tensor(leaf) else leaf for leaf in leaves
-    ]
-    return unflatten(copies, structure), [leaf for leaf in copies if torch.is_tensor(leaf)]
+    copies = map_tensors(lambda tensor: tensor.detach().clone().requires_grad_(tensor.requires_grad), arguments)
+    return copies, tensors_of(copies)
 
 
 class Twins:
@@ -210,7 +207,7 @@ def written_to(model):
         f"{path}.{name}": map_tensors(torch.Tensor.detach, value)
         for path, module in model.named_modules()
         for name, value in sorted(vars(module).items())
-        if not name.startswith("_") and all(isinstance(leaf, torch.Tensor | int | float) for leaf in flatten(value)[0])
+        if not name.startswith("_") and all(isinstance(leaf, torch.Tensor | int | float) for leaf in leaves_of(value))
     }
 
 

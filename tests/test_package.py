@@ -53,9 +53,9 @@ def test_importing_starts_nothing_and_changes_nothing(tmp_path):
     assert after_use == "['processes, threads and files', 'hooks']"
 
 
-def test_imports_point_down_the_layers_and_only_launchers_name_a_transport():
+def test_imports_point_down_the_layers_without_a_circle_and_only_launchers_name_a_transport():
     report = output_of("--no-cache", program=Path(sys.executable).with_name("lint-imports"))
-    assert "2 kept, 0 broken" in report
+    assert "3 kept, 0 broken" in report
 
 
 def test_every_module_and_class_has_a_docstring_and_no_two_classes_share_a_name():
@@ -92,6 +92,7 @@ def as_a_git_url(source):
 
 
 @pytest.mark.parametrize("packaged", [as_a_wheel, pytest.param(as_a_git_url, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_installed_in_a_fresh_environment_the_readmes_example_runs_split(tmp_path, packaged, monkeypatch):
     source, environment = tmp_path / "source", tmp_path / "environment"
     shutil.copytree(ROOT / "src", source / "src", ignore=shutil.ignore_patterns("*.egg-info", "__pycache__"))

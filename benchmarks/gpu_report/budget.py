@@ -1,4 +1,4 @@
-"""This module divides the report's time among its jobs. Moments are readings of `time.monotonic`."""
+"""Divides the report's time among its jobs. Moments are readings of `time.monotonic`."""
 
 import time
 from typing import NamedTuple
@@ -8,7 +8,7 @@ LEAST_SECONDS = 25
 
 
 class Slot(NamedTuple):
-    """This is the time that one job is given."""
+    """The time that one job is given."""
 
     start: float
     end: float

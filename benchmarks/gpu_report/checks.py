@@ -23,7 +23,6 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import abreast
-from abreast._batch.tree import map_tensors
 from abreast._torch.devices import GPU
 
 from ..reference_models import bert_base, convolution, images, resnet50, sequences
@@ -136,6 +135,7 @@ class Checker:
         raise AssertionError("The backward pass did not raise WorkerError.")
 
     def architecture(self, name: str) -> str:
+        from tests.nested import map_tensors
         from tests.sharding.architectures import build
 
         inner, batch = build(name)

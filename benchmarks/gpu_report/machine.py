@@ -1,4 +1,4 @@
-"""This module finds out what the report runs on. It asks other processes, since a GPU's driver can hang."""
+"""Finds out what the report runs on. It asks other processes, since a GPU's driver can hang."""
 
 import json
 import platform

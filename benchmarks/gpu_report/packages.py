@@ -1,4 +1,4 @@
-"""This module says which packages the report lacks. It imports none of them, so that it works without them."""
+"""Says which packages the report lacks. It imports none of them, so that it works without them."""
 
 import re
 import sys

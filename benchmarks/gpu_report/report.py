@@ -1,4 +1,4 @@
-"""This module lists the report's jobs, runs each in its share of the time, and keeps the file up to date."""
+"""Lists the report's jobs, runs each in its share of the time, and keeps the file up to date."""
 
 import os
 import sys

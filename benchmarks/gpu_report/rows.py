@@ -1,4 +1,4 @@
-"""This module defines a row of the report, and finds in a log the line that says what went wrong."""
+"""Defines a row of the report, and finds in a log the line that says what went wrong."""
 
 import re
 from pathlib import Path

@@ -22,7 +22,7 @@ EARLIER_CALLS = 1000
 
 
 class Carrier(nn.Module):
-    """This is the MLP with a small buffer and a small argument that it reads, and maybe a list that it appends to."""
+    """The MLP with a small buffer and a small argument that it reads, and maybe a list that it appends to."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -56,7 +56,7 @@ def prepare(load: Callable[[Carrier, dict], object], replicas: int) -> tuple[Car
     model, settings, (inputs, labels) = Carrier(), {"scale": 1.0}, MLP.batch()
     load(model, settings)
     call = partial(model, settings=settings)
-    # A process's first optimizer sets an environment variable, for which the next model would start a new template.
+    # A process's first optimizer sets an environment variable, for which the next model would start a new fork server.
     step = MLP._replace(loss=lambda _, x, y: MLP.loss(call, x, y)).step(model, inputs, labels)
     abreast.parallelize(model, replicas)
     with torch.no_grad():

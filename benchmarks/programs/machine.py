@@ -4,7 +4,7 @@ import json
 
 import torch
 
-from abreast._system.cores import usable_cores
+from abreast._system.limits import usable_cores
 from abreast._torch.devices import GPU, gpus
 
 

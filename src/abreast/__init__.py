@@ -19,7 +19,7 @@ from ._sharing.parcel import Parcel, share
 from ._status import Status
 from ._workers.ray_launcher import RayCluster
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Check",

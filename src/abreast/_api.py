@@ -107,11 +107,9 @@ def status(model: nn.Module) -> Status:
 
 
 def launcher_for(devices: Devices | RayCluster, model_device: torch.device) -> Launcher:
-    return (
-        RayLauncher(devices, model_device)
-        if isinstance(devices, RayCluster)
-        else LocalLauncher.of(resolve(devices, model_device))
-    )
+    if isinstance(devices, RayCluster):
+        return RayLauncher(devices, model_device)
+    return LocalLauncher.of(resolve(devices, model_device))
 
 
 def device_of(model: nn.Module, function: str) -> torch.device:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import nn
@@ -33,7 +33,7 @@ from ._controller.journal import Journal
 from ._controller.on_shares import CallOnShares
 from ._controller.replicas import Replicas
 from ._controller.tensors import current, saving_under
-from ._errors import CannotSplit, NotSplitWarning, nothing_to_split, stray_tensor, users_stack_level
+from ._errors import CannotSplit, NotSplitWarning, nothing_to_split, users_stack_level
 from ._integrations.lightning import step_methods
 from ._integrations.transformers import generating_methods
 from ._model.bypass import Bypass, count_weights
@@ -42,21 +42,24 @@ from ._model.reference import ModelReference
 from ._model.traced_calls import TracedCall
 from ._options import TIMEOUT, Method, Options
 from ._sharding.collectives import current_communicator
+from ._sharding.context import Division
 from ._sharding.placement import Partition, share_sizes
-from ._sharding.tracker import Division
 from ._sharding.work import WorkReport
 from ._status import Status
 from ._system.allocator import return_freed_memory
 from ._system.interrupts import run_interruptibly, run_uninterrupted
+from ._torch.autograd import saved_tensor_hooks
 from ._torch.compilers import Compiler
+from ._torch.modes import active_transform, is_tracing
+from ._torch.modules import compiled_from
 from ._torch.phases import phase
-from ._torch.private import active_transform, compiled_from, is_tracing, saved_tensor_hooks
 from ._workers.launcher import Launcher
 from ._workers.local_launcher import LocalLauncher
 
 _LEAST_SPLIT_FRACTION = 0.5
 _LEAST_WATCHED_WEIGHTS = 250_000
 """With `devices=None`, nothing is lost by bypassing a smaller model, and watching its layers would slow it down."""
+_AFTER_A_MOVE = "Keep all of the model on one device, and call parallelize() again after moving it."
 _RAN_TWICE = "The call was started again, so the code before that line ran twice"
 
 _log = logging.getLogger("abreast")
@@ -64,6 +67,15 @@ _log = logging.getLogger("abreast")
 
 class _RunWhole(Exception):
     """The signal that a call is to run whole. Unlike a `CannotSplit`, it cannot come from the user's code."""
+
+
+class _ModelCall(NamedTuple):
+    """One call of a model's method, with the `torch.compile` options that it was made under."""
+
+    name: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    compiler: Compiler | None = None
 
 
 class Engine:
@@ -168,39 +180,38 @@ class Engine:
 
     def batch_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
         """Return the arguments with the axes on which a call would divide them."""
-        return self._guess("forward", args, kwargs).batch
+        return self._guess(_ModelCall("forward", args, kwargs)).batch
 
-    def _guess(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Guess:
-        method = self._methods[name]
-        return method.guessers[self._overrides.model.training].guess(Arguments(args, kwargs, method.parameters))
+    def _guess(self, call: _ModelCall) -> Guess:
+        method, is_training = self._methods[call.name], self._overrides.model.training
+        return method.guessers[is_training].guess(Arguments(call.args, call.kwargs, method.parameters))
 
     def __call__(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], compiler: Compiler | None) -> Any:
         if current.controller is not None or current_communicator() is not None or self._thread.runs_whole:
             return self._method(name, compiler)(*args, **kwargs)
-        model, replicas = self._overrides.model, len(self._status.devices)
+        model, call = self._overrides.model, _ModelCall(name, args, kwargs, compiler)
         path, weight = next(model.named_parameters("self"), ("", None))
-        device = self._device if weight is None else weight.device
+        device, replicas = self._device if weight is None else weight.device, len(self._status.devices)
         if device != self._device and self.on_move is not None and (engine := self.on_move(model)) is not None:
-            return engine(name, args, kwargs, compiler)
-        if (
-            self._chooser
-            and device == self._device
-            and (replicas := self._chooser.choose(model, name, args, kwargs)) == 1
-        ):
-            return self._run_plain(name, args, kwargs, compiler)
+            return engine(*call)
+        if self._chooser and device == self._device and (replicas := self._chooser.choose(model, *call[:3])) == 1:
+            if (bypass := self._bypass) is not None:  # Its watchers would cost more than all the rest, on every layer.
+                self._bypass = None
+                bypass.stop()
+            return self._run_plain(call, runs_whole=name != "forward")  # As on the chooser's shortcut.
 
         try:
             try:
                 if device != self._device:  # Or the arguments, which have moved with it, would get the blame.
-                    raise stray_tensor(path, device, self._device)
-                guess = self._splittable(name, args, kwargs)
+                    raise CannotSplit(f"{path} is on {device}, but the model was on {self._device}", _AFTER_A_MOVE)
+                guess = self._splittable(call)
             except CannotSplit as error:
                 raise _RunWhole(error.without_traceback()) from None
             with self._turn(), phase("forward"):
-                return run_interruptibly(self._run_split, name, args, kwargs, compiler, guess, replicas)
+                return run_interruptibly(self._run_split, call, guess, replicas)
         except _RunWhole as signal:
             (obstacle,) = signal.args
-        return self._run_whole(name, args, kwargs, compiler, obstacle, device)
+        return self._run_whole(call, obstacle, device)
 
     def _method(self, name: str, compiler: Compiler | None) -> Callable[..., Any]:
         plain = self._overrides.plain_method(name)
@@ -208,7 +219,7 @@ class Engine:
             return compiler(plain)
         return partial(rowwise.call_module, self._overrides.model, plain) if name == "forward" else plain
 
-    def _splittable(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Guess:
+    def _splittable(self, call: _ModelCall) -> Guess:
         """Return where a call has its rows, or raise `CannotSplit`."""
         if is_tracing() and torch.onnx.is_in_onnx_export():
             raise CannotSplit("it was being exported", "")
@@ -223,8 +234,8 @@ class Engine:
                 "it was called in a forked child of the process that owns its workers",
                 "Call abreast.release(model) in the child, and parallelize it again if you wish.",
             )
-        self._escapes[name].require_splittable()
-        if (guess := self._guess(name, args, kwargs)).batch.rows < 2:
+        self._escapes[call.name].require_splittable()
+        if (guess := self._guess(call)).batch.rows < 2:
             raise nothing_to_split()
         return guess
 
@@ -247,19 +258,12 @@ class Engine:
                 bypass.is_in_split_call = False
             self._lock.release()
 
-    def _run_split(
-        self,
-        name: str,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        compiler: Compiler | None,
-        guess: Guess,
-        replicas: int,
-    ) -> Any:
-        large_outputs.gather_within((args, kwargs))
+    def _run_split(self, call: _ModelCall, guess: Guess, replicas: int) -> Any:
+        large_outputs.gather_within((call.args, call.kwargs))
         if replicas > len(self._replicas.launcher.devices) and isinstance(self._launcher, LocalLauncher):
             self._replicas.grow(self._launcher.first(replicas))
-        model, method, escapes = self._overrides.model, self._methods[name], self._escapes[name]
+        model, method, escapes = self._overrides.model, self._methods[call.name], self._escapes[call.name]
+        mode = call.name, model.training
         with self._replicas.team().lock:
             weights, layers = self._replicas.prepare(model)
             interceptions.install()
@@ -270,12 +274,10 @@ class Engine:
             controller.other_rows = {
                 size: partial(self._divide_anew, controller, method, guess, size, taken) for size in guess.alternatives
             }
-            journal = controller.journal = Journal(
-                layers.tables, layers.containers, self._device, (name, model.training) not in self._known_to_run
-            )
+            journal = controller.journal = Journal(self._device, mode not in self._known_to_run, layers)
             try:
                 with controller.following():
-                    controller.returned = output = self._call(controller, name, args, kwargs, compiler, guess.batch)
+                    controller.returned = output = self._call(controller, call, guess.batch)
             except BaseException as error:
                 journal.replace_lost()
                 if isinstance(error, Exception):
@@ -285,7 +287,7 @@ class Engine:
                 controller.journal, controller.other_rows = None, {}
             self._start_again_if_escaped(escapes, journal, None)
 
-        self._known_to_run.add((name, model.training))
+        self._known_to_run.add(mode)
         if taken and not controller.has_drawn:  # Or the first call's masks would differ from a later one's.
             for is_training in {False, model.training}:
                 method.guessers[is_training].learn(guess, taken[0])
@@ -313,16 +315,8 @@ class Engine:
         controller.divide(division._replace(shares=shares + (0,) * (len(division.shares) - len(shares))))
         self._divide(controller, method.guessers[False].alternative(guess, size))
 
-    def _call(
-        self,
-        controller: Controller,
-        name: str,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        compiler: Compiler | None,
-        batch: Batch,
-    ) -> Any:
-        method = self._methods[name]
+    def _call(self, controller: Controller, call: _ModelCall, batch: Batch) -> Any:
+        (name, args, kwargs, compiler), method = call, self._methods[call.name]
         if isinstance(compiler, TracedCall):
             part = compiler.part
             part.split = part.split or split_graph(part.backend, part.module)
@@ -333,8 +327,8 @@ class Engine:
             try:
                 with controller.paused():
                     controller.divide(division._replace(is_rowwise=True))
-                    call = CallOnShares(controller, plain, args, kwargs, axes, _partition(division.shares))
-                    return call.run(method.out_dims)
+                    on_shares = CallOnShares(controller, plain, args, kwargs, axes, _partition(division.shares))
+                    return on_shares.run(method.out_dims)
             except CannotSplit:  # Nothing has run yet, and a tracked call needs nothing of the model's to be sent.
                 controller.divide(division)
             except Misfit as misfit:
@@ -357,10 +351,8 @@ class Engine:
                 "since it has already changed gradients or large tensors. Later calls are prepared for that code."
             ) from error
         journal.undo()
-        later = (
-            "Later calls run whole" if escapes.obstacle else "Later calls are split, and give that code whole tensors"
-        )
-        raise _RunWhole(CannotSplit(obstacle.cause, f"{_RAN_TWICE}. {later}. {obstacle.way_out}")) from None
+        later = "run whole" if escapes.obstacle else "are split, and give that code whole tensors"
+        raise _RunWhole(CannotSplit(obstacle.cause, f"{_RAN_TWICE}. Later calls {later}. {obstacle.way_out}")) from None
 
     def _note_split_call(self, controller: Controller, arguments: Arguments) -> None:
         self.last_report = report = controller.work.report()
@@ -378,46 +370,27 @@ class Engine:
             line, explanation = report.blame()
             self._warn(line, f"{1 - fraction:.0%} of the work of {self._name} is not divided. {explanation}")
 
-    def _run_plain(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], compiler: Compiler | None) -> Any:
-        """Run a call for which the plain model was chosen. Further ones like it take the chooser's shortcut."""
-        if (bypass := self._bypass) is not None:  # Its watchers would cost more than all the rest, on every layer.
-            self._bypass = None
-            bypass.stop()
-        plain = self._overrides.plain_method(name)
-        self._thread.runs_whole = name != "forward"  # As on the shortcut.
+    def _run_plain(self, call: _ModelCall, runs_whole: bool = True) -> Any:
+        plain, self._thread.runs_whole = self._overrides.plain_method(call.name), runs_whole
         try:
-            return (compiler(plain) if compiler else plain)(*args, **kwargs)
+            return (call.compiler(plain) if call.compiler else plain)(*call.args, **call.kwargs)
         finally:
             self._thread.runs_whole = False
 
-    def _run_whole(
-        self,
-        name: str,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        compiler: Compiler | None,
-        obstacle: CannotSplit,
-        device: torch.device,
-    ) -> Any:
+    def _run_whole(self, call: _ModelCall, obstacle: CannotSplit, device: torch.device) -> Any:
         _log.debug("%s: runs whole: %s", self._name, obstacle.cause)
         before, is_traced = self._status, is_tracing()
         shares: tuple[int, ...] = ()
         if not is_traced:  # Under a trace, comparing sizes warns.
             with suppress(CannotSplit):
-                shares = (self._guess(name, args, kwargs).batch.rows,)
+                shares = (self._guess(call).batch.rows,)
         self._status = Status(before.devices, (), before.split_calls, before.whole_calls + 1, shares, str(obstacle))
         if self._bypass is not None:
             self._bypass.note_model_call(max(shares, default=1), torch.is_grad_enabled())
-        is_expected = not (obstacle.way_out and self.has_workers) or (
-            not is_traced and Arguments(args, kwargs).may_have_one_row()
-        )
-        plain, self._thread.runs_whole = self._overrides.plain_method(name), True
-        try:
-            output = (compiler(plain) if compiler else plain)(*args, **kwargs)
-        finally:
-            self._thread.runs_whole = False
-        if not is_expected:  # Only now: if the plain model fails too, its error is all that the user needs.
-            title = self._name + ("" if name == "forward" else f".{name}")
+        may_have_one_row = not is_traced and Arguments(call.args, call.kwargs).may_have_one_row()
+        output = self._run_plain(call)  # First: if the plain model fails too, its error is all that the user needs.
+        if obstacle.way_out and self.has_workers and not may_have_one_row:
+            title = self._name + ("" if call.name == "forward" else f".{call.name}")
             self._warn(obstacle.cause, f"{title} ran whole on {device}: {obstacle}")
         return output
 

@@ -21,7 +21,7 @@ _NOT_THE_USERS = (
 )
 _NUMPY = os.path.dirname(np.__file__) + os.sep
 _OUT_OF_MEMORY = ("can't allocate memory", "CUDA out of memory", "CUDA error: out of memory", "_STATUS_ALLOC_FAILED")
-"""These are the words of the CPU's allocator, of TorchScript's wrapper, of CUDA itself, and of cuBLAS and its kin."""
+"""The words of the CPU's allocator, of TorchScript's wrapper, of CUDA itself, and of cuBLAS and its kin."""
 
 
 class NotSplitWarning(UserWarning):
@@ -69,13 +69,6 @@ class CannotSplit(Exception):
     def without_traceback(self) -> Self:
         """Return a copy that keeps no frames alive."""
         return copy.copy(self)
-
-
-def stray_tensor(name: str, found: object, expected: object) -> CannotSplit:
-    return CannotSplit(
-        f"{name} is on {found}, but the model was on {expected}",
-        "Keep all of the model on one device, and call parallelize() again after moving it.",
-    )
 
 
 def too_few_values() -> ValueError:

@@ -11,7 +11,7 @@ TIMEOUT = 600.0
 
 
 class Options(NamedTuple):
-    """These are the arguments of `parallelize` that say how calls are divided."""
+    """The arguments of `parallelize` that say how calls are divided."""
 
     in_dims: Dims = AUTO
     out_dims: Dims = AUTO
@@ -21,7 +21,7 @@ class Options(NamedTuple):
 
 
 class Method:
-    """This is how the calls of one of the model's methods are divided."""
+    """How the calls of one of the model's methods are divided."""
 
     def __init__(self, model: nn.Module, name: str, options: Options) -> None:
         self.parameters = positional_names(getattr(model, name))

@@ -17,7 +17,7 @@ class Status:
     `devices=None` before the first."""
     split_calls: int = 0
     whole_calls: int = 0
-    """It includes the calls for which the plain model was chosen."""
+    """The number of calls that ran whole, including those for which the plain model was chosen."""
     last_shares: tuple[int, ...] = ()
     """The rows that each replica got in the last call. One number if it ran whole, and none if it had no rows."""
     last_reason: str | None = None

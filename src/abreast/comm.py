@@ -1,4 +1,4 @@
-"""These drop-ins for `torch.nn.parallel.comm` move tensors between the devices of one process.
+"""Drop-ins for `torch.nn.parallel.comm`, which move tensors between the devices of one process.
 
 Wherever torch takes a GPU, any device will do, and one may repeat. Complex tensors stay complex. The two coalesced
 functions record no graph, and the others are differentiable.
@@ -13,7 +13,6 @@ from torch import Tensor
 
 from ._data_parallel import buckets, checks, transfers
 from ._data_parallel.gathering import first_mismatch
-from ._data_parallel.shards import Shard
 from ._torch.devices import Device, made_current
 
 __all__ = ["broadcast", "broadcast_coalesced", "gather", "reduce_add", "reduce_add_coalesced", "scatter"]
@@ -117,7 +116,7 @@ def scatter(
         targets, sizes = [place.device for place in out], _sizes_of(out, tensor, dim)
 
     results: list[Tensor] = []
-    for index, (piece, device) in enumerate(zip(Shard(dim, sizes).scatter(tensor), targets, strict=False)):
+    for index, (piece, device) in enumerate(zip(tensor.to_dense().split_with_sizes(sizes, dim), targets, strict=False)):
         stream = streams[index] if index < len(streams) else None
         if stream is not None and stream.device != device:
             raise RuntimeError(f"streams[{index}] is on {stream.device}, but needs to be on its piece's, {device}.")

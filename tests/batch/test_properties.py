@@ -11,8 +11,8 @@ from torch import nn
 from torch.nn.utils.rnn import pack_sequence
 
 import abreast
-from abreast._batch.tree import map_tensors
 from abreast._sharding.placement import share_sizes
+from tests.nested import map_tensors
 from tests.support import Function, Twins, assert_same, lopsided, loss_of, state_of
 
 Pair = collections.namedtuple("Pair", "left right")

@@ -28,6 +28,7 @@ def divided(axis, *shares):
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 @pytest.mark.parametrize("dim", [0, 1])
+@pytest.mark.sampled(2)
 def test_scattered_rows_give_the_plain_result_however_they_are_placed(name, dim):
     def program(target, rows, source):
         index = rows.unsqueeze(1 - dim).expand_as(source)

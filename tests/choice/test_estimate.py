@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from abreast._choice import chooser
+from abreast._choice import chooser, costs
 from abreast._options import Method, Options
 from benchmarks import reference_models, workloads
 from tests.support import Function
@@ -61,9 +61,11 @@ def decoder():
     ],
     ids=["mlp", "flat", "lazy", "resnet", "decoder", "text", "cell", "transformer", "gpt2", "a list"],
 )
-def test_the_operations_are_within_a_tenth_of_torchs_count(build, batch):
+def test_the_operations_are_within_a_tenth_of_torchs_count(build, batch, monkeypatch):
+    for name, seconds in {"PRODUCT_OPERATION": 4 / torch.float64.itemsize, "ELEMENT": 0, "DROPOUT_ELEMENT": 0}.items():
+        monkeypatch.setattr(costs, name, seconds)
     model, x = build(), batch()
-    operations = work_of(model, x).operations
+    operations = sum(kernel.on_rows * count for kernel, count in work_of(model, x).kernels.items())
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         model(x)
     assert operations == pytest.approx(counter.get_total_flops(), rel=0.1)
@@ -75,7 +77,7 @@ def test_the_operations_are_within_a_tenth_of_torchs_count(build, batch):
         ("policy-256", (1, 1), (1, 1)),
         ("small-cnn", (1, 1), (1, 1)),
         ("mlp", (1, 4), (1, 4)),
-        ("resnet20", (1, 1), (1, 8)),
+        ("resnet20", (1, 8), (1, 8)),
         ("lstm", (2, 16), (1, 8)),
         ("transformer", (2, 16), (1, 8)),
         ("gru-loop", (2, 16), (1, 16)),

@@ -119,6 +119,7 @@ def test_autocast_leaves_a_product_into_a_buffer_alone(parallelize):
 @pytest.mark.parametrize("is_weighted", [False, True])
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 @pytest.mark.parametrize("chunk", [None, 4])
+@pytest.mark.sampled(6)
 def test_torchs_linear_cross_entropy(chunk, reduction, is_weighted, replicas):
     options = chunk and nn.LinearCrossEntropyOptions(batch_chunk_size=chunk, chunking_method=None)
     weight = torch.rand(300) if is_weighted else None

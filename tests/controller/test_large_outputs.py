@@ -97,6 +97,7 @@ LOSSES = {
 
 
 @each("loss", LOSSES)
+@pytest.mark.sampled(3)
 def test_a_loss_outside_the_model_moves_only_the_labels_and_a_scalar(loss, moved, replicas):
     def train(model):
         logits = model(x)
@@ -186,6 +187,7 @@ USES = {
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 @each("use", USES)
+@pytest.mark.sampled(8)
 def test_a_large_output_serves_as_an_ordinary_tensor_for(use):
     def train(model):
         torch.manual_seed(0)

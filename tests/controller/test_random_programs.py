@@ -10,6 +10,7 @@ BLOCK = 30
 
 
 @pytest.mark.parametrize(("first_seed", "devices"), [(block * BLOCK, 2 + (block % 3 == 2)) for block in range(10)])
+@pytest.mark.sampled(3)
 def test_a_random_program_is_split_and_sees_what_it_does_with_the_plain_model(first_seed, devices):
     model = abreast.parallelize(furnish(empty_model()), devices)
     for seed in range(first_seed, first_seed + BLOCK):

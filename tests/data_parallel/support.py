@@ -4,13 +4,12 @@ import copy
 
 import torch
 
-from abreast._batch.tree import flatten, unflatten
+from tests.nested import map_tensors
 from tests.support import assert_same, copy_of_arguments, loss_of, state_of
 
 
 def on_cpu(value):
-    leaves, tree_spec = flatten(value)
-    return unflatten([leaf.cpu() if torch.is_tensor(leaf) else leaf for leaf in leaves], tree_spec)
+    return map_tensors(torch.Tensor.cpu, value)
 
 
 def assert_like_plain(wrap, module, devices, *args, shares=None, plain=None, **kwargs):

@@ -14,7 +14,7 @@ TWO = ["cpu"] * 2
 
 
 class Squashed(d.TransformedDistribution):
-    """This class stands for a user's own subclass of a distribution."""
+    """Stands for a user's own subclass of a distribution."""
 
     def __init__(self, mean, bounds):
         self.centre, self.bounds, self.notes = mean, bounds, {"first": mean[:, 0]}

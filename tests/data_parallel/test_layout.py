@@ -130,6 +130,7 @@ def test_a_weight_that_forward_swaps_is_the_one_that_is_used(wrap, devices, swap
     assert_like_plain(wrap, module, devices, lopsided(6, 4))
 
 
+@pytest.mark.sampled(1)
 def test_a_compiled_forward_may_list_and_swap_its_weights(wrap, devices):
     def forward(self, x):
         return by_functional_call(self.layer, x) * sum(weight.sum() for weight in self.parameters())

@@ -37,7 +37,7 @@ def test_a_replica_lists_its_own_parameters_and_state(wrap, devices):
 
 
 class Referring(nn.Module):
-    """This module reaches its layer by `route(self)`, and checks that this leads to its own."""
+    """Reaches its layer by `route(self)`, and checks that this leads to its own."""
 
     def __init__(self, route):
         super().__init__()
@@ -109,7 +109,7 @@ def test_an_instances_own_forward_points_at_the_replica(wrap, devices):
 
 
 class Tapping(nn.Module):
-    """This module stores its layers' outputs on itself, by hooks that refer to `self`."""
+    """Stores its layers' outputs on itself, by hooks that refer to `self`."""
 
     def __init__(self):
         super().__init__()
@@ -196,7 +196,7 @@ def test_batch_norm_sees_each_share_and_keeps_the_first_ones_estimates(wrap, dev
 
 
 class Recurrent(nn.Module):
-    """This module has an LSTM, which lists its weights a second time, and a buffer."""
+    """Has an LSTM, which lists its weights a second time, and a buffer."""
 
     def __init__(self):
         super().__init__()
@@ -234,6 +234,7 @@ def test_scripted_and_traced_modules(wrap, devices, convert):
 
 
 @pytest.mark.parametrize("how", ["whole", "part", "in place", "method"])
+@pytest.mark.sampled(3)
 def test_compiled_modules_run_compiled_on_the_replicas_weights(wrap, devices, how):
     graphs, runs = [], []
 

@@ -121,6 +121,7 @@ def seed_all():
     [lambda: 0, lambda: torch.rand(()).item(), np.random.rand, random.random],
     ids=["on the device", "and torch's on the host", "and NumPy's", "and Python's"],
 )
+@pytest.mark.sampled(6)
 def test_replicas_that_draw_are_repeatable(wrap, devices, draw):
     def run():
         seed_all()
@@ -157,23 +158,38 @@ def test_dropout_under_checkpointing_gets_the_right_gradient(wrap, devices, reen
 
 
 @pytest.mark.usefixtures("side_by_side")
-def test_run_at_the_same_time_that_gradient_would_be_wrong():
-    with pytest.warns(RuntimeWarning, match="drew from one random generator at the same time"):
-        assert wrong_gradients(abreast.DataParallel(checkpointed_dropout(False), TWO)) > 0
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_checkpoints_that_have_drawn_at_the_same_time_raise(reentrant):
+    with pytest.raises(RuntimeError, match="which their checkpoints could not repeat"):
+        wrong_gradients(abreast.DataParallel(checkpointed_dropout(reentrant), TWO))
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
-def test_a_checkpoint_around_the_wrapper_is_right_or_warns(wrap, devices, reentrant):
-    parallel = wrap(Function(lambda self, x: dawdling_dropout(x)), devices)
+@pytest.mark.parametrize("first_draws", [True, False])
+@pytest.mark.sampled(6)
+def test_a_checkpoint_around_the_wrapper_repeats_every_devices_draws(wrap, devices, reentrant, first_draws):
+    def forward(self, x):
+        return dawdling_dropout(x) if first_draws or x.device != devices[0] else x * 1
 
     def call(x):
-        return checkpoint(lambda x: parallel(x).relu(), x.to(devices[0]), use_reentrant=reentrant)
+        for _ in range(2):
+            x = checkpoint(lambda x: parallel(x).relu(), x.to(devices[0]), use_reentrant=reentrant)
+        return x
 
-    if len(set(devices)) == 1:
-        assert wrong_gradients(call) == 0
-    else:
-        with pytest.warns(RuntimeWarning, match="inside an activation checkpoint"):
-            assert wrong_gradients(call) > 0
+    parallel = wrap(Function(forward), devices)
+    assert wrong_gradients(call) == 0
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.sampled(4)
+def test_a_draw_on_the_host_inside_a_checkpointed_layer_is_repeated(wrap, devices, reentrant):
+    def mask(x):
+        for _ in range(3):
+            time.sleep(0.003)
+            x = x * torch.rand(x.shape).to(x.device)
+        return x
+
+    assert wrong_gradients(wrap(Function(lambda self, x: checkpoint(mask, x, use_reentrant=reentrant)), devices)) == 0
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
@@ -182,6 +198,7 @@ def test_checkpointed_layers_get_their_gradients(wrap, devices, reentrant):
     assert_like_plain(wrap, module, devices, lopsided(6, 4).requires_grad_())
 
 
+@pytest.mark.sampled(2)
 def test_replicas_that_wait_for_each_other_are_let_through(wrap, devices, monkeypatch):
     barrier = threading.Barrier(len(devices), timeout=20)
     parallel = wrap(Function(lambda self, x: x + 0 * barrier.wait()), devices)
@@ -324,6 +341,7 @@ def test_ctrl_c_does_not_wait_for_a_stuck_replica_and_the_next_call_works(rank):
     release.set()
 
 
+@pytest.mark.slow
 def test_a_forked_child_gets_threads_of_its_own(tmp_path):
     script = """
         import os, threading, torch, abreast

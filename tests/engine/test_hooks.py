@@ -162,6 +162,7 @@ def test_a_hook_and_forward_may_close_over_one_variable():
 
 
 @pytest.mark.only_on("shared")
+@pytest.mark.slow
 def test_a_scripts_globals(tmp_path):
     source = """
         import torch, warnings, abreast

@@ -31,6 +31,7 @@ class Autoencoder(nn.Module):
 
 
 @pytest.mark.parametrize("verify", [True, False])
+@pytest.mark.sampled(1)
 def test_named_methods_are_split_and_share_one_graph(verify, replicas):
     def train(model):
         loss_of(output := (model.decode(model.encode(x, scale=2.0).sin()), model(x))).backward()
@@ -85,6 +86,7 @@ def generated(model, batch, **options):
 
 @pytest.mark.parametrize("search", SEARCHES)
 @pytest.mark.parametrize("name", ["GPT2LMHeadModel", "LlamaForCausalLM", "T5ForConditionalGeneration"])
+@pytest.mark.sampled(3)
 def test_generate_is_one_split_call_with_the_plain_models_tokens(name, search):
     twins, batch = Twins(build(name)[0]), {key: value.flip(1) for key, value in tokens(5).items()}
     twins.compare(lambda model: generated(model, batch, **SEARCHES[search]))

@@ -1,4 +1,4 @@
-"""This is the table of each fault at each moment. A real script suffers them, and checks its own weights.
+"""The table of each fault at each moment. A real script suffers them, and checks its own weights.
 
 `python -m tests.faults.table SITE` runs all of it, and prints how soon each kind of fault was reported.
 """

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import abreast
-from abreast._system import memory
+from abreast._system import limits as memory_limits
 from abreast._transport.shared_memory import segment
 from tests.support import Twins, lopsided, mlp, run_script
 
@@ -61,6 +61,7 @@ def limits(cores, megabytes):
     """
 
 
+@pytest.mark.slow
 def test_a_small_dev_shm_few_descriptors_and_a_read_only_directory(tmp_path):
     setup = """
         mount -t tmpfs -o size=64m none /dev/shm
@@ -80,6 +81,7 @@ def test_a_small_dev_shm_few_descriptors_and_a_read_only_directory(tmp_path):
     assert run_in_container(tmp_path, setup, source) == ["(3, 3)", "(3, 3)", "[]"]
 
 
+@pytest.mark.slow
 def test_a_cpu_quota_and_a_memory_limit(tmp_path):
     source = """
         print(len(abreast.status(abreast.parallelize(nn.Linear(4, 2))).devices))
@@ -108,9 +110,10 @@ def test_a_cpu_quota_and_a_memory_limit(tmp_path):
     assert "needs 600 MB more of shared memory" in to_train
 
 
+@pytest.mark.slow
 def test_without_memory_files_temporary_files_serve_and_a_full_disk_is_no_bus_error(tmp_path):
     source = """
-        del os.memfd_create
+        abreast._transport.shared_memory.segment._has_memory_files = bool
         train(nn.Linear(4, 2), torch.randn(6, 4))
         refused(nn.Linear(4, 2_000_000))
         print([name for name in os.listdir("small") if not name.startswith("torchinductor")])
@@ -122,10 +125,10 @@ def test_without_memory_files_temporary_files_serve_and_a_full_disk_is_no_bus_er
 
 
 def test_a_sandbox_that_forbids_memory_files(monkeypatch):
-    def forbidden(name):
+    def forbidden():
         raise PermissionError
 
-    monkeypatch.setattr(os, "memfd_create", forbidden)
+    monkeypatch.setattr(segment, "_memory_file", forbidden)
     monkeypatch.setattr(segment, "_has_memory_files", segment._has_memory_files.__wrapped__)
     kept = segment.SharedSegment()
     assert "memfd" not in os.readlink(f"/proc/self/fd/{kept.descriptor}")
@@ -134,7 +137,7 @@ def test_a_sandbox_that_forbids_memory_files(monkeypatch):
 
 @pytest.mark.own_workers
 def test_more_replicas_than_there_is_memory_for(monkeypatch):
-    monkeypatch.setattr(memory, "available_memory", lambda: 10**9)
+    monkeypatch.setattr(memory_limits, "available_memory", lambda: 10**9)
     with pytest.raises(MemoryError, match=r"for 99 workers.*Use fewer replicas"):
         abreast.parallelize(model := mlp(), 100)
     assert "forward" not in vars(model)
@@ -146,7 +149,7 @@ def test_a_batch_too_large_for_memory_leaves_the_model_working(monkeypatch):
     twins = Twins(nn.Linear(4, 2))
     twins.step(lopsided(6, 4))
     with monkeypatch.context() as patch:
-        patch.setattr(memory, "available_memory", lambda: 10**6)
+        patch.setattr(memory_limits, "available_memory", lambda: 10**6)
         with pytest.raises(MemoryError, match="a smaller batch"):
             twins.model(torch.zeros(10**5, 4))
     twins.step(lopsided(6, 4))
@@ -169,7 +172,7 @@ def test_on_windows_parallelize_says_no_and_the_drop_in_works(tmp_path):
         import ctypes, multiprocessing.reduction, mmap, os, select, signal, socket, sys
         import psutil, torch
         lacking = {
-            os: "fork register_at_fork memfd_create killpg sched_getaffinity sched_yield fstatvfs",
+            os: "fork register_at_fork killpg sched_getaffinity sched_yield fstatvfs",
             socket: "send_fds recv_fds CMSG_SPACE AF_UNIX", select: "poll", signal: "SIGKILL pthread_kill",
             mmap: "MAP_PRIVATE PROT_READ", multiprocessing.reduction: "DupFd", ctypes: "CDLL.__init__",
         }

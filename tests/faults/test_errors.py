@@ -154,6 +154,7 @@ def test_a_worker_that_dies_over_a_call_that_had_failed_anyway_is_replaced_quiet
     twins.step(lopsided(6, 4))
 
 
+@pytest.mark.slow
 def test_imports_in_a_workers_first_pass_are_start_up(tmp_path, monkeypatch):
     for number in range(6):
         (tmp_path / f"slow_{number}.py").write_text(f"import time; time.sleep(0.4)\nimport slow_{number + 1}")

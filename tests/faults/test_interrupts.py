@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from abreast._system.interrupts import run_interruptibly
-from abreast._torch.private import function_modes
+from abreast._torch.modes import function_modes
 from tests.support import Function, Twins, assert_same, lopsided, loss_of, mlp, run_script
 
 

@@ -86,6 +86,7 @@ SEQUELS = {
 
 @pytest.mark.filterwarnings("ignore::abreast.NotSplitWarning")
 @pytest.mark.parametrize("sequel", SEQUELS.values(), ids=SEQUELS)
+@pytest.mark.sampled(8)
 def test_a_bad_index_in_a_workers_rows_names_the_replica_and_the_line(sequel, replicas):
     twins = warmed_up(lambda model, ids: sequel(model, look_up(model, ids)), replicas)
     pids, line = twins.status.worker_pids, inspect.getsourcelines(look_up)[1] + 1
@@ -240,6 +241,7 @@ def holdings(x):
 
 
 @pytest.mark.filterwarnings("ignore::abreast.NotSplitWarning")
+@pytest.mark.slow
 def test_the_replicas_hold_no_more_after_many_calls_of_which_some_have_failed():
     def forward(model, ids, sequel=None):
         return sequel(model, look_up(model, ids)) if sequel else abreast.rowwise(holdings)(ids)
@@ -278,6 +280,7 @@ def test_a_failed_call_keeps_nothing_alive_until_a_collection(bad_row):
 
 @pytest.mark.filterwarnings("ignore::abreast.NotSplitWarning")
 @pytest.mark.parametrize("seed", [0, *(pytest.param(it, marks=pytest.mark.slow) for it in range(1, 4))])
+@pytest.mark.sampled(1)
 def test_training_among_random_failures_follows_the_plain_model(seed, replicas):
     def forward(model, ids, before, after):
         return before(model, model.first(ids[..., None] * torch.ones(4))), after(model, look_up(model, ids))

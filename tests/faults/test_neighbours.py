@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 import abreast
+from abreast._engine import Engine
 from tests.faults.test_containers import PRELUDE
 from tests.support import (
     Function,
@@ -27,6 +28,7 @@ from tests.support import (
 )
 
 
+@pytest.mark.slow
 def test_beside_a_data_loader_whose_forked_workers_hold_our_sockets(tmp_path):
     source = """
 import signal
@@ -125,6 +127,7 @@ def test_the_workers_of_a_gans_idle_half_are_never_woken():
     assert_same(*([p.grad for p in model.parameters()] for model in generator))
 
     idle = psutil.Process(*generator.status.worker_pids)
+    wait_until(lambda: not any(Engine.of(generator.model)._replicas.team()._streams.values()))  # Its last frees.
     wait_until(lambda: idle.status() == psutil.STATUS_SLEEPING)
     switches = idle.num_ctx_switches()
     for _ in range(5):

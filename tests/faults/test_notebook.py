@@ -58,6 +58,7 @@ def notebook(tmp_path):
         yield Notebook(client)
 
 
+@pytest.mark.slow
 def test_a_working_day_in_a_notebook(notebook):
     assert notebook.run(SETUP) + notebook.run(LAYER.format("tanh")) == ""
     assert notebook.run(PARALLELIZE) == SPLIT

@@ -29,6 +29,7 @@ def trapped(hidden, marks):
 
 
 @pytest.mark.parametrize("depth", [0, 2, 4])
+@pytest.mark.sampled(2)
 def test_a_failed_backward_pass_leaves_large_accumulated_gradients_as_they_were(depth, replicas):
     def forward(model, x, marks):
         for index, layer in enumerate(model.layers):
@@ -86,7 +87,7 @@ def bad_index(tensor, fails=True):
 )
 @pytest.mark.parametrize(
     "place",
-    [in_a_hook, Failing.apply, in_a_second_run(False), in_a_second_run(True)],
+    [in_a_hook, lambda *args: Failing.apply(*args), in_a_second_run(False), in_a_second_run(True)],
     ids=["hook", "custom function", "checkpoint", "reentrant checkpoint"],
 )
 def test_an_error_in_the_users_part_of_a_backward_pass(place, fail, error, text):
@@ -156,6 +157,7 @@ def test_ctrl_c_in_the_users_code_does_not_wait_for_a_stopped_worker():
     twins.step(lopsided(ROWS, 4))
 
 
+@pytest.mark.sampled(1)
 def test_the_users_own_time_does_not_count(replicas):
     def forward(model, x):
         hidden = model.net(x)

@@ -20,6 +20,7 @@ def test_the_promised_error_then_the_plain_weights_and_nothing_left(tmp_path, fa
     survive(tmp_path, at_every_moment(faults), replicas_on)
 
 
+@pytest.mark.slow
 def test_a_seeded_mix_of_faults_and_moments(tmp_path, replicas_on):
     survive(tmp_path, seeded_mix(5), replicas_on)
 

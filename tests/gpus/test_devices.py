@@ -72,12 +72,12 @@ def test_over_nccl_a_step_makes_no_wait_that_torch_warns_of(gpus):
 
 @pytest.mark.parametrize("gpus", [launchers.on_gpus([0, 1])])
 def test_by_default_a_small_call_is_plain_and_a_large_one_gets_every_gpu(gpus, monkeypatch):
-    monkeypatch.setattr(costs, "GPU_SPEED", 1e-3)
+    monkeypatch.setattr(costs, "GPU_SPEED", 1e-4)
     count, twins = devices.gpus.device_count(), Twins(normalized_mlp().to(gpus[0]), None)
     twins.step(lopsided(4, 4).to(gpus[0]), split=False)
     assert (twins.status.worker_pids, len(twins.status.devices)) == ((), count)
     assert "all GPUs would reach" in twins.status.last_reason
-    for rows in (5000 * count, 5000 * count, 4, 5000 * count + 1):
+    for rows in (500 * count, 500 * count, 4, 500 * count + 1):
         twins.step(lopsided(rows, 4).to(gpus[0]), split=rows > 4)
     assert len(twins.status.last_shares) == count
 

@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch import nn
 
-from abreast._batch.tree import map_tensors
 from tests import launchers
 from tests.gpus.support import normalized_mlp
 from tests.integrations.test_libraries import gpt2, text
+from tests.nested import map_tensors
 from tests.support import Function, Twins, lopsided, loss_of
 
 pytestmark = pytest.mark.mainly_on_all_gpus

@@ -99,6 +99,7 @@ def test_every_check_passes_with_two_replicas_on_one_simulated_gpu(tmp_path):
     assert re.fullmatch(r"(\d\d) of \1 architectures are exact", rows[-1].result)
 
 
+@pytest.mark.slow
 def test_the_checks_go_on_after_one_that_fails_crashes_or_hangs(tmp_path, monkeypatch):
     (tmp_path / "sample_checks.py").write_text(CHECKS)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
@@ -121,6 +122,7 @@ def test_without_a_gpu_the_table_says_so_and_has_the_cores(tmp_path, monkeypatch
     assert rows["devices=None"]["result"].endswith("it chose the plain model")
 
 
+@pytest.mark.slow
 def test_each_test_runs_once_though_others_fail_crash_or_hang(tmp_path):
     (path := tmp_path / "test_sample.py").write_text(TESTS)
     (row,) = testing.run_tests([str(path)], ONE_GPU, tmp_path, slot_of(150), seconds_a_test=4)

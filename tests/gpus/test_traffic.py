@@ -30,7 +30,7 @@ def loss_of_batch(model, batch):
 
 
 class Step(NamedTuple):
-    """These are the counts of a step's two passes, in the caller and in the last worker."""
+    """The counts of a step's two passes, in the caller and in the last worker."""
 
     forward: simulator.Counts
     backward: simulator.Counts

@@ -55,6 +55,7 @@ def trainer_of(model, folder, gpus=0, **options):
 
 
 @pytest.mark.parametrize("options", [{}, {"gradient_checkpointing": True}, {"bf16": True}], ids=str)
+@pytest.mark.sampled(1)
 def test_trainer_accumulates_evaluates_saves_and_resumes(tmp_path, options):
     twins, tolerance = Twins(gpt2()), {"rtol": 0.02, "atol": 0.002} if options.get("bf16") else CLOSE
 

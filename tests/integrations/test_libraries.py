@@ -48,6 +48,7 @@ def pictures(rows):
     ("build", "batch"),
     [pytest.param(resnet50, pictures, marks=pytest.mark.slow), (bert, text), (gpt2, text), (t5, text)],
 )
+@pytest.mark.sampled(2)
 def test_in_low_precision_and_with_dropout(build, batch, autocast):
     torch.set_default_dtype(torch.float32)
     twins, arguments = Twins(build()), batch(8)

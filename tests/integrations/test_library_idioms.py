@@ -140,6 +140,7 @@ def test_exporting_to_onnx_gives_no_warning():
 
 
 @pytest.mark.only_on("shared")
+@pytest.mark.slow
 def test_a_debugger_inside_forward_may_take_longer_than_the_timeout(tmp_path):
     script = """
         import io, sys, abreast, torch

@@ -204,6 +204,7 @@ def test_without_tracking_these_batches_are_tracked_after_all():
 
 
 @pytest.mark.own_workers
+@pytest.mark.slow
 def test_layers_whose_code_is_generated_in_a_script(tmp_path):
     source = """
         import copy, torch, abreast

@@ -56,6 +56,7 @@ def trained(kind, adapters, folder, parallelize):
 
 @pytest.mark.parametrize("adapters", ["none", "added before", "added by trl"])
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.sampled(2)
 def test_a_trainer_gives_the_plain_run(kind, adapters, tmp_path, monkeypatch):
     fractions, note = [], abreast._engine.Engine._note_split_call
 

@@ -34,7 +34,7 @@ class Counting(Function):
         self.count = len(self.words)
 
 
-CARGO = {
+ATTRIBUTES = {
     "an array": lambda: np.ones(100_000),
     "a dict": vocabulary,
     "a list": lambda: [[number] for number in range(WORDS)],
@@ -48,15 +48,15 @@ CARGO = {
 }
 
 
-@pytest.mark.parametrize("kind", CARGO)
+@pytest.mark.parametrize("kind", ATTRIBUTES)
 def test_what_forward_does_not_read_adds_no_work_to_a_step(kind):
-    def work(**cargo):
-        twins, x = Twins(Function(lambda self, x: self.net(x), net=mlp(), **cargo)), lopsided(6, 4)
+    def work(**attributes):
+        twins, x = Twins(Function(lambda self, x: self.net(x), net=mlp(), **attributes)), lopsided(6, 4)
         for _ in range(2):
             twins.step(x)
         return min(python_calls(lambda: twins.model(x).sum().backward()) for _ in range(3))
 
-    assert work(cargo=CARGO[kind]()) < work() + 50
+    assert work(extra=ATTRIBUTES[kind]()) < work() + 50
 
 
 class Unpicklable:
@@ -94,7 +94,8 @@ READS = {
 
 
 @pytest.mark.parametrize("read", READS)
-def test_cargo_that_a_later_call_reads_is_as_the_user_has_left_it(read):
+@pytest.mark.sampled(3)
+def test_an_attribute_that_a_later_call_reads_is_as_the_user_has_left_it(read):
     tokenizer, net = Tokenizer(), mlp()
     members = {"words": tokenizer.words, "alias": tokenizer.words, "table": np.ones(100_000), "tokenizer": tokenizer}
     members |= {"mask": nn.Buffer(torch.ones(100_000)), "parts": {"net": net, **vocabulary()}}

@@ -155,6 +155,7 @@ def test_forward_passes_for_a_bound_method():
 
 
 @pytest.mark.parametrize("wrap", [functools.partial(torch.compile, backend="aot_eager"), torch.no_grad()])
+@pytest.mark.sampled(1)
 def test_forward_may_be_wrapped_like_a_bound_method(wrap):
     twins, x = Twins(mlp()), lopsided(6, 4)
     twins.compare(lambda model: wrap(model.forward)(x))

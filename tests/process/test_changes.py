@@ -78,6 +78,7 @@ def test_the_process_before_and_after(tmp_path):
     assert (seen["at the end"], seen["again"]) == ([], 1)
 
 
+@pytest.mark.slow
 def test_a_private_name_that_torch_lacks_costs_only_what_needs_it(tmp_path):
     sources = "".join(it.read_text() for it in (ROOT / "src").rglob("*.py"))
     names = sorted({it.replace(":", ".") for it in re.findall(r'look_up\("([^"]+)"\)', sources)})
@@ -107,6 +108,7 @@ def test_a_private_name_that_torch_lacks_costs_only_what_needs_it(tmp_path):
     assert run_script(tmp_path, script) == "True\n8\nThis needs torch._C._nn.silu\n"
 
 
+@pytest.mark.slow
 def test_transforms_can_still_be_compiled_as_one_graph(tmp_path):
     script = """
         import abreast, torch

@@ -37,6 +37,7 @@ LISTS = {
 
 
 @pytest.mark.parametrize("name", LISTS)
+@pytest.mark.sampled(1)
 def test_lists_that_are_given_to_torch_functions_take_bounded_memory(name, monkeypatch):
     def blocks_after(steps):
         for _ in range(steps):
@@ -125,6 +126,7 @@ def test_an_idle_worker_frees_a_dropped_graph():
     wait_until(lambda: worker.memory_info().rss - before < 50 << 20)
 
 
+@pytest.mark.slow
 def test_running_out_of_descriptors_names_the_limit_and_the_way_out(tmp_path):
     script = """
         import contextlib, os, resource, abreast, torch

@@ -136,6 +136,7 @@ def test_dropping_gradients_outputs_and_graphs_runs_no_python_code_in_which_ctrl
 
 
 @pytest.mark.parametrize("place", ["forward", "backward"])
+@pytest.mark.sampled(1)
 def test_an_uncaught_ctrl_c_prints_one_traceback(tmp_path, place):
     script = f"""
         import os, signal, time, abreast, torch
@@ -155,6 +156,7 @@ def test_an_uncaught_ctrl_c_prints_one_traceback(tmp_path, place):
 
 
 @pytest.mark.only_on("shared")
+@pytest.mark.slow
 def test_a_handler_of_sigint_in_c_stays(tmp_path):
     script = """
         import faulthandler, signal, sys, abreast, torch

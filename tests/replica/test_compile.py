@@ -109,6 +109,7 @@ def train(way, build, batches, **options):
 
 @pytest.mark.parametrize("fullgraph", [False, True])
 @pytest.mark.parametrize("way", [after, before, in_place_after, in_place_before, a_part, a_part_in_place, its_forward])
+@pytest.mark.sampled(4)
 def test_every_way_of_compiling(way, fullgraph, log):
     train(way, net, [(lopsided(7, 4),) for _ in range(3)], backend=log.backend(), fullgraph=fullgraph)
     assert log.counts("compiled") == [1, 1]
@@ -147,6 +148,7 @@ def model_of(forward):
 
 
 @pytest.mark.parametrize("name", COMPILED)
+@pytest.mark.sampled(2)
 def test_a_model_is_compiled_with(name, log):
     train(after, model_of(COMPILED[name]), batches(), backend=log.backend(), fullgraph=True)
     assert len(log.counts("ran")) == 2
@@ -176,6 +178,7 @@ MIXING = {
 
 
 @pytest.mark.parametrize("name", MIXING)
+@pytest.mark.sampled(3)
 def test_a_compiled_model_whose_rows_meet_through(name, log):
     model = model_of(lambda self, x: MIXING[name](self, self.net(x)))
     train(after, model, [(lopsided(10, 4),) for _ in range(4)], backend=log.backend())
@@ -208,6 +211,7 @@ def test_mixing_that_is_switched_on_later_is_noticed(log):
     twins.step(lopsided(8, 4))
 
 
+@pytest.mark.slow
 def test_a_transformer_with_dropout_and_then_in_evaluation(log):
     twins = Twins(nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, 0.5, batch_first=True), 1))
     twins.model.compile(backend=log.backend(), fullgraph=True)
@@ -279,6 +283,7 @@ def test_a_step_that_is_one_graph_and_gives_the_model_an_object_runs_whole(log):
     assert_same(found, twins.plain(batch).sin())
 
 
+@pytest.mark.slow
 def test_two_models_in_a_step_that_is_one_graph(log):
     first, second, x = Twins(mlp()), Twins(nn.Sequential(nn.Linear(3, 5), nn.Tanh())), lopsided(7, 4)
 
@@ -310,6 +315,7 @@ def attending(self, x):
 
 
 @pytest.mark.parametrize("dynamic", [None, True])
+@pytest.mark.sampled(1)
 def test_new_lengths_are_not_compiled_anew(dynamic, log):
     batches = [(lopsided(6, length, 4),) for length in range(5, 13) for _ in range(2)]
     train(after, model_of(attending), batches, backend=log.backend(), dynamic=dynamic)
@@ -369,6 +375,7 @@ doubled_in_numpy = abreast.rowwise(lambda y: torch.from_numpy(y.numpy() * 2))
 
 
 @pytest.mark.parametrize("name", PARTS)
+@pytest.mark.sampled(4)
 def test_a_compiled_part_is_given_rows_and(name, log):
     compiled = torch.compile(PARTS[name], backend=log.backend())
     twins = Twins(Function(lambda self, x: (y := self.net(x), self.part(y)), net=mlp(), part=PARTS[name]))

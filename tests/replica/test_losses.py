@@ -30,6 +30,7 @@ def classifier(loss):
 
 @pytest.mark.parametrize("loss", LOSSES)
 @pytest.mark.parametrize("verify", [True, False])
+@pytest.mark.sampled(12)
 def test_a_loss_inside_forward_is_the_whole_batchs_however_the_targets_fall(loss, verify, replicas):
     out_dims = {"scores": 0, "loss": "sum" if loss == "a sum" else "mean"}
     twins = Twins(classifier(LOSSES[loss]), replicas, verify=verify, out_dims=out_dims)

@@ -64,6 +64,7 @@ def test_a_marked_module_keeps_whole_batch_statistics_in_batch_norm():
     Twins(nn.Sequential(abreast.rowwise(nn.Sequential(mlp(), nn.BatchNorm1d(3).eval())))).step(lopsided(7, 4))
 
 
+@pytest.mark.slow
 def test_a_marked_module_is_saved_as_a_plain_one(tmp_path):
     torch.save(abreast.rowwise(mlp()), tmp_path / "model.pt")
     source = """

@@ -33,6 +33,7 @@ USES = {
 
 @pytest.mark.parametrize("use", USES)
 @pytest.mark.parametrize("verify", [True, False])
+@pytest.mark.sampled(6)
 def test_uneven_shares_to_second_order(use, verify, replicas):
     out_dims = None if use in ("a masked mean", "in-batch negatives") else 0
     model = Function(lambda self, x: USES[use](self.net(x)), net=mlp())

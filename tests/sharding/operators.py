@@ -10,8 +10,8 @@ from functools import cache
 from unittest import mock
 
 import torch
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from abreast._batch.tree import flatten, unflatten
 from abreast._sharding.placement import Partition, Placement
 from tests.sharding.ranks import assert_alike, run_plain, run_split
 
@@ -43,18 +43,15 @@ def cases_of(op):
     torch.manual_seed(0)
     samples = list(op.sample_inputs("cpu", torch.float64, requires_grad=op.supports_autograd))
     for sample in samples:
-        leaves, structure = flatten(
-            (sample.input, sample.args, sample.kwargs), lambda it: type(it) in (tuple, list, dict)
-        )
-        places = [at for at, leaf in enumerate(leaves) if torch.is_tensor(leaf)]
-        tensors = [leaves[at] for at in places]
+        leaves, structure = tree_flatten((sample.input, sample.args, sample.kwargs))
+        tensors = list({id(leaf): leaf for leaf in leaves if torch.is_tensor(leaf)}.values())
         if any(tensor.layout != torch.strided for tensor in tensors):
             continue
         for variant in variants_of(op, sample):
 
-            def program(*given, leaves=leaves, places=places, structure=structure, variant=variant):
-                own = dict(zip(places, given, strict=True))
-                first, args, kwargs = unflatten([own.get(at, leaf) for at, leaf in enumerate(leaves)], structure)
+            def program(*given, leaves=leaves, tensors=tensors, structure=structure, variant=variant):
+                own = dict(zip(map(id, tensors), given, strict=True))
+                first, args, kwargs = tree_unflatten([own.get(id(leaf), leaf) for leaf in leaves], structure)
                 return variant(first, *args, **kwargs)
 
             for tensor in tensors:

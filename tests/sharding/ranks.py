@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 
 import abreast
-from abreast._batch.tree import flatten
 from abreast._controller.tensors import current
+from tests.nested import leaves_of
 from tests.support import Function
 
 
@@ -37,7 +37,7 @@ def outcome_of(call, tensors):
     """Return what `call(tensors)` gives, with the gradients of a fixed function of it."""
     leaves = [tensor.detach().clone().requires_grad_(tensor.requires_grad) for tensor in tensors]
     torch.manual_seed(0)
-    outputs = flatten(call(leaves))[0]
+    outputs = leaves_of(call(leaves))
     roots = {index: output for index, output in enumerate(outputs) if is_differentiable(output)}
     seeds = [cotangent(output, index) for index, output in roots.items()]
     return Outcome(outputs, gradients_of(list(roots.values()), seeds, leaves))

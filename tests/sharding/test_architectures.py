@@ -18,6 +18,7 @@ WITHOUT_GATHERS = ["BertForMaskedLM", "GPT2LMHeadModel", "LlamaForCausalLM", "Re
 
 @pytest.mark.parametrize("backend", [None, pytest.param("aot_eager", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.sampled(10)
 def test_the_loss_and_gradients_are_the_plain_ones_and_nine_tenths_are_divided(name, backend):
     torch.set_default_dtype(torch.float32 if name.startswith(IN_FLOAT32) else torch.float64)
     model, batch = build(name)
@@ -60,6 +61,7 @@ def partly_repeated():
 
 
 @pytest.mark.parametrize("name", [*WITHOUT_GATHERS, "CLIPModel", "a model that repeats a part"])
+@pytest.mark.sampled(2)
 def test_the_fraction_is_what_torchs_profiler_sees_replica_0_being_spared(name):
     """With two replicas, replica 0 does half of the work that is divided, and all of the rest."""
     model, batch = build(name) if name in ARCHITECTURES else partly_repeated()
@@ -72,6 +74,7 @@ def test_the_fraction_is_what_torchs_profiler_sees_replica_0_being_spared(name):
 @pytest.mark.parametrize(
     "name", [it for it in ARCHITECTURES if it.startswith(("T5", "Bart", "Whisper", "Mamba", "Detr"))]
 )
+@pytest.mark.sampled(1)
 def test_a_profiler_that_records_shapes_changes_nothing(name):
     model, batch = build(name)
     engine, arguments, reports = Engine.of(abreast.parallelize(model, 2)), batch(6), []

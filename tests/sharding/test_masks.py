@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import abreast
-from abreast._sharding import dropout, masks
+from abreast._sharding import masks
 from tests.support import Function, assert_same
 
 FLOATS = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
@@ -21,7 +21,7 @@ GENERATOR = np.random.Generator(np.random.SFC64(0))
 
 
 def seeder(seed=0, rank=0):
-    return dropout.reseed(GENERATOR, seed, rank)
+    return masks.reseed(GENERATOR, seed, rank)
 
 
 def assert_frequency(events, probability):
@@ -63,7 +63,7 @@ LAYOUTS = {
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_dropout_has_torchs_layout_and_scale(dtype, layout):
     x = LAYOUTS[layout](torch.rand(8, 6, 20, 20).add(1).to(dtype))
-    found, expected = masks.dropout(seeder, x, 0.3, True), torch.dropout(x, 0.3, True)
+    found, expected = masks.CHEAPER_FORMS[torch.dropout](seeder, x, 0.3, True), torch.dropout(x, 0.3, True)
     assert (found.dtype, found.shape, found.stride()) == (expected.dtype, expected.shape, expected.stride())
     assert_frequency(found == 0, 0.3)
     both = (found != 0) & (expected != 0)
@@ -71,7 +71,7 @@ def test_dropout_has_torchs_layout_and_scale(dtype, layout):
 
 
 def test_a_dropped_infinity_is_nan_as_in_torch():
-    found = masks.dropout(seeder, torch.full((10_000,), math.inf), 0.3, True)
+    found = masks.CHEAPER_FORMS[torch.dropout](seeder, torch.full((10_000,), math.inf), 0.3, True)
     assert_frequency(found.isnan(), 0.3)
 
 

@@ -168,12 +168,13 @@ def run_programs(seeds):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(150), pytest.param(range(150, 1500), marks=[pytest.mark.slow, pytest.mark.timeout(900)])], ids=str
+    "seeds", [range(60), pytest.param(range(60, 1500), marks=[pytest.mark.slow, pytest.mark.timeout(900)])], ids=str
 )
 def test_every_value_and_gradient_is_the_plain_one(seeds):
     assert run_programs(seeds)["divided"] > 0.8 * len(seeds)
 
 
+@pytest.mark.slow
 def test_a_wrong_rule_is_found(break_rule):
     for replicas in {*map(len, SHARES)}:
         break_rule("cumsum_", elementwise.elementwise, replicas)

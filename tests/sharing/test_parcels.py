@@ -63,7 +63,7 @@ def test_an_existing_grad_is_shared_and_a_missing_one_is_not(opened):
 
 
 class Tagged(nn.Parameter):
-    """This class stands for a user's own subclass, whose type must survive sharing."""
+    """Stands for a user's own subclass, whose type must survive sharing."""
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")

@@ -41,6 +41,7 @@ def run(folder, method, source, files=128):
 
 
 @METHODS
+@pytest.mark.sampled(1)
 def test_data_and_existing_grads_are_shared_by_argument_and_by_queue(tmp_path, method):
     script = """
         def train(parcel, same_parcel, queue):
@@ -89,6 +90,7 @@ def test_the_receiver_may_come_after_the_sender_has_exited_or_was_killed(tmp_pat
     assert run(tmp_path, method, script) == "True [7.0, 7.0, 7.0]\n" * 2
 
 
+@pytest.mark.slow
 def test_through_a_pool_a_manager_and_back(tmp_path):
     script = """
         def mark(parcel, index):
@@ -107,6 +109,7 @@ def test_through_a_pool_a_manager_and_back(tmp_path):
 
 
 @METHODS
+@pytest.mark.slow
 def test_parcels_travel_with_more_than_1024_files_open(tmp_path, method):
     script = """
         def receive(parcels, there, back):
@@ -128,6 +131,7 @@ def test_parcels_travel_with_more_than_1024_files_open(tmp_path, method):
     assert run(tmp_path, method, script, files=4096) == "151 1100\n"
 
 
+@pytest.mark.slow
 def test_more_parcels_may_be_under_way_than_a_process_may_open_files(tmp_path):
     script = """
         import pickle
@@ -140,6 +144,7 @@ def test_more_parcels_may_be_under_way_than_a_process_may_open_files(tmp_path):
     assert run(tmp_path, "spawn", script) == "150\n"
 
 
+@pytest.mark.slow
 def test_a_receiver_that_may_open_no_more_files_is_told_so(tmp_path):
     script = """
         import contextlib, pickle

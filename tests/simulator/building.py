@@ -1,4 +1,4 @@
-"""This module compiles the simulator's C++ once, and makes the environment in which every process loads it."""
+"""Compiles the simulator's C++ once, and makes the environment in which every process loads it."""
 
 import atexit
 import fcntl

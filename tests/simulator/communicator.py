@@ -24,7 +24,7 @@ _ANSWERS = {"send": "recv", "recv": "send"}
 
 
 class Operation(NamedTuple):
-    """This is one rank's part in a send, a receive or a collective."""
+    """One rank's part in a send, a receive or a collective."""
 
     name: str
     signature: tuple

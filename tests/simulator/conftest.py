@@ -11,7 +11,6 @@ def groups():
 
     def connect(size, devices=None):
         store, options = torch.distributed.HashStore(), torch.distributed.ProcessGroupNCCL.Options()
-        options.config.blocking = 0
         made.extend(ranks := [torch.distributed.ProcessGroupNCCL(store, rank, size, options) for rank in range(size)])
         for group, index in zip(ranks, devices or range(size), strict=True):
             group.eager_connect_single_device(torch.device("sim", index))

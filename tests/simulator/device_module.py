@@ -1,4 +1,4 @@
-"""This module is `torch.sim`, which is to the simulated devices what `torch.cuda` is to GPUs."""
+"""`torch.sim`, which is to the simulated devices what `torch.cuda` is to GPUs."""
 
 import uuid
 from contextlib import nullcontext

@@ -1,4 +1,4 @@
-"""These are the kernels that CUDA has and the CPU lacks: those of SyncBatchNorm, and the fused recurrent cells.
+"""The kernels that CUDA has and the CPU lacks: those of SyncBatchNorm, and the fused recurrent cells.
 
 They are registered for the CPU, since the simulator runs them on aliases like any other, but refuse real CPU tensors.
 """

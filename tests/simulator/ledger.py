@@ -1,4 +1,4 @@
-"""This module reads what any simulated process has done on its devices, and can make one of its allocations fail.
+"""Reads what any simulated process has done on its devices, and can make one of its allocations fail.
 
 Each process keeps a ledger in a file, in the layout of `native/ledger.h`. A device has the index that it has in that
 process, so a worker's own GPU has the model's.
@@ -42,7 +42,7 @@ def _ledger(pid):
 
 
 class Entry(NamedTuple):
-    """This is one thing that a process has done on a device."""
+    """One thing that a process has done on a device."""
 
     kind: str
     name: str
@@ -68,7 +68,7 @@ def _of_kind(kind):
 
 
 class Counts:
-    """These are the entries of one process over some time, in the order in which the host issued them."""
+    """The entries of one process over some time, in the order in which the host issued them."""
 
     kernels, host_waits, transfers, allocations, reseeds, communicators = map(_of_kind, _KINDS)
 
@@ -80,7 +80,7 @@ class Counts:
 
     @property
     def peak_bytes(self):
-        """This is the most that was allocated on one device, including what was there before."""
+        """The most that was allocated on one device, including what was there before."""
         return max((entry.allocated for entry in self.entries), default=0)
 
 

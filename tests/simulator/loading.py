@@ -1,4 +1,4 @@
-"""This module registers the simulator with torch. An entry point makes `import torch` call it in every process."""
+"""Registers the simulator with torch. An entry point makes `import torch` call it in every process."""
 
 import ctypes
 import os
@@ -8,7 +8,7 @@ from functools import cache
 from .building import LEDGERS, LIBRARY, torch_folder
 
 _POLICIES = ("LOWER_PRECISION_FP", "FP32", "FP32_SET_OPT_DTYPE", "PROMOTE")
-"""These are torch's names for its lists of operators, in the order of `Policy` in `native/autocast.h`."""
+"""Torch's names for its lists of operators, in the order of `Policy` in `native/autocast.h`."""
 
 
 @cache

@@ -40,7 +40,7 @@ def _unseen_by_modes(method):
 
 
 class Work:
-    """This is the handle on an operation that has been issued."""
+    """The handle on an operation that has been issued."""
 
     def __init__(self, end):
         self._end = end
@@ -60,7 +60,7 @@ class Work:
 
 
 class ProcessGroupNCCL:
-    """This is one rank of a group. Without an eager connection, it makes each communicator when it first needs it."""
+    """One rank of a group. Without an eager connection, it makes each communicator when it first needs it."""
 
     class Options:
         def __init__(self, is_high_priority_stream=False):

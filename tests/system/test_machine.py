@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import abreast
-from abreast._system import cgroups, cores, threads
+from abreast._system import limits, threads
 from tests.support import mlp, run_script
 
 
@@ -19,7 +19,7 @@ def test_memory_limits_are_read_from_both_cgroup_versions(tmp_path):
     separate = {"limit_in_bytes": "500", "usage_in_bytes": "400", "stat": "active_file 1\ntotal_active_file 20"}
     write(tmp_path, {"membership": "4:memory:/b\n0::/a"} | unified)
     write(tmp_path, {f"memory/b/memory.{name}": text for name, text in separate.items()})
-    assert list(cgroups.memory_headrooms(tmp_path / "membership", tmp_path)) == [120, 250]
+    assert list(limits.memory_headrooms(tmp_path / "membership", tmp_path)) == [120, 250]
 
 
 @pytest.mark.parametrize(
@@ -33,13 +33,13 @@ def test_memory_limits_are_read_from_both_cgroup_versions(tmp_path):
 )
 def test_quotas_are_read_from_both_cgroup_versions(tmp_path, membership, files, quotas):
     write(tmp_path, {"membership": membership, **files})
-    assert list(cgroups.cpu_quotas(tmp_path / "membership", tmp_path)) == quotas
+    assert list(limits.cpu_quotas(tmp_path / "membership", tmp_path)) == quotas
 
 
 @pytest.mark.parametrize(("allowed", "quotas", "expected"), [({0, 2, 5}, [], 3), (range(64), [8, 1.5], 2)])
 def test_by_default_each_usable_core_is_on_offer(monkeypatch, allowed, quotas, expected):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(allowed))
-    monkeypatch.setattr(cores, "cpu_quotas", lambda *_: quotas)
+    monkeypatch.setattr(limits, "cpu_quotas", lambda *_: quotas)
     assert len(abreast.status(abreast.parallelize(mlp())).devices) == expected
 
 
@@ -58,6 +58,7 @@ def test_operations_are_right_while_the_other_threads_sleep_and_after_an_error()
         torch.set_num_threads(before)
 
 
+@pytest.mark.slow
 def test_threads_are_woken_even_if_openmp_grants_fewer_than_asked(tmp_path):
     source = """
         import torch

@@ -6,6 +6,7 @@ from tests.support import run_script
 
 
 @pytest.mark.parametrize(("switch", "parked"), [("1", [1]), ("0", [])])
+@pytest.mark.slow
 def test_the_environment_says_whether_threads_are_parked(tmp_path, monkeypatch, switch, parked):
     monkeypatch.setenv("ABREAST_PARK_THREADS", switch)
     source = """

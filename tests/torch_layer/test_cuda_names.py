@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from abreast._torch import private
+from abreast._torch.distributed import nccl_backend
 from abreast._transport.distributed import backends
 from tests.support import run_script
 
@@ -36,7 +36,7 @@ def test_nccls_constructor_takes_our_arguments():
     """Without a GPU it refuses, but only after it has accepted their types."""
     refusal = pytest.raises(ValueError, match="only supported with GPUs")
     with contextlib.nullcontext() if torch.cuda.is_available() else refusal:
-        private.nccl_backend(torch.distributed.HashStore(), 0, 1, datetime.timedelta(seconds=9)).abort()
+        nccl_backend(torch.distributed.HashStore(), 0, 1, datetime.timedelta(seconds=9)).abort()
 
 
 class NcclsBindings:

@@ -2,10 +2,12 @@
 
 import json
 
+import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from abreast._torch import entry_points, private
+from abreast._torch import entry_points
+from abreast._torch.autograd import saved_tensor_hooks
 from tests.support import run_script
 
 _SOURCE = """
@@ -39,10 +41,9 @@ _SOURCE = """
     seen, x, pool = [], torch.ones(2, requires_grad=True), ThreadPoolExecutor(1)
     function, module = torch.jit.script(sine), torch.jit.script(torch.nn.Tanh())
     submit()  # Its thread starts now.
-    for divert in ("scripts", "transforms", "tracing", "checkpoints", "flattening"):
-        getattr(entry_points, f"divert_{divert}")(noting)
-    entry_points.divert_subclassing(noting, noting)
-    entry_points.divert_handovers(noting, noting)
+    for kind in entry_points.ENTRY_POINTS:
+        entry_points.divert(kind, noting)
+    entry_points.divert_checkpoints(noting)
     actions = {
         "a scripted function": lambda: function(x),
         "a scripted module": lambda: module(x),
@@ -62,8 +63,7 @@ _SOURCE = """
     }
     results = {name: is_diverted(action) for name, action in actions.items()}
     (given,) = seen
-    options = entry_points.count_checkpoint_options(torch.utils.checkpoint._checkpoint_without_reentrant_generator)
-    results["a checkpoint's options"] = given[0] is sine and given[1 + options] is x
+    results["a checkpoint's arguments"] = given[0] is sine and given[1][0] is x and given[2] == {}
 
     class Wrapper(torch.Tensor):
         __torch_dispatch__ = classmethod(lambda *_: None)
@@ -109,6 +109,7 @@ def test_divert_custom_functions(tmp_path):
     assert run_script(tmp_path, source) == "Double\nDouble\n4 6\n"
 
 
+@pytest.mark.slow
 def test_an_apply_that_was_looked_up_early_keeps_its_gradients(tmp_path):
     """Where `apply` is C++, one that is no global cannot be diverted, and the call runs whole."""
     (tmp_path / "early.py").write_text(
@@ -137,7 +138,7 @@ def test_an_apply_that_was_looked_up_early_keeps_its_gradients(tmp_path):
 
 def test_the_hooks_of_a_checkpoints_first_run_can_be_told_from_those_of_its_second():
     def note(x):
-        are_first.append(private.saved_tensor_hooks()[0].__qualname__.startswith(entry_points.FIRST_RUNS_HOOKS))
+        are_first.append(saved_tensor_hooks()[0].__qualname__.startswith(entry_points.FIRST_RUNS_HOOKS))
         return x.sin()
 
     are_first = []

@@ -5,22 +5,23 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from abreast._torch import private_settings
+from abreast._torch.modes import default_device, is_transformed, volatile_settings
+from abreast._torch.settings import attention_order, set_attention_order
 from tests.torch_layer.support import switched
 
 
 def test_default_device():
     with torch.device("cuda"), torch.overrides.BaseTorchFunctionMode():
-        assert private_settings.default_device() == torch.device("cuda")
-    assert private_settings.default_device() is None
+        assert default_device() == torch.device("cuda")
+    assert default_device() is None
 
 
 def test_attention_order():
-    before = private_settings.attention_order()
+    before = attention_order()
     with sdpa_kernel([SDPBackend.MATH], set_priority=True):
-        assert private_settings.attention_order()[0] == int(SDPBackend.MATH)
-    private_settings.set_attention_order(before)
-    assert private_settings.attention_order() == before
+        assert attention_order()[0] == int(SDPBackend.MATH)
+    set_attention_order(before)
+    assert attention_order() == before
 
 
 def test_the_choice_of_an_attention_kernel_can_be_asked_for():
@@ -45,13 +46,13 @@ VOLATILE = {
 @pytest.mark.parametrize("setting", VOLATILE)
 def test_volatile_settings(setting):
     with VOLATILE[setting]():
-        inside = private_settings.volatile_settings("cpu")
-    assert inside != private_settings.volatile_settings("cpu")
+        inside = volatile_settings("cpu")
+    assert inside != volatile_settings("cpu")
 
 
 def test_is_transformed():
     seen = []
-    torch.vmap(lambda row: seen.append(private_settings.is_transformed()) or row)(torch.ones(2))
+    torch.vmap(lambda row: seen.append(is_transformed()) or row)(torch.ones(2))
     with torch.autograd.forward_ad.dual_level():
-        seen.append(private_settings.is_transformed())
-    assert [*seen, private_settings.is_transformed()] == [True, True, False]
+        seen.append(is_transformed())
+    assert [*seen, is_transformed()] == [True, True, False]

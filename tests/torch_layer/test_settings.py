@@ -10,8 +10,8 @@ from torch.nn import attention
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import abreast
-from abreast._torch.private_settings import attention_order, default_device, set_attention_order
-from abreast._torch.settings import Settings
+from abreast._torch.modes import default_device
+from abreast._torch.settings import Settings, attention_order, set_attention_order
 from tests.support import Function, Twins, lopsided, loss_of, mlp
 from tests.torch_layer.support import switched
 

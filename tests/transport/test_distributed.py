@@ -10,8 +10,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import abreast
+from abreast._transport.distributed.gradients import BucketedGradientSum
 from abreast._transport.distributed.parameters import Chunk
-from abreast._transport.distributed.transport import DistributedTransport
 from tests.support import Function, Twins, assert_same, lopsided, loss_of, mlp
 
 pytestmark = pytest.mark.only_on("gloo", "ray")
@@ -76,12 +76,12 @@ def test_a_backward_pass_sees_a_write_through_data_as_the_plain_model_does():
 
 @pytest.mark.only_on("gloo")
 def test_gradients_go_up_while_the_backward_pass_is_running_despite_an_unused_layer(monkeypatch):
-    def counted(self, flat, reduce=DistributedTransport.reduce):
+    def counted(self, flat, reduce=BucketedGradientSum._start_reduction):
         is_on_tape.append("AccumulateGrad" in torch._C._current_autograd_node().name())
         reduce(self, flat)
 
     is_on_tape = []
-    monkeypatch.setattr(DistributedTransport, "reduce", counted)
+    monkeypatch.setattr(BucketedGradientSum, "_start_reduction", counted)
     twins = Twins(Function(lambda self, x: self.net(x), net=layers(), unused=nn.Linear(WIDE, WIDE)))
     for _ in range(2):
         is_on_tape.clear()
@@ -148,7 +148,7 @@ def test_running_out_of_memory_between_two_buckets_is_an_ordinary_exception(culp
 @pytest.mark.own_workers
 @pytest.mark.slow
 def test_the_timeout_names_the_stuck_replica_and_not_one_that_waits_for_it_in_a_broadcast(monkeypatch):
-    monkeypatch.setattr("abreast._workers.process.WorkerProcess.is_stopped", lambda _: False)
+    monkeypatch.setattr("abreast._workers.fork_client.is_stopped", lambda _: False)
     twins = Twins(layers(), 4, timeout=3)
     twins.step(lopsided(8, 4))
     os.kill(twins.status.worker_pids[-2], signal.SIGSTOP)

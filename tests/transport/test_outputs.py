@@ -52,6 +52,7 @@ def test_the_memory_of_a_large_output_is_given_back(monkeypatch, kept_bytes, sma
     abreast.release(model)
 
 
+@pytest.mark.slow
 def test_a_forked_child_keeps_its_outputs_whatever_the_parent_does_next(tmp_path):
     source = """
         import os, torch, abreast
@@ -69,6 +70,7 @@ def test_a_forked_child_keeps_its_outputs_whatever_the_parent_does_next(tmp_path
     assert run_script(tmp_path, source) == "0 {1600000.0}\n"
 
 
+@pytest.mark.slow
 def test_small_calls_follow_a_large_output_that_a_forked_child_has_inherited(tmp_path):
     source = """
         import os, torch, abreast

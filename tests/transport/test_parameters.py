@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import abreast
-from abreast._torch.private import can_swap_memory
+from abreast._torch.swapping import can_swap_memory
 from abreast._transport.shared_memory import parameters, segment
 from tests.support import Function, Twins, assert_same, assert_split_like_plain, lopsided, mlp, state_of
 

@@ -57,6 +57,7 @@ def test_python_dash_c():
     assert (result.stdout, result.stderr) == ("started\n2 split\n", "")
 
 
+@pytest.mark.slow
 def test_a_file_beside_the_script_and_one_found_after_the_workers_started(tmp_path):
     (tmp_path / "later").mkdir()
     for path in ("beside.py", "later/found.py"):
@@ -74,6 +75,7 @@ print(abreast.status(model).split_calls)
 
 
 @pytest.mark.parametrize("ending", ["pass", "os._exit(0)"])
+@pytest.mark.sampled(1)
 def test_no_worker_outlives_the_script_even_while_it_is_starting(tmp_path, ending):
     source = f"print(*abreast.status(model := abreast.parallelize(torch.nn.Linear(4, 2), 3)).worker_pids); {ending}"
     pids = run_script(tmp_path, PRELUDE + source).split()
@@ -81,6 +83,7 @@ def test_no_worker_outlives_the_script_even_while_it_is_starting(tmp_path, endin
     wait_until(lambda: not any(is_running(int(pid)) for pid in pids))
 
 
+@pytest.mark.slow
 def test_workers_outlive_the_thread_that_started_them(tmp_path):
     source = """
 import threading
@@ -94,6 +97,7 @@ print(abreast.status(model).worker_pids == pids)
     assert run_script(tmp_path, PRELUDE + source) == "True\n"
 
 
+@pytest.mark.slow
 def test_a_forked_child_runs_whole_and_leaves_its_parents_workers_and_gradients_alone(tmp_path):
     source = """
 import sys
@@ -138,6 +142,7 @@ for function in (None, kernels.double):
     assert run_script(tmp_path, PRELUDE + source) == "[]\n['kernels']\n"
 
 
+@pytest.mark.slow
 def test_a_module_that_trains_while_it_is_being_imported(tmp_path):
     source = """
         import torch, abreast

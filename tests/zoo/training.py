@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from abreast._batch.tree import map_tensors
+from tests.nested import map_tensors
 from tests.support import Twins, copy_of_arguments
 from tests.zoo import ZOO
 

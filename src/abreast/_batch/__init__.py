@@ -1,1 +1,1 @@
-"""This package flattens nested arguments and outputs, finds their rows, and scatters and gathers them."""
+"""Flattens nested arguments and outputs, finds their rows, and scatters and gathers them."""

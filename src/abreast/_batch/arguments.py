@@ -1,4 +1,4 @@
-"""This module describes the arguments of one call, and where they have their rows."""
+"""Describes the arguments of one call, and where they have their rows."""
 
 from typing import Any, Final, Literal, NamedTuple, TypeAlias
 
@@ -20,7 +20,7 @@ PASS_ROWS = "Pass the batch as tensors, NumPy arrays or lists with one item a ro
 
 
 ARGS, KWARGS = map(Key, range(2))
-"""These keys lead to the two parts of `Arguments.tree`."""
+"""The keys that lead to the two parts of `Arguments.tree`."""
 
 
 class Arguments(NamedTuple):

@@ -1,4 +1,4 @@
-"""This module reads `in_dims` and `out_dims`, with which a user states where the rows are."""
+"""Reads `in_dims` and `out_dims`, with which a user states where the rows are."""
 
 import inspect
 from collections import UserDict

@@ -1,4 +1,4 @@
-"""This module tells what kind of value a leaf of a nested value is."""
+"""Tells what kind of value a leaf of a nested value is."""
 
 import sys
 from datetime import date, timedelta
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .._torch.devices import GPU
+from .._torch.storage import is_plain
 
 _ATOMS = (
     *(NoneType, bool, int, float, complex, str, bytes, range, EllipsisType, Enum, type),
@@ -36,12 +37,7 @@ def _is_global(function: FunctionType | BuiltinFunctionType) -> bool:
 
 def is_ordinary(tensor: Tensor) -> bool:
     """Tell whether a tensor is no more than a strided view of a CPU's or GPU's memory."""
-    return (
-        type(tensor) in (Tensor, nn.Parameter)
-        and (tensor.is_cpu or tensor.device.type == GPU)
-        and tensor.layout == torch.strided
-        and not (tensor.is_quantized or tensor.is_nested)
-    )
+    return type(tensor) in (Tensor, nn.Parameter) and tensor.device.type in ("cpu", GPU) and is_plain(tensor)
 
 
 def describe(leaf: object) -> str:

@@ -1,4 +1,4 @@
-"""This module says which replica is to get which rows of each tensor among a call's arguments."""
+"""Says which replica is to get which rows of each tensor among a call's arguments."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -1,4 +1,4 @@
-"""This module guesses on which axis each argument has the batch's rows. Only sizes count, never names.
+"""Guesses on which axis each argument has the batch's rows. Only sizes count, never names.
 
 In a tracked call, a wrong guess costs time and never correctness.
 """
@@ -43,7 +43,7 @@ class Guess(NamedTuple):
 
     batch: Batch
     kind: Hashable
-    """This key tells these arguments from others that are nested in another way."""
+    """A key that tells these arguments from others that are nested in another way."""
     alternatives: dict[int, tuple[KeyPath, int]]
     """The other axes on which the rows could be, by size. It is empty once the axis is stated or learned."""
 

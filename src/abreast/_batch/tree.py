@@ -1,4 +1,4 @@
-"""This module flattens nested values into leaves and a tree spec, and rebuilds them with their types kept.
+"""Flattens nested values into leaves and a tree spec, and rebuilds them with their types kept.
 
 Tuples, lists, dicts, their subclasses and plain Python objects (dataclasses, a transformers cache) are branches.
 They are rebuilt from their items and attributes without running their constructors, which may validate or convert.

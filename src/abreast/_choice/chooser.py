@@ -14,7 +14,7 @@ from .._batch.row_axes import RowAxisGuesser
 from .._errors import CannotSplit
 from .._options import Method
 from .._status import Status
-from .._torch.private import active_transform
+from .._torch.modes import active_transform
 from . import costs
 from .estimate import estimate
 from .outline import Outline

@@ -25,7 +25,7 @@ PLAIN_CALL = 8e-6
 GRAIN = 40e-6
 """A kernel keeps one thread busy for each such stretch of its forward pass."""
 SERIAL_PART = 0.1
-"""This part of a kernel does not get faster with more threads."""
+"""The part of a kernel that does not get faster with more threads."""
 RECURRENT_SERIAL_PART = 0.25
 """A recurrent layer is many small kernels in one call. Without gradients, threads divide it as well as any other."""
 CELL_KERNELS = 12
@@ -33,8 +33,9 @@ CELL_KERNELS = 12
 
 # What replicas pay.
 SPLIT_CALL = 1.5e-3
+"""The fixed cost of a pass. A training step has two passes."""
 REPLICA = 0.05e-3
-"""These two are the fixed cost of a pass. A training step has two passes."""
+"""What each replica adds to the fixed cost of a pass."""
 TRACKED_CALL = 25e-6
 LAYER = 30e-6
 """Watching a layer and handing over its gradients takes this, for each torch call."""
@@ -84,8 +85,6 @@ class Work(NamedTuple):
     traffic_bytes: int
     gradient_bytes: int
     is_tracked: bool
-    operations: int = 0
-    """The multiplications and additions of the forward pass's products."""
     longest_kernel: float = 0.0
     """The most seconds that one kernel could spend on rows, in any precision, in training or not."""
 

@@ -37,23 +37,22 @@ def estimate(outline: Outline, is_training: bool, sizes: CallSizes, is_tracked: 
         step = sizes._replace(rows=rows, features=(), indices=(rows,))
         passes.append((_Walk(step, itemsize, has_gradients), sizes.new_tokens - 1))
 
-    kernels, meetings, operations = Counter[Kernel](), sizes.new_tokens, 0
+    kernels, meetings = Counter[Kernel](), sizes.new_tokens
     for walk, times in passes:
         walk.through(outline.layers, is_training)
         kernels.update({kernel: count * times for kernel, count in walk.kernels.items()})
         meetings += walk.meetings * times
-        operations += walk.operations * times
     output_bytes = 0 if sizes.new_tokens else passes[0][0].elements * itemsize
     gradient_bytes = sum(prod(it.size()) * itemsize for it in weights if it.requires_grad and has_gradients)
     traffic_bytes, longest = sizes.nbytes + output_bytes, max(walk.longest for walk, _ in passes)
-    return Work(sizes.rows, kernels, meetings, traffic_bytes, gradient_bytes, is_tracked, operations, longest)
+    return Work(sizes.rows, kernels, meetings, traffic_bytes, gradient_bytes, is_tracked, longest)
 
 
 class _Walk:
     """One forward pass in the making: the size of the last layer's result, and the kernels so far."""
 
     def __init__(self, sizes: CallSizes, itemsize: int, has_gradients: bool) -> None:
-        self.kernels, self.meetings, self.operations, self.longest = Counter[Kernel](), 0, 0, 0.0
+        self.kernels, self.meetings, self.longest = Counter[Kernel](), 0, 0.0
         self._sizes, self._itemsize, self._has_gradients = sizes, itemsize, has_gradients
         self._has_backward = has_gradients and sizes.requires_grad
         self._is_training = False
@@ -89,8 +88,7 @@ class _Walk:
         self.kernels[Kernel(seconds, repeated, serial_part, self._has_backward)] += times
         self.longest = max(self.longest, seconds * torch.float64.itemsize / self._itemsize)
 
-    def _product_seconds(self, multiplications: int, times: int = 1) -> float:
-        self.operations += 2 * multiplications * times
+    def _product_seconds(self, multiplications: int) -> float:
         return 2 * multiplications * costs.PRODUCT_OPERATION * self._itemsize / 4
 
     def _draw_masks(self, elements: int, rate: float) -> None:
@@ -205,7 +203,7 @@ class _Walk:
         weights, steps = sum(prod(it.size()) for it in layer.weights.values()), self._places // self._rows
         self._places, self._width = self._rows, layer.options["hidden_size"]
         each = self.elements * costs.ELEMENT
-        dense, gates = self._product_seconds(self._rows * weights, steps), each * costs.CELL_KERNELS
+        dense, gates = self._product_seconds(self._rows * weights), each * costs.CELL_KERNELS
         serial = dense * costs.RECURRENT_SERIAL_PART + gates * (1 if each < costs.GRAIN else costs.SERIAL_PART)
         self._add(dense + gates, serial / (dense + gates), weights, steps)
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._torch.private import MEMBER_TABLES
+from .._torch.modules import MEMBER_TABLES
 
 _MODULES, _PARAMETERS, _ = MEMBER_TABLES
 _OPTIONS = {

@@ -14,10 +14,10 @@ from .._program.instructions import Backward, EmptyStashes, RefillStashes, Start
 from .._program.tape import Gradients
 from .._sharding.placement import Placement
 from .._system.interrupts import run_interruptibly
+from .._torch.autograd import backward_keeps_graph, is_complete_pass, spare_hooks_from_none, will_run
 from .._torch.compilers import never_compile
-from .._torch.hooks import spare_hooks_from_none
+from .._torch.modes import is_vmapped
 from .._torch.phases import phase
-from .._torch.private import backward_keeps_graph, is_complete_pass, is_vmapped, will_run
 from .borrowing import borrowing
 from .nodes import InputGroup, Output, saved_in
 from .ports import Port, running_pass
@@ -85,9 +85,9 @@ class _Progress:
         self.starts: list[tuple[Output, Tensor]] = []
         """The gradients that have arrived, and that the replicas have not been given yet."""
         self.done: set[Output | InputGroup] = set()
-        """Those whose nodes have run."""
+        """The outputs and input groups whose nodes have run."""
         self.joined: set[Output] = set()
-        """Those whose junctions have run."""
+        """The outputs whose junctions have run."""
         self.terms = defaultdict[Input | Output, list[Tensor]](list)
         """What the replicas' passes have given each input, and each output at which they have stopped."""
         self.streams: set[torch.Stream] = set()
@@ -188,21 +188,20 @@ class SealedSegment:
         if create_graph:
             self._pass_on_inputs(tensors.segment)
         starts, progress.starts = progress.starts, []
-        given = tensors.operands(
-            [it.to_dense() if it.is_sparse else it for _, it in starts], [it.port.placement for it, _ in starts]
-        )
-        instruction = self._instruction(
-            [
-                Start(output.edge.number, it.number, output.is_term)
-                for (output, _), it in zip(starts, given, strict=True)
-            ],
-            leaves,
-            entries,
-            stops,
-            unwanted,
+        dense = [it.to_dense() if it.is_sparse else it for _, it in starts]
+        given = tensors.operands(dense, [it.port.placement for it, _ in starts])
+        instruction = Backward(
+            [Start(end.edge.number, it.number, end.is_term) for (end, _), it in zip(starts, given, strict=True)],
+            [it.register.number for it in leaves],
+            [it.register.number for it in entries],
+            [(it.register if isinstance(it, Input) else it.edge).number for it in stops],
+            [it.register.number for it in unwanted],
             keep_graph,
+            create_graph,
+            segment.is_uniform,
+            *self._prepare_sum(leaves),
         )
-        del starts
+        del starts, dense
         with borrowing(segment.borrowed):
             first, gradients = tensors.team.run(instruction)
         self._take(first, gradients, leaves, [*entries, *stops], progress)
@@ -225,15 +224,8 @@ class SealedSegment:
                     (wanted if will_run(node) else unwanted).append(input)
         return wanted, unwanted
 
-    def _instruction(
-        self,
-        starts: list[Start],
-        leaves: list[Input],
-        entries: list[Input],
-        stops: list[Input | Output],
-        unwanted: list[Input],
-        keep_graph: bool,
-    ) -> Backward:
+    def _prepare_sum(self, leaves: list[Input]) -> tuple[int, list[int], int]:
+        """Bring the weights up to date, and return the last three fields of `Backward`."""
         team, segment = self._tensors.team, self._segment
         if self._tensors.weights.are_outdated:
             self._tensors.weights.refresh(is_for_backward=True)
@@ -242,19 +234,7 @@ class SealedSegment:
         key, buffer = hash((team.size, *sparse, *[it.layout for it in leaves])), 0
         if leaves:
             buffer = team.transport.gradient_sum(key, [it.register.value[0] for it in leaves], sparse).reserve()
-        return Backward(
-            starts,
-            [it.register.number for it in leaves],
-            [it.register.number for it in entries],
-            [(it.register if isinstance(it, Input) else it.edge).number for it in stops],
-            [it.register.number for it in unwanted],
-            keep_graph,
-            torch.is_grad_enabled(),
-            segment.is_uniform,
-            key,
-            sparse,
-            buffer,
-        )
+        return key, sparse, buffer
 
     def _take(
         self, first: int, gradients: Gradients, leaves: list[Input], edges: list[Input | Output], progress: _Progress

@@ -24,7 +24,7 @@ def swapped(pairs: Sequence[tuple[Tensor, Tensor]]) -> Iterator[None]:
 
 @contextmanager
 def borrowing(borrowed: Sequence[tuple[Tensor, Register]]) -> Iterator[None]:
-    """Do so for a backward pass, in which a checkpoint within the function may use the tensors again."""
+    """Let the tensors be their aliases during a backward pass, in which a checkpoint may use them again."""
     distinct = {id(tensor): (tensor, register.value[0]) for tensor, register in borrowed}.values()
     with profiled(False) if distinct and are_operands_held() else nullcontext():
         with torch.enable_grad():

@@ -2,39 +2,36 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._sharding.calls import tensors_in
+from .._sharding.calls import operands_of, tensors_in
 from .._sharding.functions import traits_of
 from .._sharding.placement import Partition, Placement
-from .._torch.private import without_function_modes
+from .._torch.modes import without_function_modes
 from .._torch.swapping import hidden_from_shape_profiler
 from .proxies import HANDLES, become
+from .split_calls import SplitCalls
 from .temporaries import ViewStep
-from .whole_calls import operands_of
-
-if TYPE_CHECKING:
-    from .controller import Controller
 
 
-def write_rows(controller: "Controller", func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def write_rows(controller: SplitCalls, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Split a call that writes to a tensor, and that has found no route as it is, or return `NotImplemented`."""
     traits, out = traits_of(func), kwargs.get("out")
     if traits.rule is None or controller.is_intercepted or controller.has_dispatch_mode:
         return NotImplemented
     if isinstance(out, Tensor):
         return _compute_into(controller, out, func, args, {name: it for name, it in kwargs.items() if name != "out"})
-    if traits.edits and args and _shard(controller, args[0], operands_of([*args[1:], *kwargs.values()])):
+    if traits.edits and args and _shard(controller, args[0], operands_of(args[1:], kwargs)):
         return controller.split(func, args, kwargs)
     return NotImplemented
 
 
-def _compute_into(controller: "Controller", out: Tensor, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _compute_into(controller: SplitCalls, out: Tensor, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Call a function without its `out`, and copy the result there. Whatever torch might refuse is left to it."""
-    operands = operands_of([*args, *kwargs.values()])
+    operands = operands_of(args, kwargs)
     if not any(controller.spec_of(id(it)) for it in (out, *operands)) or not out.numel():
         return NotImplemented
     if torch.is_grad_enabled() and any(it.requires_grad for it in (out, *operands)):
@@ -56,7 +53,7 @@ def without_autocast(tensor: Tensor) -> Any:
     return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
 
 
-def _divided_like(controller: "Controller", operand: Any, partition: Partition) -> Any:
+def _divided_like(controller: SplitCalls, operand: Any, partition: Partition) -> Any:
     """A buffer may serve for several stretches of the rows in turn. Moving those costs less than moving the result."""
     if (handle := HANDLES.get(id(operand))) is None:
         return operand
@@ -68,7 +65,7 @@ def _divided_like(controller: "Controller", operand: Any, partition: Partition) 
     return copy
 
 
-def _shard(controller: "Controller", target: Any, sources: Sequence[Tensor]) -> bool:
+def _shard(controller: SplitCalls, target: Any, sources: Sequence[Tensor]) -> bool:
     """Try to turn an ordinary tensor and all on its memory into proxies that suit the rows of `sources`."""
     if not isinstance(target, Tensor) or id(target) in HANDLES:
         return False
@@ -107,7 +104,7 @@ def _shard(controller: "Controller", target: Any, sources: Sequence[Tensor]) -> 
     return True
 
 
-def _sharded_copy(controller: "Controller", tensor: Tensor, placement: Placement) -> Any:
+def _sharded_copy(controller: SplitCalls, tensor: Tensor, placement: Placement) -> Any:
     is_constant = controller.temporaries.is_constant(tensor) and tensor.is_contiguous()
     with hidden_from_shape_profiler():  # Only one element of a constant has to travel.
         source = tensor.detach().as_strided(tensor.shape, [0] * tensor.ndim) if is_constant else tensor.detach()
@@ -116,7 +113,7 @@ def _sharded_copy(controller: "Controller", tensor: Tensor, placement: Placement
     return controller.split(Tensor.clone, (source,), {"memory_format": layout})
 
 
-def _view_of(controller: "Controller", tensor: Any, steps: Sequence[ViewStep]) -> Any:
+def _view_of(controller: SplitCalls, tensor: Any, steps: Sequence[ViewStep]) -> Any:
     for func, args, kwargs, position, has_grad in steps:
         with torch.set_grad_enabled(has_grad):
             if (views := controller.split(func, (tensor, *args), kwargs)) is NotImplemented:

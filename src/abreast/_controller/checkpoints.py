@@ -14,8 +14,8 @@ from torch import Tensor
 
 from .._sharding.placement import Placement
 from .._system.interrupts import run_interruptibly
-from .._torch.entry_points import StopRecomputation, count_checkpoint_options
-from .._torch.private import version_of
+from .._torch.entry_points import StopRecomputation
+from .._torch.tensors import version_of
 from .controller import Controller
 from .nodes import blank
 from .proxies import HANDLES
@@ -30,14 +30,12 @@ class _Kept(NamedTuple):
     has_history: bool
 
 
-def divert(surround: Callable[..., Any], function: Any, *args: Any, **kwargs: Any) -> Generator[None, None, None]:
+def divert(surround: Callable[..., Any], function: Any, args: Any, kwargs: Any) -> Generator[None, None, None]:
     """Stand in for the generator that surrounds a checkpoint's first run."""
     controller: Controller | None = current.controller
     if controller is None or not torch.is_grad_enabled():
-        yield from surround(function, *args, **kwargs)
+        yield from surround(function, args, kwargs)
         return
-    count = count_checkpoint_options(surround)
-    options, args = args[:count], args[count:]
     with controller.paused():
         controller.seal()
         controller.note_not_local(has_edits=True)
@@ -45,20 +43,15 @@ def divert(surround: Callable[..., Any], function: Any, *args: Any, **kwargs: An
         if type(function) is partial:  # As transformers passes its layers' masks.
             function = partial(function.func, *_keep(controller, function.args), **_keep(controller, function.keywords))
         given = [(_keep(controller, it), controller.inputs.placement_of(it)) for it in args]
-        again = partial(
-            _run_again,
-            controller,
-            function,
-            [it if type(it[0]) is not Tensor else (None, it[1]) for it in given],
-            _keep(controller, kwargs),
-        )
+        given = [(None if type(it) is Tensor else it, placement) for it, placement in given]
+        again = _SecondRun(controller, function, given, _keep(controller, kwargs)).run
         # torch keeps the ordinary tensors, and finds the devices whose generators it has to restore.
         for_torch = [
             torch.empty(0, device=it.device) if id(it) in HANDLES else it if isinstance(it, Tensor) else None
             for it in args
         ]
     del args, kwargs, given
-    yield from surround(partial(run_interruptibly, again), *options, *for_torch)
+    yield from surround(partial(run_interruptibly, again), tuple(for_torch), {})
     with controller.paused():
         controller.seal()
 
@@ -89,38 +82,31 @@ def _hand_out(controller: Controller, value: Any) -> Any:
     )
 
 
-def _run_again(
-    controller: Controller,
-    function: Any,
-    given: list[tuple[Any, Placement | None]],
-    kwargs: dict[str, Any],
-    *from_torch: Any,
-) -> None:
-    with controller.session():
-        try:
-            _call(controller, function, given, kwargs, from_torch)
-        except StopRecomputation as stop:
-            traceback.clear_frames(stop.__traceback__)  # Or the proxies in them would be gathered.
-            raise
+class _SecondRun(NamedTuple):
+    """A checkpointed function with what has been kept of its arguments. torch keeps the ordinary tensors."""
 
+    controller: Controller
+    function: Any
+    args: list[tuple[Any, Placement | None]]
+    kwargs: dict[str, Any]
 
-def _call(
-    controller: Controller,
-    function: Any,
-    given: list[tuple[Any, Placement | None]],
-    kwargs: dict[str, Any],
-    from_torch: Any,
-) -> None:
-    args = []
-    with controller.paused():
-        for (value, placement), tensor in zip(given, from_torch, strict=True):
-            if tensor is not None and type(value) is not _Kept:
-                controller.inputs.hint(value := tensor, placement)
-            args.append(_hand_out(controller, value))
-        if type(function) is partial:
-            function = partial(
-                function.func, *_hand_out(controller, function.args), **_hand_out(controller, function.keywords)
-            )
-        kwargs = _hand_out(controller, kwargs)
-    with controller.following():
-        function(*args, **kwargs)
+    def run(self, *from_torch: Any) -> None:
+        with self.controller.session():
+            try:
+                self._call(from_torch)
+            except StopRecomputation as stop:
+                traceback.clear_frames(stop.__traceback__)  # Or the proxies in them would be gathered.
+                raise
+
+    def _call(self, from_torch: Any) -> None:
+        controller, function, args, hand_out = self.controller, self.function, [], partial(_hand_out, self.controller)
+        with controller.paused():
+            for (value, placement), tensor in zip(self.args, from_torch, strict=True):
+                if tensor is not None and type(value) is not _Kept:
+                    controller.inputs.hint(value := tensor, placement)
+                args.append(hand_out(value))
+            if type(function) is partial:
+                function = partial(function.func, *hand_out(function.args), **hand_out(function.keywords))
+            kwargs = hand_out(self.kwargs)
+        with controller.following():
+            function(*args, **kwargs)

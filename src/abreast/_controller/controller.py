@@ -6,26 +6,24 @@ right by construction: its operands are made whole first, and the next layer sha
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.nn import UninitializedBuffer, UninitializedParameter
-from torch.overrides import TorchFunctionMode
 
+from .._sharding.calls import operands_of
+from .._sharding.context import Division
 from .._sharding.functions import traits_of
 from .._sharding.shortcuts import BUILTINS
-from .._sharding.tracker import Division
 from .._system.interrupts import run_interruptibly
 from .._torch.compilers import around_each_compilation, called_while_tracing, never_compile, replace_backend
-from .._torch.private import (
+from .._torch.modes import (
     active_transform,
     are_function_subclasses_on,
-    function_modes,
     overloaded_arguments,
-    without_top_function_mode,
 )
 from . import buffers, special
 from .escapes import Escapes
@@ -34,7 +32,6 @@ from .proxies import show_histories
 from .split_calls import SplitCalls
 from .tensors import current
 from .weights import Weights
-from .whole_calls import operands_of
 
 _QUERIES: set[Any] = set()
 """The functions met so far that a proxy answers by itself, such as `dim`. They are most of all calls."""
@@ -47,12 +44,11 @@ def _split_the_graph() -> None:
     replace_backend(split_graph)
 
 
-class Controller(SplitCalls, TorchFunctionMode):
+class Controller(SplitCalls):
     """The function mode of one call of the model. The user's code in that call's backward passes runs under it too."""
 
     def __init__(self, weights: Weights, division: Division, escapes: Escapes) -> None:
-        super().__init__(weights, division)
-        self.escapes = escapes
+        super().__init__(weights, division, escapes)
         self._opened: list[Callable[..., Any]] = []
 
     @contextmanager
@@ -68,27 +64,6 @@ class Controller(SplitCalls, TorchFunctionMode):
         try:
             show_histories(self)
             yield
-        finally:
-            current.controller = before
-
-    @contextmanager
-    def resumed(self) -> Iterator[None]:
-        """Within its session, have this controller see the calls."""
-        before = current.controller
-        try:
-            with nullcontext() if self in function_modes() else self:
-                current.controller = self
-                yield
-        finally:
-            current.controller = before
-
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        """Let code run as it would without abreast. It must not be given a proxy."""
-        before, current.controller = current.controller, None
-        try:
-            with without_top_function_mode() if function_modes()[-1:] == [self] else nullcontext():
-                yield
         finally:
             current.controller = before
 
@@ -131,7 +106,7 @@ class Controller(SplitCalls, TorchFunctionMode):
         if traits.rule is None:
             return NotImplemented
         if traits.rule.kind == "composite":
-            if not any(self.spec_of(id(it)) for it in operands_of([*args, *kwargs.values()])):
+            if not any(self.spec_of(id(it)) for it in operands_of(args, kwargs)):
                 return NotImplemented
             with self:
                 return traits.rule.function(func, *args, **kwargs)
@@ -141,9 +116,7 @@ class Controller(SplitCalls, TorchFunctionMode):
 
     def _through_subclasses(self, func: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Give tensor subclasses their turn first, so that the calls which they make come back here."""
-        for operand in (
-            overloaded_arguments(operands_of([*args, *kwargs.values()])) if are_function_subclasses_on() else ()
-        ):
+        for operand in overloaded_arguments(operands_of(args, kwargs)) if are_function_subclasses_on() else ():
             if type(operand) is not Tensor:
                 with self:
                     if (result := operand.__torch_function__(func, types, args, kwargs)) is not NotImplemented:

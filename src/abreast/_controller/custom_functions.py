@@ -18,9 +18,10 @@ from torch.autograd import Function
 
 from .._sharding.placement import Placement
 from .._system.interrupts import run_interruptibly
+from .._torch.autograd import backward_keeps_graph, context_class, has_node_hooks
 from .._torch.compilers import never_compile
-from .._torch.private import backward_keeps_graph, has_node_hooks, version_of
 from .._torch.swapping import profiled
+from .._torch.tensors import version_of
 from .backward import deliver, refuse_vectorized
 from .controller import Controller
 from .escapes import is_escape
@@ -55,11 +56,8 @@ def _apply_under(
         controller.work.function, code = function.__name__, getattr(function.forward, "__code__", function)
         controller.configure()
         controller.note_not_local(has_edits=True)
-        if not (
-            controller.is_intercepted
-            or code in controller.escapes.opaque_functions
-            or function.__name__ in _ON_WHOLE_TENSORS
-        ):
+        is_opaque = code in controller.escapes.opaque_functions or function.__name__ in _ON_WHOLE_TENSORS
+        if not (controller.is_intercepted or is_opaque):
             try:
                 return _Application(controller, function, args).run()
             except Exception as error:
@@ -218,13 +216,8 @@ class _Application:
         else:
             original = None
         if result.requires_grad:
-            handle.token, handle.port, handle.segment, handle.has_history, handle.follows_parent = (
-                result,
-                port,
-                None,
-                True,
-                False,
-            )
+            handle.token, handle.port, handle.segment = result, port, None
+            handle.has_history, handle.follows_parent = True, False
         if is_dirty and original is not None:  # Its base and the other views must get the new history too.
             with controller.following():
                 return original.copy_(inner) if result.requires_grad else original
@@ -372,7 +365,7 @@ class _Diverted(Function):
 def _diverted(name: str) -> Any:
     """Return a `_Diverted` of this name, whose `ctx` gives the user's code proxies for what it has saved."""
     function = named(_Diverted, f"{name}Backward")
-    context = function._backward_cls
+    context = context_class(function)
     own_tensors = context.saved_tensors.__get__
 
     def all_saved(ctx: Any) -> list[Tensor | None]:

@@ -9,19 +9,18 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import CodeType, FrameType
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import torch
 
 from .._errors import CannotSplit
 from .._sharding.calls import Call, describe
-from .._torch.private import may_alias_or_write, without_function_modes
+from .._torch.modes import without_function_modes
+from .._torch.operators import may_alias_or_write
 from . import outputs
 from .proxies import HANDLES
 from .tensors import current
-
-if TYPE_CHECKING:
-    from .controller import Controller
+from .whole_calls import WholeCalls
 
 Place = tuple[CodeType, int]
 """A line of a function."""
@@ -66,7 +65,7 @@ class Escapes:
         """Where a proxy has escaped in the running call, and whether that was in the controller's thread."""
         self._places: set[Place] = set()
 
-    def serve(self, controller: "Controller", func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def serve(self, controller: WholeCalls, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Run an operator that has reached the dispatcher with proxies, below autograd."""
         describe([*args, *kwargs.values()], [], tensors := list[torch.Tensor]())
         handles = {id(it): handle for it in tensors if (handle := HANDLES.get(id(it))) is not None}
@@ -77,7 +76,7 @@ class Escapes:
             wholes = dict(zip(handles, outputs.gather(controller.team, [*handles.values()]), strict=True))
             return Call(func, args, kwargs, tensors).on([wholes.get(id(it), it) for it in tensors])
 
-    def note(self, controller: "Controller") -> None:
+    def note(self, controller: WholeCalls) -> None:
         """Record that a proxy is escaping now. In the controller's own thread, end the call."""
         frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
         frame = next(it for it in frames if it.f_back is None or not _is_ours(it))
@@ -128,7 +127,7 @@ class Escapes:
             )
 
     @contextmanager
-    def watching(self, controller: "Controller") -> Iterator[None]:
+    def watching(self, controller: WholeCalls) -> Iterator[None]:
         """Make all proxies whole before each call of C code at one of the known places."""
         if not self._places or sys.getprofile() is not None:
             yield
@@ -141,9 +140,7 @@ class Escapes:
                 and current.controller is controller
             ):
                 with controller.paused():
-                    controller.work.function = "a C extension"
-                    controller.make_all_whole()
-                    controller.before_unseen_code()
+                    controller.make_all_whole_for("a C extension")
 
         sys.setprofile(notice)
         try:

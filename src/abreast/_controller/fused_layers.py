@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._torch.private import HOOK_TABLES
+from .._torch.modules import HOOK_TABLES
 
 _WITH_ROWS = ("src", "query", "key", "value", "src_key_padding_mask", "key_padding_mask")
 _SHARED_MASKS = ("mask", "src_mask", "attn_mask")

@@ -11,7 +11,7 @@ from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import cloudpickle
 import torch
@@ -21,6 +21,7 @@ from torch.utils.checkpoint import checkpoint
 from .._errors import summarize
 from .._integrations.transformers import OPERATORS
 from .._sharding.work import WorkCounter
+from .._torch.autograd import without_saved_tensor_hooks
 from .._torch.backends import (
     Backend,
     enters_transform,
@@ -30,17 +31,15 @@ from .._torch.backends import (
     users_spelling,
     uses_autograd,
 )
-from .._torch.private import version_of, without_saved_tensor_hooks
+from .._torch.tensors import version_of
 from .journal import Journal
 from .pieces import UsersBackend, key_of
 from .proxies import HANDLES
 from .rehearsal import Plan, Rehearsal, named
+from .split_calls import SplitCalls
 from .temporaries import Temporaries
 from .tensors import current
-from .transforms import enter_transform
-
-if TYPE_CHECKING:
-    from .controller import Controller
+from .whole_calls import enter_transform
 
 _MOST_PLANS = 64
 """So many kinds of input are remembered for one graph, such as the lengths of its batches."""
@@ -76,7 +75,7 @@ class SplitGraph:
         self._module = _adapted(module, backend)
 
     def __call__(self, *args: Any) -> Any:
-        controller: Controller | None = current.controller
+        controller: SplitCalls | None = current.controller
         if controller is None:
             return self._module.forward(*args)
         kinds = {"cpu", controller.team.launcher.model_device.type}
@@ -93,7 +92,7 @@ class SplitGraph:
                 torch.set_autocast_enabled(kind, is_casting)
             raise
 
-    def _plan(self, controller: "Controller", args: Sequence[Any]) -> Plan:
+    def _plan(self, controller: SplitCalls, args: Sequence[Any]) -> Plan:
         """Return how to run the graph. Only the speed depends on whether that has been done before, not the result."""
         team, unfused = controller.team, self._module.forward
         is_watched = controller.is_intercepted or controller.has_dispatch_mode
@@ -119,7 +118,7 @@ class SplitGraph:
             self._rehearse(controller, plans, key, *args)
         return plans.get(key) or unfused
 
-    def _rehearse(self, controller: "Controller", plans: dict[Any, Plan | None], key: Any, *args: Any) -> Any:
+    def _rehearse(self, controller: SplitCalls, plans: dict[Any, Plan | None], key: Any, *args: Any) -> Any:
         assert self._backend is not None
         rehearsal, has_drawn, outer = Rehearsal(self._module, controller), controller.has_drawn, controller.recording
         try:
@@ -146,11 +145,8 @@ def _adapted(module: fx.GraphModule, backend: UsersBackend | None) -> fx.GraphMo
     for node in graph.nodes:
         if is_checkpoint(node):
             body = SplitGraph(children[node.args[0].target], backend)  # type: ignore[arg-type]
-            node.target, node.args, node.kwargs = (
-                named(partial(checkpoint, body, use_reentrant=False)),
-                node.args[1:],
-                {},
-            )
+            node.target = named(partial(checkpoint, body, use_reentrant=False))
+            node.args, node.kwargs = node.args[1:], {}
         elif enters_transform(node):
             node.target = named(partial(enter_transform, node.target))
         elif spelling := users_spelling(node) or OPERATORS.get(str(node.target)):
@@ -163,10 +159,10 @@ def _adapted(module: fx.GraphModule, backend: UsersBackend | None) -> fx.GraphMo
 
 
 @contextmanager
-def _undone(controller: "Controller") -> Iterator[None]:
+def _undone(controller: SplitCalls) -> Iterator[None]:
     """Leave no trace of the calls within this context, unless one of them raises."""
     outer = controller.journal, controller.work, controller.temporaries
-    journal = Journal((), (), controller.team.launcher.model_device, saves_all=True)
+    journal = Journal(controller.team.launcher.model_device, saves_all=True)
     controller.journal, controller.work, controller.temporaries = journal, WorkCounter(), Temporaries()
     try:
         with torch.set_grad_enabled(torch.is_grad_enabled()), without_saved_tensor_hooks():

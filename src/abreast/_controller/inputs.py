@@ -18,9 +18,9 @@ from .._sharding.placement import Placement
 from .._sharding.tensor import Spec
 from .._system.lifetimes import WeakIdentitySet
 from .._torch.phases import phase
-from .._torch.private import is_view, version_of
 from .._torch.storage import dense_copy, dense_strides, is_plain
 from .._torch.swapping import hidden_from_shape_profiler
+from .._torch.tensors import is_view, version_of
 from .segments import Input, Segment
 from .team import Register, Team
 from .weights import Resident, Weights
@@ -106,12 +106,7 @@ class Inputs:
         """Drop a tensor's hint if an edit has changed what it describes."""
         if (hint := self.hints.get(id(tensor))) is not None:
             spec, hint.origin = hint.spec, None
-            if (tensor.shape, tensor.stride(), tensor.dtype, tensor.device) != (
-                spec.shape,
-                spec.strides,
-                spec.dtype,
-                spec.device,
-            ):
+            if Spec.of(tensor.shape, tensor.stride(), tensor, spec.placement) is not spec:
                 del self.hints[id(tensor)]
 
     def can_load(self, tensor: Tensor) -> bool:

@@ -12,12 +12,12 @@ from .._batch.tree import flatten
 from .._system.interrupts import run_uninterrupted
 from .._torch import entry_points
 from .._torch.compilers import never_compile
-from .._torch.private import function_modes
+from .._torch.modes import function_modes
 from . import checkpoints, custom_functions, large_outputs
 from .controller import Controller
 from .proxies import HANDLES, dispatch
 from .tensors import current
-from .transforms import enter_transform
+from .whole_calls import enter_transform
 
 _lock = threading.RLock()
 
@@ -34,7 +34,7 @@ def install() -> None:
 
 
 def uninstall_if(is_idle: Callable[[], bool]) -> None:
-    """Undo that, if no call and no graph can need it any more."""
+    """Give torch its entry points back, if no call and no graph can need the diversions any more."""
     with _lock:
         if is_idle():
             entry_points.undo()
@@ -46,12 +46,14 @@ def _divert_all() -> None:
     )
     entry_points.divert_checkpoints(_without_large_outputs(checkpoints.divert))
     entry_points.divert_dispatch(HANDLES.__contains__, dispatch)
-    entry_points.divert_handovers(partial(_on_ordinary_tensors, "another thread"), _put)
-    entry_points.divert_tracing(_without_any_large_output(partial(_on_ordinary_tensors, "torch.jit.trace")))
-    entry_points.divert_flattening(_flatten_weights)
-    entry_points.divert_scripts(_without_large_outputs(_call_script))
-    entry_points.divert_transforms(_without_any_large_output(enter_transform))
-    entry_points.divert_subclassing(*map(_without_large_outputs, (_as_subclass, _make_subclass)))
+    entry_points.divert("threads", partial(_on_ordinary_tensors, "another thread"))
+    entry_points.divert("queues", _put)
+    entry_points.divert("tracing", _without_any_large_output(partial(_on_ordinary_tensors, "torch.jit.trace")))
+    entry_points.divert("flattening", _flatten_weights)
+    entry_points.divert("scripts", _without_large_outputs(_call_script))
+    entry_points.divert("transforms", _without_any_large_output(enter_transform))
+    entry_points.divert("as_subclass", _without_large_outputs(_as_subclass))
+    entry_points.divert("new leaves", _without_large_outputs(_make_subclass))
 
 
 def _without_large_outputs(diversion: entry_points.Diversion) -> entry_points.Diversion:
@@ -67,7 +69,7 @@ def _without_large_outputs(diversion: entry_points.Diversion) -> entry_points.Di
 
 
 def _without_any_large_output(diversion: entry_points.Diversion) -> entry_points.Diversion:
-    """Do so for all of them, where the arguments are not known. Those of a split call are whole already."""
+    """Have all large outputs made whole first, for a function whose operands are not among its arguments."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if current.controller is None:
@@ -96,9 +98,7 @@ def _on_ordinary_tensors(title: str, call: Callable[..., Any], /, *args: Any, **
     if (controller := current.controller) is None or controller not in function_modes():
         return call(*args, **kwargs)
     with controller.paused():
-        controller.work.function = title
-        controller.make_all_whole()
-        controller.before_unseen_code()
+        controller.make_all_whole_for(title)
         return call(*args, **kwargs)
 
 

@@ -16,7 +16,7 @@ from .._batch.arguments import ITEMS, is_plain_list
 from .._batch.dims import AUTO
 from .._batch.tree import KeyPath, flatten, is_branch, open_branch, unflatten
 from .._program.instructions import Joining
-from .._program.rowwise import Part, ShareReport
+from .._program.rowwise import Returned, ShareReport
 from .._sharding.placement import Partition, Placement
 
 Builder = Callable[[Sequence[Tensor]], Any]
@@ -77,12 +77,8 @@ class Joiner:
     def tensor(self, values: Sequence[Tensor], way: Any, is_state: bool = False) -> Builder:
         parts = [self._parts[id(it)][1] for it in values]
         if way == AUTO:
-            way = self._guess(
-                [it.shape for it in parts],
-                _are_same(parts),
-                parts[0].dtype.is_floating_point or parts[0].dtype.is_complex,
-                is_state,
-            )
+            is_inexact = parts[0].dtype.is_floating_point or parts[0].dtype.is_complex
+            way = self._guess([it.shape for it in parts], _are_same(parts), is_inexact, is_state)
         dtype, shape, placement, weights = parts[0].dtype, parts[0].shape, None, [1.0] * len(parts)
         shapes = {it.shape for it in parts}
         if isinstance(way, int):
@@ -93,10 +89,8 @@ class Joiner:
             )
             shapes = {(*it[:way], placement.partition.size, *it[way + 1 :]) for it in shapes}
         elif way == "mean":
-            dtype, weights = (
-                torch.result_type(torch.empty(1, dtype=dtype, device="meta"), 0.5),
-                [it / sum(self._shares) for it in self._shares],
-            )
+            dtype = torch.result_type(torch.empty(1, dtype=dtype, device="meta"), 0.5)
+            weights = [it / sum(self._shares) for it in self._shares]
         elif way is None:
             weights = [1.0] + [0.0] * (len(parts) - 1)
         if way == ITEMS or len(shapes) > 1 or len({it.dtype for it in parts}) > 1:
@@ -225,5 +219,5 @@ def _is_number(value: object) -> bool:
     return isinstance(value, int | float | np.integer | np.floating) and not isinstance(value, bool)
 
 
-def _are_same(parts: Sequence[Part]) -> bool:
+def _are_same(parts: Sequence[Returned]) -> bool:
     return parts[0].checksum is not None and len({(it.shape, it.checksum) for it in parts}) == 1

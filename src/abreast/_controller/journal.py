@@ -1,13 +1,13 @@
 """A journal records what a call changes of the model, in case the call has to be started again or its rows are lost."""
 
 import copy
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from .._batch.tree import flatten
+from .._model.layers import Layers
 from .._torch.rng import RngState
 from .proxies import Lost
 
@@ -18,11 +18,10 @@ _MOST_COPIED_ITEMS = 256
 class Journal:
     """The attributes of a model's modules and the states of the generators at one moment, and the edits since."""
 
-    def __init__(
-        self, tables: Sequence[dict[str, Any]], containers: Sequence[Any], device: torch.device, saves_all: bool
-    ) -> None:
+    def __init__(self, device: torch.device, saves_all: bool, layers: Layers | None = None) -> None:
         """Copying large tensors before each edit would slow down every call, so only one that `saves_all` does."""
         self.is_complete = True
+        tables, containers = (layers.tables, layers.containers) if layers else ([], [])
         self._tables = tables, list(map(_entries, tables))
         self._containers = [(it, copy.copy(it) if len(it) <= _MOST_COPIED_ITEMS else len(it)) for it in containers]
         self._generators, self._device, self._saves_all = RngState.capture(device), device, saves_all
@@ -70,10 +69,11 @@ class Journal:
                     else:
                         del table[name]
         for container, earlier in self._containers:
-            is_long = type(earlier) is int  # Of a long one, only the length is known.
-            if (not is_long or type(container) is list) and _holds_lost(
-                container[earlier:] if is_long else [*container]
-            ):
+            if isinstance(earlier, int):  # Of a long one, only the length is known.
+                added = container[earlier:] if type(container) is list else []
+            else:
+                added = [*container]
+            if _holds_lost(added):
                 _put_back(container, earlier)
 
 

@@ -12,10 +12,10 @@ from typing import Any
 from torch import Tensor
 
 from .._batch.tree import flatten
-from .._sharding.calls import tensors_in
+from .._sharding.calls import operands_of
 from .._sharding.functions import traits_of
 from .._torch.compilers import never_compile
-from .._torch.private import without_function_subclasses
+from .._torch.modes import without_function_subclasses
 from .proxies import STAYING, Handle, stay
 
 
@@ -26,15 +26,14 @@ class LargeOutput(Tensor):
     @partial(never_compile, nor_its_callees=True)
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, traits = kwargs or {}, traits_of(func)
-        if traits.asks != "whole" and traits.name != "requires_grad":
-            values = [[*it.values()] if isinstance(it, dict) else it for it in (*args, *kwargs.values())]
-            if idle := _idle_among(tensors := _tensors_among(values)):
-                owner = idle[0].owner
-                if {*types} <= {cls, Tensor} and owner.can_resume():
-                    gather(it for it in tensors if id(it) in STAYING and STAYING[id(it)].handle.owner is not owner)
-                    return owner.resume(func, args, kwargs)
-                gather(tensors)
-                return func(*args, **kwargs)
+        tensors = [] if traits.asks == "whole" or traits.name == "requires_grad" else operands_of(args, kwargs)
+        if idle := _idle_among(tensors):
+            owner = idle[0].owner
+            if {*types} <= {cls, Tensor} and owner.can_resume():
+                gather(it for it in tensors if id(it) in STAYING and STAYING[id(it)].handle.owner is not owner)
+                return owner.resume(func, args, kwargs)
+            gather(tensors)
+            return func(*args, **kwargs)
         with without_function_subclasses():
             return func(*args, **kwargs)
 
@@ -45,14 +44,6 @@ class LargeOutput(Tensor):
             f"A large output of a split call is still with the replicas, and has reached {func} through code that "
             "abreast cannot see into, such as a C extension. Call its data_ptr() first, which makes it whole."
         )
-
-
-def _tensors_among(values: Iterable[Any]) -> list[Tensor]:
-    return [
-        tensor
-        for value in values
-        for tensor in (_tensors_among(value) if isinstance(value, list | tuple) else tensors_in(value))
-    ]
 
 
 def _idle_among(values: Iterable[Any]) -> list[Handle]:
@@ -84,12 +75,12 @@ def gather(values: Iterable[Any]) -> None:
 
 @partial(never_compile, nor_its_callees=True)
 def gather_within(value: Any) -> None:
-    """Do so for those in a nested value."""
+    """Make ordinary tensors of the large outputs in a nested value."""
     if STAYING:
         gather(flatten(value)[0])
 
 
 def gather_all(team: object = None) -> None:
-    """Do so for all that stay with a team, or with any whose workers are running."""
+    """Make ordinary tensors of the large outputs that stay with a team, or with any whose workers are running."""
     handles = [it.handle for it in [*STAYING.values()] if team in (None, it.handle.owner.team)]
     gather([it.proxy() for it in handles if it.owner.team.is_usable()])

@@ -26,6 +26,7 @@ from torch.autograd import Function
 from torch.autograd.graph import saved_tensors_hooks
 
 from .._program.tape import anchor
+from .._torch.autograd import context_class
 from .._torch.swapping import profiled
 from .ports import Port
 from .segments import Dependents, Input, Segment
@@ -141,7 +142,7 @@ def saved_in(node: Any) -> Sequence[Tensor]:
 def named(function: type[Function], name: str) -> Any:
     """Return a subclass of an autograd function whose nodes print under this name, as the plain model's do."""
     subclass: Any = type(name.removesuffix("Backward"), (function,), {"__module__": __name__})
-    subclass._backward_cls.__name__ = name
+    context_class(subclass).__name__ = name
     return subclass
 
 

@@ -22,7 +22,7 @@ from .._program.rowwise import Caller, OwnCall, Rows, ShareReport, Unloadable, W
 from .._program.whole_batch_layers import NeedsTracking
 from .._sharding.collectives import current_communicator
 from .._sharding.placement import Partition, Placement
-from .._torch.private import BUFFER_TABLE
+from .._torch.modules import BUFFER_TABLE
 from .._torch.rng import RngState, advance
 from .._torch.swapping import are_operands_held, can_swap
 from .borrowing import swapped
@@ -232,11 +232,8 @@ class CallOnShares:
             )
 
     def _join(self, kept: int, reports: Sequence[ShareReport | None], out_dims: Dims) -> Any:
-        controller, given, operands = (
-            self._controller,
-            [it for it in reports if it is not None],
-            [*self._cut, *self._borrowed],
-        )
+        controller, operands = self._controller, [*self._cut, *self._borrowed]
+        given = [it for it in reports if it is not None]
         axis = next((it for it in self._axes.values() if isinstance(it, int)), 0)
         joiner = Joiner(reports, self._rows, operands, axis)
         build = joiner.plan([it.output for it in given], stated_gathers(out_dims, given[0].output, ()))

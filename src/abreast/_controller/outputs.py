@@ -16,7 +16,7 @@ from .proxies import Handle, ViewCall, become
 from .team import Team
 
 _NEED_MEMORY = ("view_as_complex", "as_strided")
-"""These views cannot be taken of a tensor that has the memory of one element."""
+"""The views that cannot be taken of a tensor which has the memory of one element."""
 
 
 def gather(team: Team, handles: Sequence[Handle], are_outputs: bool = False) -> list[Tensor]:

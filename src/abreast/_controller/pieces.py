@@ -3,23 +3,21 @@
 import weakref
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 
 from .._program.instructions import DefineProgram, Layout, ProgramCall, ProgramResult
-from .._sharding.calls import describe, map_result, tensors_in
+from .._sharding.calls import describe, map_result, operands_of, tensors_in
 from .._sharding.placement import Placement
 from .._sharding.tensor import Spec
 from .._torch.backends import Backend
 from .proxies import HANDLES, Handle
-from .routes import Route
+from .routes import Recorded, Route
+from .split_calls import SplitCalls
 from .team import Register
-from .tensors import Recorded, current
-
-if TYPE_CHECKING:
-    from .controller import Controller
+from .tensors import current
 
 _PLAIN_CLASSES = (Tensor, torch.nn.Parameter)
 
@@ -54,12 +52,12 @@ class _DraftedCall(NamedTuple):
     route: Route
     operands: list[_Slot]
     specs: list[Spec]
-    """Those of its results. An edit in place has none."""
+    """The specs of the call's results. An edit in place has none."""
     has_many: bool
     operations: int
 
 
-def key_of(controller: "Controller", values: Sequence[Any]) -> list[Any]:
+def key_of(controller: SplitCalls, values: Sequence[Any]) -> list[Any]:
     """Return all about some values that the routes of calls on them depend on. Dynamo itself watches the weights."""
     key: list[Any] = []
     for value in values:
@@ -92,9 +90,7 @@ class Draft:
         """Add a node if the replicas can run it by themselves. `inputs` has the values and keys of its arguments."""
         outside = {id(it): name for name, (it, _) in inputs.items() if name not in self.nodes}
         count, results = len(self.calls), tensors_in(value)
-        is_plain = all(
-            type(it) in _PLAIN_CLASSES for it in tensors_in([None, value, *[it for it, _ in inputs.values()]])
-        )
+        is_plain = all(type(it) in _PLAIN_CLASSES for it in operands_of(value, [it for it, _ in inputs.values()]))
         if not (
             is_plain
             and results
@@ -162,10 +158,10 @@ class Piece:
 
     @property
     def computes(self) -> bool:
-        """Whether it does more than to take views."""
+        """Whether the piece does more than to take views."""
         return bool(self._results)
 
-    def define(self, controller: "Controller", backend: UsersBackend, is_dynamic: bool) -> None:
+    def define(self, controller: SplitCalls, backend: UsersBackend, is_dynamic: bool) -> None:
         """Give the replicas the program."""
         slots: list[_Slot] = [*self._operands]
         slots += [_Result(index, at) for index, call in enumerate(self._calls) for at in range(len(call.specs))]
@@ -190,7 +186,7 @@ class Piece:
         self._program, self._context = team.claim(first), controller.division.digest
 
     def __call__(self, *values: Any) -> Sequence[Any]:
-        controller: Controller = current.controller
+        controller: SplitCalls = current.controller
         tensors, results = [values[at] for at in self._positions], None
         with controller.paused():
             controller.configure(fully=True)

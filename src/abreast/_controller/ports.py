@@ -13,8 +13,14 @@ from typing import Any
 from torch import Tensor
 
 from .._sharding.placement import Placement
-from .._torch.hooks import spare_from_none
-from .._torch.private import after_backward, backward_task, differentiated_nodes, gradient_hooks, has_node_hooks
+from .._torch.autograd import (
+    after_backward,
+    backward_task,
+    differentiated_nodes,
+    gradient_hooks,
+    has_node_hooks,
+    spare_from_none,
+)
 
 
 def _nothing() -> None:

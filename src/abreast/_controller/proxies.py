@@ -17,12 +17,13 @@ from torch import Tensor
 
 from .._program.tape import anchor
 from .._program.templates import CallTemplate
-from .._sharding.calls import tensors_in
+from .._sharding.calls import operands_of, tensors_in
 from .._sharding.functions import traits_of
 from .._sharding.tensor import Spec
 from .._torch.compilers import never_compile
-from .._torch.private import forbid_data_pointer, make_wrapper, without_function_modes
+from .._torch.modes import without_function_modes
 from .._torch.swapping import profiled, swap_contents
+from .._torch.tensors import forbid_data_pointer, make_wrapper
 from .ports import Port
 from .team import Register, Team
 
@@ -61,7 +62,7 @@ class ViewCall(NamedTuple):
     has_grad: bool
     """Whether grad mode was on."""
     has_many: bool
-    """Whether it gives a sequence of views, as `chunk` does."""
+    """Whether the function gives a sequence of views, as `chunk` does."""
 
     def of(self, tensor: Tensor) -> list[Tensor]:
         """Make the same views of an ordinary tensor."""
@@ -79,7 +80,7 @@ class Handle:
     """Once its segment is sealed, an ordinary tensor without memory that has its place in the user's graph."""
     port: Port | None = None
     segment: object = None
-    """If it has a token, the segment on whose tape its register has been entered again."""
+    """For a handle with a token, the segment on whose tape its register has been entered again."""
     is_kept = False
     """Whether only abreast holds the proxy, for a backward pass. It then stays sharded when the call ends."""
     parent: "Handle | None" = None
@@ -91,9 +92,9 @@ class Handle:
     is_fragile = False
     """Whether autograd forbids its use after an edit, as with a view from `chunk`, or one taken under `no_grad`."""
     family: "list[weakref.ref[Handle]] | None" = None
-    """If it has no parent, all its descendants, in the order in which they were made."""
+    """For a handle without a parent, all its descendants, in the order in which they were made."""
     edited_at = 0
-    """If it has no parent, the serial number of the last instruction that edited its memory."""
+    """For a handle without a parent, the serial number of the last instruction that edited its memory."""
     _register: Register | None = None
 
     def __init__(self, owner: Owner, number: int, local: Tensor, spec: Spec, has_history: bool) -> None:
@@ -106,7 +107,7 @@ class Handle:
 
     @property
     def register(self) -> Register:
-        """Its register. The caller's own replica fills that only when it is asked for, since a shortcut needs none."""
+        """The handle's register. The caller's replica fills it only on demand, since a shortcut needs none."""
         if self._register is None:
             registers = self.owner.team.replica.registers
             self._register, self.__del__ = Register(self.number, registers, self.__del__), type(None)
@@ -230,7 +231,7 @@ def become(target: Tensor, other: Tensor) -> None:
 @partial(never_compile, nor_its_callees=True)
 def dispatch(func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     """The `__torch_dispatch__` of every proxy."""
-    for tensor in tensors_in([None, *args, *(kwargs or {}).values()]):
+    for tensor in operands_of(args, kwargs):
         if (handle := HANDLES.get(id(tensor))) is not None:
             return handle.owner.serve_escaped(func, args, kwargs or {})
     return func(*args, **kwargs or {})  # Another thread has just made it whole.
@@ -250,9 +251,7 @@ class Lost(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        raise copy.copy(
-            next(it for it in tensors_in([None, *args, *(kwargs or {}).values()]) if type(it) is cls)._error
-        )
+        raise copy.copy(next(it for it in operands_of(args, kwargs) if type(it) is cls)._error)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<a tensor of shape {tuple(self.shape)} whose rows were lost>"

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import fx
 
@@ -10,10 +10,8 @@ from .._sharding.calls import tensors_in
 from .._torch.backends import is_size, may_require_grad
 from .pieces import Draft, Piece, key_of
 from .proxies import HANDLES
-from .tensors import Recording
-
-if TYPE_CHECKING:
-    from .controller import Controller
+from .routes import Recording
+from .split_calls import SplitCalls
 
 _FEWEST_CALLS = 3
 """A shorter piece has next to nothing to fuse, and takes longer to start than its calls do."""
@@ -25,7 +23,7 @@ Plan = Callable[..., Any]
 class Rehearsal(fx.Interpreter):
     """An interpreter that sorts a graph's nodes into pieces as it runs them. The controller must be paused."""
 
-    def __init__(self, module: fx.GraphModule, controller: "Controller") -> None:
+    def __init__(self, module: fx.GraphModule, controller: SplitCalls) -> None:
         super().__init__(module)
         self.extra_traceback = False
         self._module, self._controller = module, controller

@@ -74,7 +74,7 @@ class Replicas:
         aliases = [it for it in model.buffers() if self._suits(it) and it.untyped_storage() in storages]
         for tensor in (*parameters, *aliases, *buffers):
             self._adopted.add(tensor)
-        self.launcher.transport.adopt_parameters(parameters + aliases, buffers)
+        self.launcher.adopt_parameters(parameters + aliases, buffers)
 
     def prepare(self, model: nn.Module) -> tuple[Weights, Layers]:
         """Return the weights and the layers for a call. The team's lock must be held."""
@@ -127,7 +127,7 @@ class Replicas:
                 rowwise.hand_back(module)
         self._team = self._weights = self._layers = None
         tensors = [*model.parameters(), *model.buffers(), *self._adopted]
-        self.launcher.transport.release_parameters(filter(is_ordinary, tensors))
+        self.launcher.release_parameters(filter(is_ordinary, tensors))
 
     def forget_model(self) -> None:
         self._layers = self._weights = None

@@ -3,9 +3,10 @@
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from .._errors import tolerating
 from .._program.templates import CallTemplate, definition_of
@@ -82,6 +83,25 @@ class Route:
         """Return the record of a call that has just made views of a proxy."""
         assert self.template is not None
         return ViewCall(self.template, self.shortcut or self.template.value, torch.is_grad_enabled(), has_many)
+
+
+class Recorded(NamedTuple):
+    """A call that has been split."""
+
+    route: Route
+    tensors: list[Tensor]
+    result: Any
+    operations: int
+
+
+class Recording:
+    """What one node of a compiled graph does when it is run."""
+
+    def __init__(self) -> None:
+        self.calls: list[Recorded] = []
+        self.are_local = True
+        """Whether those calls are all that it does, and each replica makes them on its own rows, without the others."""
+        self.has_edits = False
 
 
 def route_for(team: Team, traits: Traits, call: Call, specs: Sequence[Spec | None], key: list[Any]) -> Route:

@@ -118,8 +118,7 @@ def _call(
                     f"out_dims={out_dims!r} says. Give the axis of each one's rows, or None, 'mean' or 'sum'."
                 ) from None
             warnings.warn(message, NotSplitWarning, stacklevel=users_stack_level())
-        controller.make_all_whole()
-        controller.before_unseen_code()
+        controller.make_all_whole_for("rowwise")
         result = function(*args, **kwargs)
         tensors = [it for it in leaves if isinstance(it, Tensor)]
         controller.work.repeat(max((it.numel() for it in tensors), default=0))

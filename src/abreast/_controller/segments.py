@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 
 from .._sharding.placement import Placement
-from .._torch.private import sequence_number
+from .._torch.autograd import sequence_number
 from .ports import Port
 from .team import Register
 
@@ -33,7 +33,7 @@ class Input:
         layout: Hashable = None,
     ) -> None:
         self.register = register
-        """It holds a leaf of the tape if there is no placement, and else an edge."""
+        """The register holds a leaf of the tape if there is no placement, and else an edge."""
         self.source = source
         """What has its place in the user's graph. After sealing, only a leaf is kept."""
         self.placement, self.port = placement, port
@@ -61,7 +61,7 @@ class Ticket(NamedTuple):
 
     stash: Register
     redeem: Callable[[], Register]
-    """It has the checkpoint run its function again, if it has not yet, and returns the same call's new stash."""
+    """Has the checkpoint run its function again, if it has not yet, and returns the same call's new stash."""
 
 
 @dataclass(eq=False)
@@ -83,7 +83,7 @@ class Segment:
     """The tensors that `rowwise` functions have reached, with the leaves that stand for them."""
     has_users_code: bool = False
     is_of_gradients: bool = False
-    """Whether it holds a backward pass with `create_graph`, and so leads through an earlier segment's tape."""
+    """Whether the tape holds a backward pass with `create_graph`, and so leads through an earlier segment's."""
 
     def add(self, input: Input) -> None:
         self.inputs.setdefault(input.key, input)

@@ -5,6 +5,7 @@ time outside kernels.
 """
 
 import math
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -16,25 +17,23 @@ from .._errors import is_from_users_code, is_out_of_memory
 from .._program.instructions import STASH, Conform, Layout
 from .._program.replica import Outcome, value_of
 from .._sharding.calls import AS_THEY_ARE, UNUSUAL, Call, describe, map_result, tensors_in
+from .._sharding.context import Division
 from .._sharding.functions import traits_of
 from .._sharding.placement import Placement
 from .._sharding.tensor import Spec
-from .._sharding.tracker import Division, bytes_of_plan
+from .._sharding.tracker import bytes_of_plan
+from .._torch.autograd import saved_tensor_hooks
+from .._torch.modes import without_dispatch_modes, without_function_modes
 from .._torch.phases import phase
-from .._torch.private import (
-    is_view,
-    saved_tensor_hooks,
-    without_dispatch_modes,
-    without_function_modes,
-)
 from .._torch.rng import next_seed
 from .._torch.swapping import hidden_from_shape_profiler
+from .._torch.tensors import is_view
+from .escapes import Escapes
 from .inputs import Origin
 from .proxies import HANDLES, Handle, become
-from .routes import Route, route_for
+from .routes import Recorded, Recording, Route, route_for
 from .segments import Ticket
 from .team import Register
-from .tensors import Recorded, Recording
 from .weights import Weights
 from .whole_calls import WholeCalls
 
@@ -44,13 +43,18 @@ _MOST_HELD_BYTES = 64 << 20
 class SplitCalls(WholeCalls):
     """The calls that the replicas run, each on its own rows."""
 
-    def __init__(self, weights: Weights, division: Division) -> None:
+    def __init__(self, weights: Weights, division: Division, escapes: Escapes) -> None:
         super().__init__(weights, division)
+        self.escapes = escapes
         self.other_rows: dict[int, Callable[[], None]] = {}
         """The functions that divide the arguments along another axis instead, by its size."""
         self.has_drawn = False
         self._context = division.digest
         self._is_mixed = self.team.launcher.devices[-1].type != self.team.launcher.model_device.type
+
+    @abstractmethod
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        """Run any call of the user's."""
 
     def divide(self, division: Division) -> None:
         """Go on under another division of the batch among the same replicas."""
@@ -75,17 +79,13 @@ class SplitCalls(WholeCalls):
                 key.append(weight.signature)
                 tensors.append(value)
             else:
-                describe((value,), key, tensors, self._stand_in)
+                describe((value,), key, tensors, self._key_for)
         if (route := self.team.routes.get(tuple(key))) is None:
             return self._split_anew(Call(func, args, kwargs, tensors), key)
         if route.is_identity:
             return tensors[0]
         if route.template is None:
-            return (
-                self._view_in_place(route, Call(func, args, kwargs, tensors))
-                if route.view_placements
-                else NotImplemented
-            )
+            return self._hint(route, func(*args, **kwargs), tensors[0]) if route.view_placements else NotImplemented
         self.configure(route.heeds_rarer_settings)
         if self.is_intercepted:
             return NotImplemented
@@ -99,7 +99,7 @@ class SplitCalls(WholeCalls):
             return self.split(func, args, kwargs)
         return self._by_plan(route, Call(func, args, kwargs, tensors))
 
-    def _stand_in(self, tensor: Tensor) -> object:
+    def _key_for(self, tensor: Tensor) -> object:
         """Return what stands for a tensor in the key of a route, or `None` if its metadata does."""
         if (handle := HANDLES.get(key := id(tensor))) is not None:
             return handle.spec if handle.owner is self else UNUSUAL
@@ -117,21 +117,17 @@ class SplitCalls(WholeCalls):
         self.configure()
         if self.is_intercepted:
             return NotImplemented
-        sizes = call.tensors[1:]
-        if (
-            traits.rule.kind == "view"
-            and sizes
-            and all(not it.ndim and it.dtype in (torch.int32, torch.int64) for it in sizes)
-        ):
+        sizes = call.tensors[1:] if traits.rule.kind == "view" else []
+        if sizes and all(not it.ndim and it.dtype in (torch.int32, torch.int64) for it in sizes):
             return self.split(call.func, *call.arguments([call.tensors[0], *map(int, self.copies(sizes))]))
         with self.team.replica.tracker, without_dispatch_modes() if self.has_dispatch_mode else nullcontext():
             route = route_for(self.team, traits, call, specs, key)
         self.team.routes.put(tuple(key), route, bytes_of_plan(key, route.step))
         return self.split(*call[:3])
 
-    def _view_in_place(self, route: Route, call: Call) -> Any:
-        """Take views of an ordinary tensor that has rows, and note where theirs are."""
-        results = tensors_in(result := call.func(*call.args, **call.kwargs))
+    def _hint(self, route: Route, result: Any, parent: Tensor) -> Any:
+        """Note where the views of an ordinary tensor that has rows have theirs, and return them."""
+        results = tensors_in(result)
         self.configure()
         if not self.is_intercepted:
             if not route.view_specs:
@@ -139,9 +135,9 @@ class SplitCalls(WholeCalls):
                     Spec.of(it.shape, it.stride(), it, at)
                     for it, at in zip(results, route.view_placements, strict=True)
                 ]
-            origin = None if route.view_template is None else Origin(call.tensors[0], route.view_template)
+            origin = None if route.view_template is None else Origin(parent, route.view_template)
             for position, (view, spec) in enumerate(zip(results, route.view_specs, strict=True)):
-                if view is not call.tensors[0]:
+                if view is not parent:
                     self.inputs.set_hint(view, spec, origin, position)
         return result
 

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 from torch import Tensor
 
-from .._errors import TransferError, WorkerError, line_of, users_place
+from .._errors import WorkerError, line_of, users_place
 from .._program.instructions import RESULT_BITS, Backward, Configure, Gather, Meet
 from .._program.replica import Outcome, Replica
 from .._program.templates import CallTemplate
@@ -22,8 +22,8 @@ from .._system import threads
 from .._system.allocator import keep_freed_memory
 from .._system.caches import BoundedCache
 from .._system.lifetimes import OnDrop, WeakIdentitySet
+from .._torch.modes import is_profiling
 from .._torch.phases import is_recorded, phase
-from .._torch.private import is_profiling
 from .._workers import failures
 from .._workers.coordinator import Failure
 from .._workers.launcher import Launcher
@@ -92,7 +92,7 @@ class Team:
         self._streams = defaultdict[int, list[Any]](list)
         """What has not been sent yet, by the size of the session that it is for. A register is freed at any time."""
         self.stream = self._streams[0]
-        """That of the running session."""
+        """The running session's stream of instructions."""
         self._unsent_work, self._batch_work = 0.0, _BATCH_MICROSECONDS
         self._sent_at = self._met_at = 0
         """The serial numbers of the last instruction that the workers have been sent, and are known to have run."""
@@ -348,10 +348,8 @@ class Team:
             if not pool.close.alive:
                 raise own or error
             # A signal handler may have kept the caller from starting a collective that spins in the workers.
-            is_in_doubt = own is not None and self.transport.may_owe_a_transfer
-            is_fatal = own is not None and (
-                isinstance(own, WorkerError | TransferError) or not isinstance(own, Exception)
-            )
+            is_in_doubt = own is not None and self.transport.transfers.are_in_doubt
+            is_fatal = isinstance(own, WorkerError) or not isinstance(own, Exception | None)
             if is_fatal or is_in_doubt or pool.monitor.has_aborted():
                 raise pool.monitor.broken(own or error) from None
 

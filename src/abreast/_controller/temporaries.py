@@ -11,9 +11,9 @@ from torch import Tensor, UntypedStorage
 from .._sharding.calls import Call, names_in, tensors_in
 from .._sharding.functions import Traits
 from .._system.lifetimes import WeakIdentitySet, WeakMap
-from .._torch.private import base_of, has_owners, tensors_using
 from .._torch.storage import storage_of
 from .._torch.swapping import can_swap
+from .._torch.tensors import base_of, has_owners, tensors_using
 
 _CONSTANTS = names_in(
     "empty zeros ones full new_empty new_zeros new_ones new_full empty_like zeros_like ones_like full_like"

@@ -3,21 +3,29 @@
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple
+from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from .._errors import WorkerError, is_out_of_memory, summarize
 from .._program.instructions import Configure, Enter, KeepEdges, Saving, serial_of
+from .._sharding.context import Division
 from .._sharding.placement import Placement
-from .._sharding.tracker import Division
 from .._sharding.work import WorkCounter
+from .._torch.autograd import backward_task, saved_tensor_hooks
 from .._torch.devices import StreamChain, has_streams
 from .._torch.entry_points import FIRST_RUNS_HOOKS
-from .._torch.private import backward_task, dispatch_modes, saved_tensor_hooks, without_function_modes
-from .._torch.private_settings import is_transformed, volatile_settings
+from .._torch.modes import (
+    dispatch_modes,
+    function_modes,
+    is_transformed,
+    volatile_settings,
+    without_function_modes,
+    without_top_function_mode,
+)
 from .._torch.settings import Settings
 from .._torch.swapping import profiled
 from . import large_outputs, nodes, outputs, proxies
@@ -26,12 +34,10 @@ from .inputs import Inputs, take_views
 from .nodes import Output, passing_on
 from .ports import Port
 from .proxies import HANDLES, STAYING, Handle, Owner, new_proxy
+from .routes import Recording
 from .segments import Input, Segment, trace
 from .team import Register
 from .weights import Weights
-
-if TYPE_CHECKING:
-    from .routes import Route
 
 CHECKPOINTING = "torch.utils.checkpoint"
 _LEAST_RECORD = 4096
@@ -47,26 +53,7 @@ current = _Following()
 """`current.controller` is the controller that is to see this thread's torch calls, if there is one."""
 
 
-class Recorded(NamedTuple):
-    """A call that has been split."""
-
-    route: "Route"
-    tensors: list[Tensor]
-    result: Any
-    operations: int
-
-
-class Recording:
-    """What one node of a compiled graph does when it is run."""
-
-    def __init__(self) -> None:
-        self.calls: list[Recorded] = []
-        self.are_local = True
-        """Whether those calls are all that it does, and each replica makes them on its own rows, without the others."""
-        self.has_edits = False
-
-
-class ShardedTensors(Owner):
+class ShardedTensors(Owner, TorchFunctionMode):
     """The sharded tensors of one call of the model, and of the user's code in its backward passes."""
 
     def __init__(self, weights: Weights, division: Division) -> None:
@@ -133,6 +120,27 @@ class ShardedTensors(Owner):
             if is_nested:
                 team.configured_for = None
                 self.weights.take_out()
+
+    @contextmanager
+    def resumed(self) -> Iterator[None]:
+        """Within its session, have this controller see the calls."""
+        before = current.controller
+        try:
+            with nullcontext() if self in function_modes() else self:
+                current.controller = self
+                yield
+        finally:
+            current.controller = before
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Let code run as it would without abreast. It must not be given a proxy."""
+        before, current.controller = current.controller, None
+        try:
+            with without_top_function_mode() if function_modes()[-1:] == [self] else nullcontext():
+                yield
+        finally:
+            current.controller = before
 
     def _end(self, error: BaseException | None) -> None:
         is_interrupted = error is not None and not isinstance(error, Exception)
@@ -385,15 +393,12 @@ class ShardedTensors(Owner):
         with without_function_modes():
             if are_outputs:
                 outputs.cut_off_lone_views(handles)
-            self._seal_if_needed([it for root in {it.root for it in handles} for it in root.relatives()])
+            self._seal_if_needed(relatives := [it for root in {it.root for it in handles} for it in root.relatives()])
             # A segment holds its inputs' tokens, which are about to be spent.
-            if any(
-                it.segment is self.segment.inputs for root in {it.root for it in handles} for it in root.relatives()
-            ):
+            if any(it.segment is self.segment.inputs for it in relatives):
                 self.seal()
-            for tensor, handle in outputs.make_whole(
-                self.team, list(dict.fromkeys(it.root for it in handles)), are_outputs
-            ):
+            roots = list(dict.fromkeys(it.root for it in handles))  # Sealing may have cut off a view.
+            for tensor, handle in outputs.make_whole(self.team, roots, are_outputs):
                 self.inputs.hint(tensor, handle.spec.placement)
                 if not are_outputs:
                     self.work.gather(tensor)

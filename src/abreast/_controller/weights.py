@@ -9,7 +9,7 @@ from torch import Tensor, UntypedStorage, nn
 
 from .._program.instructions import Layout, MakeLeaf, MapWeights, NoteEdits, ViewWeight, first_register
 from .._system.lifetimes import WeakIdentitySet
-from .._torch.private import versions
+from .._torch.tensors import versions
 from .segments import Input
 from .team import Register, Team
 
@@ -38,7 +38,7 @@ class Resident:
         self.leaf: Register | None = None
         """For the weight itself, the leaf of the tapes that stands for it."""
         self.input: Input | None = None
-        """That leaf as an input of any segment."""
+        """The weight's leaf on the tape, as an input of any segment."""
 
 
 class _Mapped:

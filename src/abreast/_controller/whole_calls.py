@@ -1,25 +1,23 @@
 """A call that involves no rows, or that no rule covers, runs in the caller alone, on ordinary tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._sharding.calls import Call, describe, names_in, tensors_in
+from .._sharding.calls import Call, describe, names_in, operands_of, tensors_in
+from .._sharding.context import Division
 from .._sharding.functions import Traits, edited_by, traits_of
-from .._sharding.tracker import Division
 from .._sharding.work import operations
-from .._torch.private import (
-    active_functorch_transform,
-    without_function_modes,
-)
+from .._torch.autograd import with_saved_tensor_hooks_allowed
+from .._torch.modes import active_functorch_transform, without_function_modes
 from .._torch.storage import storage_of
 from .._torch.swapping import hidden_from_shape_profiler
 from .journal import Journal
 from .proxies import HANDLES
 from .temporaries import Temporaries
-from .tensors import ShardedTensors
+from .tensors import ShardedTensors, current
 from .weights import Weights
 
 _ONLY_READ = names_in(
@@ -44,7 +42,7 @@ class WholeCalls(ShardedTensors):
     def run_whole(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Run a call in the caller alone, on ordinary tensors."""
         traits = traits_of(func)
-        call = Call(func, args, kwargs, operands_of([*args, *kwargs.values()]))
+        call = Call(func, args, kwargs, operands_of(args, kwargs))
         self.work.function = traits.name
         self.note_not_local()
         if self.is_intercepted:
@@ -96,6 +94,12 @@ class WholeCalls(ShardedTensors):
             if self.journal is not None and storage not in self.temporaries:
                 self.journal.note_edit(storage, is_certain=not is_exposed)
 
+    def make_all_whole_for(self, title: str) -> None:
+        """Prepare for code that may reach any of the call's tensors unseen. `title` is what reports are to call it."""
+        self.work.function = title
+        self.make_all_whole()
+        self.before_unseen_code()
+
     def before_unseen_code(self) -> None:
         """Prepare for code that may edit any ordinary tensor, or run a backward pass."""
         self.note_not_local(has_edits=True)
@@ -106,14 +110,11 @@ class WholeCalls(ShardedTensors):
             self.weights.before_any_edit()
 
 
-def operands_of(values: Sequence[Any]) -> list[Tensor]:
-    """Return the tensors among some arguments. A long list that starts with a number is taken for data."""
-    tensors = []
-    for value in values:
-        if isinstance(value, Tensor):
-            tensors.append(value)
-        elif isinstance(value, list | tuple) and not (len(value) > 8 and isinstance(value[0], int | float)):
-            tensors += operands_of(value)
-        elif type(value) is slice:
-            tensors += operands_of((value.start, value.stop, value.step))
-    return tensors
+def enter_transform(enter: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call the function of torch's that begins `vmap`, forward-mode AD or the like, which wraps tensors unseen."""
+    if (controller := current.controller) is not None:
+        with controller.paused(), with_saved_tensor_hooks_allowed():
+            controller.configure()
+            if not controller.is_intercepted:
+                controller.make_all_whole_for("a transform such as vmap or forward-mode AD")
+    return enter(*args, **kwargs)

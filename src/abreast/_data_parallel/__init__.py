@@ -1,1 +1,1 @@
-"""This package holds the drop-in for `torch.nn.DataParallel`, and the functions that it is made of."""
+"""The drop-in for `torch.nn.DataParallel`, and the functions that it is made of."""

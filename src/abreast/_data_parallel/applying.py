@@ -1,6 +1,5 @@
 """`parallel_apply` calls each replica on its device, under the caller's settings."""
 
-import sys
 import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -10,12 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from .._batch.tree import flatten, is_container
+from .._torch.autograd import without_saved_tensor_hooks
+from .._torch.compilers import is_compiler_imported
 from .._torch.devices import Device, as_device, has_streams, made_current, shortest_name
-from .._torch.private import REPLICA_FLAG, active_transform, is_compiled, without_saved_tensor_hooks
+from .._torch.modes import active_transform
+from .._torch.modules import REPLICA_FLAG, is_compiled
 from .checks import checked_device, refuse, require_callable, require_keywords, require_sized
 from .repeated_rows import ShareArguments, warn_of_repeated_rows
 from .run_queues import RunQueues
-from .scheduling import Schedule, watching_for_unrestored_draws
+from .scheduling import Schedule, repeatable_by_a_checkpoint
 
 
 def parallel_apply(
@@ -73,14 +75,12 @@ def _run_all(calls: list[Callable[[], Any]], targets: list[torch.device], module
         # The backward pass has a thread for each device. With an enclosing checkpoint's hooks in every replica, they
         # would all start to recompute it at once.
         calls[1:] = map(without_saved_tensor_hooks(), calls[1:])
-    with watching_for_unrestored_draws(targets):
+    with repeatable_by_a_checkpoint(targets):
         if len(calls) < 2 or _needs_this_thread(modules[0], targets):
             return [call() for call in calls]
         schedule = Schedule(modules[0], targets)
         queues = RunQueues(calls, schedule.queues, {"cpu", *(target.type for target in targets)})
-        outputs = queues.run()
-        schedule.review(queues.were_broken_up)
-        return outputs
+        return schedule.review(queues.run(), queues.were_broken_up)
 
 
 def _device_of(module: object, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.device:
@@ -99,7 +99,7 @@ def _needs_this_thread(module: object, devices: Sequence[torch.device]) -> bool:
     """
     if active_transform(count_hooks=len(set(devices)) == 1):
         return True
-    return "torch._dynamo" in sys.modules and isinstance(module, nn.Module) and any(map(is_compiled, module.modules()))
+    return is_compiler_imported() and isinstance(module, nn.Module) and any(map(is_compiled, module.modules()))
 
 
 def _call(
@@ -132,6 +132,6 @@ def _say_where(error: Exception, where: str) -> None:
 
 
 class _Verbatim(str):
-    """This string is its own `repr`, which `KeyError` shows. An ordinary one would put a traceback on one line."""
+    """A string that is its own `repr`, which `KeyError` shows. An ordinary one would put a traceback on one line."""
 
     __repr__ = str.__str__

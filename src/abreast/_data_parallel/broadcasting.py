@@ -1,4 +1,4 @@
-"""This module copies tensors to several devices, so that the copies' gradients add up in the originals'."""
+"""Copies tensors to several devices, so that the copies' gradients add up in the originals'."""
 
 from collections.abc import Sequence
 from itertools import chain
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch.hooks import spare_hooks_from_none
+from .._torch.autograd import spare_hooks_from_none
 from . import buckets, transfers
 
 
@@ -33,7 +33,7 @@ def _aliases_and_copies(tensors: Sequence[Tensor], devices: Sequence[torch.devic
 
 
 class _Broadcast(torch.autograd.Function):
-    """This autograd node hands out aliases and copies, and sums their gradients on the originals' device."""
+    """An autograd node that hands out aliases and copies, and sums their gradients on the originals' device."""
 
     @staticmethod
     def forward(ctx: Any, devices: Sequence[torch.device], *tensors: Tensor) -> tuple[Tensor, ...]:

@@ -1,4 +1,4 @@
-"""These functions copy and add up many tensors at once, with the small ones packed in buckets to save transfers.
+"""Copies and adds up many tensors at once, with the small ones packed in buckets to save transfers.
 
 Nothing here records a graph. Every result has its own version counter, even where it lies in a common buffer.
 """
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._torch.buckets import Bucket, plan_buckets
-from .._torch.private import copy_each
+from .._torch.operators import copy_each
 from . import transfers
 
 BUCKET_BYTES = 10 * 2**20

@@ -1,4 +1,4 @@
-"""These functions check the arguments of the drop-in's public API. Each error names the argument, and what to pass."""
+"""Checks the arguments of the drop-in's public API. Each error names the argument, and what to pass."""
 
 import operator
 from collections.abc import Iterable, Mapping, Sized

@@ -1,4 +1,4 @@
-"""This module gathers the replicas' `torch.distributions` objects into one over the whole batch.
+"""Gathers the replicas' `torch.distributions` objects into one over the whole batch.
 
 They are gathered attribute by attribute, without calling a constructor, so a user's subclass works too. What needs care
 is that a distribution may hold a tensor that it only broadcasts over its rows, such as one covariance for them all.
@@ -15,14 +15,14 @@ from torch.distributions.constraints import Constraint
 from torch.distributions.utils import lazy_property
 
 from .._batch.leaves import is_atom
-from .._torch.private import BATCH_SHAPE, HIDDEN_EVENT_DIMS, REPLICA_FLAG, TRANSFORM_CACHE, transform_state
+from .._torch.modules import BATCH_SHAPE, HIDDEN_EVENT_DIMS, REPLICA_FLAG, TRANSFORM_CACHE, transform_state
 from .transfers import move
 
 _WAY_OUT = "Return its tensors, and build the distribution from the gathered ones."
 
 
 class _RowAxis(NamedTuple):
-    """This record says where the rows are in the tensors that one distribution or transform holds."""
+    """Where the rows are in the tensors that one distribution or transform holds."""
 
     shapes: Sequence[torch.Size]
     """Each replica's batch shape of a distribution, or its shape of what a transform is applied to."""
@@ -31,7 +31,7 @@ class _RowAxis(NamedTuple):
 
 
 class DistributionGatherer:
-    """This class gathers one distribution, and everything in it, onto `device`.
+    """Gathers one distribution, and everything in it, onto `device`.
 
     It leaves each tensor to `concatenate`, which takes the replicas' parts, an axis and the tensor's key path.
     """

@@ -51,7 +51,7 @@ def _is_like_a_distribution(value: object) -> bool:
 
 
 class _OutputGatherer:
-    """This class gathers the outputs of one call. A value that occurs twice in them is gathered once."""
+    """Gathers the outputs of one call. A value that occurs twice in them is gathered once."""
 
     def __init__(self, device: torch.device, dim: int) -> None:
         self._device = device

@@ -1,4 +1,4 @@
-"""This module puts a replica's weights where libraries expect those of torch's replicas.
+"""Puts a replica's weights where libraries expect those of torch's replicas.
 
 torch empties a replica's table of parameters. It keeps the weights as plain attributes, and lists them in a table of
 former parameters. Code that sees the replica flag, such as torchdiffeq's adjoint, looks only there. Our replicas keep
@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._torch.private import FORMER_PARAMETERS, PARAMETER_TABLE, REPLICA_FLAG
+from .._torch.modules import FORMER_PARAMETERS, PARAMETER_TABLE, REPLICA_FLAG
 
 
 def lay_out_like_torch(replica: nn.Module) -> None:
@@ -34,7 +34,7 @@ def lay_out_like_torch(replica: nn.Module) -> None:
 
 
 class _ReplicaParameters(dict[str, Tensor | None]):
-    """This is a replica's table of parameters, which repeats each change in the other two places.
+    """A replica's table of parameters, which repeats each change in the other two places.
 
     Python finds a plain attribute first. One that was left behind would silently undo `functional_call`, and whatever
     else swaps a weight by writing to this table.
@@ -88,7 +88,7 @@ class _ReplicaParameters(dict[str, Tensor | None]):
 
 
 class _ReplicaAttributes(dict[str, Any]):
-    """This is a replica's `__dict__`. A copy of it is that of an ordinary module, with its weights in one place.
+    """A replica's `__dict__`. A copy of it is that of an ordinary module, with its weights in one place.
 
     So a clone that is then given other parameters, as in meta-learning, computes with those.
     """

@@ -1,4 +1,4 @@
-"""This module redirects the lists, bound methods and closures that refer to a model's parts to those of a copy.
+"""Redirects the lists, bound methods and closures that refer to a model's parts to those of a copy.
 
 Only what leads to a part is rebuilt. All else stays shared with the model, so a list that `forward` appends results
 to is still the user's list. Objects of other classes are not looked into: through a trainer, say, they would lead to
@@ -11,14 +11,13 @@ from collections import defaultdict, deque
 from collections.abc import Collection, Iterable
 from functools import partial
 from itertools import chain, islice
-from types import CellType, FunctionType, MethodType, NoneType
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 from torch import Tensor, nn
 
+from .._batch.tree import SCALARS
 from .._model.pickling import is_set
-
-PLAIN_TYPES = frozenset({NoneType, bool, int, float, str})
 
 _COLLECTIONS = (list, tuple, set, frozenset, deque)
 _LONG = 256
@@ -26,7 +25,7 @@ _LONG = 256
 
 
 class References:
-    """This class knows which of `values`, and of the things that they hold, lead to one of the `parts`.
+    """Knows which of `values`, and of the things that they hold, lead to one of the `parts`.
 
     The parts are a model's modules and tensors, given by their ids. Nothing in `left_alone` is looked into.
     """
@@ -39,7 +38,7 @@ class References:
             if id(value) not in met:
                 met.add(id(value))
                 for held in _held_by(value):
-                    if type(held) not in PLAIN_TYPES:
+                    if type(held) not in SCALARS:
                         holders[id(held)].append(id(value))
                         unopened.append(held)
 

@@ -1,4 +1,4 @@
-"""This module notices when every replica is given a whole batch, which would come back once from each.
+"""Notices when every replica is given a whole batch, which would come back once from each.
 
 Only tensors are split. Whether another object is a batch or a table that every replica needs cannot be told from the
 object, so this looks at the rest of the call: at whether anything else was split, and at the rows of the outputs.
@@ -28,7 +28,7 @@ _NEVER_A_BATCH = (nn.Module, FunctionType, MethodType, ModuleType)
 
 
 class ShareArguments(NamedTuple):
-    """These are the arguments of one replica's call. The field names start the key paths in messages."""
+    """The arguments of one replica's call. The field names start the key paths in messages."""
 
     args: Any
     kwargs: Any
@@ -42,7 +42,7 @@ class UncutBatch(NamedTuple):
     sizes: set[int]
     """The numbers of rows that it may have."""
     is_certain: bool
-    """Whether it is the batch whatever the replicas return."""
+    """Whether the value is the batch whatever the replicas return."""
 
 
 def uncut_batches(calls: Sequence[ShareArguments], dim: int) -> list[UncutBatch]:

@@ -13,7 +13,7 @@ from .broadcasting import broadcast
 from .checks import checked_devices, require_module
 from .gathering import tensors_in
 from .layout import lay_out_like_torch
-from .module_template import ModuleTemplate, SelfReferences
+from .module_copies import ModuleCopier, SelfReferences
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -30,14 +30,14 @@ def replicate(network: Model, devices: Iterable[Device], detach: bool = False) -
     targets = checked_devices("devices", devices)
     if not targets:
         return []
-    template = ModuleTemplate(network)
-    replicas = [template.shallow_copies() for _ in targets]
-    if any(tensor.device != targets[0] for tensor in template.tensors):
+    copier = ModuleCopier(network)
+    replicas = [copier.shallow_copies() for _ in targets]
+    if any(tensor.device != targets[0] for tensor in copier.tensors):
         require_on(targets[0], network)
     # Every other replica gets copies, even on the same device, so that an edit in `forward` counts once.
-    rows = broadcast(template.tensors, targets[1:], torch.is_grad_enabled() and not detach)
+    rows = broadcast(copier.tensors, targets[1:], torch.is_grad_enabled() and not detach)
     for modules, tensors in zip(replicas, rows, strict=True):
-        _self_references[modules[0]] = template.fill(modules, tensors)
+        _self_references[modules[0]] = copier.fill(modules, tensors)
         for module in modules:
             lay_out_like_torch(module)
     return [cast(Model, modules[0]) for modules in replicas]

@@ -1,4 +1,4 @@
-"""This module runs the replicas of one call from run queues: each queue in order, and the queues at the same time.
+"""Runs the replicas of one call from run queues: each queue in order, and the queues at the same time.
 
 The first queue runs in the calling thread. On the CPU it holds all replicas: a second thread would bring a second team
 of OpenMP threads, which slows down the first.
@@ -22,7 +22,7 @@ _STALLED_TICKS = 10
 
 
 class RunQueues:
-    """This class runs each queue of ranks in a thread, and breaks the queues up if their replicas deadlock."""
+    """Runs each queue of ranks in a thread, and breaks the queues up if their replicas deadlock."""
 
     def __init__(self, calls: Sequence[Callable[[], Any]], queues: Iterable[Iterable[int]], kinds: set[str]) -> None:
         """Capture the caller's settings for the other threads, including the autocast of the device types `kinds`."""

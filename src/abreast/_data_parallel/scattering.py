@@ -13,7 +13,6 @@ from .._torch.devices import Device
 from .broadcasting import broadcast
 from .checks import checked_devices, refuse, require_integer, require_keywords
 from .repeated_rows import ShareArguments
-from .shards import Shard
 from .transfers import chunk_sizes_for, deliver
 
 
@@ -67,7 +66,7 @@ def _shares(value: Any, name: str, devices: list[torch.device], dim: int) -> lis
     columns: list[Sequence[Any]] = []
     for index, leaf in enumerate(leaves):
         if index in sizes.chunks:
-            pieces = zip(Shard(dim, sizes.chunks[index]).scatter(leaf), devices, strict=True)
+            pieces = zip(leaf.split_with_sizes(sizes.chunks[index], dim), devices, strict=True)
             # Views would share one version counter, so one replica's edit in place would fail another's backward pass.
             columns.append([deliver(piece, device, copy=True) for piece, device in pieces])
         elif isinstance(leaf, Tensor):
@@ -84,7 +83,7 @@ def _whole(leaf: Any, device: torch.device) -> Any:
 
 
 class _ShareSizes:
-    """This class works out how many shares there are, and how many rows of each split leaf go to each."""
+    """Works out how many shares there are, and how many rows of each split leaf go to each."""
 
     def __init__(self, leaves: list[Any], tree_spec: TreeSpec, name: str, dim: int, devices: int) -> None:
         self._tree_spec, self._name = tree_spec, name

@@ -1,4 +1,4 @@
-"""This module decides which replicas may run at the same time.
+"""Decides which replicas may run at the same time.
 
 Replicas that draw from one random generator at once get their numbers in an order that no seed repeats. Worse, a
 checkpointed layer saves the generator's state and expects the next numbers to be its own, so its gradient would be that
@@ -11,19 +11,31 @@ import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
+from torch.autograd.graph import get_gradient_edge
 
+from .._batch.tree import flatten, is_container, unflatten
 from .._errors import users_stack_level
-from .._torch.private import is_in_backward
+from .._system.caches import BoundedCache
+from .._torch.autograd import (
+    is_checkpointed,
+    is_in_backward,
+    next_sequence_number,
+    nodes_behind,
+    sequence_number,
+    stay_in_callers_thread,
+)
 from .._torch.rng import RngState
+from .gathering import tensors_in
 from .replicating import original_of
 
 
 @dataclass
 class _Behaviour:
-    """This record holds what earlier calls have shown about a module, in either training or evaluation mode."""
+    """What earlier calls have shown about a module, in either training or evaluation mode."""
 
     draws_on_host: bool | None = None
     """True if it has drawn from one of the host's random generators, and `None` before the first call."""
@@ -52,55 +64,85 @@ class Schedule:
         """The ranks in each run queue. Those in one queue run one after another."""
 
         self._host = RngState.capture().digests()
-        self._repeated = _DeviceRngStates(device for device in set(devices) if devices.count(device) > 1)
+        self._are_on_several, self._first_node = len(set(devices)) > 1, next_sequence_number()
+        self._repeated = _RngStates(device for device in set(devices) if devices.count(device) > 1)
 
-    def review(self, waited_for_each_other: bool) -> None:
-        """Record how the replicas behaved, and warn if they drew from one generator at the same time."""
+    def review(self, outputs: list[Any], waited_for_each_other: bool) -> list[Any]:
+        """Record how the replicas behaved, and return outputs whose backward pass draws in turns if they did."""
         behaviour = self._behaviour
         behaviour.waits_for_others |= waited_for_each_other
         drew_on_host = RngState.capture().digests() != self._host
         behaviour.draws_on_host = behaviour.draws_on_host or drew_on_host
-        if behaviour.waits_for_others and (drew_on_host or self._repeated.have_advanced()):
-            _warn_of_a_race("They wait for each other, and so cannot take turns. Draw on distinct GPUs instead.")
+        if behaviour.waits_for_others and (drew_on_host or self._repeated.advanced()):
+            _report_a_race(outputs, "They wait for each other, and so cannot take turns. Draw on distinct GPUs.")
         elif len(self.queues) > 1 and drew_on_host:
-            _warn_of_a_race("From now on they take turns.")
+            _report_a_race(outputs, "From now on they take turns.")
+        elif drew_on_host and self._are_on_several and torch.is_grad_enabled():
+            return _differentiated_in_one_thread(outputs, self._first_node)
+        return outputs
+
+
+def _nodes_of(outputs: list[Any]) -> Iterable[Any]:
+    return nodes_behind([get_gradient_edge(it) for it in tensors_in(outputs) if it.requires_grad])
+
+
+def _differentiated_in_one_thread(outputs: list[Any], first_node: int) -> list[Any]:
+    """Autograd has a thread for each GPU, in which checkpoints would draw from the host's generator at the same time.
+
+    A node decides in which thread the next ones run, so each output gets a further one.
+    """
+    leaves, tree_spec = flatten(outputs, is_container)
+    viewed: list[Any] = unflatten([it.view_as(it) if getattr(it, "grad_fn", None) else it for it in leaves], tree_spec)
+    own = range(first_node, next_sequence_number())
+    for node in (it for it in _nodes_of(viewed) if sequence_number(it) in own):
+        node.register_prehook(stay_in_callers_thread)
+    return viewed
+
+
+def _report_a_race(outputs: list[Any], remedy: str) -> None:
+    race = "Replicas drew from one random generator at the same time"
+    if any(map(is_checkpointed, _nodes_of(outputs))):
+        raise RuntimeError(f"{race}, which their checkpoints could not repeat. {remedy} Repeat the call.")
+    warnings.warn(f"{race}, so a seed does not repeat this call. {remedy}", RuntimeWarning, users_stack_level())
 
 
 @contextmanager
-def watching_for_unrestored_draws(devices: Sequence[torch.device]) -> Iterator[None]:
-    """Warn if a call inside a backward pass draws random numbers on any device but the first.
+def repeatable_by_a_checkpoint(devices: Sequence[torch.device]) -> Iterator[None]:
+    """Let a checkpoint around a call, which restores only the first device's generator, repeat the draws on the others.
 
-    Such a call is a checkpoint's recomputation, which has restored only its own device's generator.
+    The others' states are remembered by that of the first, which is therefore moved on if nothing else does so.
     """
-    unrestored = _DeviceRngStates(set(devices).difference(devices[:1]) if is_in_backward() else ())
-    yield
-    if unrestored.have_advanced():
-        warnings.warn(
-            "DataParallel is inside an activation checkpoint, which does not restore the random generators of the "
-            "other devices, so the gradient is that of other random numbers. Checkpoint inside the module instead.",
-            RuntimeWarning,
-            stacklevel=users_stack_level(),
-        )
+    if not (others := set(devices).difference(devices[:1])) or not (first := _RngStates(devices[:1])).states:
+        yield
+        return
+    key, outer = (devices[0], frozenset(others), first.states[devices[0]].numpy().tobytes()), _RngStates(others)
+    earlier = _others_states.get(key) if is_in_backward() else None
+    try:
+        if earlier is not None:
+            earlier.restore()
+        yield
+        if (earlier is not None or outer.advanced()) and not first.advanced():
+            torch.rand((), device=devices[0])
+    finally:
+        if earlier is not None:
+            outer.restore()
+    if outer.advanced():
+        _others_states.put(key, outer, 1024 * len(others))
 
 
-def _warn_of_a_race(remedy: str) -> None:
-    warnings.warn(
-        "Replicas drew from one random generator at the same time. So a seed does not repeat this call, and the "
-        f"gradient is wrong if they drew inside an activation checkpoint. {remedy}",
-        RuntimeWarning,
-        stacklevel=users_stack_level(),
-    )
-
-
-class _DeviceRngStates:
-    """This class saves the states of some devices' own generators, to tell later whether they were drawn from."""
+class _RngStates:
+    """The states of some devices' own generators at one moment."""
 
     def __init__(self, devices: Iterable[torch.device]) -> None:
-        self._devices = [device for device in devices if hasattr(getattr(torch, device.type, None), "get_rng_state")]
-        self._states = self._read()
+        own = [device for device in devices if hasattr(getattr(torch, device.type, None), "get_rng_state")]
+        self.states = {it: torch.get_device_module(it).get_rng_state(it) for it in own}
 
-    def _read(self) -> list[torch.Tensor]:
-        return [torch.get_device_module(device).get_rng_state(device) for device in self._devices]
+    def advanced(self) -> bool:
+        return not all(map(torch.equal, self.states.values(), _RngStates(self.states).states.values()))
 
-    def have_advanced(self) -> bool:
-        return not all(map(torch.equal, self._states, self._read()))
+    def restore(self) -> None:
+        for device, state in self.states.items():
+            torch.get_device_module(device).set_rng_state(state, device)
+
+
+_others_states = BoundedCache[Any, _RngStates](16 << 20)

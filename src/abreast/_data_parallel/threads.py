@@ -1,4 +1,4 @@
-"""This module keeps long-lived threads: one for each replica that needs one, and a watchdog.
+"""Keeps long-lived threads: one for each replica that needs one, and a watchdog.
 
 A replica keeps its thread from call to call, and with it cuDNN's tuned plans and the libraries' handles, which are
 per thread.
@@ -23,7 +23,7 @@ _Job = tuple[Callable[[], int], SimpleQueue[int]]
 
 
 class _Threads:
-    """This class holds the process's idle replica threads, by rank, and the checks that the watchdog makes."""
+    """The process's idle replica threads, by rank, and the checks that the watchdog makes."""
 
     def __init__(self) -> None:
         self.idle: defaultdict[int, list[SimpleQueue[_Job]]] = defaultdict(list)

@@ -1,4 +1,4 @@
-"""These functions copy, sum and concatenate single tensors across devices. All of them are differentiable."""
+"""Copies, sums and concatenates single tensors across devices, always differentiably."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.cuda import nccl
 
 from .._torch.devices import has_streams, made_current
-from .shards import Shard
 
 _NCCL_DTYPES = frozenset(
     (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int8, torch.uint8, torch.int32, torch.int64)
@@ -107,39 +106,40 @@ def concatenate(parts: Sequence[Tensor], dim: int, device: torch.device) -> Tens
     """Do what `torch.cat` does, for parts on any devices. It needs no room on `device` for anything but the result."""
     if any(part.layout != torch.strided for part in parts):
         return torch.cat([move(part, device) for part in parts], dim)
-    shard = Shard(dim, tuple([part.shape[dim] for part in parts]))
     if not is_tracked(parts):
-        return _filled(shard, device, parts)
-    whole: Tensor = _Concatenate.apply(shard, device, *parts)  # type: ignore[no-untyped-call]
+        return _filled(dim, device, parts)
+    whole: Tensor = _Concatenate.apply(dim, device, *parts)  # type: ignore[no-untyped-call]
     return whole
 
 
-def _filled(shard: Shard, device: torch.device, parts: Sequence[Tensor]) -> Tensor:
+def _filled(dim: int, device: torch.device, parts: Sequence[Tensor]) -> Tensor:
     shape, dtype = list(parts[0].shape), parts[0].dtype
-    shape[shard.axis] = sum(shard.sizes)
+    shape[dim] = sum(sizes := [part.shape[dim] for part in parts])
     for part in parts:
         dtype = torch.promote_types(dtype, part.dtype)
     layout = _CHANNELS_LAST.get(len(shape), torch.contiguous_format)
     if all(part.is_contiguous() for part in parts) or not all(p.is_contiguous(memory_format=layout) for p in parts):
         layout = torch.contiguous_format
     whole = torch.empty(shape, dtype=dtype, device=device, memory_format=layout)
-    for place, part in zip(shard.scatter(whole), parts, strict=True):
+    for place, part in zip(whole.split_with_sizes(sizes, dim), parts, strict=True):
         place.copy_(part, non_blocking=may_lag(device))
     return whole
 
 
 class _Concatenate(torch.autograd.Function):
-    """This autograd node concatenates parts from several devices, and scatters the gradient back to them."""
+    """An autograd node that concatenates parts from several devices, and scatters the gradient back to them."""
 
     @staticmethod
-    def forward(ctx: Any, shard: Shard, device: torch.device, *parts: Tensor) -> Tensor:
+    def forward(ctx: Any, dim: int, device: torch.device, *parts: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.shard, ctx.devices = shard, [part.device for part in parts]
-        return _filled(shard, device, parts)
+        ctx.dim, ctx.sizes, ctx.devices = dim, [part.shape[dim] for part in parts], [part.device for part in parts]
+        return _filled(dim, device, parts)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
         if gradient is None:
             return (None,) * len(ctx.needs_input_grad)
-        pieces = zip(ctx.shard.scatter(gradient), ctx.devices, ctx.needs_input_grad[2:], strict=True)
+        pieces = zip(
+            gradient.to_dense().split_with_sizes(ctx.sizes, ctx.dim), ctx.devices, ctx.needs_input_grad[2:], strict=True
+        )
         return None, None, *[move(piece, device) if needed else None for piece, device, needed in pieces]

@@ -12,7 +12,7 @@ from torch import nn
 
 from .._batch.tree import map_tensors
 from .._torch.devices import Device, accelerator, as_device, as_devices, shortest_name
-from .._torch.private import MEMBER_TABLES
+from .._torch.modules import MEMBER_TABLES
 from .._torch.rng import RngState
 from . import checks
 from .applying import apply_to_shares, share_arguments
@@ -30,7 +30,7 @@ _known_batches = WeakKeyDictionary[nn.Module, set[tuple[str, type]]]()
 
 
 class DataParallel(nn.DataParallel[Model]):
-    """This wrapper is a drop-in for `torch.nn.DataParallel` that works on any devices.
+    """A drop-in for `torch.nn.DataParallel` that works on any devices.
 
     Each call splits the tensors among its arguments along `dim`, runs a copy of `module` on each device's share, and
     gathers the outputs. As in torch, BatchNorm sees one share at a time, and only the first copy's edits of parameters

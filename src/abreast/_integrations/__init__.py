@@ -1,1 +1,1 @@
-"""This package holds the little that other libraries need. It imports none of them unless the user has done so."""
+"""The little that other libraries need. None of them is imported unless the user has done so."""

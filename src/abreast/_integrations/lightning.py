@@ -1,4 +1,4 @@
-"""This module finds the methods in which a Lightning module does its work."""
+"""Finds the methods in which a Lightning module does its work."""
 
 import inspect
 import sys

@@ -1,4 +1,4 @@
-"""This module lets tensordict's `TensorDict`, lazy stacks and tensor classes be flattened and rebuilt."""
+"""Lets tensordict's `TensorDict`, lazy stacks and tensor classes be flattened and rebuilt."""
 
 import sys
 from typing import Any

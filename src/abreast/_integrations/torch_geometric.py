@@ -1,18 +1,12 @@
-"""This module handles torch_geometric's graphs, and the code that the library generates for its layers."""
+"""Finds the rows of torch_geometric's graphs, and lets them be flattened and rebuilt."""
 
 import re
 import sys
 import weakref
-from collections import namedtuple
 from collections.abc import Iterator
-from importlib import import_module
-from types import FunctionType
 from typing import Any
 
-from torch import Tensor, nn
-
-_GENERATED = re.compile(r".+_(propagate|edge_updater|[0-9a-f]{6})")
-"""This matches the names of the modules that the library writes to temporary files."""
+from torch import Tensor
 
 
 def _class(module: str, name: str) -> Any:
@@ -78,32 +72,3 @@ def features_of(graph: Any) -> Iterator[tuple[Tensor, list[int] | None]]:
                 if isinstance(ends, Tensor) and ends.ndim == 1 and len(ends) and ends[-1] == len(value):
                     yield value, ends.diff().tolist()
                     break
-
-
-def reduce_generated(obj: Any) -> tuple[Any, ...] | None:
-    """Return how to pickle a class or function that the library made at run time, which no worker could import."""
-    if isinstance(obj, type) and obj.__bases__[:1] == (_class("data.batch", "Batch"),) and obj.__module__ == "abc":
-        return _batch_class, (obj.__bases__[-1],)
-    if not isinstance(obj, type | FunctionType) or not _GENERATED.fullmatch(obj.__module__ or ""):
-        return None
-    namespace: dict[str, Any] = getattr(sys.modules.get(obj.__module__), "__dict__", {})
-    if "torch_geometric" not in namespace or id(namespace.get(obj.__name__)) != id(obj):
-        return None
-    if isinstance(obj, type):
-        return (namedtuple, (obj.__name__, obj._fields)) if hasattr(obj, "_fields") else None
-    # A copy cannot be found by its name, and so is sent by value.
-    return _itself, (FunctionType(obj.__code__, namespace, obj.__name__, obj.__defaults__),)
-
-
-def _batch_class(base: type) -> type:
-    return type(import_module("torch_geometric.data").Batch(_base_cls=base))
-
-
-def _itself(obj: Any) -> Any:
-    return obj
-
-
-def regenerates_on_loading(module: nn.Module) -> bool:
-    """Tell whether unpickling a module would write its `forward` anew, which draws a name from Python's `random`."""
-    sequential = _class("nn.sequential", "Sequential")
-    return isinstance(module, sequential) and type(module).__setstate__ is sequential.__setstate__

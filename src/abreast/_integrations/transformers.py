@@ -1,4 +1,4 @@
-"""This module adapts to transformers' `generate`, its `Trainer`, and how it collects hidden states."""
+"""Adapts to transformers' `generate`, its `Trainer`, and how it collects hidden states."""
 
 import sys
 import traceback

@@ -1,1 +1,1 @@
-"""This package diverts a model's calls, lists its layers, and pickles it for `rowwise` and for parcels."""
+"""Diverts a model's calls, lists its layers, and pickles it for `rowwise` and for parcels."""

@@ -1,4 +1,4 @@
-"""This module notices when a parallelized model's work is done by calls that bypass it, and so are not split."""
+"""Notices when a parallelized model's work is done by calls that bypass it, and so are not split."""
 
 import inspect
 import keyword
@@ -15,8 +15,10 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import NotSplitWarning, users_stack_level
+from .._torch.autograd import after_backward, is_in_backward
 from .._torch.compilers import never_compile, outside_of_compiler
-from .._torch.private import CALL_IMPLEMENTATION, after_backward, is_in_backward, is_tracing
+from .._torch.modes import is_tracing
+from .._torch.modules import CALL_IMPLEMENTATION
 from .hidden import hidden_value, hide, remove_hidden
 from .overrides import Overrides
 

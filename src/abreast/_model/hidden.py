@@ -6,11 +6,11 @@ from typing import Any
 from torch import nn
 
 ABSENT = object()
-"""It stands for the value of an attribute that does not exist."""
+"""Stands for the value of an attribute that does not exist."""
 
 
 class Attributes(dict[str, Any]):
-    """This replaces a module's `__dict__`, and leaves out hidden entries when it is copied, pickled or iterated over.
+    """A module's `__dict__` that leaves out hidden entries when it is copied, pickled or iterated over.
 
     Libraries clone a module by copying its `__dict__`, and a method of ours in the clone would be the original's.
     """
@@ -42,7 +42,7 @@ class Attributes(dict[str, Any]):
 
 
 class _CoveringAttributes(Attributes):
-    """These also give a covered value for its name. That slows every use of a layer, so only few modules have them."""
+    """Attributes that also give a covered value for its name. That slows each use of a layer, so few have them."""
 
     def __getitem__(self, name: str) -> Any:
         is_covering = self.is_hidden(name) and self.hidden[name][1] is not ABSENT

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._torch.private import BUFFER_TABLE, MEMBER_TABLES, PARAMETER_TABLE
+from .._torch.modules import BUFFER_TABLE, MEMBER_TABLES, PARAMETER_TABLE
 
 MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 """The attributes that torch gives every module."""

@@ -20,7 +20,7 @@ from .._torch.compilers import (
     never_compile,
     outside_of_compiler,
 )
-from .._torch.private import CALL_IMPLEMENTATION, COMPILED_CALL, DATA_PARALLEL_COPY
+from .._torch.modules import CALL_IMPLEMENTATION, COMPILED_CALL, DATA_PARALLEL_COPY
 from .hidden import ABSENT, hidden_value, hide, remove_hidden
 from .reference import LooseMethod, ModelReference
 from .traced_calls import HANDLERS, Handler, traced
@@ -39,7 +39,7 @@ def _without_model(method: Callable[..., Any], model: nn.Module, /, *args: Any, 
 
 
 class Overrides:
-    """This sends the calls of some of a model's methods to `handler`, until `remove` is called.
+    """Overrides that send the calls of some of a model's methods to `handler`, until `remove` is called.
 
     Only those methods keep the handler alive. They leave a model that is dropped, so its handler goes at once, unless
     someone has kept one of them.
@@ -50,7 +50,7 @@ class Overrides:
         self._handler = HANDLERS[id(handler)] = weakref.ref(handler, partial(HANDLERS.pop, id(handler)))
         self._is_diverting = self._is_installed = True
         self.stays_plain: Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], bool] | None = None
-        """It tells which calls of `forward` need not reach the handler."""
+        """Tells which calls of `forward` need not reach the handler."""
         self._diversions: dict[str, tuple[int, int]] = {}
         """The ids of the latest diverted method of each name, and of its function."""
         self._plain: dict[str, Callable[..., Any] | None] = {}

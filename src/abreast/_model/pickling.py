@@ -23,10 +23,8 @@ from torch.nn.utils.rnn import PackedSequence
 
 from .._batch.leaves import is_running_script
 from .._batch.tree import SCALARS, flatten
-from .._integrations.accelerate import reduce_wrapper
-from .._integrations.torch_geometric import reduce_generated, regenerates_on_loading
 from .._torch.compilers import compiler_of, is_compiler, reduce_compiler, uncompiled
-from .._torch.private import is_operator
+from .._torch.operators import is_operator
 from .layers import MODULE_ATTRIBUTES
 from .overrides import plain_function
 from .reference import LooseMethod
@@ -56,7 +54,7 @@ def is_installed(module: str) -> bool:
 
 
 class ByValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """This pickler writes to its own `file`, and sends by value the code that another process could not import."""
+    """A pickler that writes to its own `file`, and sends by value the code that another process could not import."""
 
     def __init__(self) -> None:
         self.file = io.BytesIO()
@@ -81,7 +79,7 @@ class ByValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
                 return super().reducer_override(obj)
             finally:
                 cloudpickle.unregister_pickle_by_value(module)
-        return reduce_generated(obj) or super().reducer_override(obj)
+        return super().reducer_override(obj)
 
 
 def _load_script(saved: bytes) -> Any:
@@ -98,7 +96,7 @@ class ReturnPickler(ByValuePickler):
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, type) and obj.__module__ != "builtins" and not is_importable(obj):
-            return reduce_generated(obj) or (_sent_class, (obj.__module__, obj.__name__))
+            return _sent_class, (obj.__module__, obj.__name__)
         if type(obj) is PackedSequence:  # Its constructor would refuse the tensors that stand for a worker's.
             return PackedSequence._make, (tuple(obj),)
         return super().reducer_override(obj)
@@ -119,26 +117,18 @@ class ModelPickler(ByValuePickler):
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, nn.Module):
-            return _reduce_module(obj)
+            if parametrize.is_parametrized(obj):  # It refuses only because its class has no name to import it by.
+                return copyreg.__newobj__, (type(obj),), vars(obj).copy()  # type: ignore[attr-defined]
+            return obj.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         if type(obj) is LooseMethod:
-            return _itself, (obj.as_ordinary(),)
+            return itself, (obj.as_ordinary(),)
         if type(obj) is MethodType and getattr(type(obj.__self__), getattr(obj, "__name__", ""), None) is obj.__func__:
             return _method_of_class, (obj.__self__, obj.__name__)  # Not a copy of it, as of a decorated one.
         if type(obj) is weakref.ref and obj() is not None:
             return weakref.ref, (obj(),)
         if type(obj) is FunctionType and (plain := plain_function(obj)) is not None:
-            return _itself, (plain,)
-        return reduce_wrapper(obj) or super().reducer_override(obj)
-
-
-def _reduce_module(module: nn.Module) -> Any:
-    # A parametrized module refuses pickling only because its class has no name to import it by.
-    reduced: Any = (
-        (copyreg.__newobj__, (type(module),), vars(module).copy())  # type: ignore[attr-defined]
-        if parametrize.is_parametrized(module)
-        else module.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
-    )
-    return (*reduced[:3], None, None, nn.Module.__setstate__) if regenerates_on_loading(module) else reduced
+            return itself, (plain,)
+        return super().reducer_override(obj)
 
 
 class WorkerPickler(ModelPickler):
@@ -169,7 +159,7 @@ class WorkerPickler(ModelPickler):
         if type(obj) is FunctionType and not (is_importable(obj) or plain_function(obj) or compiler_of(obj)):
             home = obj.__globals__.get("__name__", "")
             if is_installed(home) and vars(sys.modules[home]) is obj.__globals__:
-                return _library_function, (obj.__code__, home), state_of(obj), None, None, fill_function
+                return function_recipe(obj, _globals_of, home)
         return super().reducer_override(obj)
 
 
@@ -218,22 +208,26 @@ def _method_of_class(instance: Any, name: str) -> MethodType:
     return MethodType(getattr(type(instance), name), instance)
 
 
-def _itself(obj: Any) -> Any:
+def itself(obj: Any) -> Any:
     return obj
 
 
-def state_of(function: FunctionType) -> tuple[dict[int, Any], Any, Any]:
+def function_recipe(function: FunctionType, get_globals: Callable[[Any], Any], source: Any) -> tuple[Any, ...]:
+    """Return how to pickle a function with a copy of its closure, and with `get_globals(source)` as its globals."""
     cells = {index: cell.cell_contents for index, cell in enumerate(function.__closure__ or ()) if is_set(cell)}
-    return cells, function.__defaults__, function.__kwdefaults__
+    state = cells, function.__defaults__, function.__kwdefaults__, vars(function)
+    return _empty_function, (function.__code__, get_globals, source), state, None, None, _fill_function
 
 
-def _library_function(code: CodeType, home: str) -> FunctionType:
-    cells = tuple(CellType() for _ in code.co_freevars)
-    return FunctionType(code, vars(importlib.import_module(home)), None, None, cells)
+def _globals_of(module: str) -> dict[str, Any]:
+    return vars(importlib.import_module(module))
 
 
-def fill_function(function: FunctionType, state: tuple[dict[int, Any], Any, Any]) -> None:
-    cells, function.__defaults__, function.__kwdefaults__ = state
-    for index, cell in enumerate(function.__closure__ or ()):
-        if index in cells:
-            cell.cell_contents = cells[index]
+def _empty_function(code: CodeType, get_globals: Callable[[Any], Any], source: Any) -> FunctionType:
+    return FunctionType(code, get_globals(source), None, None, tuple(CellType() for _ in code.co_freevars))
+
+
+def _fill_function(function: Any, state: tuple[dict[int, Any], Any, Any, Any]) -> None:
+    cells, function.__defaults__, function.__kwdefaults__, function.__dict__ = state
+    for index, value in cells.items():
+        function.__closure__[index].cell_contents = value

@@ -1,4 +1,4 @@
-"""This module refers to a parallelized model without keeping it alive.
+"""Refers to a parallelized model without keeping it alive.
 
 A model's `__dict__` leads to its engine. If that led back to the model, a dropped model's workers would run on until
 the cycle collector came by. So what must hold on to the model holds its *alias*: an empty object of the same class,
@@ -19,7 +19,7 @@ from .._torch.compilers import never_compile
 
 
 class ModelReference:
-    """This is an ordinary reference to a model, until it is loosened."""
+    """An ordinary reference to a model, until it is loosened."""
 
     def __init__(self, model: nn.Module) -> None:
         self.alias = model
@@ -47,7 +47,7 @@ class ModelReference:
 
 
 class LooseMethod(partial[Any]):
-    """This method is bound through a `ModelReference`. It passes for an ordinary one, also in `isinstance`.
+    """A method that is bound through a `ModelReference`. It passes for an ordinary one, also in `isinstance`.
 
     It is a `partial` because the compiler knows how to call one without asking for its class.
     """

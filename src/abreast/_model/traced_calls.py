@@ -4,7 +4,6 @@ Each is marked there while it is traced. The graph is then cut at the marks, so 
 """
 
 import warnings
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -30,8 +29,8 @@ class Handler(Protocol):
         """Let go of all that was taken from the model's `__dict__`, since the user has dropped the model."""
 
 
-HANDLERS: dict[int, weakref.ref[Any]] = {}
-"""By their `id`, since a graph can only hold constants."""
+HANDLERS: dict[int, Callable[[], Any]] = {}
+"""Weak references to the handlers, by their `id`, since a graph can only hold constants."""
 
 
 class GraphPart(nn.Module):

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from .._torch.private import is_saved_plainly, output_shape, saved, sparse_bag_gradient, sparse_parts
+from .._torch.autograd import is_saved_plainly, nodes_behind, output_shape, saved, sparse_bag_gradient
+from .._torch.tensors import sparse_parts
 from .._transport.interface import FactorRows, GradientSum
 
 _PRODUCTS = {"AddmmBackward0": (2, "mat1"), "MmBackward0": (1, "self")}
@@ -26,22 +27,11 @@ _MAX_MODE = 2
 
 
 class _Use(NamedTuple):
-    """This is a node that uses a weight, with the way to get the factors from its output gradient."""
+    """A node that uses a weight, with the way to get the factors from its output gradient."""
 
     node: Any
     rows: FactorRows
     factors: Callable[[Any, Tensor], tuple[Tensor, Tensor]]
-
-
-def nodes_behind(roots: Sequence[GradientEdge]) -> dict[Any, Any]:
-    """Return each node that the roots lead to, with its own edges."""
-    unvisited: list[Any] = [root.node for root in roots]
-    nodes = {}
-    while unvisited:
-        if (node := unvisited.pop()) is not None and node not in nodes:
-            nodes[node] = edges = node.next_functions
-            unvisited += [edge[0] for edge in edges]
-    return nodes
 
 
 @contextmanager

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._sharding.context import Division
 from .._sharding.placement import Partition, Placement
-from .._sharding.tracker import Division
 from .._torch.rng import Seeds
 from .._torch.settings import Settings
 
@@ -40,7 +40,7 @@ class Saving(Enum):
 
     ON_THE_HOST = auto()
     IN_A_STASH = auto()
-    """That is for a checkpoint's second run."""
+    """For a checkpoint's second run, which fills the stash."""
     NOWHERE = auto()
     """In its first run, the stash only takes note of them."""
 
@@ -109,7 +109,7 @@ class Load(NamedTuple):
     ticket: Any
     """What the transport needs in order to find it."""
     shape: tuple[int, ...]
-    """That of the tensor. Axes along which it is only broadcast have been sent with length one."""
+    """The tensor's shape. Axes along which it is only broadcast have been sent with length one."""
     strides: tuple[int, ...]
     placement: Placement | None
 
@@ -209,7 +209,7 @@ class Backward(NamedTuple):
     is_uniform: bool
     """Whether the replicas' graphs are known to be alike, and to hold none of the user's code."""
     sum_key: int
-    """It is the same for passes whose leaves are laid out alike."""
+    """A key that is the same for passes whose leaves are laid out alike."""
     sparse: Sequence[int]
     """The positions in `leaves` of those that promise sparse gradients."""
     buffer: int
@@ -220,7 +220,7 @@ class CallRowwise(NamedTuple):
     """Call a function of the user's on plain shares, and keep the tensors in its result."""
 
     pickled: bytes
-    """If it is empty, nothing is called, and the result is the `Writes` of the last call, which has failed."""
+    """The function and its arguments. If empty, the result is the `Writes` of the last call, which has failed."""
     operands: Sequence[int]
     shares: int
     """How many of the operands are shares. They come first."""

@@ -21,9 +21,9 @@ from .._sharding.placement import in_layout
 from .._sharding.steps.dry_runs import tied_to, without_computing
 from .._sharding.tensor import Spec
 from .._sharding.tracker import Tracker
-from .._torch.backends import Backend, Compiled, Place, compile_graph, layouts_of
-from .._torch.private import is_view
+from .._torch.backends import Backend, Compiled, InputAxis, compile_graph, layouts_of
 from .._torch.settings import Settings
+from .._torch.tensors import is_view
 from .instructions import DefineProgram, ProgramCall
 from .templates import CallTemplate
 
@@ -39,7 +39,7 @@ class _Variant(NamedTuple):
     shapes: list[torch.Size]
     free: list[int]
     """The positions of those integers that it takes as inputs, after the tensors."""
-    dynamic: set[Place]
+    dynamic: set[InputAxis]
 
     def takes(self, parts: Sequence[Tensor], numbers: Sequence[int]) -> bool:
         differing = {at for at, it in enumerate(numbers) if it != self.numbers[at]}
@@ -123,7 +123,7 @@ class Program:
         """Compile the calls. The sizes in which they differ from the nearest known variant become dynamic."""
         shapes = [it.shape for it in parts]
         changes = [_changes(it, shapes, numbers) for it in known]
-        free, dynamic = min(changes, key=lambda it: len(it[0]) + len(it[1]), default=([], set[Place]()))
+        free, dynamic = min(changes, key=lambda it: len(it[0]) + len(it[1]), default=([], set[InputAxis]()))
         graph = fx.Graph()
         slots: list[Any] = [graph.placeholder(f"tensor_{at}") for at in range(len(parts))]
         values, positions = {at: graph.placeholder(f"size_{at}") for at in free}, count()
@@ -189,7 +189,9 @@ def _mapped(value: Any, tensors: Iterator[Any] | str, on_number: Callable[[int],
     return on_number(value) if type(value) is int else value
 
 
-def _changes(variant: _Variant, shapes: Sequence[torch.Size], numbers: Sequence[int]) -> tuple[list[int], set[Place]]:
+def _changes(
+    variant: _Variant, shapes: Sequence[torch.Size], numbers: Sequence[int]
+) -> tuple[list[int], set[InputAxis]]:
     """Return the integers and axes that are dynamic in a variant, or differ from it. Compilers specialize 0 and 1."""
     free = [at for at, it in enumerate(numbers) if it > 1 and (it != variant.numbers[at] or at in variant.free)]
     return free, {

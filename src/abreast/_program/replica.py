@@ -14,8 +14,8 @@ from .._sharding.placement import in_layout
 from .._sharding.tensor import Sharded, Spec
 from .._sharding.tracker import Tracker
 from .._torch.backends import Backend
+from .._torch.modes import with_function_subclasses
 from .._torch.phases import phase
-from .._torch.private import with_function_subclasses
 from .._torch.storage import dense_strides
 from .._torch.swapping import hidden_from_shape_profiler
 from .._transport.interface import Transport

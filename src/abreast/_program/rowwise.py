@@ -25,10 +25,13 @@ from .._sharding.placement import Partition
 from .._sharding.steps.dry_runs import without_computing
 from .._sharding.tensor import Sharded, local_of
 from .._sharding.tracker import Tracker
+from .._torch.autograd import gradient_hooks
 from .._torch.compilers import never_compile, stance
-from .._torch.private import BUFFER_TABLE, gradient_hooks, versions, without_function_modes
+from .._torch.modes import without_function_modes
+from .._torch.modules import BUFFER_TABLE
 from .._torch.rng import seed_all, used_since
 from .._torch.storage import contents_of
+from .._torch.tensors import versions
 from .._transport.peers import TO_CALLER, WithoutCaller
 from .instructions import CallRowwise, Joining
 from .whole_batch_layers import WholeBatchLayers, keep_fused
@@ -39,7 +42,7 @@ class Rows(NamedTuple):
 
     value: Any
     axis: int | None
-    """It is `None` for a list."""
+    """The axis of the rows, or `None` for a list."""
 
     def of(self, rows: Partition, rank: int) -> Any:
         indices = rows.indices(rank).numpy()
@@ -64,12 +67,12 @@ class Caller(NamedTuple):
     own_call: Callable[[list[Tensor]], AbstractContextManager[OwnCall]]
     """Given the operands, it yields a call of the user's very objects, and puts those among the operands."""
     on_loaded: Callable[[], None]
-    """It is called when the workers' imports are over."""
+    """Called when the workers' imports are over."""
     gradients: dict[int, Tensor]
-    """Those of the user's parameters that have one, by position."""
+    """The gradients of the user's parameters that have one, by position."""
     on_gradients_read: Callable[[], None]
     assigned: dict[int, Tensor | None]
-    """It is filled with what the function assigns to the parameters' `.grad`."""
+    """Filled with what the function assigns to the parameters' `.grad`."""
 
 
 class Writes(NamedTuple):
@@ -81,7 +84,7 @@ class Writes(NamedTuple):
     assigned: dict[int, Tensor | None]
 
 
-class Part(NamedTuple):
+class Returned(NamedTuple):
     """A description of one tensor in a replica's result."""
 
     shape: tuple[int, ...]
@@ -89,13 +92,18 @@ class Part(NamedTuple):
     dtype: torch.dtype
     requires_grad: bool
     is_on_host: bool
-    """Whether it is on the CPU, while the replica is on a GPU."""
+    """Whether the tensor is on the CPU, while the replica is on a GPU."""
     operand: int | None
-    """Its position among the operands, if it is one."""
-    checksum: int | None
-    """That of its values, unless it has an axis that is as long as the share."""
+    """The tensor's position among the operands, if it is one."""
+    checksum: int | None = None
+    """The checksum of the tensor's values, unless it has an axis that is as long as the share."""
     upstream: tuple[int, ...] = ()
     """For a caller without rows, the positions of the other tensors in the result that it was computed from."""
+
+    @classmethod
+    def of(cls, tensor: Tensor, is_on_host: bool, operand: int | None) -> "Returned":
+        strides = () if tensor.layout != torch.strided or tensor.is_contiguous() else tensor.stride()
+        return cls(tuple(tensor.shape), strides, tensor.dtype, tensor.requires_grad, is_on_host, operand)
 
 
 class ShareReport(NamedTuple):
@@ -109,7 +117,7 @@ class ShareReport(NamedTuple):
     cut: list[Tensor]
     """The operands that are shares. They come first."""
     drew: tuple[bool, ...]
-    parts: list[tuple[Tensor, Part]]
+    parts: list[tuple[Tensor, Returned]]
     writes: bytes
     """For a caller without rows, the pickled `Writes` to gradients, if there are any."""
 
@@ -249,8 +257,8 @@ def _run(
     tables = [(at, it) for at, module in enumerate(own.modules) for it in (vars(module), vars(module)[BUFFER_TABLE])]
     before, counts = [dict(table.items()) for _, table in tables], versions(operands)
     # A caller without rows has run nothing, so it must hear of writes that count no version too, as BatchNorm's.
-    stands_in = rank == tracker.ranks.start > 0
-    copies = {at: operands[at].clone() for at in instruction.written if stands_in}
+    reports_writes = rank == tracker.ranks.start > 0
+    copies = {at: operands[at].clone() for at in instruction.written if reports_writes}
 
     def written() -> Writes:
         stored = {
@@ -259,16 +267,16 @@ def _run(
             for name, value in table.items()
             if value is not old.get(name)
             and not isinstance(value, nn.Module)
-            and (_tensors_of(value) or (stands_in and type(value) in SCALARS))
+            and (_tensors_of(value) or (reports_writes and type(value) in SCALARS))
         }
         edited = {
             at: operand
             for at, (operand, now, count) in enumerate(zip(operands, versions(operands), counts, strict=True))
             if now != count or (at in copies and not torch.equal(operand, copies[at]))
         }
-        return Writes(stored, edited, gradients.edited() if stands_in else {}, gradients.assigned if stands_in else {})
+        return Writes(stored, edited, *((gradients.edited(), gradients.assigned) if reports_writes else ({}, {})))
 
-    _unreported[:] = [written] if stands_in else []
+    _unreported[:] = [written] if reports_writes else []
     if rank:
         seed_all(instruction.seeds, rank, device)
     parameters = {at: operands[at] for at in instruction.parameters}
@@ -283,24 +291,10 @@ def _run(
     # An operand that has been given a hook must stay on the tape. The caller's all have one of ours.
     places = {id(it): at for at, it in enumerate(operands) if not (rank and gradient_hooks(it))}
     share = instruction.rows.count(rank)
-    parts = [
-        (
-            it,
-            Part(
-                tuple(it.shape),
-                _strides_of(it),
-                it.dtype,
-                it.requires_grad,
-                it.device != device,
-                places.get(id(it)),
-                None,
-            ),
-        )
-        for it in tensors
-    ]
+    parts = [(it, Returned.of(it, it.device != device, places.get(id(it)))) for it in tensors]
     if stored or tracker.division.is_rowwise:  # Only then is the way to join a tensor left to a guess.
         parts = [(it, part if share in it.shape else part._replace(checksum=_checksum(it))) for it, part in parts]
-    if stands_in:
+    if reports_writes:
         parts = [(it, part._replace(upstream=at)) for (it, part), at in zip(parts, _upstream(tensors), strict=True)]
     return ShareReport(output, stored, edited, cut, drew, parts, writes), tensors
 
@@ -320,10 +314,6 @@ def _upstream(tensors: Sequence[Tensor]) -> Iterator[tuple[int, ...]]:
 
 def _tensors_of(value: Any) -> list[Tensor]:
     return [] if type(value) in SCALARS else [leaf for leaf in flatten(value)[0] if isinstance(leaf, Tensor)]
-
-
-def _strides_of(tensor: Tensor) -> tuple[int, ...]:
-    return () if tensor.layout != torch.strided or tensor.is_contiguous() else tensor.stride()
 
 
 def _checksum(tensor: Tensor) -> int | None:

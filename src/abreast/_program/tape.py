@@ -13,16 +13,17 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from .._sharding.collectives import Communicator
 from .._sharding.placement import Placement
 from .._sharding.tensor import Sharded
-from .._torch.phases import phase
-from .._torch.private import (
+from .._torch.autograd import (
+    nodes_behind,
     pop_saved_tensor_hooks,
     push_saved_tensor_hooks,
     run_backward,
     sequence_number,
     set_sequence_number,
 )
+from .._torch.phases import phase
 from .._transport.interface import Contribution, GradientSum
-from .factors import factoring, nodes_behind
+from .factors import factoring
 from .instructions import Backward
 
 _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
@@ -38,7 +39,7 @@ class Edge(NamedTuple):
     """A tensor's place on the tape, with what its gradient looks like. Unlike the tensor, it holds no memory."""
 
     edge: GradientEdge | None
-    """It is `None` if the tensor has no history in this replica."""
+    """Where the gradient enters the graph, or `None` if the tensor has no history in this replica."""
     shape: torch.Size
     placement: Placement | None
     local_shape: torch.Size

@@ -13,7 +13,7 @@ from .._sharding.calls import Call, Form
 from .._sharding.shortcuts import Shortcut
 from .._sharding.tensor import Sharded, Spec
 from .._sharding.tracker import Tracker
-from .._torch.private import with_function_subclasses
+from .._torch.modes import with_function_subclasses
 from .instructions import Define
 
 _NAMESPACES = Tensor, F

@@ -13,11 +13,12 @@ from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
 from .._sharding import batch_norm
-from .._sharding.calls import Call, tensors_in
+from .._sharding.calls import Call, operands_of
 from .._sharding.collectives import Communicator
 from .._sharding.functions import edited_by, traits_of
 from .._sharding.rules.losses import mean_over_targets
-from .._torch.private import PACK_PADDED, PAD_PACKED, PAD_SEQUENCE, without_function_modes
+from .._torch.modes import without_function_modes
+from .._torch.operators import PACK_PADDED, PAD_PACKED, PAD_SEQUENCE
 
 _BATCH_NORM = ("input", "weight", "bias", "running_mean", "running_var", "training", "momentum", "eps", "cudnn_enabled")
 
@@ -29,7 +30,7 @@ class NeedsTracking(Exception):
 
 
 class WholeBatchLayers(TorchFunctionMode):
-    """This mode diverts the few torch functions that look at the whole batch to forms that combine the shares.
+    """A mode that diverts the few torch functions that look at the whole batch to forms that combine the shares.
 
     Losses that divide by a multiple of the rows are not among them, since the shares' means can be averaged afterwards.
     """
@@ -64,7 +65,7 @@ class WholeBatchLayers(TorchFunctionMode):
         if traits.name == "data=" or kwargs.get("max_norm") is not None:
             edited = [args[0 if traits.name == "data=" else 1]]
         elif traits.edits or "out" in kwargs:
-            edited = edited_by(traits, Call(func, args, kwargs, tensors_in([*kwargs.values()])))
+            edited = edited_by(traits, Call(func, args, kwargs, operands_of(kwargs)))
         if any(it.layout == torch.strided and it.untyped_storage() in self._storages for it in edited):
             raise NeedsTracking("with verify=False, forward edits a parameter in place")
 

@@ -36,7 +36,7 @@ class Finding(NamedTuple):
 
 
 class Line(NamedTuple):
-    """This is a line of the model's code, with what one torch function has cost there."""
+    """A line of the model's code, with what one torch function has cost there."""
 
     place: str
     function: str
@@ -45,7 +45,7 @@ class Line(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Check(Report):
-    """This is what `check` has found. It prints as a table, in a terminal and in a notebook."""
+    """What `check` has found. It prints as a table, in a terminal and in a notebook."""
 
     model: str
     reason: str | None
@@ -120,7 +120,7 @@ def check(model: nn.Module, /, *args: Any, **kwargs: Any) -> Check:
 
 
 class _StepResults(NamedTuple):
-    """This is what a forward and a backward pass have given, by name."""
+    """What a forward and a backward pass have given, by name."""
 
     results: dict[str, Any]
     gradients: dict[str, Tensor | None]

@@ -1,4 +1,4 @@
-"""These functions tell a real difference between two results from rounding."""
+"""Tells a real difference between two results from rounding."""
 
 import math
 from collections.abc import Mapping, Sequence

@@ -8,7 +8,6 @@ import copy
 import io
 import operator
 import pickle
-import sys
 import warnings
 import weakref
 from collections import deque
@@ -19,12 +18,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._batch.tree import SCALARS
 from .._errors import CannotSplit, is_out_of_memory, summarize, tolerating
+from .._model.pickling import is_found_by_name, itself
 from .._torch.compilers import compiler_of, is_compiler, uncompiled
-from .._torch.private import is_operator
+from .._torch.operators import is_operator
 
 _PROTOCOL = pickle.HIGHEST_PROTOCOL
-_SCALARS = frozenset([type(None), bool, int, float, str, bytes])
 _STRUCTURE = (nn.Module, Tensor, dict, list, tuple, set, frozenset, deque, CellType)
 """Objects of these types are copied whatever they hold."""
 
@@ -63,7 +63,7 @@ class _Probe(pickle.Pickler):
         self.met: dict[int, object] = {}
 
     def persistent_id(self, obj: object) -> int | None:
-        if type(obj) in _SCALARS:
+        if type(obj) in SCALARS:
             return None
         if callable(obj) or isinstance(obj, Tensor | ModuleType):
             return 0
@@ -84,7 +84,7 @@ class _Copier(pickle.Pickler):
 
     def persistent_id(self, obj: Any) -> int | None:
         """Return the place of a shared object in `shared`, or `None` for one that is to be copied."""
-        if type(obj) in _SCALARS:
+        if type(obj) in SCALARS:
             return None
         if type(obj) is not _AsItIs and self._is_copied(obj):
             return None
@@ -111,9 +111,9 @@ class _Copier(pickle.Pickler):
         if type(obj) in weakref.ProxyTypes or type(obj) is weakref.ref:
             return weakref.ref if type(obj) is weakref.ref else weakref.proxy, (_referent(obj),)
         if isinstance(obj, Tensor):
-            return _recipe(_itself, [_AsItIs(_copy_of(obj, self._tensor_memo))], vars(obj))
+            return _recipe(itself, [_AsItIs(_copy_of(obj, self._tensor_memo))], vars(obj))
         if isinstance(obj, torch.jit.ScriptModule):
-            return _itself, (_AsItIs(_reloaded(obj)),)
+            return itself, (_AsItIs(_reloaded(obj)),)
         if isinstance(obj, MethodType):
             is_the_class_own = getattr(type(obj.__self__), getattr(obj, "__name__", ""), None) is obj.__func__
             return MethodType, (_AsItIs(obj.__func__) if is_the_class_own else obj.__func__, obj.__self__)
@@ -152,12 +152,9 @@ def _left_out_by(module: nn.Module) -> list[object]:
 def _is_definition(obj: object) -> bool:
     """Tell whether a copy of an object would be of no use, or not the same thing. A bare `object()` is a sentinel."""
     if isinstance(obj, FunctionType):
-        named: object = sys.modules.get(obj.__module__)
-        for name in obj.__qualname__.split("."):
-            named = getattr(named, name, None)
         # Our closures hold an engine. Given any model but that engine's, they run it plain.
         is_ours = obj.__globals__.get("__name__", "").startswith("abreast.")
-        return named is obj or is_ours or not (obj.__closure__ or obj.__defaults__ or obj.__kwdefaults__)
+        return is_found_by_name(obj) or is_ours or not (obj.__closure__ or obj.__defaults__ or obj.__kwdefaults__)
     if isinstance(obj, BuiltinFunctionType):
         return not issubclass(type(obj.__self__), _STRUCTURE)
     return isinstance(obj, type | ModuleType | CodeType) or type(obj) is object or is_operator(obj) or is_compiler(obj)
@@ -205,10 +202,6 @@ def _function_recipe(function: FunctionType) -> tuple[Any, ...]:
     arguments = function.__code__, _AsItIs(function.__globals__), function.__name__, None, function.__closure__
     names = "__defaults__", "__kwdefaults__", "__dict__", "__qualname__", "__module__", "__doc__"
     return FunctionType, arguments, {name: getattr(function, name) for name in names}, None, None, _assign
-
-
-def _itself(obj: object) -> object:
-    return obj
 
 
 def _blank(cls: type) -> object:

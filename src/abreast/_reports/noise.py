@@ -1,4 +1,4 @@
-"""This module tells whether a busy machine has distorted a profile's timings."""
+"""Tells whether a busy machine has distorted a profile's timings."""
 
 import os
 import time
@@ -15,7 +15,7 @@ _TICK = 0.01
 
 
 class CoreTimes(NamedTuple):
-    """This is how long the cores that this process may use have been busy, up to one moment."""
+    """How long the cores that this process may use have been busy, up to one moment."""
 
     clock: float
     cores: int

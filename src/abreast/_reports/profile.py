@@ -36,7 +36,7 @@ _WORTH_IT = 1.02
 
 @dataclass(frozen=True, repr=False)
 class Profile(Report):
-    """This is what `profile` has measured. It prints as a table, in a terminal and in a notebook."""
+    """What `profile` has measured. It prints as a table, in a terminal and in a notebook."""
 
     model: str
     timings: tuple[Timing, ...]

@@ -1,4 +1,4 @@
-"""These are the measurements of `profile`."""
+"""The measurements of `profile`."""
 
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
@@ -19,7 +19,7 @@ class Span(NamedTuple):
 
 
 class Timing(NamedTuple):
-    """This describes a step with some number of replicas. With 1, it is the plain model's."""
+    """A step with some number of replicas. With 1, it is the plain model's."""
 
     replicas: int
     seconds: float
@@ -44,7 +44,8 @@ def spans_of(lanes: Mapping[int | None, Timeline], start: float, stop: float) ->
 
 
 def _spans(lane: Timeline, start: float, stop: float, otherwise: str) -> tuple[Span, ...]:
-    moments: Sequence[tuple[float, str | None]] = [(start, None), *lane, (stop, None)]
+    within = [(min(max(moment, start), stop), name) for moment, name in lane]  # A worker may finish after the caller.
+    moments: Sequence[tuple[float, str | None]] = [(start, None), *within, (stop, None)]
     return tuple(
         Span(begin - start, end - start, otherwise if name is None else name if name in ACCOUNTS else "joining")
         for (begin, name), (end, _) in pairwise(moments)

@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .._errors import too_few_values
-from .._torch.private import batch_norm_backward, without_function_modes
+from .._torch.modes import without_function_modes
+from .._torch.operators import batch_norm_backward
 from . import gpu_batch_norm
 from .collectives import Communicator
 
@@ -27,7 +28,7 @@ _MOST_CANCELLATION = 16
 
 
 class _BatchStatistics(NamedTuple):
-    """These are the whole batch's statistics for one run of a layer, in the dtype in which the kernels compute.
+    """The whole batch's statistics for one run of a layer, in the dtype in which the kernels compute.
 
     The communicator and the tag are for the all-reduce in the backward pass.
     """
@@ -136,7 +137,7 @@ def _fill_quickly(own: NDArray[Any], x: Tensor, zeros: Tensor, ones: Tensor) -> 
 
 
 class _Normalize(torch.autograd.Function):
-    """This autograd function normalizes a share, and its backward pass all-reduces the sums that `dx` needs."""
+    """An autograd function that normalizes a share, and its backward pass all-reduces the sums that `dx` needs."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, stats: _Statistics) -> Tensor:

@@ -1,4 +1,4 @@
-"""These helpers take a call of a torch function apart into tensors and a hashable key, and swap other tensors in."""
+"""Takes a call of a torch function apart into tensors and a hashable key, and swaps other tensors in."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import Enum
@@ -73,18 +73,18 @@ def _replaced(values: Iterable[Any], tensors: Iterator[Any]) -> list[Any]:
 
 
 def describe(
-    values: Iterable[Any], key: list[Any], tensors: list[Tensor], stand_in: Callable[[Tensor], Any] | None = None
+    values: Iterable[Any], key: list[Any], tensors: list[Tensor], key_for: Callable[[Tensor], Any] | None = None
 ) -> None:
     """Append to `key` all about `values` that a plan may depend on, and to `tensors` the tensors among them.
 
-    `stand_in` returns what is to stand for a tensor that is no `Sharded`, or `None` if its metadata is.
+    `key_for` returns what is to stand for a tensor that is no `Sharded`, or `None` if its metadata is.
     """
     for value in values:
         if (kind := type(value)) in AS_THEY_ARE:
             key.append(value)
         elif isinstance(value, Tensor):
             tensors.append(value)
-            if (spec := value.spec if kind is Sharded else stand_in and stand_in(value)) is not None:  # type: ignore[attr-defined]
+            if (spec := value.spec if kind is Sharded else key_for and key_for(value)) is not None:  # type: ignore[attr-defined]
                 key.append(spec)
             else:
                 key += value.device, value.dtype, None if value.is_nested else value.shape
@@ -94,14 +94,29 @@ def describe(
             key += kind, value
         elif kind is slice:
             key.append(slice)
-            describe((value.start, value.stop, value.step), key, tensors, stand_in)
+            describe((value.start, value.stop, value.step), key, tensors, key_for)
         elif isinstance(value, list | tuple):
             key += list if isinstance(value, list) else tuple, len(value)
-            describe(value, key, tensors, stand_in)
+            describe(value, key, tensors, key_for)
         elif isinstance(value, int | float | complex | str | np.generic | Enum):
             key += kind, repr(value)
         else:
             key.append(UNUSUAL)
+
+
+def operands_of(*arguments: Any) -> list[Tensor]:
+    """Return the tensors in a call's arguments. A long list that starts with a number is taken for data."""
+    tensors = []
+    for value in arguments:
+        if isinstance(value, Tensor):
+            tensors.append(value)
+        elif isinstance(value, list | tuple) and not (len(value) > 32 and isinstance(value[0], int | float)):
+            tensors += operands_of(*value)
+        elif type(value) is dict:
+            tensors += operands_of(*value.values())
+        elif type(value) is slice:
+            tensors += operands_of(value.start, value.stop, value.step)
+    return tensors
 
 
 def tensors_in(result: Any) -> list[Tensor]:
@@ -120,6 +135,11 @@ def map_result(change: Callable[[Tensor], Any], result: Any) -> Any:
     if isinstance(result, list | tuple):
         return type(result)([map_result(change, item) for item in result])
     return result
+
+
+def refilled(example: Any, tensors: Iterator[Tensor]) -> Any:
+    """Return a result that is nested like `example`, with the next of `tensors` in the place of each of its own."""
+    return map_result(lambda _: next(tensors), example)
 
 
 def names_in(text: str) -> frozenset[str]:

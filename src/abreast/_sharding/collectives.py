@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .._torch.private import without_function_modes
+from .._torch.modes import without_function_modes
 from .._transport.peers import Peers
 from .placement import Placement
 from .tensor import Spec
@@ -151,7 +151,7 @@ def _attach(communicator: Communicator, tag: str, given: Tensor, result: Tensor,
 
 
 class _Collective(torch.autograd.Function):
-    """This is the autograd node of an all-reduce or an all-gather whose result has been computed already.
+    """The autograd node of an all-reduce or an all-gather whose result has been computed already.
 
     The result is replicated, so its gradient is partial. Adding that up gives the gradient of each term of a sum, and
     a replica's part of the total is the gradient of its part of a gathered tensor.

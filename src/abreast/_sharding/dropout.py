@@ -2,48 +2,30 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import numpy as np
 import torch
 
 from .._torch.rng import gpu_generator_preserved, seed_torch
-from .calls import Call, tensors_in
+from .calls import Call, operands_of
+from .context import Context
 from .functions import traits_of
 from .masks import CHEAPER_FORMS
 
-if TYPE_CHECKING:
-    from .tracker import Tracker
-
 RECURRENT_LAYERS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
-_MIXING_ROUNDS = 24
-"""SFC64 drops this many numbers, so that states which differ in a few bits give unrelated streams."""
 
 
-def reseed(generator: np.random.Generator, seed: int, rank: int) -> np.random.Generator:
-    """Give a generator of SFC64's bits a stream that no other seed or rank has. That is quicker than making one."""
-    words = seed, rank, seed, 1
-    generator.bit_generator.state = {
-        "bit_generator": "SFC64",
-        "state": {"state": words},
-        "has_uint32": 0,
-        "uinteger": 0,
-    }
-    generator.bit_generator.random_raw(_MIXING_ROUNDS)
-    return generator
-
-
-def with_own_masks(tracker: "Tracker", func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def with_own_masks(context: Context, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call a function so that it draws masks which no other replica gets, in a cheaper form if it has one.
 
     The forms give different masks. So the choice must not depend on what differs when a checkpoint recomputes the call,
     such as the grad mode.
     """
     form = CHEAPER_FORMS.get(func)
-    if form is not None and (result := form(tracker.mask_generator, *args, **kwargs)) is not None:
+    if form is not None and (result := form(context.mask_generator, *args, **kwargs)) is not None:
         return result
-    if tracker.rank:
-        seed_masks(tracker.rank, tracker.seed, tensors_in([None, *args, *kwargs.values()])[0].device)
+    if context.rank:
+        seed_masks(context.rank, context.seed, operands_of(args, kwargs)[0].device)
     return func(*args, **kwargs)
 
 

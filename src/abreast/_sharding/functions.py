@@ -1,4 +1,4 @@
-"""This module works out what the tracker needs to know of a torch function, whatever its arguments."""
+"""Works out what the tracker needs to know of a torch function, whatever its arguments."""
 
 from collections.abc import Callable
 from functools import lru_cache
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .._torch.private import is_operator, written_arguments
+from .._torch.operators import is_operator, written_arguments
 from .calls import Call, names_in, tensors_in
 from .registry import RULES, Rule
 

@@ -12,7 +12,7 @@ _LAYOUTS = torch.contiguous_format, torch.channels_last, torch.channels_last_3d
 
 
 class Statistics(NamedTuple):
-    """These are the whole batch's statistics for one run of a layer. The tag is that of their all-gather."""
+    """The whole batch's statistics for one run of a layer. The tag is that of their all-gather."""
 
     communicator: Communicator
     tag: str

@@ -1,17 +1,15 @@
 """A replicated tensor becomes sharded in place when rows are written into it, so that every reference sees them."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
-from .._torch.private import is_view, swap_tensors
-from .._torch.swapping import hidden_from_shape_profiler
+from .._torch.swapping import hidden_from_shape_profiler, swap_tensors
+from .._torch.tensors import is_view
+from .context import Context
 from .placement import Placement
 from .tensor import Sharded
-
-if TYPE_CHECKING:
-    from .tracker import Tracker
 
 
 def target_of(func: Callable[..., Any], input: Tensor) -> Tensor:
@@ -20,7 +18,7 @@ def target_of(func: Callable[..., Any], input: Tensor) -> Tensor:
         return input if func.__name__.endswith("_") else input.clone()
 
 
-def shard_in_place(tracker: "Tracker", tensor: Tensor, placement: Placement) -> bool:
+def shard_in_place(context: Context, tensor: Tensor, placement: Placement) -> bool:
     """Make a tensor such as `torch.zeros(rows, width)` sharded, and tell whether that was possible.
 
     A replica edits no replicated tensor but a copy that was made for the call, so nothing else sees its memory.
@@ -28,6 +26,6 @@ def shard_in_place(tracker: "Tracker", tensor: Tensor, placement: Placement) -> 
     if type(tensor) is not Tensor or is_view(tensor):
         return False
     with hidden_from_shape_profiler():
-        part = placement.part(tensor, tracker.rank).clone()
+        part = placement.part(tensor, context.rank).clone()
     swap_tensors(tensor, Sharded.around(part, tensor.shape, placement, tensor.stride()))
     return True

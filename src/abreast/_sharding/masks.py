@@ -1,4 +1,4 @@
-"""These forms of dropout and attention draw their masks from NumPy's bits, for a fraction of torch's cost on the CPU.
+"""Forms of dropout and attention that draw their masks from NumPy's bits, for a fraction of torch's cost on the CPU.
 
 Apart from the draw they make the calls that torch makes, so layouts, rounding and gradients of any order are torch's.
 Each returns `None`, before it has drawn anything, for arguments that it leaves to torch, such as invalid ones.
@@ -7,6 +7,7 @@ Sparse and nested tensors never get here, since no rule is asked about them.
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,21 @@ MaskSeeder = Callable[[], np.random.Generator]
 _DRAWN_AS = {torch.float64: np.float64, torch.float32: np.float32, torch.float16: np.uint8, torch.bfloat16: np.uint8}
 _FEWEST_ELEMENTS, _FEWEST_WEIGHTS = 8192, 20480
 """For a smaller dropout or attention, the further calls from Python would cost more than NumPy's mask saves."""
+_MIXING_ROUNDS = 24
+"""SFC64 drops this many numbers, so that states which differ in a few bits give unrelated streams."""
+
+
+def reseed(generator: np.random.Generator, seed: int, rank: int) -> np.random.Generator:
+    """Give a generator of SFC64's bits a stream that no other seed or rank has. That is quicker than making one."""
+    words = seed, rank, seed, 1
+    generator.bit_generator.state = {
+        "bit_generator": "SFC64",
+        "state": {"state": words},
+        "has_uint32": 0,
+        "uinteger": 0,
+    }
+    generator.bit_generator.random_raw(_MIXING_ROUNDS)
+    return generator
 
 
 def kept(generator: np.random.Generator, count: int, p: float) -> "np.ndarray[Any, Any]":
@@ -55,18 +71,9 @@ def _drops(tensor: Tensor, p: Any) -> bool:
     return isinstance(p, float) and 0 < p < 1 and tensor.dtype in _DRAWN_AS and _suits(tensor)
 
 
-def dropout(seeder: MaskSeeder, input: Tensor, p: Any, train: bool) -> Tensor | None:
-    return (
-        input * _factors(seeder, input, p) if train and input.numel() >= _FEWEST_ELEMENTS and _drops(input, p) else None
-    )
-
-
-def dropout_(seeder: MaskSeeder, input: Tensor, p: Any, train: bool) -> Tensor | None:
-    return (
-        input.mul_(_factors(seeder, input, p))
-        if train and input.numel() >= _FEWEST_ELEMENTS and _drops(input, p)
-        else None
-    )
+def _dropout(multiply: Any, seeder: MaskSeeder, input: Tensor, p: Any, train: bool) -> Tensor | None:
+    is_worth_it = train and input.numel() >= _FEWEST_ELEMENTS and _drops(input, p)
+    return multiply(input, _factors(seeder, input, p)) if is_worth_it else None
 
 
 def attention(
@@ -126,7 +133,7 @@ def _softmax(scores: Tensor) -> Tensor:
 
 
 CHEAPER_FORMS: dict[Callable[..., Any], Callable[..., Tensor | None]] = {
-    torch.dropout: dropout,
-    torch.dropout_: dropout_,
+    torch.dropout: partial(_dropout, Tensor.mul),
+    torch.dropout_: partial(_dropout, Tensor.mul_),
     F.scaled_dot_product_attention: attention,
 }

@@ -3,12 +3,13 @@
 import inspect
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from .._errors import tolerating
 from .calls import Call
+from .context import Context
 from .functions import Traits
 from .in_place import shard_in_place
 from .placement import Partition, Placement
@@ -17,17 +18,14 @@ from .steps.on_one_replica import OnOneReplica
 from .steps.on_shares import OnShares
 from .tensor import Sharded
 
-if TYPE_CHECKING:
-    from .tracker import Tracker
-
-Step = Callable[["Tracker", Call], Any]
+Step = Callable[[Context, Call], Any]
 """A step runs one call, and returns its result, or `NotImplemented` if it turns out to need gathered inputs."""
 
 _BIAS_TO_ROWS = 8
 _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
 
 
-def step_for(tracker: "Tracker", traits: Traits, call: Call) -> Step | None:
+def step_for(context: Context, traits: Traits, call: Call) -> Step | None:
     """Return the step that a call's rule allows, or `None` if the function needs its inputs gathered."""
     rule, placements = traits.rule, [tensor.spec.placement for tensor in call.tensors if type(tensor) is Sharded]
     if rule is None or call.kwargs.get("out") is not None or not (placements or rule.for_replicated):
@@ -47,7 +45,7 @@ def step_for(tracker: "Tracker", traits: Traits, call: Call) -> Step | None:
 
     if rule.kind == "view":
         if len(call.tensors) == 1:
-            step = None if is_undivided else _ask(rule, call, [call.tensors[0].spec], tracker.rank, call.func)  # type: ignore[attr-defined]
+            step = None if is_undivided else _ask(rule, call, [call.tensors[0].spec], context.rank, call.func)  # type: ignore[attr-defined]
             if step or on_one:
                 return step or on_one
         return rule.otherwise and _handled_by(rule.otherwise, call)
@@ -57,38 +55,33 @@ def step_for(tracker: "Tracker", traits: Traits, call: Call) -> Step | None:
     if not isinstance(answer, Labels):
         stays_with_owner = len(owners) == 1 and type(call.tensors[0]) is Sharded
         return answer and ((stays_with_owner and on_one) or _handled_by(answer, call))
-    if (answer.draws and not tracker.division.own_dropout) or any(_may_be_a_size(it, answer) for it in operands):
+    if (answer.draws and not context.division.own_dropout) or any(_may_be_a_size(it, answer) for it in operands):
         return None
     if is_undivided and on_one:
         return on_one
-    return _sharded_step(tracker, traits, answer, operands) or (on_one if len(owners) == 1 else None)
+    return _sharded_step(context, traits, answer, operands) or (on_one if len(owners) == 1 else None)
 
 
-def _sharded_step(
-    tracker: "Tracker",
-    traits: Traits,
-    labels: Labels,
-    operands: list[Operand],
-) -> Step | None:
+def _sharded_step(context: Context, traits: Traits, labels: Labels, operands: list[Operand]) -> Step | None:
     """Return a step that runs the call on shares, or `None` if the labels allow none."""
     if traits.edits and operands[0].placement is None:
-        choice = _cheapest(tracker, labels, operands, operands)
+        choice = _cheapest(context, labels, operands, operands)
         return None if choice is None or choice[2][0] is None else partial(_after_sharding_target, choice[2][0])
-    if (choice := _cheapest(tracker, labels, operands, operands[:1] if traits.edits else operands)) is not None:
-        return OnShares(traits, labels, *choice, tracker)
-    if labels.layer_input is None or (sharding := _new_sharding(tracker, labels, labels.layer_input)) is None:
+    if (choice := _cheapest(context, labels, operands, operands[:1] if traits.edits else operands)) is not None:
+        return OnShares(traits, labels, *choice, context)
+    if labels.layer_input is None or (sharding := _new_sharding(context, labels, labels.layer_input)) is None:
         return None
     if (choice := _choice(*sharding, labels, operands)) is None:
         return None
-    step = OnShares(traits, labels, *choice, tracker)
+    step = OnShares(traits, labels, *choice, context)
     if labels.layer_input.placement is not None:
         step.likely_rows = sharding[1].size
     return step
 
 
-def _after_sharding_target(placement: Placement, tracker: "Tracker", call: Call) -> Any:
-    if shard_in_place(tracker, call.tensors[0], placement):
-        return tracker.run(call.func, call.args, call.kwargs)
+def _after_sharding_target(placement: Placement, context: Context, call: Call) -> Any:
+    if shard_in_place(context, call.tensors[0], placement):
+        return context.run(call.func, call.args, call.kwargs)
     return NotImplemented
 
 
@@ -122,15 +115,15 @@ def _handled_by(handler: Callable[..., Any], call: Call) -> Step | None:
     return partial(_handle, handler)
 
 
-def _handle(handler: Callable[..., Any], tracker: "Tracker", call: Call) -> Any:
-    return handler(tracker, call.func, *call.args, **_keywords(call.kwargs))
+def _handle(handler: Callable[..., Any], context: Context, call: Call) -> Any:
+    return handler(context, call.func, *call.args, **_keywords(call.kwargs))
 
 
-Choice = tuple[Label, Partition, list[Placement | None]]
+Sharding = tuple[Label, Partition, list[Placement | None]]
 """The label along which the work is sharded, its partition, and the placement that this asks of each operand."""
 
 
-def _cheapest(tracker: "Tracker", labels: Labels, operands: list[Operand], leaders: list[Operand]) -> Choice | None:
+def _cheapest(context: Context, labels: Labels, operands: list[Operand], leaders: list[Operand]) -> Sharding | None:
     """Of the shardings that the `leaders` have already, return the one that gathers the fewest elements."""
     options: dict[tuple[Label, Partition], None] = {}
     for operand in leaders:
@@ -139,15 +132,15 @@ def _cheapest(tracker: "Tracker", labels: Labels, operands: list[Operand], leade
             options[own[placement.axis], placement.partition] = None
     choices = [choice for option in options if (choice := _choice(*option, labels, operands)) is not None]
 
-    def gathered(choice: Choice) -> int:
+    def gathered(choice: Sharding) -> int:
         elements = sum(it.numel for it, new in zip(operands, choice[2], strict=True) if it.placement not in (None, new))
         # Later steps are likely to want the result divided as the batch is.
-        return elements * (_BIAS_TO_ROWS if choice[1].size % tracker.rows.size else 1)
+        return elements * (_BIAS_TO_ROWS if choice[1].size % context.rows.size else 1)
 
     return min(choices, key=gathered, default=None)
 
 
-def _choice(label: Label, partition: Partition, labels: Labels, operands: list[Operand]) -> Choice | None:
+def _choice(label: Label, partition: Partition, labels: Labels, operands: list[Operand]) -> Sharding | None:
     """Return the placements for sharding along `label`, or `None` if some operand does not allow that."""
     placements: list[Placement | None] = []
     for operand in operands:
@@ -164,9 +157,9 @@ def _choice(label: Label, partition: Partition, labels: Labels, operands: list[O
     return label, partition, placements
 
 
-def _new_sharding(tracker: "Tracker", labels: Labels, operand: Operand) -> tuple[Label, Partition] | None:
+def _new_sharding(context: Context, labels: Labels, operand: Operand) -> tuple[Label, Partition] | None:
     """Choose an axis on which to shard a layer's input: one as long as the batch, or a multiple, or the longest."""
-    rows = tracker.rows.size
+    rows = context.rows.size
     free = [(label, size) for label, size in zip(labels.operands[operand], operand.shape, strict=False)]
     free = [(label, size) for label, size in free if isinstance(label, int) and operand.numel]
     if operand.placement is None:
@@ -181,4 +174,4 @@ def _new_sharding(tracker: "Tracker", labels: Labels, operand: Operand) -> tuple
     if not free:
         return None
     label, size = min(free, key=lambda pair: (pair[1] != rows, pair[1] % rows > 0, -pair[1]))
-    return label, tracker.partition_for(size)
+    return label, context.partition_for(size)

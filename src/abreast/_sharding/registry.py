@@ -1,4 +1,4 @@
-"""This module holds the table of sharding rules, and defines the terms in which a rule is written.
+"""The table of sharding rules, and the terms in which a rule is written.
 
 A rule has the signature of the torch function that it is for. If a call does not fit that signature, or the rule
 returns `None` or raises, the inputs are gathered. So a rule needs to be right only for what it accepts.
@@ -58,7 +58,7 @@ class Labels(NamedTuple):
     instead: Callable[..., torch.Tensor] | None = None
     """For a function in which the rows meet, what every replica calls in its place, even without rows.
 
-    It is given the tracker, the function, and the arguments with local tensors.
+    It is given the context, the function, and the arguments with local tensors.
     """
 
 
@@ -109,7 +109,7 @@ def view(names: str, otherwise: Callable[..., Any] | None = None) -> Callable[[F
 def handler(names: str, *, for_replicated: bool = False, in_place: bool = False) -> Callable[[Function], Function]:
     """Register a rule that computes the result itself, on every call, or returns `NotImplemented`.
 
-    It is given the tracker, the function and the real arguments. What it does with sharded tensors is tracked too.
+    It is given the context, the function and the real arguments. What it does with sharded tensors is tracked too.
     """
     return _registrar("handler", names, for_replicated, in_place)
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._torch.private import SILU, is_cudnn_enabled
+from .._torch.operators import SILU, is_cudnn_enabled
 from .calls import Call, Form
 from .tensor import Spec
 
@@ -18,16 +18,16 @@ class Shortcut:
     """A shortcut runs a kind of call that needs no resharding, and that returns only sharded tensors."""
 
     spec: Spec | tuple[Spec, ...] | None
-    """That of the result, or of each. It is `None` if the call edits its first operand, and returns that."""
+    """The spec of the result, or of each. It is `None` if the call edits its first operand, and returns that."""
     view: Form | None = None
     """For a view, the call to make on the local tensor. Any other function is itself called on the local tensors."""
     operations: int = 0
     local_strides: tuple[int, ...] | None = None
-    """Those of a local result that needs no more than `spec`."""
+    """The strides of a local result that needs no more than `spec`."""
     wrap: Callable[[Call, Tensor], Tensor] | None = None
     """Wraps a local result that does not have those strides or the dtype of `spec`, as may happen under autocast."""
     instead: Callable[..., Tensor] | None = None
-    """What to call in the function's place, with the tracker and the function before its arguments."""
+    """What to call in the function's place, with the context and the function before its arguments."""
     exchanges: bool = False
     """Whether the replicas wait for each other in it."""
 

@@ -5,17 +5,15 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from .._torch.private import make_wrapper, without_function_modes
+from .._torch.modes import without_function_modes
 from .._torch.storage import dense_strides
+from .._torch.tensors import make_wrapper
 from .placement import Placement, in_layout
-
-if TYPE_CHECKING:
-    from .tracker import Tracker
 
 
 class Spec:
@@ -62,7 +60,7 @@ class Spec:
 class _Current(threading.local):
     """Each thread has its own current tracker, or none."""
 
-    tracker: "Tracker | None" = None
+    tracker: Any = None
 
 
 current = _Current()

@@ -5,22 +5,17 @@ is made once (`planning.py`).
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
-
-import numpy as np
-from torch import Tensor
+from typing import Any
 
 from .._system.caches import BoundedCache
-from .._torch.private import without_function_modes
+from .._torch.modes import without_function_modes
 from . import planning, rules  # noqa: F401  Importing the rules registers them.
 from .calls import Call, describe
 from .collectives import Communicator
-from .dropout import reseed
-from .functions import traits_of
-from .placement import Partition, Placement, partial_weights
-from .steps.gathered import on_gathered
+from .context import Context
+from .functions import Traits, edited_by, traits_of
 from .tensor import Sharded, Spec, current, local_of
-from .work import WorkCounter
+from .work import operations
 
 CACHE_BYTES = 32 << 20
 
@@ -35,59 +30,13 @@ def bytes_of_plan(key: Sequence[Any], step: Any = None) -> int:
     return 2048 + 64 * len(parts) + sum(128 * len(it.placement.partition.runs) for it in specs)
 
 
-class Division(NamedTuple):
-    """How the batch of one call of the model is divided."""
-
-    shares: tuple[int, ...]
-    """The number of rows for each rank."""
-    first_rank: int = 0
-    """The first rank that is given rows. On a cluster it is 1, since the caller only follows the shapes."""
-    own_dropout: bool = True
-    """Whether each replica draws dropout masks for its own rows. If not, dropout needs the whole batch."""
-    partitions: tuple[Partition, ...] = ()
-    """Those of the arguments' sharded axes, such as the nodes of a batch of graphs."""
-    is_rowwise: bool = False
-    """Whether the model's own method is called on plain shares, as it is with `verify=False`."""
-
-    @property
-    def digest(self) -> int:
-        """A hash of all that a plan may depend on."""
-        return hash((self.shares, self.first_rank, self.own_dropout))
-
-
-class Tracker:
+class Tracker(Context):
     """One replica's means of running torch functions on sharded tensors."""
 
     def __init__(self, communicator: Communicator) -> None:
-        self.communicator = communicator
-        self.rank = communicator.rank
-        self.work = WorkCounter()
-        self.seed = 0
-        """The seed from which the running call's dropout masks are derived."""
-        self.estimates: tuple[Tensor | None, Tensor | None] = None, None
-        """In the caller, the running mean and variance that the next BatchNorm is to update."""
-        self.has_idle_replicas = False
-        """Whether some replica has had no part in a call. Its graph then only resembles the others'."""
-        self._generator = np.random.Generator(np.random.SFC64(0))
+        super().__init__(communicator)
         self._opened: list[Callable[..., Any]] = []
         self._outer: list[Tracker | None] = []
-        self.divide(Division((1,)))
-
-    def divide(self, division: Division) -> None:
-        """Run the following calls under this division of the batch."""
-        self.division, self.shares, self.context = division, division.shares, division.digest
-        self.ranks = range(division.first_rank, len(self.shares))
-        """The ranks that are given rows."""
-        self.rows = Partition.of_shares(self.shares)
-
-    def mask_generator(self) -> np.random.Generator:
-        """Return the generator for this replica's dropout mask in the running call."""
-        return reseed(self._generator, self.seed, self.rank)
-
-    @property
-    def partial_weight(self) -> float:
-        """The fraction of a replicated tensor's total gradient from which this replica's backward pass starts."""
-        return partial_weights(len(self.ranks))[self.rank - self.ranks.start] if self.rank in self.ranks else 0.0
 
     def __enter__(self) -> None:
         """Run the calls that rules make in this thread."""
@@ -99,7 +48,7 @@ class Tracker:
 
     def plan(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Call]:
         """Return the step that runs a call on shares, or `None` if no rule allows that, and the call."""
-        key: list[Any] = [func, self.context, self.rank, *kwargs]
+        key: list[Any] = [func, self.digest, self.rank, *kwargs]
         call = Call(func, args, kwargs, [])
         describe([*args, *kwargs.values()], key, call.tensors)
         try:
@@ -110,7 +59,6 @@ class Tracker:
         return plans.put(tuple(key), step, bytes_of_plan(key, step)), call
 
     def run(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Run a call that a rule makes on the way to its result: on shares if possible, and else on gathered inputs."""
         traits = traits_of(func)
         if traits.asks == "local":
             return func(*map(local_of, args), **kwargs)
@@ -125,24 +73,15 @@ class Tracker:
                 self._opened.pop()
         step, call = self.plan(func, args, kwargs)
         result = NotImplemented if step is None else step(self, call)
-        return on_gathered(self, traits, call) if result is NotImplemented else result
+        return _on_gathered(self, traits, call) if result is NotImplemented else result
 
-    def whole(self, tensor: Tensor) -> Tensor:
-        """Return the whole tensor, with an all-gather if it is sharded."""
-        return self.communicator.all_gather(tensor.local, tensor.spec) if type(tensor) is Sharded else tensor
 
-    def part(self, tensor: Tensor, placement: Placement) -> Tensor:
-        """Return what this replica holds of a tensor under `placement`, whatever placement the tensor has now."""
-        if type(tensor) is Sharded and tensor.spec.placement == placement:
-            return tensor.local
-        return placement.part(self.whole(tensor), self.rank)
-
-    def partition_for(self, size: int) -> Partition:
-        """Return a partition of an axis of this size that is likely to agree with that of the arguments."""
-        factor, rest = divmod(size, self.rows.size)
-        if not rest:
-            return self.rows.stretched(factor)
-        count = len(self.ranks)
-        return Partition.of_runs(
-            (it, size * (at + 1) // count - size * at // count) for at, it in enumerate(self.ranks)
-        )
+def _on_gathered(context: Context, traits: Traits, call: Call) -> Any:
+    """Gather the sharded operands, call the function, and write its edits of the copies back to the shares."""
+    copies = {id(tensor): context.whole(tensor) for tensor in call.tensors}
+    result = call.on(copies[id(tensor)] for tensor in call.tensors)
+    context.work.repeat(operations(traits.name, call, result))
+    for tensor in edited_by(traits, call):
+        if type(tensor) is Sharded:
+            tensor.local.copy_(tensor.spec.placement.part(copies[id(tensor)], context.rank).reshape(tensor.local.shape))
+    return next((tensor for tensor in call.tensors if copies[id(tensor)] is result), result)

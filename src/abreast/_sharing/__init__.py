@@ -1,1 +1,1 @@
-"""This package lets the user share tensors between their own processes."""
+"""Lets the user share tensors between their own processes."""

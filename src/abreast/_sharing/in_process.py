@@ -3,7 +3,8 @@
 import io
 import pickle
 from collections.abc import Sequence
-from types import CellType, FunctionType, ModuleType
+from operator import attrgetter
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 from .._batch.leaves import is_atom
 from .._batch.tree import SCALARS
 from .._model.overrides import plain_function
-from .._model.pickling import ModelPickler, fill_function, state_of
+from .._model.pickling import ModelPickler, function_recipe
 from .._torch.compilers import compiler_of, is_compiler
 
 
@@ -39,31 +40,20 @@ class InProcessPickler(ModelPickler):
     def reducer_override(self, obj: Any) -> Any:
         # A closure may hold the model or its parts, and the copy's must hold the copy's.
         if isinstance(obj, FunctionType) and plain_function(obj) is None and compiler_of(obj) is None:
-            return _empty_function, (_Original(obj),), state_of(obj), None, None, fill_function
+            return function_recipe(obj, attrgetter("__globals__"), FunctionType(_nothing.__code__, obj.__globals__))
         return super().reducer_override(obj)
 
 
-class _Original:
-    """This carries a function through a pickle by reference, so that its copy can be built from it."""
-
-    def __init__(self, function: FunctionType) -> None:
-        self.function = function
+def _nothing() -> None:
+    """A function without a closure is referred to, so one with this code carries its globals through a pickle."""
 
 
 def _is_identity(obj: object) -> bool:
     """Tell whether a copy of `obj` would be no use, or not the same thing. A bare `object()` is a sentinel."""
     if isinstance(obj, FunctionType):
         return is_atom(obj) or not (obj.__closure__ or obj.__defaults__ or obj.__kwdefaults__)
-    is_definition = isinstance(obj, type | ModuleType | torch.jit.ScriptFunction | _Original)
+    is_definition = isinstance(obj, type | ModuleType | torch.jit.ScriptFunction)
     return is_definition or isinstance(obj, Tensor) or type(obj) is object or is_compiler(obj)
-
-
-def _empty_function(original: _Original) -> FunctionType:
-    function = original.function
-    cells = tuple(CellType() for _ in function.__closure__ or ())
-    duplicate = FunctionType(function.__code__, function.__globals__, function.__name__, None, cells)
-    vars(duplicate).update(vars(function))
-    return duplicate
 
 
 class Loader(pickle.Unpickler):

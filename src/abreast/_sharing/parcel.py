@@ -1,8 +1,9 @@
 """`share` moves tensors to shared memory, and returns a `Parcel` that carries them to other processes."""
 
 import pickle
+import re
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Iterator, Sequence
 from multiprocessing.reduction import ForkingPickler
 from types import FunctionType
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -11,16 +12,17 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from .._batch.leaves import describe
-from .._batch.tree import flatten, leaf_paths
+from .._batch.tree import flatten, is_branch, leaf_paths
 from .._errors import is_out_of_memory, summarize
 from .._model.pickling import WorkerPickler, is_found_by_name
 from .._system.support import require_support
-from .._torch.private import can_swap_memory, sparse_parts
+from .._torch.modules import MEMBER_TABLES
+from .._torch.storage import is_plain
+from .._torch.swapping import can_swap_memory
+from .._torch.tensors import sparse_parts
 from .._transport.shared_memory.parameters import SharedLocation, share_for_good, storage_for_good
 from .._transport.shared_memory.segment import SharedSegment
 from .in_process import InProcessPickler, Loader
-from .names import Names
-from .tensors import TensorSpec, first_users
 from .transit import PicklableSegment
 
 Contents = TypeVar("Contents")
@@ -57,13 +59,12 @@ class Parcel(Generic[Contents]):
         except Exception as error:
             if is_out_of_memory(error):
                 raise
-            objects = [*pickler.objects.values()]
-            culprit = Names(objects).of(objects[-1], "obj") if objects else "obj"
+            culprit = _path_to([*pickler.objects.values()], obj)
             raise TypeError(
                 f"{culprit} cannot be sent to another process ({summarize(error)}). Leave it out of what you share."
             ) from None
         for tensor in pickler.tensors:
-            _require_shareable(tensor, pickler.objects.values())
+            _require_shareable(tensor, obj)
         # For this process and those forked from it, where loading a class that was sent by value would rewrite it.
         in_process = InProcessPickler(pickler.indices)
         in_process.dump(obj)
@@ -71,13 +72,8 @@ class Parcel(Generic[Contents]):
         self._in_process: tuple[bytes, Sequence[Any]] | None = in_process.file.getvalue(), in_process.kept
 
         parts = [sparse_parts(tensor.detach()) if tensor.is_sparse else (tensor,) for tensor in pickler.tensors]
-        dense = [part for group in parts for part in group]
-        specs = map(TensorSpec.of, dense, first_users(dense))
-        recipes = [
-            _TensorRecipe.of(tensor, [next(specs) for _ in group])
-            for tensor, group in zip(pickler.tensors, parts, strict=True)
-        ]
-        self._memories, places = _share_storages(dense)
+        self._memories, places = _share_storages([part for group in parts for part in group])
+        recipes = list(map(_TensorRecipe.of, pickler.tensors, parts))
         for tensor, group in zip(pickler.tensors, parts, strict=True):
             if tensor.is_sparse and not can_swap_memory():  # Only the aliases of its indices and values have moved.
                 tensor.data = _sparse_around(group[0], group[-1], tensor.shape, tensor.is_coalesced())
@@ -87,9 +83,10 @@ class Parcel(Generic[Contents]):
     def open(self) -> Contents:
         """Return a new object like the original, around the shared memory. Call it as often as you like."""
         pickled, recipes, places = pickle.loads(self._manifest.segment.memory(1))
-        storages = {index: self._storage(*place) for index, place in places.items()}
+        storages = {place: self._storage(*place) for place in {*places}}
+        in_order = map(storages.__getitem__, places)
         with torch.inference_mode(False):
-            tensors = [recipe.build(storages) for recipe in recipes]
+            tensors = [recipe.build(in_order) for recipe in recipes]
         pickled, kept = self._in_process or (pickled, ())
         loader = Loader(pickled, tensors, kept)
         try:
@@ -116,7 +113,7 @@ class Parcel(Generic[Contents]):
 
 
 class _ParcelPickler(WorkerPickler):
-    """This pickler names a script's classes as multiprocessing does, so that `isinstance` holds in a child process."""
+    """A pickler that names a script's classes as multiprocessing does, so that `isinstance` holds in a child."""
 
     def reducer_override(self, obj: Any) -> Any:
         in_script = isinstance(obj, type | FunctionType) and obj.__module__ == "__main__" and is_found_by_name(obj)
@@ -129,41 +126,44 @@ def _extras_of(tensors: list[Tensor]) -> list[tuple[type, dict[str, Any], Tensor
     return [(type(tensor), vars(tensor), tensor.grad if tensor.is_leaf else None) for tensor in tensors]
 
 
-def _require_shareable(tensor: Tensor, objects: Collection[Any]) -> None:
+def _require_shareable(tensor: Tensor, root: object) -> None:
     if nn.parameter.is_lazy(tensor):
         kind, way_out = "lazy and has no shape yet", "Call the module once first."
     elif tensor.is_conj() or tensor.is_neg():
         kind, way_out = "a lazily conjugated view", "Share its clone()."
-    elif (
-        tensor.device.type not in ("cpu", "cuda")
-        or tensor.layout not in (torch.strided, torch.sparse_coo)
-        or tensor.is_quantized
-        or tensor.is_nested
-        or type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-    ):
+    elif tensor.device.type not in ("cpu", "cuda") or not (tensor.is_sparse or is_plain(tensor)):
         kind, way_out = describe(tensor), "Dense and sparse COO tensors on the CPU or CUDA can be."
     else:
         return
-    name = Names([*objects]).of(tensor, "a tensor") if objects else "obj"
-    raise TypeError(f"{name} is {kind}, so it cannot be shared. {way_out}")
+    raise TypeError(f"{_path_to([tensor], root)} is {kind}, so it cannot be shared. {way_out}")
+
+
+def _path_to(suspects: Sequence[object], root: object) -> str:
+    """Return an expression such as `obj.encoder.cache[0]`, for the last of the `suspects` that one leads to."""
+    leaves, tree_spec = flatten(root, lambda it: is_branch(it) or isinstance(it, nn.Module))
+    paths = dict(zip(map(id, leaves), leaf_paths(tree_spec, "obj"), strict=True))
+    path = next((paths[id(it)] for it in reversed(suspects) if id(it) in paths), "obj")
+    return re.sub(rf"\.(?:{'|'.join(MEMBER_TABLES)})\['(\w+)'\]", r".\1", path)
 
 
 class _TensorRecipe(NamedTuple):
     """A recipe says how to rebuild one tensor on the shared memory."""
 
-    parts: list[TensorSpec]
-    """The spec of the tensor itself, or those of a sparse one's indices and values."""
+    parts: list[tuple[torch.dtype, int, torch.Size, tuple[int, ...]]]
+    """The dtype, offset, shape and strides of the tensor itself, or of a sparse one's indices and values."""
     sparse: tuple[torch.Size, bool] | None
     requires_grad: bool
 
     @classmethod
-    def of(cls, tensor: Tensor, parts: list[TensorSpec]) -> "_TensorRecipe":
+    def of(cls, tensor: Tensor, parts: Sequence[Tensor]) -> "_TensorRecipe":
+        layouts = [(it.dtype, int(it.storage_offset()), it.shape, it.stride()) for it in parts]
         sparse = (tensor.shape, tensor.is_coalesced()) if tensor.is_sparse else None
         # A non-leaf on a module is left over from its last call, as with the old `weight_norm`.
-        return cls(parts, sparse, tensor.requires_grad and tensor.is_leaf)
+        return cls(layouts, sparse, tensor.requires_grad and tensor.is_leaf)
 
-    def build(self, storages: dict[int, UntypedStorage]) -> Tensor:
-        data, *values = (part.data(storages) for part in self.parts)
+    def build(self, storages: Iterator[UntypedStorage]) -> Tensor:
+        pairs = zip(self.parts, storages, strict=False)
+        data, *values = (torch.empty(0, dtype=it[0], device=on.device).set_(on, *it[1:]) for it, on in pairs)
         if self.sparse is not None:
             data = _sparse_around(data, values[0], *self.sparse)
         return data.requires_grad_(self.requires_grad)
@@ -177,7 +177,7 @@ def _sparse_around(indices: Tensor, values: Tensor, shape: torch.Size, is_coales
 
 
 class _SharedByTorch:
-    """This wrapper leaves it to torch to send CUDA memory, or memory that `share_memory_()` has shared.
+    """A wrapper that leaves it to torch to send CUDA memory, or memory that `share_memory_()` has shared.
 
     Moving such memory would cut off the processes that use it.
     """
@@ -192,23 +192,17 @@ class _SharedByTorch:
         self.tensor = ForkingPickler.loads(pickled)
 
 
-def _share_storages(
-    tensors: list[Tensor],
-) -> tuple[list[PicklableSegment | _SharedByTorch], dict[int, tuple[int, int, int]]]:
-    """Move the tensors' storages to shared memory, and return those memories and each storage's place in them.
-
-    A place is the index of a memory, an offset and a size. Its key is the index of the first tensor on that storage.
-    """
-    firsts = set(first_users(tensors))
-    ours = {index: tensor for index, tensor in enumerate(tensors) if not tensor.untyped_storage().is_shared()}
-    homes = dict(zip(ours, share_for_good(list(ours.values())), strict=True))
+def _share_storages(tensors: list[Tensor]) -> tuple[list[Any], list[tuple[int, int, int]]]:
+    """Move the tensors to shared memory. Return those memories, and for each tensor its memory, offset and size."""
+    ours = [it for it in tensors if not it.untyped_storage().is_shared()]
+    homes = dict(zip(map(id, ours), share_for_good(ours), strict=True))
     numbers: dict[PicklableSegment | _SharedByTorch, int] = {}
     places = {}
-    for index in firsts:
-        home = homes.get(index)
-        memory = _SharedByTorch(tensors[index]) if home is None else PicklableSegment.of(home.segment)
-        places[index] = numbers.setdefault(memory, len(numbers)), *((0, 0) if home is None else home[1:])
-    return list(numbers), places
+    for storage, tensor in {it.untyped_storage(): it for it in tensors}.items():
+        home = homes.get(id(tensor))
+        memory = _SharedByTorch(tensor) if home is None else PicklableSegment.of(home.segment)
+        places[storage] = numbers.setdefault(memory, len(numbers)), *((0, 0) if home is None else home[1:])
+    return list(numbers), [places[it.untyped_storage()] for it in tensors]
 
 
 def _segment_with(contents: bytes) -> SharedSegment:

@@ -1,4 +1,4 @@
-"""This module gets a segment of shared memory into another process by way of a pickle.
+"""Gets a segment of shared memory into another process by way of a pickle.
 
 The memory has no name, so that nothing is left behind, and what travels is its descriptor. multiprocessing hands one
 to a process that it is starting. Through a queue it would need the sender to stay alive, so there a keeper holds it.
@@ -31,7 +31,7 @@ _MAKE_ROOM = "Close some files, or raise the limit on open files (ulimit -n), an
 
 
 class PicklableSegment:
-    """This wrapper lets a segment be pickled. If it does not arrive, unpickling still succeeds, so no queue breaks.
+    """A wrapper that lets a segment be pickled. If it does not arrive, unpickling still succeeds, so no queue breaks.
 
     The error is raised when `segment` is read instead.
     """

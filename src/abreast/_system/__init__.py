@@ -1,1 +1,1 @@
-"""This package deals with the operating system: cores, threads, memory, signals and waits."""
+"""Deals with the operating system: cores, threads, memory, signals and waits."""

@@ -1,4 +1,4 @@
-"""This module keeps glibc from handing a step's memory back to the kernel, only to fault it in again in the next."""
+"""Keeps glibc from handing a step's memory back to the kernel, only to fault it in again in the next."""
 
 import ctypes
 import os
@@ -41,7 +41,7 @@ def keep_freed_memory() -> bool:
 
 
 def stop_keeping_freed_memory() -> None:
-    """Undo that. glibc no longer adjusts its thresholds by itself, so they are set to the most that it would reach."""
+    """Let the heap shrink again. glibc no longer adjusts its thresholds, so they get the most that it would reach."""
     if _is_tuned.is_set() and (glibc := _glibc()) is not None:
         _is_tuned.clear()
         glibc.mallopt(_M_TRIM_THRESHOLD, 64 * _MIB)

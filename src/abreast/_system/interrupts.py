@@ -22,7 +22,7 @@ Result = TypeVar("Result")
 
 _NAMES = ("SIGINT", "SIGALRM", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGVTALRM", "SIGPROF")
 _SIGNALS = [int(it) for it in signal.Signals if it.name in _NAMES]
-"""Those whose handlers may raise, so that the program can catch that and go on."""
+"""The signals whose handlers may raise, so that the program can catch that and go on."""
 _DELICATE = frozenset(["__enter__", "__exit__", "enter_context", "__del__"])
 _WITH_FINALIZERS = ("weakref", "_weakrefset")  # In which the interrupt would be lost.
 _DELAY, _MOST_DELAYS = 0.002, 50

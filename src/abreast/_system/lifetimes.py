@@ -1,4 +1,4 @@
-"""These helpers act when an object goes, without running any Python code.
+"""Helpers that act when an object goes, without running any Python code.
 
 A pending Ctrl-C is raised in the next Python code that runs. In a finalizer, or in the callback of one of `weakref`'s
 containers, it would be lost.

@@ -38,7 +38,7 @@ _pipes = weakref.WeakValueDictionary[int, _SignalPipe]()
 
 
 class InterruptListener:
-    """This tells another thread of a Ctrl-C that the main thread, blocked in C, has not been able to handle."""
+    """A pipe that tells another thread of a Ctrl-C which the main thread, blocked in C, has not been able to handle."""
 
     def __init__(self) -> None:
         self._pipe: _SignalPipe | None = _pipes.setdefault(os.getpid(), _pipes.get(os.getpid()) or _SignalPipe())

@@ -1,4 +1,4 @@
-"""This module checks that the operating system and the interpreter can start workers and share memory with them."""
+"""Checks that the operating system and the interpreter can start workers and share memory with them."""
 
 import select
 import socket

@@ -1,10 +1,10 @@
-"""This module has the pieces for waits that can be given up."""
+"""The pieces for waits that can be given up."""
 
 import time
 from collections.abc import Callable
 from functools import cache
 
-from .cores import usable_cores
+from .limits import usable_cores
 
 _cores = cache(usable_cores)
 

@@ -1,1 +1,1 @@
-"""This package is a thin layer over torch itself: its private names, devices, settings, generators and storages."""
+"""A thin layer over torch itself: its private names, devices, settings, generators and storages."""

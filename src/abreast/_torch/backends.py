@@ -1,6 +1,6 @@
 """A graph of plain torch calls is handed to a backend of `torch.compile` here, as Dynamo would hand it over.
 
-Like `private.py`, this relies on private names of torch's. The compiler is imported only when a function is called.
+The compiler is imported only when a function is called.
 """
 
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -14,7 +14,7 @@ from torch import Tensor, fx
 
 Backend: TypeAlias = Callable[[fx.GraphModule, list[Any]], Callable[..., Any]]
 
-Place: TypeAlias = tuple[int, int | None]
+InputAxis: TypeAlias = tuple[int, int | None]
 """The position of an input, and one of its axes if it is a tensor."""
 
 
@@ -23,11 +23,11 @@ class Compiled(NamedTuple):
 
     function: Callable[..., Any]
     takes: Callable[[Sequence[Any]], bool]
-    """It tells whether the function is right for inputs that differ from the examples only in sizes and strides."""
+    """Tells whether the function is right for inputs that differ from the examples only in sizes and strides."""
 
 
 def compile_graph(
-    backend: Backend, graph: fx.Graph, inputs: Sequence[Any], dynamic: Collection[Place] = ()
+    backend: Backend, graph: fx.Graph, inputs: Sequence[Any], dynamic: Collection[InputAxis] = ()
 ) -> Compiled:
     """Compile a graph for inputs like these, which are tensors and integers. The `dynamic` sizes may change later."""
     from torch._dynamo.source import LocalSource

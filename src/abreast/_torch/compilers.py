@@ -1,6 +1,6 @@
-"""This module steps out from under `torch.compile`, diverts its graphs, and pickles its options for workers.
+"""Steps out from under `torch.compile`, diverts its graphs, and pickles its options for workers.
 
-Nothing here imports the compiler before the user has. Like `private.py`, it relies on private names of torch's.
+Nothing here imports the compiler before the user has.
 """
 
 import inspect
@@ -154,11 +154,13 @@ class _ReplacedBackend(partial[Any]):
         return super().__call__(graph)
 
 
-def replace_backend(stand_in: Callable[[Any, Any], Any]) -> None:
-    """Have the graph that is being traced go to `stand_in(backend, graph)`, and not to the user's backend."""
+def replace_backend(replacement: Callable[[Any, Any], Any]) -> None:
+    """Have the graph that is being traced go to `replacement(backend, graph)`, and not to the user's backend."""
     output = _translator().output
     if type(output.compiler_fn) is not _ReplacedBackend:
-        output.compiler_fn = _ReplacedBackend(stand_in, torch._dynamo.eval_frame.innermost_backend(output.compiler_fn))
+        output.compiler_fn = _ReplacedBackend(
+            replacement, torch._dynamo.eval_frame.innermost_backend(output.compiler_fn)
+        )
 
 
 @contextmanager

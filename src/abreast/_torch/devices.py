@@ -1,4 +1,4 @@
-"""This module parses the arguments that name devices, and makes a device current."""
+"""Parses the arguments that name devices, and makes a device current."""
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .._system.cores import usable_cores
+from .._system.limits import usable_cores
 
 Device = int | str | torch.device
 Devices = int | Sequence[Device] | None

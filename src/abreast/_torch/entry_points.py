@@ -1,15 +1,12 @@
 """Some of torch's entry points bypass function modes. Here they are made to pass through functions of ours.
 
-That holds until `undo` is called. Like `private.py`, this relies on private names of torch's.
+That holds until `undo` is called.
 """
 
 import inspect
 import sys
-import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial, wraps
-from queue import Queue
 from types import BuiltinMethodType, ModuleType
 from typing import Any
 
@@ -26,14 +23,29 @@ StopRecomputation: type[Exception] = look_up("torch.utils.checkpoint._StopRecomp
 FIRST_RUNS_HOOKS = "_checkpoint_hook."
 """The start of the names of the saved-tensor hooks that are on in a checkpoint's first run."""
 
+ENTRY_POINTS = {
+    "scripts": ["torch._C.ScriptFunction.__call__", "torch._C.ScriptMethod.__call__"],
+    "tracing": [
+        f"torch._C.{kind}_from_trace{suffix}"
+        for kind in ("_create_function", "ScriptModule._create_method")
+        for suffix in ("", "_with_dict")
+    ],
+    # The contexts around these must stay as they are, since the compiler knows them by their identity.
+    "transforms": [
+        "torch._functorch.vmap._vmap_increment_nesting",
+        *(f"torch._functorch.eager_transforms._{kind}_increment_nesting" for kind in ("grad", "jvp")),
+        "torch.autograd.forward_ad.enter_dual_level",
+    ],
+    "flattening": ["torch.nn.RNNBase.flatten_parameters"],
+    "as_subclass": ["torch.Tensor.as_subclass"],
+    "new leaves": ["torch.Tensor._make_subclass", "torch.autograd.variable.VariableMeta.__call__"],
+    "threads": ["threading.Thread.start", "concurrent.futures.ThreadPoolExecutor.submit"],
+    "queues": ["queue.Queue.put"],
+}
+
 _ABSENT = object()
 _replaced: list[tuple[Any, str, object, object]] = []
 """Each owner and name, with what was there and what has taken its place."""
-
-
-def count_checkpoint_options(generator: Callable[..., Any]) -> int:
-    """Return the number of options that come between a checkpoint's function and its arguments."""
-    return int(inspect.unwrap(generator).__code__.co_argcount) - 1
 
 
 def _replace(owner: object, name: str, value: object) -> None:
@@ -53,10 +65,17 @@ def undo() -> None:
             delattr(owner, name) if before is _ABSENT else setattr(owner, name, before)
 
 
-def _divert(owner: object, name: str, diversion: Diversion, is_static: bool = False, original: Any = None) -> None:
-    """If this version of torch lacks the entry point, a proxy that reaches the code behind it counts as escaped."""
-    if isinstance(owner, Missing) or (original := original or getattr(owner, name, None)) is None:
-        return
+def divert(kind: str, diversion: Diversion) -> None:
+    """Divert a kind of `ENTRY_POINTS`. If torch lacks one, a proxy that reaches the code behind it has escaped."""
+    for path in ENTRY_POINTS[kind]:
+        owner, name = look_up(path.rpartition(".")[0]), path.rpartition(".")[2]
+        if not isinstance(owner, Missing) and hasattr(owner, name):
+            _divert(owner, name, diversion)
+
+
+def _divert(owner: object, name: str, diversion: Diversion) -> None:
+    is_metaclass = isinstance(owner, type) and issubclass(owner, type)
+    original: Any = type.__call__ if is_metaclass else getattr(owner, name)
 
     @wraps(original)
     @partial(never_compile, nor_its_callees=True)
@@ -65,43 +84,7 @@ def _divert(owner: object, name: str, diversion: Diversion, is_static: bool = Fa
             return original(*args, **kwargs)
         return diversion(original, *args, **kwargs)
 
-    _replace(owner, name, staticmethod(diverted) if is_static else diverted)
-
-
-def divert_scripts(diversion: Diversion) -> None:
-    """Divert every call of TorchScript."""
-    for kind in map(look_up, ("torch._C.ScriptFunction", "torch._C.ScriptMethod")):
-        _divert(kind, "__call__", diversion)
-
-
-def divert_tracing(diversion: Diversion) -> None:
-    """Divert `torch.jit.trace`."""
-    for suffix in ("", "_with_dict"):
-        _divert(torch._C, f"_create_function_from_trace{suffix}", diversion)
-        _divert(look_up("torch._C.ScriptModule"), f"_create_method_from_trace{suffix}", diversion)
-
-
-def divert_flattening(diversion: Diversion) -> None:
-    """Divert the method with which a recurrent layer moves its weights into one new block for cuDNN."""
-    _divert(torch.nn.RNNBase, "flatten_parameters", diversion)
-
-
-def divert_transforms(diversion: Diversion) -> None:
-    """Divert the entry into `vmap`, the other transforms of `torch.func`, and forward-mode AD.
-
-    The contexts around these functions must stay as they are, since the compiler knows them by their identity.
-    """
-    _divert(look_up("torch._functorch.vmap"), "_vmap_increment_nesting", diversion)
-    for name in ("_grad_increment_nesting", "_jvp_increment_nesting"):
-        _divert(look_up("torch._functorch.eager_transforms"), name, diversion)
-    _divert(torch.autograd.forward_ad, "enter_dual_level", diversion)
-
-
-def divert_subclassing(as_subclass: Diversion, make_subclass: Diversion) -> None:
-    """Divert `tensor.as_subclass(cls)`, and the calls that make `nn.Parameter(tensor)` and `Variable(tensor)`."""
-    _divert(type(torch.autograd.Variable), "__call__", make_subclass, original=type.__call__)
-    _divert(torch.Tensor, "as_subclass", as_subclass)
-    _divert(torch.Tensor, "_make_subclass", make_subclass, is_static=True)
+    _replace(owner, name, staticmethod(diverted) if name == "_make_subclass" else diverted)
 
 
 def divert_dispatch(is_diverted: Callable[[int], bool], dispatch: Callable[..., Any]) -> None:
@@ -118,21 +101,28 @@ def divert_dispatch(is_diverted: Callable[[int], bool], dispatch: Callable[..., 
     _replace(torch.Tensor, "__torch_dispatch__", ByInstance())
 
 
-def divert_handovers(of_code: Diversion, of_data: Diversion) -> None:
-    """Divert the usual ways of giving another thread work."""
-    _divert(threading.Thread, "start", of_code)
-    _divert(ThreadPoolExecutor, "submit", of_code)
-    _divert(Queue, "put", of_data)
-
-
 def divert_checkpoints(diversion: Diversion) -> None:
-    """Divert the generator that surrounds the first run of a checkpoint that is not reentrant."""
-    name = "_checkpoint_without_reentrant_generator"
-    _divert(torch.utils.checkpoint, name, diversion, original=getattr(torch.utils.checkpoint, name))
+    """Have `diversion(surround, function, args, kwargs)` make the generator around a checkpoint's first run.
+
+    `surround(function, args, kwargs)` makes torch's own, with the user's options. A reentrant checkpoint has none.
+    """
+    module, name = torch.utils.checkpoint, "_checkpoint_without_reentrant_generator"
+
+    def since_2_14(original: Any, function: Any, args: Any, kwargs: Any, **options: Any) -> Any:
+        return diversion(partial(original, **options), function, args, kwargs)
+
+    def before_2_14(original: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        options, args = args[: (count := inspect.unwrap(original).__code__.co_argcount - 1)], args[count:]
+        return diversion(lambda it, own, named: original(it, *options, *own, **named), function, args, kwargs)
+
+    if hasattr(module, f"{name}_impl"):
+        _divert(module, f"{name}_impl", since_2_14)
+    else:
+        _divert(module, name, before_2_14)
 
 
-def divert_custom_functions(divert: Callable[..., Any], notice: Callable[[type], None]) -> None:
-    """From now on, have `function.apply(*args)` call `divert(apply, function, *args)` for every autograd function.
+def divert_custom_functions(diversion: Callable[..., Any], notice: Callable[[type], None]) -> None:
+    """From now on, have `function.apply(*args)` call `diversion(apply, function, *args)` for every autograd function.
 
     From torch 2.14 on, an `apply` that was looked up earlier goes straight to C++. Those that are a module's globals
     are looked up again. For the others, `notice(function)` is called there whenever torch's own `apply` begins.
@@ -142,7 +132,7 @@ def divert_custom_functions(divert: Callable[..., Any], notice: Callable[[type],
 
     @never_compile
     def diverted(function: type, /, *args: Any, **kwargs: Any) -> Any:
-        return divert(in_cpp.__get__(None, function), function, *args, **kwargs)
+        return diversion(in_cpp.__get__(None, function), function, *args, **kwargs)
 
     def apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Do what `Function.apply` did in Python before torch 2.14. The compiler knows it by its name."""

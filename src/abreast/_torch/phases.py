@@ -1,4 +1,4 @@
-"""This module labels the phases of a step for `torch.profiler` and `abreast.profile`, at no cost while both are off."""
+"""Labels the phases of a step for `torch.profiler` and `abreast.profile`, at no cost while both are off."""
 
 import threading
 import time
@@ -8,7 +8,7 @@ from typing import Literal
 
 from torch.profiler import record_function
 
-from .private import is_profiling
+from .modes import is_profiling
 
 Phase = Literal["forward", "backward", "compute", "waiting", "transfer"]
 Timeline = list[tuple[float, Phase | None]]

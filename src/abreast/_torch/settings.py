@@ -1,7 +1,8 @@
-"""This module captures the ambient torch settings of a call, so that another thread or process can apply them."""
+"""Captures the ambient torch settings of a call, so that another thread or process can apply them."""
 
 import operator
-from collections.abc import Callable, Iterable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,8 +12,7 @@ from torch.amp.autocast_mode import is_autocast_available
 from torch.backends import cuda, cudnn, mha, mkldnn
 from torch.nn import attention
 
-from .private import distributions_validate
-from .private_settings import attention_order, default_device, fp32_precision, set_attention_order
+from .modes import default_device, fp32_precision
 
 
 class _Switch(NamedTuple):
@@ -43,7 +43,7 @@ _PROCESS_WIDE = (
     _Switch(mha.get_fastpath_enabled, mha.set_fastpath_enabled),
     _attribute(mkldnn, "enabled"),
     # The first use of torch.compile turns this off.
-    _Switch(distributions_validate, torch.distributions.Distribution.set_default_validate_args),
+    _attribute(torch.distributions.Distribution, "_validate_args"),
     *(
         _Switch(
             partial(fp32_precision, "mkldnn", kernels), partial(setattr, getattr(mkldnn, kernels), "fp32_precision")
@@ -82,6 +82,20 @@ def _library(preferred: Callable[..., Any]) -> _Switch:
     return _Switch(lambda: preferred().name.lower() if cuda.is_built() else None, preferred)
 
 
+def attention_order() -> tuple[int, ...]:
+    """Return the order in which a GPU's attention kernels are tried, which `sdpa_kernel` can set."""
+    return tuple(torch._C._get_sdp_priority_order())
+
+
+def set_attention_order(order: Sequence[int]) -> None:
+    if torch.cuda.is_available():
+        # On some GPUs, a process's first choice of a kernel replaces the order. So that choice has to come before ours.
+        nothing = torch.empty(0, 1, 1, 8, dtype=torch.float16, device="cuda")
+        with suppress(RuntimeError), warnings.catch_warnings(action="ignore"):
+            torch._fused_sdp_choice(nothing, nothing, nothing)
+    torch._C._set_sdp_priority_order(list(order))
+
+
 def _use_flash_attention(name: str) -> None:
     if name:
         attention.activate_flash_attention_impl(name)
@@ -110,7 +124,7 @@ _GETTERS = [switch.get for switch in _PROCESS_WIDE + _FOR_GPUS]
 
 
 class ThreadSettings(NamedTuple):
-    """These are the settings that a new thread does not inherit."""
+    """The settings that a new thread does not inherit."""
 
     grad: bool
     inference: bool
@@ -136,7 +150,7 @@ class ThreadSettings(NamedTuple):
 
 
 class Settings(NamedTuple):
-    """These are all the settings that a replica takes over from the caller: the thread's and the process's."""
+    """All the settings that a replica takes over from the caller: the thread's and the process's."""
 
     thread: ThreadSettings
     process_wide: tuple[Any, ...]

@@ -1,4 +1,4 @@
-"""This module reads and compares the bytes of storages on any device, and makes dense copies of tensors."""
+"""Reads and compares the bytes of storages on any device, and makes dense copies of tensors."""
 
 import ctypes
 import random
@@ -99,7 +99,7 @@ def digests(blocks: Tensor) -> Tensor:
     Each 32-bit word has a random 64-bit factor, so any change of a block is missed with a chance of about 2**-32.
     """
     rows = blocks.view(torch.int32).view(-1, DIGESTED_BYTES // 4)
-    parts = rows.split(max(len(rows) // 4, 2048))  # The products take twice the memory.
+    parts = rows.split(max(len(rows) // 8, 2048))  # The products take twice the memory.
     return torch.cat([(part * _factors(blocks.device)).sum(1) for part in parts]).view(torch.uint8)
 
 

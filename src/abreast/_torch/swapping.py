@@ -1,4 +1,4 @@
-"""A Python tensor can be turned into another in place. Like `private.py`, this relies on private names of torch's.
+"""A Python tensor can be turned into another in place.
 
 torch refuses if C++ has a weak reference to either. A profiler that records shapes takes one to each operator's inputs.
 """
@@ -9,12 +9,32 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 import torch
 from torch import Tensor
 
+from .modes import without_function_modes
+
 _UNCHANGED = nullcontext()
 
 
 def swap_contents(first: Tensor, second: Tensor) -> None:
     """Let each Python object be the other's tensor, while it keeps its own class and attributes."""
     torch._C._swap_tensor_impl(first, second)
+
+
+def swap_tensors(first: Tensor, second: Tensor) -> None:
+    """Let each Python object be the other's tensor, with its class. Unlike torch's own, it allows weak references."""
+    with without_function_modes():
+        first.__class__, second.__class__ = second.__class__, first.__class__
+        first.__dict__, second.__dict__ = second.__dict__, first.__dict__
+        torch._C._swap_tensor_impl(first, second)
+
+
+def can_swap_memory() -> bool:
+    """Tell whether `swap_memory` works, which it does from torch 2.12 on."""
+    return hasattr(torch.UntypedStorage, "_swap_data_ptr_")
+
+
+def swap_memory(first: torch.UntypedStorage, second: torch.UntypedStorage) -> None:
+    """Exchange the memory of two storages of one size, under every tensor that uses them."""
+    first._swap_data_ptr_(second)  # type: ignore[attr-defined]
 
 
 def can_swap(tensor: Tensor) -> bool:

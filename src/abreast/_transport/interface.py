@@ -42,7 +42,7 @@ class Endpoint(NamedTuple):
     """An endpoint describes one end of a transport."""
 
     number: int
-    """It is 0 for the caller, and counts the workers from 1. That is also the rank of its replica."""
+    """This end's number: 0 for the caller, and from 1 for the workers. It is also the rank of its replica."""
     workers: int
     caller_has_rows: bool
     device: torch.device
@@ -145,26 +145,54 @@ class WorkerEnds(Protocol):
         """Return the check for one wait of the caller's for a transfer."""
 
 
+class Transfers:
+    """The transfers that an end has under way in the background, for any thread to watch. Shared memory has none."""
+
+    hold_up_workers = False
+    """Whether a worker may have to wait for another without the caller being able to see that."""
+    are_in_doubt = False
+    """Whether the other ends may have started a transfer that an exception has kept this end from starting."""
+    reductions = 0
+    """How many transfers this end has started that need every replica to have started them too."""
+
+    def post(self) -> None:
+        """In the caller, start the transfers for the tickets that the workers have been sent."""
+
+    def can_block(self) -> bool:
+        """Tell whether a transfer that waits for another end can block this process, until `abort` is called."""
+        return False
+
+    def started(self) -> int:
+        return 0
+
+    def are_unfinished(self) -> bool:
+        return False
+
+    def own_failure(self) -> TransferError | None:
+        """Return how a transfer has failed at this end, which other ends may have noticed first."""
+        return None
+
+    def abort(self) -> None:
+        """End the transfers that are under way, and have all further ones fail. This returns soon."""
+
+
 class Transport(ABC):
     """One process's end of a transport. A worker's is made with the descriptors that the caller's gives it."""
 
-    holds_up_workers = False
-    """Whether a worker may have to wait for another without the caller being able to see that."""
     staying_bytes = math.inf
     """An output of this size had better stay with the replicas than be gathered."""
     unread_bytes = 0
     """How much `send` keeps for workers that may not have taken it yet."""
-    reductions = 0
-    """How many transfers this end has started that need every replica to have started them too."""
+    transfers = Transfers()
 
     def __init__(self, endpoint: Endpoint, descriptors: Sequence[int] = ()) -> None:
         self.endpoint = endpoint
         self.device = endpoint.device
         self._sums: dict[int, GradientSum] = {}
 
-    @abstractmethod
     def descriptors_for(self, number: int) -> Sequence[int]:
         """In the caller, return the open files that a worker's end needs."""
+        return ()
 
     @abstractmethod
     def open(self, relay: Relay, workers: WorkerEnds | None = None) -> Peers:
@@ -178,18 +206,6 @@ class Transport(ABC):
     def close(self) -> None:
         """Give up any transfer that is under way. This returns soon, whatever has become of the other ends."""
 
-    # Parameters
-
-    @staticmethod
-    @abstractmethod
-    def adopt_parameters(tensors: Sequence[Tensor], buffers: Sequence[Tensor] = ()) -> None:
-        """Move the model's own tensors to where this kind of transport wants them, which needs no workers."""
-
-    @staticmethod
-    @abstractmethod
-    def release_parameters(tensors: Iterable[Tensor]) -> None:
-        """Undo `adopt_parameters`, also for the tensors' gradients."""
-
     @abstractmethod
     def parameter_buffer(self, tensors: Sequence[Tensor]) -> ParameterBuffer:
         """In the caller, make adopted tensors readable in every process."""
@@ -198,18 +214,12 @@ class Transport(ABC):
     def storage_at(self, location: Any) -> UntypedStorage:
         """Return this process's storage for one of a parameter buffer's locations."""
 
-    # Other tensors
-
     @abstractmethod
     def send(self, tensor: Tensor, strides: tuple[int, ...], placement: Placing | None) -> Any:
         """In the caller, take a copy of a tensor for the workers, and return their ticket for it.
 
         Each gets its part, or all of it if there is no placement, with its axes in the order that `strides` have.
         """
-
-    @abstractmethod
-    def post(self) -> None:
-        """In the caller, start the transfers for the tickets that the workers have been sent."""
 
     @abstractmethod
     def receive(self, ticket: Any) -> Tensor:
@@ -226,34 +236,6 @@ class Transport(ABC):
     @abstractmethod
     def wait(self, check: WaitCheck = None) -> None:
         """Have all that follows find this end's transfers complete."""
-
-    # What a watchdog needs. Any thread may use these.
-
-    @property
-    def can_block(self) -> bool:
-        """Whether a transfer that waits for another end can block this process, until `abort` is called."""
-        return False
-
-    @property
-    def may_owe_a_transfer(self) -> bool:
-        """Whether the other ends may have started a transfer that an exception has kept this end from starting."""
-        return False
-
-    def transfers_started(self) -> int:
-        return 0
-
-    def has_unfinished_transfer(self) -> bool:
-        return False
-
-    def own_failure(self) -> TransferError | None:
-        """Return how a transfer has failed at this end in the background, which other ends may have noticed first."""
-        return None
-
-    @abstractmethod
-    def abort(self) -> None:
-        """End the transfers that are under way, and have all further ones fail. This returns soon."""
-
-    # Gradients
 
     def gradient_sum(self, key: int, weights: Sequence[Tensor], sparse: Collection[int]) -> GradientSum:
         """Return the sum for gradients that are shaped like `weights`. `key` is the same whenever those are alike."""

@@ -53,7 +53,7 @@ class WithoutCaller:
 
 
 class Relay(Peers, Protocol):
-    """These peers exchange by way of the caller. That is also how a replica hears that an instruction cannot go on."""
+    """Peers that exchange by way of the caller. That is also how a replica hears that an instruction cannot go on."""
 
     def sleeper(self, descriptor: int) -> Callable[[int | None], None]:
         """Return the function for one wait, which sleeps until the descriptor is readable, or for a tick at most.

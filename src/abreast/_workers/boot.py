@@ -1,4 +1,4 @@
-"""A template, or a worker that is not forked from one, starts here.
+"""A fork server, or a worker that is not forked from one, starts here.
 
 It is run by path, so that it is tied to the caller before the slow import of torch.
 """
@@ -16,12 +16,6 @@ import time
 _PR_SET_PDEATHSIG = 1
 
 
-def command_for(role: str, arguments: list[object], parent: int, path: list[str]) -> list[str]:
-    """Return the command that starts a "template" or a "worker"."""
-    briefing = json.dumps([role, arguments, parent, path])
-    return [sys.executable, "-P", "-u", *["-O"] * sys.flags.optimize, __file__, briefing]
-
-
 def main() -> None:
     role, arguments, parent, path = json.loads(sys.argv.pop())
     end_with(parent)
@@ -34,8 +28,8 @@ def main() -> None:
 
     from abreast._workers.fork_server import ForkServer, work
 
-    if role == "template":
-        ForkServer(*arguments).run()
+    if role == "fork server":
+        ForkServer(arguments[0], end_with).run()
     else:
         work(*arguments)
 

@@ -22,7 +22,7 @@ _MOST_BACKLOG = 64 << 20
 
 
 class Channel:
-    """This is one end of the socket between the caller and a worker."""
+    """One end of the socket between the caller and a worker."""
 
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)
@@ -32,7 +32,7 @@ class Channel:
         self._readable.register(connection, select.POLLIN)
         self._writable.register(connection, select.POLLOUT)
         self.descriptors: deque[int] = deque()
-        """Those received, in order. Each arrives no later than the frame that it was sent with."""
+        """The descriptors received, in order. Each arrives no later than the frame that it was sent with."""
 
     def send(self, frame: bytes, descriptors: Sequence[int] = (), wait_check: WaitCheck = None) -> None:
         """Send a frame, or raise `ConnectionError` if the other end is closed."""

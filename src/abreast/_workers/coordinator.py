@@ -9,7 +9,7 @@ from .._system.waiting import TICK, Stopwatch
 from .._torch.phases import phase
 from .._transport.peers import AMONG_WORKERS, TO_CALLER
 from . import failures
-from .launcher import RemoteWorker
+from .launcher import Worker
 from .monitor import WorkerMonitor
 from .protocol import DONE, FAILED, OFFER, REFUSED, Cancelled, answer_with, offer_header
 
@@ -21,7 +21,7 @@ class Failure(NamedTuple):
 
     serial: int
     error: BaseException
-    worker: RemoteWorker
+    worker: Worker
 
 
 class Coordinator:
@@ -31,7 +31,7 @@ class Coordinator:
 
     def __init__(self, monitor: WorkerMonitor) -> None:
         self.failures: list[Failure] = []
-        """Those that have been heard of and not dealt with."""
+        """The failures that have been heard of and not dealt with."""
         self.cause: list[BaseException] = []
         """The error in the caller for which the running instruction has been abandoned, if there is one."""
         self.before_exchange: Callable[[], Callable[[], None] | None] = type(None)
@@ -100,13 +100,13 @@ class Coordinator:
                 if (frame := self._monitor.take_frame(worker, stopwatch := stopwatch or Stopwatch())) is not None:
                     self._note(worker, frame)
 
-    def reply_of(self, worker: RemoteWorker) -> bytes:
+    def reply_of(self, worker: Worker) -> bytes:
         """Wait for a worker's reply to a call or a cancellation, and ignore its offers until then."""
         while not (frame := self._monitor.receive(worker)).startswith((DONE, REFUSED)):
             self._note(worker, frame)
         return frame
 
-    def _note(self, worker: RemoteWorker, frame: bytes) -> None:
+    def _note(self, worker: Worker, frame: bytes) -> None:
         if frame.startswith(FAILED):
             serial, error = failures.unpack(frame)
             if isinstance(error, TransferError):

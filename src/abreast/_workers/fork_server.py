@@ -1,4 +1,4 @@
-"""A template spends its life here. It forks workers, and tells the caller how each has ended.
+"""A fork server spends its life here. It forks workers, and tells the caller how each has ended.
 
 It has only imported torch, so it has none of the threads of OpenMP, autograd or CUDA, which a forked process would wait
 for in vain. It checks that, and if it has a thread after all, its forks start afresh by exec.
@@ -15,6 +15,7 @@ import sys
 import time
 import traceback
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple, NoReturn
 
@@ -22,15 +23,14 @@ import numpy as np
 import torch
 
 from .._errors import summarize
-from .boot import command_for, end_with
-from .process import describe_exit, kill_group
+from .process import command_for, describe_exit, kill_group
 from .server import serve_locally
 
 _LONGEST_MESSAGE = 1 << 18
 
 
 class ForkRequest(NamedTuple):
-    """This asks a template for a worker. It comes with the worker's socket, and the caller's standard streams."""
+    """A request to a fork server for a worker. It comes with the worker's socket, and the caller's standard streams."""
 
     ticket: int
     device: str
@@ -40,7 +40,7 @@ class ForkRequest(NamedTuple):
 
 
 class ForkReport(NamedTuple):
-    """A template sends this when it has forked a worker, and again when that has ended."""
+    """A fork server sends this when it has forked a worker, and again when that has ended."""
 
     ticket: int
     pid: int | None
@@ -55,9 +55,11 @@ def work(device: str, connection: int) -> None:
 
 
 class ForkServer:
-    """This is the template's end of its socket to the caller."""
+    """The fork server's end of its socket to the caller."""
 
-    def __init__(self, connection: int) -> None:
+    def __init__(self, connection: int, end_with: Callable[[int], None]) -> None:
+        """`end_with(pid)` has the calling process end when its parent does."""
+        self._end_with = end_with
         while (free := os.open(os.devnull, os.O_RDWR)) <= 2:  # Or a worker's socket could land on a closed stream.
             os.set_inheritable(free, True)
         os.close(free)
@@ -96,7 +98,7 @@ class ForkServer:
             os.close(descriptor)
 
     def _fork(self, request: ForkRequest, descriptors: list[int]) -> ForkReport:
-        hang_up, template = select.poll(), os.getpid()
+        hang_up, server = select.poll(), os.getpid()
         hang_up.register(descriptors[0], select.POLLHUP)
         if hang_up.poll(0):
             return ForkReport(request.ticket, None, "was no longer needed")
@@ -106,15 +108,15 @@ class ForkServer:
             way_out = "Use fewer replicas, or raise the limit on processes (ulimit -u)"
             return ForkReport(request.ticket, None, f"could not be started ({summarize(error)}). {way_out}")
         if not pid:
-            self._become_worker(request, descriptors, template)
+            self._become_worker(request, descriptors, server)
         with suppress(OSError):  # The worker does it too, so that it is done before either goes on.
             os.setpgid(pid, pid)
         self._tickets[pid] = request.ticket
         return ForkReport(request.ticket, pid, None)
 
-    def _become_worker(self, request: ForkRequest, descriptors: list[int], template: int) -> NoReturn:
+    def _become_worker(self, request: ForkRequest, descriptors: list[int], server: int) -> NoReturn:
         try:
-            end_with(template)
+            self._end_with(server)
             os.setpgid(0, 0)
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -127,7 +129,7 @@ class ForkServer:
                 with suppress(OSError):
                     os.chdir(request.directory)
             if not self._is_clean:
-                command = command_for("worker", [request.device, connection], template, request.path)
+                command = command_for("worker", [request.device, connection], server, request.path)
                 os.execv(command[0], command)
             importlib.invalidate_caches()
             np.random.seed()  # `random` does so by itself.

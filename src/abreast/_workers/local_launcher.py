@@ -2,21 +2,23 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 import torch
+from torch import Tensor
 
-from .._system.cores import usable_cores
-from .._system.memory import require_memory
+from .._system.limits import require_memory, usable_cores
 from .._torch.devices import gpus
 from .._transport.distributed.transport import DistributedTransport
 from .._transport.interface import Endpoint, Transport
+from .._transport.shared_memory.parameters import make_private, move_to_shared_memory, share_large_buffers
 from .._transport.shared_memory.transport import SharedMemoryTransport
-from .process import WorkerProcess, start_by_exec
-from .template import TemplateLease
+from .fork_client import ForkServerLease
+from .launcher import Launcher, Worker
+from .process import local_worker, start_by_exec
 
 _IMPORT_BYTES = 120_000_000
 """A process that imports torch takes at least this much."""
@@ -25,15 +27,17 @@ _WORKER_BYTES = 12_000_000
 """A forked worker takes at least this much, once it has run a step."""
 
 
-@dataclass(frozen=True)
-class LocalLauncher:
-    """This is the `Launcher` for CPU cores and for this machine's GPUs. The model's own device comes first."""
+@dataclass
+class LocalLauncher(Launcher):
+    """The `Launcher` for CPU cores and for this machine's GPUs. The model's own device comes first."""
 
     devices: tuple[torch.device, ...]
     transport: type[Transport]
-    _leases: list[TemplateLease] = field(default_factory=list, init=False, repr=False, compare=False)
-    """It keeps the template between two pools, so that lost workers are replaced at once."""
-    caller_has_rows = True
+    _leases: list[ForkServerLease] = field(default_factory=list, init=False, repr=False, compare=False)
+    """A lease keeps the fork server between two pools, so that lost workers are replaced at once."""
+
+    def __post_init__(self) -> None:
+        self.model_device, self.caller_has_rows = self.devices[0], True
 
     @classmethod
     def of(cls, devices: Sequence[torch.device]) -> "LocalLauncher":
@@ -42,10 +46,6 @@ class LocalLauncher:
     def first(self, replicas: int) -> "LocalLauncher":
         """Return a launcher for only so many of the devices."""
         return replace(self, devices=self.devices[:replicas])
-
-    @property
-    def model_device(self) -> torch.device:
-        return self.devices[0]
 
     @cached_property
     def _cores(self) -> int:
@@ -65,26 +65,35 @@ class LocalLauncher:
         """Each GPU's worker needs an environment of its own, and macOS's libraries do not survive a fork."""
         return sys.platform == "linux" and self.model_device.type == "cpu"
 
+    def adopt_parameters(self, tensors: Sequence[Tensor], buffers: Sequence[Tensor]) -> None:
+        if self.transport is SharedMemoryTransport:
+            move_to_shared_memory(tensors)
+            share_large_buffers(buffers)
+
+    def release_parameters(self, tensors: Iterable[Tensor]) -> None:
+        if self.transport is SharedMemoryTransport:
+            make_private(tensors)
+
     def release(self) -> None:
         while self._leases:
             self._leases.pop().end()
 
-    def start(self) -> list[WorkerProcess]:
-        count, workers = len(self.devices) - 1, list[WorkerProcess]()
+    def start(self) -> list[Worker]:
+        count, workers = len(self.devices) - 1, list[Worker]()
         needed = _IMPORT_BYTES + count * _WORKER_BYTES if self._forks else count * _IMPORT_BYTES
         require_memory(needed, f"for {count} workers", "Use fewer replicas.")
-        template = self._lease().template if self._forks else None
+        server = self._lease().server if self._forks else None
         with ExitStack() as on_failure:
             for rank, device in enumerate(self.devices[1:], 1):
-                start = template.fork if template else partial(start_by_exec, self._variables(device))
-                workers.append(worker := WorkerProcess(rank, self.model_device, start))
-                on_failure.callback(worker.join)
+                start = server.fork if server else partial(start_by_exec, self._variables(device))
+                workers.append(worker := local_worker(rank, partial(start, str(self.model_device))))
+                on_failure.callback(worker.process.join)
                 on_failure.callback(worker.kill)
             on_failure.pop_all()
         return workers
 
-    def _lease(self) -> TemplateLease:
-        lease = TemplateLease.for_environment(os.environ | self._variables(self.model_device))
+    def _lease(self) -> ForkServerLease:
+        lease = ForkServerLease.for_environment(os.environ | self._variables(self.model_device))
         self.release()
         self._leases.append(lease)
         return lease

@@ -93,7 +93,7 @@ class LogForwarder:
 
 
 class _Stream:
-    """This stream sends each whole line at once, since the next thing that the worker does may be to crash."""
+    """A stream that sends each whole line at once, since the next thing that the worker does may be to crash."""
 
     def __init__(self, name: str, forwarder: LogForwarder) -> None:
         self._name = name

@@ -52,7 +52,7 @@ class WorkerPool:
 
     @property
     def pids(self) -> tuple[int, ...]:
-        return tuple(worker.pid for worker in self._workers)
+        return tuple(worker.process.pid for worker in self._workers)
 
     def select(self, size: int) -> None:
         """From now on, work with so many replicas, of which the caller's is one."""
@@ -65,7 +65,7 @@ class WorkerPool:
         frame, descriptors = encode(BATCH, batch)
         for worker in self.monitor.busy if size is None else self._workers[: size - 1]:
             self.monitor.send(worker, frame, descriptors)
-        self.transport.post()
+        self.transport.transfers.post()
 
     def call_everywhere(self, method: str, *arguments: Any, is_slow: bool = False) -> list[Any]:
         call = TransportCall(method, arguments)
@@ -109,7 +109,7 @@ class WorkerPool:
         earliest = min(coordinator.failures, key=lambda it: it.serial, default=None)
         coordinator.failures = []
         if self.transport.endpoint.caller_has_rows:
-            reductions.add(self.transport.reductions)
+            reductions.add(self.transport.transfers.reductions)
         if len(reductions) > 1:  # Some have started to sum gradients that the others never will.
             self.close()
         return earliest

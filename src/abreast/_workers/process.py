@@ -1,5 +1,6 @@
 """A local worker is a process that ends with the caller, however the caller ends."""
 
+import json
 import os
 import queue
 import signal
@@ -10,79 +11,30 @@ import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Protocol
 
 import psutil
-import torch
 
-from .boot import command_for
 from .channel import Channel
+from .launcher import Process, Worker
 
-_PACKAGE_PARENT = Path(__file__).parents[2]
+_PACKAGE_PARENT, _BOOT = Path(__file__).parents[2], Path(__file__).with_name("boot.py")
 KERNEL_SECONDS = 30.0
 """How long the kernel may take to start a process, or to be rid of a killed one."""
 
 
-class Process(Protocol):
-    """This is a process that was started by exec or forked from a template. Its own children end with it."""
-
-    @property
-    def pid(self) -> int: ...
-
-    def is_stopped(self) -> bool: ...
-
-    def how_it_ended(self, seconds: float) -> str | None:
-        """Describe its end, or return `None` if it still lives after so long."""
-
-    def kill(self) -> None: ...
-
-    def join(self) -> None: ...
-
-
-class WorkerProcess:
-    """This is the `RemoteWorker` on the caller's machine.
-
-    It is never forked from the caller, since forking after OpenMP or autograd has run can hang.
-    """
-
-    node: str | None = None
-
-    def __init__(self, rank: int, device: torch.device, start: Callable[[str, socket.socket], Process]) -> None:
-        self.rank = rank
-        self.is_up = False
-        ours, theirs = socket.socketpair()
-        self.channel = Channel(ours)
-        try:
-            with theirs:
-                self._process = start(str(device), theirs)
-        except BaseException:
-            ours.close()  # Which ends a worker that starts after all.
-            raise
-
-    @property
-    def pid(self) -> int:
-        return self._process.pid
-
-    def is_alive(self) -> bool:
-        return self._process.how_it_ended(0) is None
-
-    def is_stopped(self) -> bool:
-        return self._process.is_stopped()
-
-    def how_it_ended(self, seconds: float) -> str | None:
-        return self._process.how_it_ended(seconds)
-
-    def kill(self) -> None:
-        """A worker holds nothing that needs saving, so there is no gentler way."""
-        self._process.kill()
-        self.channel.close()
-
-    def join(self) -> None:
-        self._process.join()
+def local_worker(rank: int, start: Callable[[socket.socket], Process]) -> Worker:
+    """Start a worker on this machine. It is never forked from the caller, which can hang once OpenMP has run."""
+    ours, theirs = socket.socketpair()
+    try:
+        with theirs:
+            return Worker(rank, Channel(ours), start(theirs))
+    except BaseException:
+        ours.close()  # Which ends a worker that starts after all.
+        raise
 
 
 class ChildProcess:
-    """This `Process` is started by exec, in a process group of its own, which the terminal's Ctrl-C does not reach."""
+    """A `Process` started by exec, in a process group of its own, which the terminal's Ctrl-C does not reach."""
 
     def __init__(
         self,
@@ -128,6 +80,12 @@ class ChildProcess:
 def start_by_exec(variables: dict[str, str], device: str, connection: socket.socket) -> ChildProcess:
     """Start a worker that imports torch by itself, with these environment variables on top of the caller's."""
     return ChildProcess("worker", [device], connection, os.environ | variables)
+
+
+def command_for(role: str, arguments: list[object], parent: int, path: list[str]) -> list[str]:
+    """Return the command that starts a "fork server" or a "worker"."""
+    briefing = json.dumps([role, arguments, parent, path])
+    return [sys.executable, "-P", "-u", *["-O"] * sys.flags.optimize, str(_BOOT), briefing]
 
 
 def import_path() -> list[str]:

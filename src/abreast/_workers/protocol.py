@@ -75,7 +75,7 @@ class Begin(NamedTuple):
 
     size: int
     serial: int
-    """That of the last instruction before it."""
+    """The serial number of the last instruction before this message."""
     threads: int
     ticket: Any
     """What `Transport.begin` takes."""
@@ -128,7 +128,7 @@ class Failed(NamedTuple):
     """An exception, in as many forms as it takes for the caller to use one of them."""
 
     serial: int
-    """That of the instruction which has raised it."""
+    """The serial number of the instruction that has raised."""
     pickled: bytes | None
     pickled_type: bytes | None
     type_name: str

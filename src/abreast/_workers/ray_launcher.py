@@ -20,6 +20,7 @@ from .._transport.distributed.process_groups import listen_at
 from .._transport.distributed.transport import DistributedTransport
 from .._transport.interface import Endpoint
 from .channel import Channel
+from .launcher import Launcher, Worker
 from .server import serve
 
 _PLACEMENT_SECONDS = 45.0
@@ -64,18 +65,16 @@ class RayCluster:
             raise (TypeError if is_wrong_type else ValueError)(f"RayCluster got {name}={value!r}. Pass {advice}.")
 
 
-@dataclass(frozen=True)
-class RayLauncher:
-    """This is the `Launcher` for a Ray cluster. Ray places, starts and stops the actors, and carries no tensors."""
+@dataclass
+class RayLauncher(Launcher):
+    """The launcher for a Ray cluster. Ray places, starts and stops the actors, and carries no tensors."""
 
     cluster: RayCluster
     model_device: torch.device
-    caller_has_rows = False
-    transport = DistributedTransport
 
-    @property
-    def devices(self) -> tuple[torch.device, ...]:
-        return (torch.device(f"{GPU}:0" if self.cluster.gpus_per_replica else "cpu"),) * self.cluster.replicas
+    def __post_init__(self) -> None:
+        self.devices = (torch.device(f"{GPU}:0" if self.cluster.gpus_per_replica else "cpu"),) * self.cluster.replicas
+        self.caller_has_rows, self.transport = False, DistributedTransport
 
     def endpoint(self) -> Endpoint:
         host = str(_connected_ray(self.cluster.address).util.get_node_ip_address())
@@ -85,10 +84,7 @@ class RayLauncher:
     def threads(self, replicas: int) -> tuple[int, int]:
         return 1, max(1, int(self.cluster.cpus_per_replica))
 
-    def release(self) -> None:
-        """Nothing is held between starts."""
-
-    def start(self) -> list["_ActorWorker"]:
+    def start(self) -> list[Worker]:
         ray, host = _connected_ray(self.cluster.address), self.endpoint().host
         group = _reserve(ray, self.cluster)
         try:
@@ -105,9 +101,10 @@ class RayLauncher:
         except BaseException:
             ray.util.remove_placement_group(group)  # Which stops its actors.
             raise
+        # They are up, since from here a stopped one could not be told from a slow one.
         return [
-            _ActorWorker(ray, group, actors[rank], tasks[rank], rank, node, pid, connections[rank])
-            for rank, (node, pid) in enumerate(places)
+            Worker(rank, _channel_on(connections[rank]), _ActorProcess(ray, group, actor, task, pid), node, is_up=True)
+            for rank, (actor, task, (node, pid)) in enumerate(zip(actors, tasks, places, strict=True))
         ]
 
 
@@ -157,15 +154,15 @@ def _reserve(ray: Any, cluster: RayCluster) -> Any:
 
 
 def _start_actor(ray: Any, cluster: RayCluster, group: Any, rank: int) -> Any:
-    class Worker:
-        """This class is local, so that it travels by value to a node that may lack abreast."""
+    class Actor:
+        """A local class, so that it travels by value to a node that may lack abreast."""
 
         def run(self, function: Callable[..., Any], *args: Any) -> Any:
             return function(*args)
 
     strategy = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(group, rank)
     options = {"num_cpus": cluster.cpus_per_replica, "num_gpus": cluster.gpus_per_replica}
-    return ray.remote(scheduling_strategy=strategy, **options)(Worker).remote()
+    return ray.remote(scheduling_strategy=strategy, **options)(Actor).remote()
 
 
 def _look_around(ray: Any, actors: Sequence[Any]) -> list[tuple[str, int]]:
@@ -255,38 +252,28 @@ def _ending_of(ray: Any, task: Any, seconds: float) -> str | None:
     return "lost its connection"
 
 
-class _ActorWorker:
-    """This `RemoteWorker` is a Ray actor that has dialled the caller."""
+@dataclass
+class _ActorProcess:
+    """The `Process` of a Ray actor, with its placement group and the task in which it serves the caller."""
 
-    def __init__(
-        self, ray: Any, group: Any, actor: Any, task: Any, rank: int, node: str, pid: int, connection: socket.socket
-    ) -> None:
-        self.rank = rank
-        self.node: str | None = node
-        self.pid = pid
-        self.is_up = True  # From here, a stopped one could not be told from a slow one.
-        self.channel = _channel_on(connection)
-        self._ray = ray
-        self._group = group
-        self._actor = actor
-        self._task = task
-
-    def is_alive(self) -> bool:
-        return self.how_it_ended(0) is None
+    ray: Any
+    group: Any
+    actor: Any
+    task: Any
+    pid: int
 
     def is_stopped(self) -> bool:
         return False  # For all that can be told from here.
 
     def how_it_ended(self, seconds: float) -> str | None:
-        return _ending_of(self._ray, self._task, seconds)
+        return _ending_of(self.ray, self.task, seconds)
 
     def kill(self) -> None:
-        self.channel.close()
-        if self._ray.is_initialized():
+        if self.ray.is_initialized():
             with suppress(Exception):  # It belonged to an earlier connection.
-                self._ray.kill(self._actor)
+                self.ray.kill(self.actor)
 
     def join(self) -> None:
-        if not self.rank and self._ray.is_initialized():
+        if self.ray.is_initialized():
             with suppress(Exception):
-                self._ray.util.remove_placement_group(self._group)
+                self.ray.util.remove_placement_group(self.group)

@@ -24,20 +24,7 @@ from .._transport.interface import LOOPBACK, Transport
 from . import failures, protocol
 from .channel import Channel
 from .log_forwarding import LogForwarder, Timed
-from .protocol import (
-    ANSWER,
-    BATCH,
-    CALL,
-    CANCEL,
-    DONE,
-    FAILED,
-    NUMBERS,
-    REFUSED,
-    Cancelled,
-    decode,
-    offer_header,
-    parts_of,
-)
+from .protocol import ANSWER, BATCH, CALL, CANCEL, DONE, FAILED, NUMBERS, REFUSED, Cancelled, decode
 from .watchdog import Heartbeat
 
 _LINGER_SECONDS = 1.0
@@ -73,7 +60,7 @@ class _WorkersRelay:
         self._channel, self._heartbeat = channel, heartbeat
 
     def exchange(self, tag: str, payload: bytes) -> list[bytes]:
-        self._channel.send(offer_header(tag) + payload)
+        self._channel.send(protocol.offer_header(tag) + payload)
         self._heartbeat.is_in_exchange = True
         with phase("waiting"):
             answer = self._channel.receive(spin=self.spin)
@@ -81,7 +68,7 @@ class _WorkersRelay:
         if answer.startswith(CANCEL):
             self.unhandled.append(answer)
             raise Cancelled
-        parts = parts_of(answer)
+        parts = protocol.parts_of(answer)
         parts.insert(self.rank, payload)
         return parts
 
@@ -118,7 +105,7 @@ class _Server:
         self._channel = channel
         self._transport = transport
         self._log_forwarder = LogForwarder(channel)
-        self._heartbeat = Heartbeat(channel, transport)
+        self._heartbeat = Heartbeat(channel, transport.transfers)
         self._relay = _WorkersRelay(channel, self._heartbeat, transport.endpoint.number)
         self._replica = Replica(transport, transport.open(self._relay))
         self._replica.registers = _Registers()
@@ -139,7 +126,7 @@ class _Server:
                 self._heartbeat.is_at_work = False
         except TransferError as error:
             self._channel.send(FAILED + failures.pack(error, self._serial))
-            self._transport.abort()
+            self._transport.transfers.abort()
             time.sleep(_LINGER_SECONDS if error.out_of_memory is None else 0)
 
     def _handle(self, kind: bytes, message: Any) -> None:
@@ -153,7 +140,7 @@ class _Server:
         elif kind == CANCEL:
             self._is_skipping = False
             self._replica.free_results_of(message)
-            self._channel.send(DONE + pickle.dumps(self._transport.reductions))
+            self._channel.send(DONE + pickle.dumps(self._transport.transfers.reductions))
         elif kind == CALL:
             self._channel.send(self._reply_to(message))
         else:

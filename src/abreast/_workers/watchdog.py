@@ -1,4 +1,4 @@
-"""These threads keep an eye on a process whose own thread may be blocked on its GPU.
+"""Threads that keep an eye on a process whose own thread may be blocked on its GPU.
 
 An NCCL operation spins until its peers arrive, and a peer's death does not end it. Meanwhile any call that waits for
 the GPU blocks, where neither a time limit nor Ctrl-C reaches it. Only another thread can then abort NCCL.
@@ -12,9 +12,9 @@ from enum import Enum, auto
 
 from .._system.signal_pipe import InterruptListener
 from .._system.waiting import TICK, Stopwatch
-from .._transport.interface import Transport
+from .._transport.interface import Transfers
 from .channel import Channel
-from .launcher import RemoteWorker
+from .launcher import Worker
 from .protocol import HELD_UP
 
 _ANSWER_SECONDS = 0.5
@@ -24,7 +24,7 @@ _QUIET_SECONDS, HEARTBEAT_SECONDS = 0.5, 0.1
 
 
 class Alarm(Enum):
-    """This is why a watchdog has aborted the transport."""
+    """Why a watchdog has aborted the transport."""
 
     DEATH, TIMEOUT, INTERRUPT = auto(), auto(), auto()
 
@@ -32,9 +32,9 @@ class Alarm(Enum):
 class Watchdog:
     """During a session, the caller's watchdog aborts the transport at a worker's death, a timeout or Ctrl-C."""
 
-    def __init__(self, workers: Sequence[RemoteWorker], transport: Transport) -> None:
+    def __init__(self, workers: Sequence[Worker], transfers: Transfers) -> None:
         self.alarm: Alarm | None = None
-        self._workers, self._transport = workers, transport
+        self._workers, self._transfers = workers, transfers
         self._interrupts = InterruptListener()
         self._timeout = 0.0
         self._is_armed, self._is_stopped = threading.Event(), False
@@ -59,11 +59,11 @@ class Watchdog:
     def _watch(self) -> None:
         stopwatch, started = Stopwatch(), -1
         while self._is_armed.wait() and not self._is_stopped:
-            if started != (started := self._transport.transfers_started()):
+            if started != (started := self._transfers.started()):
                 stopwatch.reset()
             if (alarm := self._look(stopwatch)) is not None and self._is_armed.is_set() and not self._is_stopped:
                 self.alarm = alarm
-                self._transport.abort()
+                self._transfers.abort()
                 return
             time.sleep(TICK)
 
@@ -75,7 +75,7 @@ class Watchdog:
         if stopwatch.read() < self._timeout:
             return None
         stopwatch.reset()
-        return Alarm.TIMEOUT if _answer_of(self._transport.has_unfinished_transfer) in (True, None) else None
+        return Alarm.TIMEOUT if _answer_of(self._transfers.are_unfinished) in (True, None) else None
 
 
 def _answer_of(question: Callable[[], bool]) -> bool | None:
@@ -90,10 +90,10 @@ def _answer_of(question: Callable[[], bool]) -> bool | None:
 class Heartbeat:
     """A worker's heartbeat says that it is waiting for others, so that a timeout is blamed on the one that is not."""
 
-    def __init__(self, channel: Channel, transport: Transport) -> None:
+    def __init__(self, channel: Channel, transfers: Transfers) -> None:
         self.is_at_work = self.is_in_exchange = False
-        self._channel, self._transport = channel, transport
-        if transport.holds_up_workers and transport.endpoint.workers > 1:
+        self._channel, self._transfers = channel, transfers
+        if transfers.hold_up_workers:
             threading.Thread(target=self._beat, name="abreast heartbeat", daemon=True).start()
 
     def _beat(self) -> None:
@@ -101,9 +101,9 @@ class Heartbeat:
         with suppress(ConnectionError):
             while True:
                 time.sleep(HEARTBEAT_SECONDS)
-                if started != (started := self._transport.transfers_started()) or not self.is_at_work:
+                if started != (started := self._transfers.started()) or not self.is_at_work:
                     since = time.monotonic()
                 elif time.monotonic() - since > _QUIET_SECONDS and (
-                    self.is_in_exchange or self._transport.has_unfinished_transfer()
+                    self.is_in_exchange or self._transfers.are_unfinished()
                 ):
                     self._channel.post(HELD_UP)

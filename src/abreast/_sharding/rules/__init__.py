@@ -1,11 +1,12 @@
 """The sharding rules live here, in a file for each kind of operation. `../registry.py` explains how to write one."""
 
-from . import (
+from . import (  # noqa: F401
     along_axes,
     elementwise,
     indexing,
     joining,
     layers,
+    like_another,
     losses,
     products,
     random,
@@ -14,22 +15,4 @@ from . import (
     reshapes,
     scattering,
     slicing,
-    templates,
 )
-
-__all__ = [
-    "along_axes",
-    "elementwise",
-    "indexing",
-    "joining",
-    "layers",
-    "losses",
-    "products",
-    "random",
-    "recurrent",
-    "reductions",
-    "reshapes",
-    "scattering",
-    "slicing",
-    "templates",
-]

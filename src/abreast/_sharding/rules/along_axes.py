@@ -1,9 +1,10 @@
-"""These rules cover functions that work along some axes, and treat each index of the others by itself."""
+"""Rules for functions that work along some axes, and treat each index of the others by itself."""
 
 from typing import Any
 
 from torch import Tensor
 
+from ..context import Context
 from ..registry import Labels, Operand, labels
 from .common import all_but, broadcast, operands_in
 
@@ -134,7 +135,7 @@ def one_hot(tensor: Operand, num_classes: int = -1) -> Any:
     return Labels({tensor: range(tensor.ndim)})
 
 
-def _count_classes(tracker: Any, func: Any, tensor: Tensor, num_classes: int = -1) -> Any:
+def _count_classes(context: Context, func: Any, tensor: Tensor, num_classes: int = -1) -> Any:
     return func(tensor, max(int(tensor.max()), 0) + 1)
 
 

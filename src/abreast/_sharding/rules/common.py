@@ -1,13 +1,11 @@
 """Rules of several kinds use these patterns of labels and these helpers."""
 
 from collections.abc import Collection, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from ..context import Context
 from ..placement import Partition
 from ..registry import Label, Operand
-
-if TYPE_CHECKING:
-    from ..tracker import Tracker
 
 
 def operands_in(values: Iterable[Any]) -> list[Operand]:
@@ -43,9 +41,9 @@ def is_sharded_on(operand: Operand, axes: Collection[int]) -> bool:
     return operand.placement is not None and operand.placement.axis in axes
 
 
-def usual_partition(tracker: "Tracker", size: int) -> Partition:
+def usual_partition(context: Context, size: int) -> Partition:
     """Return the partition that other axes of this size are likely to have, such as the nodes of a batch of graphs.
 
     It depends on the call's arguments, so only a handler may ask for it, and no plan.
     """
-    return next((it for it in tracker.division.partitions if it.size == size), None) or tracker.partition_for(size)
+    return next((it for it in context.division.partitions if it.size == size), None) or context.partition_for(size)

@@ -1,4 +1,4 @@
-"""These rules cover functions whose result at each position depends only on the operands at that position."""
+"""Rules for functions whose result at each position depends only on the operands at that position."""
 
 from typing import Any
 

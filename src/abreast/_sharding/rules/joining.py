@@ -1,20 +1,18 @@
-"""These rules concatenate, stack and repeat tensors. Along the sharded axis, each replica does so with its own part."""
+"""Rules for concatenating, stacking and repeating. Along the sharded axis, each replica joins its own parts."""
 
 from collections.abc import Sequence
 from itertools import chain
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..context import Context
 from ..placement import Partition, Placement
 from ..registry import Labels, Operand, handler, labels
 from ..tensor import Sharded
 from .common import all_but, is_sharded_on
-
-if TYPE_CHECKING:
-    from ..tracker import Tracker
 
 
 def _is_undivided(operand: Operand) -> bool:
@@ -33,7 +31,7 @@ def cat(tensors: Sequence[Operand], dim: int = 0) -> Any:
     return Labels({it: all_but(it, [axis]) for it in pieces})
 
 
-def _end_to_end(tracker: "Tracker", func: Any, tensors: Sequence[Tensor], dim: int = 0) -> Any:
+def _end_to_end(context: Context, func: Any, tensors: Sequence[Tensor], dim: int = 0) -> Any:
     """Concatenate along the sharded axis without moving rows: the result's partition is the pieces', end to end."""
     first = max(tensors, key=Tensor.dim)
     axis, parts, partitions = dim % first.ndim, [], []
@@ -44,10 +42,10 @@ def _end_to_end(tracker: "Tracker", func: Any, tensors: Sequence[Tensor], dim: i
         size, own = tensor.shape[axis], tensor.spec.placement if type(tensor) is Sharded else None
         if own is not None and own.owner is not None:
             partition = Partition.of_runs([(own.owner, size)])
-            parts.append(tensor.local.reshape(Placement(axis, partition).local_shape(tensor.shape, tracker.rank)))  # type: ignore[attr-defined]
+            parts.append(tensor.local.reshape(Placement(axis, partition).local_shape(tensor.shape, context.rank)))  # type: ignore[attr-defined]
         else:
-            partition = own.partition if own is not None and own.axis == axis else tracker.partition_for(size)
-            parts.append(tracker.part(tensor, Placement(axis, partition)))
+            partition = own.partition if own is not None and own.axis == axis else context.partition_for(size)
+            parts.append(context.part(tensor, Placement(axis, partition)))
         partitions.append(partition)
     joined = Partition.of_runs(chain.from_iterable(partition.runs for partition in partitions))
     shape = (*first.shape[:axis], joined.size, *first.shape[axis + 1 :])
@@ -68,12 +66,12 @@ def stack(tensors: Sequence[Operand], dim: int = 0) -> Any:
     return Labels({it: [axis + (axis >= new_axis) for axis in range(it.ndim)] for it in tensors})
 
 
-def _one_by_one(tracker: "Tracker", func: Any, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+def _one_by_one(context: Context, func: Any, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return torch.cat([tensor.unsqueeze(dim) for tensor in tensors], dim)
 
 
 @handler("vstack row_stack hstack")
-def stack_as_numpy(tracker: "Tracker", func: Any, tensors: Sequence[Tensor]) -> Any:
+def stack_as_numpy(context: Context, func: Any, tensors: Sequence[Tensor]) -> Any:
     if func.__name__ != "hstack":
         return torch.cat([tensor if tensor.ndim > 1 else tensor.reshape(1, -1) for tensor in tensors])
     return torch.cat([it if it.ndim else it.reshape(1) for it in tensors], int(tensors[0].ndim > 1))
@@ -81,7 +79,7 @@ def stack_as_numpy(tracker: "Tracker", func: Any, tensors: Sequence[Tensor]) -> 
 
 @handler("pad_sequence")
 def pad_sequence(
-    tracker: "Tracker", func: Any, sequences: Any, batch_first: bool = False, value: float = 0.0, side: str = "right"
+    context: Context, func: Any, sequences: Any, batch_first: bool = False, value: float = 0.0, side: str = "right"
 ) -> Any:
     if isinstance(sequences, Tensor) or len({(it.shape[1:], it.dtype, it.ndim > 0) for it in sequences}) > 1:
         return NotImplemented
@@ -112,13 +110,13 @@ def repeat_interleave(input: Operand, repeats: Any, dim: int, *, output_size: An
     return _repeated(axis, input.placement.partition.stretched(repeats)) if output_size is None else None
 
 
-def _each_as_often(tracker: "Tracker", func: Any, input: Tensor, repeats: Tensor, dim: int, **options: Any) -> Tensor:
+def _each_as_often(context: Context, func: Any, input: Tensor, repeats: Tensor, dim: int, **options: Any) -> Tensor:
     places = torch.arange(input.shape[dim], device=input.device)
-    return input.index_select(dim, func(places, tracker.whole(repeats), 0, **options))
+    return input.index_select(dim, func(places, context.whole(repeats), 0, **options))
 
 
 def _repeated(axis: int, partition: Partition) -> Any:
-    def step(tracker: "Tracker", func: Any, input: Sharded, *args: Any, **kwargs: Any) -> Tensor:
+    def step(context: Context, func: Any, input: Sharded, *args: Any, **kwargs: Any) -> Tensor:
         local = func(input.local, *args, **kwargs)
         shape = [*local.shape]
         shape[axis] = partition.size

@@ -1,19 +1,17 @@
-"""These rules cover layers that treat each index of their leading axes by itself, and BatchNorm, which does not."""
+"""Rules for layers that treat each index of their leading axes by itself, and BatchNorm, which does not."""
 
 from functools import partial
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
 from .. import batch_norm as whole_batch
+from ..context import Context
 from ..placement import Placement
 from ..registry import Labels, Operand, handler, labels
 from ..tensor import Sharded
 from .common import broadcast, leading, operands_in
-
-if TYPE_CHECKING:
-    from ..tracker import Tracker
 
 
 @labels("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d", for_replicated=True)
@@ -79,7 +77,7 @@ def instance_norm(
 def batch_norm(
     input: Operand, weight: Any, bias: Any, running_mean: Any, running_var: Any, training: bool, *options: Any
 ) -> Labels | None:
-    """In training, the running estimates are the tracker's, since the caller alone needs them."""
+    """In training, the running estimates are the context's, since the caller alone needs them."""
     vectors = operands_in([weight, bias, running_mean, running_var])
     if input.placement is None or input.placement.axis in (None, 1) or input.numel < 2 * input.shape[1]:
         return None
@@ -90,13 +88,13 @@ def batch_norm(
 
 
 def _with_whole_statistics(
-    first_lacks_rows: bool, tracker: "Tracker", func: Any, x: Tensor, weight: Any, bias: Any, *options: Any
+    first_lacks_rows: bool, context: Context, func: Any, x: Tensor, weight: Any, bias: Any, *options: Any
 ) -> Tensor:
     _, _, _, momentum, eps, _ = options
     local = whole_batch.batch_norm(
-        tracker.communicator, x, weight, bias, *tracker.estimates, momentum, eps, first_lacks_rows
+        context.communicator, x, weight, bias, *context.estimates, momentum, eps, first_lacks_rows
     )
-    tracker.estimates = None, None
+    context.estimates = None, None
     return local
 
 
@@ -128,31 +126,31 @@ def embedding(
 
 @handler("torch.nn.functional.embedding_bag", for_replicated=True)
 def embedding_bag(
-    tracker: "Tracker", func: Any, input: Tensor, weight: Tensor, offsets: Any = None, **options: Any
+    context: Context, func: Any, input: Tensor, weight: Tensor, offsets: Any = None, **options: Any
 ) -> Any:
     """Give each replica some of the bags. Their indices are gathered if they lie end to end in one tensor."""
     weights = options["per_sample_weights"]
     bags = len(input) if offsets is None else len(offsets) - options["include_last_offset"]
     is_usual = input.ndim == (2 if offsets is None else 1) and not input.is_nested and weight.is_floating_point()
-    if options["scale_grad_by_freq"] or not is_usual or bags < len(tracker.ranks):
+    if options["scale_grad_by_freq"] or not is_usual or bags < len(context.ranks):
         return NotImplemented
-    placement = Placement(0, tracker.partition_for(bags))
+    placement = Placement(0, context.partition_for(bags))
     if offsets is None:
-        take = partial(tracker.part, placement=placement)
+        take = partial(context.part, placement=placement)
     else:
-        (first, count), offsets = placement.partition.span(tracker.rank) or (0, 0), tracker.whole(offsets)
+        (first, count), offsets = placement.partition.span(context.rank) or (0, 0), context.whole(offsets)
         start, end = itemgetter(first, first + count)([*offsets.tolist(), len(input)])
         offsets, options = offsets[first : first + count] - start, options | {"include_last_offset": False}
-        take = partial(_slice_of, tracker, slice(start, end))
+        take = partial(_slice_of, context, slice(start, end))
     options = options | {"per_sample_weights": None if weights is None else take(weights)}
-    indices, table = take(input), tracker.whole(weight)
-    if tracker.rank in tracker.ranks:
+    indices, table = take(input), context.whole(weight)
+    if context.rank in context.ranks:
         local = func(indices, table, offsets=offsets, **options)
     else:
         local = table[:0] * (1 if weights is None else options["per_sample_weights"].sum())
-    tracker.work.divided += input.numel() * weight.shape[1]
+    context.work.divided += input.numel() * weight.shape[1]
     return Sharded.around(local, (bags, weight.shape[1]), placement)
 
 
-def _slice_of(tracker: "Tracker", span: slice, tensor: Tensor) -> Tensor:
-    return tracker.whole(tensor)[span]
+def _slice_of(context: Context, span: slice, tensor: Tensor) -> Tensor:
+    return context.whole(tensor)[span]

@@ -2,19 +2,17 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..context import Context
 from ..placement import Placement
 from ..registry import Labels, Operand, handler, labels
 from ..tensor import Sharded
 from .common import all_but, broadcast, operands_in
 from .elementwise import elementwise
-
-if TYPE_CHECKING:
-    from ..tracker import Tracker
 
 _NONE, _MEAN, _SUM = range(3)
 """The codes by which torch's builtin losses are told their reduction."""
@@ -35,7 +33,7 @@ def _terms(place: int, func: Callable[..., Tensor], args: tuple[Any, ...], kwarg
     return func(*args, **kwargs | {"reduction": _NONE})
 
 
-def _reduced(place: int, reduction: int, tracker: "Tracker", func: Any, *args: Any, **kwargs: Any) -> Tensor:
+def _reduced(place: int, reduction: int, context: Context, func: Any, *args: Any, **kwargs: Any) -> Tensor:
     terms = _terms(place, func, args, kwargs)
     return terms.mean() if reduction == _MEAN else terms.sum()
 
@@ -88,15 +86,15 @@ def classification(
 
 
 def _mean_over_targets(
-    tracker: "Tracker", func: Any, input: Tensor, target: Tensor, weight: Tensor | None, *options: Any
+    context: Context, func: Any, input: Tensor, target: Tensor, weight: Tensor | None, *options: Any
 ) -> Any:
     """Average a loss over the targets that are not ignored, or divide it by the sum of their classes' weights."""
     terms = func(input, target, weight, _NONE, *options[1:])
     if type(terms) is not Sharded:
         return NotImplemented
-    own_targets = tracker.part(target, terms.spec.placement)
-    weight = None if weight is None else tracker.whole(weight)
-    return mean_over_targets(tracker.communicator, terms.local, own_targets, weight, options[1])
+    own_targets = context.part(target, terms.spec.placement)
+    weight = None if weight is None else context.whole(weight)
+    return mean_over_targets(context.communicator, terms.local, own_targets, weight, options[1])
 
 
 def target_weights(targets: Tensor, weight: Tensor | None, ignored: int) -> Tensor:
@@ -141,7 +139,7 @@ def _of_chunked_loss(input: Operand, linear_weight: Operand, target: Operand, *_
 
 @handler("ctc_loss")
 def ctc_loss(
-    tracker: "Tracker",
+    context: Context,
     func: Any,
     log_probs: Tensor,
     targets: Tensor,
@@ -155,23 +153,23 @@ def ctc_loss(
     if type(log_probs) is not Sharded or log_probs.ndim != 3 or log_probs.spec.placement.axis != 1:
         return NotImplemented
     rows = Placement(0, log_probs.spec.placement.partition)
-    steps, lengths = (torch.as_tensor(tracker.whole(it), device="cpu") for it in (input_lengths, target_lengths))
-    all_have_rows = all(map(rows.partition.count, tracker.ranks))
+    steps, lengths = (torch.as_tensor(context.whole(it), device="cpu") for it in (input_lengths, target_lengths))
+    all_have_rows = all(map(rows.partition.count, context.ranks))
     if not all_have_rows or not steps.shape == lengths.shape == log_probs.shape[1:2]:
         return NotImplemented
     if targets.ndim == 1:
-        pieces = tracker.whole(targets).split(lengths.tolist())
+        pieces = context.whole(targets).split(lengths.tolist())
         own_targets = torch.cat(
-            [pieces[0][:0]] + [pieces[row] for row in rows.partition.indices(tracker.rank).tolist()]
+            [pieces[0][:0]] + [pieces[row] for row in rows.partition.indices(context.rank).tolist()]
         )
     else:
-        own_targets = tracker.part(targets, rows)
-    own_lengths = tracker.part(steps, rows), tracker.part(lengths, rows)
-    if tracker.rank in tracker.ranks:
+        own_targets = context.part(targets, rows)
+    own_lengths = context.part(steps, rows), context.part(lengths, rows)
+    if context.rank in context.ranks:
         local = func(log_probs.local, own_targets, *own_lengths, blank, _NONE, zero_infinity)
     else:
         local = log_probs.local.sum((0, 2))
-    tracker.work.divided += log_probs.numel()
+    context.work.divided += log_probs.numel()
     terms = Sharded.around(local, lengths.shape, rows)
     if reduction == _MEAN:
         return (terms / lengths.to(terms.device, terms.dtype, non_blocking=True).clamp(min=1)).mean()

@@ -1,18 +1,16 @@
-"""These rules cover matrix products and attention. A product that sums over the sharded axis ends in an all-reduce."""
+"""Rules for matrix products and attention. A product that sums over the sharded axis ends in an all-reduce."""
 
 import itertools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..context import Context
 from ..placement import Placement
 from ..registry import Label, Labels, Operand, handler, labels
 from ..tensor import Sharded
 from .common import broadcast, operands_in
-
-if TYPE_CHECKING:
-    from ..tracker import Tracker
 
 
 @labels("linear", for_replicated=True)
@@ -95,7 +93,7 @@ def cdist(x1: Operand, x2: Operand, p: float, compute_mode: int | None = None) -
     return Labels({x1: [*broadcast(x1)[:-2], -2, None], x2: [*broadcast(x2)[:-2], -1, None]})
 
 
-def _cdist_as_for_all_points(tracker: "Tracker", func: Any, x1: Tensor, x2: Tensor, p: float, mode: Any = None) -> Any:
+def _cdist_as_for_all_points(context: Context, func: Any, x1: Tensor, x2: Tensor, p: float, mode: Any = None) -> Any:
     """Run `cdist` in the mode that torch would choose for the whole batch.
 
     With more than 25 points, torch takes distances from a matrix product, which is less exact near zero.
@@ -145,7 +143,7 @@ def attention(
 
 @handler("_grouped_mm")
 def grouped_mm(
-    tracker: "Tracker",
+    context: Context,
     func: Any,
     input: Tensor,
     mat2: Tensor,
@@ -160,14 +158,14 @@ def grouped_mm(
     if type(input) is not Sharded or (input.ndim, mat2.ndim) != (2, 3) or offs is None or bias is not None:
         return NotImplemented
     axis, partition = input.spec.placement
-    if axis != 0 or not all(map(partition.count, tracker.ranks)):
+    if axis != 0 or not all(map(partition.count, context.ranks)):
         return NotImplemented
-    own_rows = partition.indices(tracker.rank).to(input.device, non_blocking=True)
-    own_offsets = torch.searchsorted(own_rows, tracker.whole(offs).long()).to(offs.dtype)
-    experts = tracker.whole(mat2)
-    if tracker.rank in tracker.ranks:
+    own_rows = partition.indices(context.rank).to(input.device, non_blocking=True)
+    own_offsets = torch.searchsorted(own_rows, context.whole(offs).long()).to(offs.dtype)
+    experts = context.whole(mat2)
+    if context.rank in context.ranks:
         local = func(input.local, experts, offs=own_offsets, out_dtype=out_dtype)
     else:
         local = (input.local @ experts[0]).to(out_dtype or input.dtype)
-    tracker.work.divided += 2 * input.numel() * mat2.shape[2]
+    context.work.divided += 2 * input.numel() * mat2.shape[2]
     return Sharded.around(local, (len(input), mat2.shape[2]), Placement(0, partition))

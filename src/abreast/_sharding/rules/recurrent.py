@@ -1,19 +1,17 @@
-"""These rules cover recurrent layers and packed sequences."""
+"""Rules for recurrent layers and packed sequences."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..context import Context
 from ..dropout import seed_masks
 from ..placement import Partition, Placement
 from ..registry import Labels, Operand, handler, labels
 from ..tensor import Sharded
-
-if TYPE_CHECKING:
-    from ..tracker import Tracker
 
 
 def _states(hidden: Any) -> list[Any]:
@@ -49,8 +47,8 @@ class _PackedShare(NamedTuple):
     """The placement of the whole sequence's data."""
 
     @classmethod
-    def of(cls, tracker: "Tracker", data: Tensor, batch_sizes: Tensor) -> "_PackedShare | None":
-        sizes, ranks = tracker.whole(batch_sizes).tolist(), tracker.ranks
+    def of(cls, context: Context, data: Tensor, batch_sizes: Tensor) -> "_PackedShare | None":
+        sizes, ranks = context.whole(batch_sizes).tolist(), context.ranks
         if not sizes or sizes[0] < len(ranks) or sum(sizes) != len(data):
             return None
         owners = np.resize(ranks, sizes[0])  # The rows are sorted by length, so this evens out the work.
@@ -58,9 +56,9 @@ class _PackedShare(NamedTuple):
             first_step = data.spec.placement.partition.owners()[: sizes[0]]
             owners = first_step if set(first_step.tolist()) == set(ranks) else owners
         placement = Placement(0, Partition.of_owners(np.concatenate([owners[:size] for size in sizes])))
-        own_sizes = np.cumsum(owners == tracker.rank)[np.array(sizes) - 1]
+        own_sizes = np.cumsum(owners == context.rank)[np.array(sizes) - 1]
         return cls(
-            tracker.part(data, placement),
+            context.part(data, placement),
             torch.from_numpy(own_sizes[own_sizes > 0]),
             Partition.of_owners(owners),
             placement,
@@ -68,33 +66,33 @@ class _PackedShare(NamedTuple):
 
 
 def _on_packed(
-    tracker: "Tracker", func: Any, data: Tensor, batch_sizes: Tensor, hidden: Any, weights: Any, *options: Any
+    context: Context, func: Any, data: Tensor, batch_sizes: Tensor, hidden: Any, weights: Any, *options: Any
 ) -> Any:
     _, layers, dropout, train, _ = options
     draws = train and dropout > 0 and layers > 1
-    if (draws and not tracker.division.own_dropout) or (share := _PackedShare.of(tracker, data, batch_sizes)) is None:
+    if (draws and not context.division.own_dropout) or (share := _PackedShare.of(context, data, batch_sizes)) is None:
         return NotImplemented
     rows, states = Placement(1, share.rows), _states(hidden)
-    own_states = [tracker.part(state, rows) for state in states]
+    own_states = [context.part(state, rows) for state in states]
     own_data, own_sizes = share.data, share.batch_sizes
-    if is_idle := tracker.rank not in tracker.ranks:  # The kernel refuses an empty batch, so it gets a row of zeros.
+    if is_idle := context.rank not in context.ranks:  # The kernel refuses an empty batch, so it gets a row of zeros.
         own_data, own_sizes = F.pad(own_data, (0, 0, 0, 1)), own_sizes.new_ones(1)
         own_states = [F.pad(state, (0, 0, 0, 1)) for state in own_states]
     if draws:
-        seed_masks(tracker.rank, tracker.seed, data.device)
+        seed_masks(context.rank, context.seed, data.device)
     own_hidden = own_states if isinstance(hidden, list | tuple) else own_states[0]
-    output, *last = func(own_data, own_sizes, own_hidden, [*map(tracker.whole, weights)], *options)
+    output, *last = func(own_data, own_sizes, own_hidden, [*map(context.whole, weights)], *options)
     if is_idle:
         output, last = output[:0], [state[:, :0] for state in last]
-    tracker.work.divided += 2 * len(data) * sum(weight.numel() for weight in weights if weight.ndim == 2)
+    context.work.divided += 2 * len(data) * sum(weight.numel() for weight in weights if weight.ndim == 2)
     wrapped = [Sharded.around(local, state.shape, rows) for local, state in zip(last, states, strict=True)]
     return Sharded.around(output, (len(data), output.shape[1]), share.placement), *wrapped
 
 
 @handler("_pack_padded_sequence")
-def pack(tracker: "Tracker", func: Any, input: Tensor, lengths: Tensor, batch_first: bool) -> Any:
+def pack(context: Context, func: Any, input: Tensor, lengths: Tensor, batch_first: bool) -> Any:
     """Pack a sharded tensor by indexing it. Packing the numbers of its positions tells which ones to pick."""
-    lengths = tracker.whole(lengths).cpu()  # A caller without a GPU has no way to keep them off a replica's.
+    lengths = context.whole(lengths).cpu()  # A caller without a GPU has no way to keep them off a replica's.
     if type(input) is not Sharded:
         return NotImplemented
     positions = torch.arange(input.shape[:2].numel(), device="cpu").view(input.shape[:2])
@@ -104,13 +102,13 @@ def pack(tracker: "Tracker", func: Any, input: Tensor, lengths: Tensor, batch_fi
 
 @handler("_pad_packed_sequence")
 def unpack(
-    tracker: "Tracker", func: Any, data: Tensor, batch_sizes: Tensor, batch_first: bool, value: float, length: int
+    context: Context, func: Any, data: Tensor, batch_sizes: Tensor, batch_first: bool, value: float, length: int
 ) -> Any:
-    if (share := _PackedShare.of(tracker, data, batch_sizes)) is None:
+    if (share := _PackedShare.of(context, data, batch_sizes)) is None:
         return NotImplemented
-    _, lengths = func(torch.empty(len(data), 0, device="cpu"), tracker.whole(batch_sizes), batch_first, value, length)
+    _, lengths = func(torch.empty(len(data), 0, device="cpu"), context.whole(batch_sizes), batch_first, value, length)
     steps = max(length, len(batch_sizes))
-    if tracker.rank in tracker.ranks:
+    if context.rank in context.ranks:
         local, _ = func(share.data, share.batch_sizes, False, value, steps)
     else:
         local = share.data.repeat(steps, *[1] * data.ndim)

@@ -3,22 +3,20 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..._torch.devices import GPU
+from ..context import Context
 from ..placement import Partition, Placement
 from ..registry import Labels, Operand, handler, labels
 from ..tensor import Sharded
 from .common import all_but, broadcast, is_sharded_on
 from .elementwise import elementwise
 
-if TYPE_CHECKING:
-    from ..tracker import Tracker
-
-Across = Callable[["Tracker", Sharded, list[int]], Any]
+Across = Callable[[Context, Sharded, list[int]], Any]
 """A function that reduces a tensor over axes that include the sharded one, and keeps those axes."""
 
 
@@ -31,22 +29,22 @@ def _reduction(input: Operand, dim: Any, keepdim: bool, across: Across | None = 
     if not is_sharded_on(input, axes) or across is None or not input.numel:
         return Labels({input: all_but(input, axes, keepdim)})
 
-    def reduce(tracker: "Tracker", func: Any, input: Sharded, *args: Any, **kwargs: Any) -> Any:
-        result = across(tracker, input, axes)
+    def reduce(context: Context, func: Any, input: Sharded, *args: Any, **kwargs: Any) -> Any:
+        result = across(context, input, axes)
         if result is NotImplemented:
             return result
-        tracker.work.divided += input.numel()
+        context.work.divided += input.numel()
         return result if keepdim else result.squeeze(axes).clone()
 
     return reduce
 
 
-def _total(tracker: "Tracker", input: Sharded, axes: list[int], dtype: Any = None, divisor: int = 1) -> Tensor:
+def _total(context: Context, input: Sharded, axes: list[int], dtype: Any = None, divisor: int = 1) -> Tensor:
     local = input.local if dtype is None else input.local.to(dtype)
     is_inexact = local.is_floating_point() or local.is_complex()
     # In half precision, a share's sum may overflow or round where the whole batch's mean would not.
     wide = torch.promote_types(local.dtype, torch.float32) if is_inexact else None
-    total = tracker.communicator.all_reduce("sum", local.sum(axes, keepdim=True, dtype=wide))
+    total = context.communicator.all_reduce("sum", local.sum(axes, keepdim=True, dtype=wide))
     total = total if divisor == 1 else total / divisor
     if local.device.type == GPU and torch.is_autocast_enabled(GPU) and divisor == 1 and dtype is None:
         return total  # Autocast sums in float32 there.
@@ -60,8 +58,8 @@ def sum_(input: Operand, dim: Any = None, keepdim: bool = False, *, dtype: Any =
 
 @labels("mean")
 def mean(input: Operand, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
-    def across(tracker: "Tracker", input: Sharded, axes: list[int]) -> Tensor:
-        return _total(tracker, input, axes, dtype or input.dtype, math.prod(input.shape[axis] for axis in axes))
+    def across(context: Context, input: Sharded, axes: list[int]) -> Tensor:
+        return _total(context, input, axes, dtype or input.dtype, math.prod(input.shape[axis] for axis in axes))
 
     is_inexact = (dtype or input.dtype).is_floating_point or (dtype or input.dtype).is_complex
     return _reduction(input, dim, keepdim, across) if is_inexact else None
@@ -69,27 +67,27 @@ def mean(input: Operand, dim: Any = None, keepdim: bool = False, *, dtype: Any =
 
 @labels("count_nonzero")
 def count_nonzero(input: Operand, dim: Any = None) -> Any:
-    return _reduction(input, dim, False, lambda tracker, input, axes: _total(tracker, input != 0, axes))  # type: ignore[arg-type]
+    return _reduction(input, dim, False, lambda context, input, axes: _total(context, input != 0, axes))  # type: ignore[arg-type]
 
 
-def _in_two_stages(reduce: Callable[..., Tensor], tracker: "Tracker", input: Sharded, axes: list[int]) -> Tensor:
+def _in_two_stages(reduce: Callable[..., Tensor], context: Context, input: Sharded, axes: list[int]) -> Tensor:
     """Reduce this replica's rows, all-gather the replicas' results, and reduce those."""
     axis, partition = input.spec.placement
     assert axis is not None
-    if partition.count(tracker.rank):
+    if partition.count(context.rank):
         own = reduce(input.local, axes)
     else:  # The reduction may have no identity, but a row of zeros gives the dtype and keeps the graph connected.
         own = reduce(input.local.sum(axis, keepdim=True, dtype=input.dtype), axes).narrow(axis, 0, 0)
-    one_each = Partition.of_shares([min(partition.count(rank), 1) for rank in range(len(tracker.shares))])
+    one_each = Partition.of_shares([min(partition.count(rank), 1) for rank in range(len(context.shares))])
     shape = (*own.shape[:axis], one_each.size, *own.shape[axis + 1 :])
     results = Sharded.around(own, shape, Placement(axis, one_each))
-    return reduce(tracker.communicator.all_gather(results.local, results.spec), [axis])
+    return reduce(context.communicator.all_gather(results.local, results.spec), [axis])
 
 
-def _extreme(reduce: Callable[..., Tensor], tracker: "Tracker", input: Sharded, axes: list[int]) -> Any:
+def _extreme(reduce: Callable[..., Tensor], context: Context, input: Sharded, axes: list[int]) -> Any:
     if input.requires_grad and torch.is_grad_enabled():  # The gradient is shared evenly among all ties in the batch.
         return NotImplemented
-    return _in_two_stages(partial(reduce, keepdim=True), tracker, input, axes)
+    return _in_two_stages(partial(reduce, keepdim=True), context, input, axes)
 
 
 def _register_extreme(reduce: Callable[..., Tensor], with_indices: str | None = None) -> None:
@@ -113,14 +111,14 @@ _register_extreme(torch.all)
 
 
 @handler("_is_all_true _is_any_true")
-def is_true(tracker: "Tracker", func: Any, input: Tensor) -> Tensor:
+def is_true(context: Context, func: Any, input: Tensor) -> Tensor:
     """Run the private forms of `all` and `any`, with which distributions check their arguments."""
     return input.all() if "all" in func.__name__ else input.any()
 
 
 @labels("aminmax")
 def aminmax(input: Operand, *, dim: Any = None, keepdim: bool = False) -> Any:
-    def both(tracker: "Tracker", func: Any, input: Sharded, **options: Any) -> Any:
+    def both(context: Context, func: Any, input: Sharded, **options: Any) -> Any:
         return torch.return_types.aminmax((input.amin(dim, keepdim), input.amax(dim, keepdim)))
 
     answer = _reduction(input, dim, keepdim, partial(_extreme, torch.amin))
@@ -134,9 +132,9 @@ def vector_norm(x: Operand, ord: Any = 2, dim: Any = None, keepdim: bool = False
         return result
 
     # The norm of the shares' norms is the whole norm, but has no second derivative where a share's is zero.
-    def across(tracker: "Tracker", input: Sharded, axes: list[int]) -> Any:
+    def across(context: Context, input: Sharded, axes: list[int]) -> Any:
         is_differentiated = input.requires_grad and torch.is_grad_enabled()
-        return NotImplemented if is_differentiated else _in_two_stages(norm, tracker, input, axes)
+        return NotImplemented if is_differentiated else _in_two_stages(norm, context, input, axes)
 
     return _reduction(x, dim, keepdim, across if ord in (1, 2) and dtype is None else None)
 
@@ -157,7 +155,7 @@ def variance(
     lost = correction if correction is not None else 1 if unbiased is None else int(unbiased)
     freedom = math.prod(input.shape[axis] for axis in axes) - lost
 
-    def across(tracker: "Tracker", func: Any, input: Sharded, *args: Any, **kwargs: Any) -> Any:
+    def across(context: Context, func: Any, input: Sharded, *args: Any, **kwargs: Any) -> Any:
         wide = input.to(torch.promote_types(input.dtype, torch.float32))
         centre = wide.mean(axes, keepdim=True)
         dispersion = (wide - centre).square().sum(axes, keepdim=keepdim) / freedom

@@ -1,4 +1,4 @@
-"""These rules cover views that keep all elements: transposes, reshapes and broadcasts.
+"""Rules for views that keep all elements: transposes, reshapes and broadcasts.
 
 The function is first applied to a meta tensor that has the whole shape and strides. That gives the result's shape and
 strides, and tells whether the plain model would get a view, a copy or an error.
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..calls import Call, Form, tensors_in
+from ..context import Context
 from ..placement import Partition, Placement
 from ..registry import handler, view
 from ..shortcuts import Shortcut
@@ -28,7 +29,7 @@ def spec_of(result: Tensor, source: Spec, placement: Placement) -> Spec:
 
 
 class Viewing:
-    """This step returns a view of a sharded tensor, or a tuple of them, by calling `func` on the local one."""
+    """A step that returns a view of a sharded tensor, or a tuple of them, by calling `func` on the local one."""
 
     is_local = True
 
@@ -36,14 +37,14 @@ class Viewing:
         self._spec, self._func, self._args, self._kwargs = spec, func, args, kwargs
         self.shortcut = Shortcut(spec, Form(func, (Tensor, *args), kwargs))
 
-    def __call__(self, tracker: Any, call: Call) -> Any:
+    def __call__(self, context: Context, call: Call) -> Any:
         local = self._func(local_of(call.tensors[0]), *self._args, **self._kwargs)
         return (
             Sharded.of(local, self._spec) if isinstance(self._spec, Spec) else tuple(map(Sharded.of, local, self._spec))
         )
 
 
-def _itself(tracker: Any, call: Call) -> Tensor:
+def _itself(context: Context, call: Call) -> Tensor:
     return call.tensors[0]
 
 
@@ -131,7 +132,7 @@ def expand(rank: int, func: Any, input: Spec, *args: Any, **kwargs: Any) -> Step
 
 
 @handler("as_strided")
-def as_strided(tracker: Any, func: Any, input: Tensor, size: Any, stride: Any, storage_offset: Any = None) -> Any:
+def as_strided(context: Context, func: Any, input: Tensor, size: Any, stride: Any, storage_offset: Any = None) -> Any:
     """Take windows within each row on the share, and leave any other view to be gathered."""
     if type(input) is not Sharded:
         return NotImplemented
@@ -145,6 +146,6 @@ def as_strided(tracker: Any, func: Any, input: Tensor, size: Any, stride: Any, s
     # Windows within each row, as local attention takes them, leave the outermost axis as it is.
     keeps_rows = axis == 0 and size and (size[0], stride[0]) == (spec.shape[0], input.numel() // spec.shape[0])
     if keeps_rows and partition.size > 1 and spec.strides[0] == stride[0] > reach - (size[0] - 1) * stride[0]:
-        local = input.local.as_strided((partition.count(tracker.rank), *size[1:]), stride)
+        local = input.local.as_strided((partition.count(context.rank), *size[1:]), stride)
         return Sharded.of(local, Spec.of(size, stride, local, spec.placement))
     return NotImplemented

@@ -1,4 +1,4 @@
-"""These rules cover views of some of a tensor's elements. Along the sharded axis, each replica takes those it holds."""
+"""Rules for views of some of a tensor's elements. Along the sharded axis, each replica takes those it holds."""
 
 import operator
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..calls import Call
+from ..context import Context
 from ..placement import Partition, Placement, no_elements
 from ..registry import view
 from ..tensor import Sharded, Spec
@@ -110,7 +111,7 @@ def unbind(rank: int, func: Any, input: Spec, dim: int = 0) -> Step | None:
     owners = input.placement.partition.owners().tolist()
     specs = {owner: spec_of(input.meta().select(dim, 0), input, Placement.on(owner)) for owner in set(owners)}
 
-    def step(tracker: Any, call: Call) -> tuple[Tensor, ...]:
+    def step(context: Context, call: Call) -> tuple[Tensor, ...]:
         local = call.tensors[0].local  # type: ignore[attr-defined]
         own, nothing = iter(local.unbind(dim)), no_elements(local)
         return tuple([Sharded.of(next(own) if owner == rank else nothing.view(0), specs[owner]) for owner in owners])

@@ -1,12 +1,12 @@
 """A replica that has no rows for a call learns the results' shapes from a dry run, and makes empty tensors for them."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._torch.private import without_saved_tensor_hooks
+from ..._torch.autograd import without_saved_tensor_hooks
 from ..._torch.storage import dense_strides
 from ..calls import Call
 from ..dropout import without_drawing
@@ -23,13 +23,6 @@ def circumstances(call: Call) -> Hashable:
         devices,
         *flags,
     )
-
-
-def filled(skeleton: Any, results: Iterator[Tensor]) -> Any:
-    """Rebuild a function's result from `results` and a skeleton, in which the class `Tensor` marks each tensor."""
-    if isinstance(skeleton, list | tuple):
-        return type(skeleton)([filled(item, results) for item in skeleton])
-    return next(results) if skeleton is Tensor else skeleton
 
 
 def zeros_for(tensor: Tensor, shape: Sequence[int], device: torch.device) -> Tensor:
@@ -69,7 +62,7 @@ def tied_to(operands: Sequence[Tensor], results: Sequence[Tensor]) -> list[Tenso
 
 
 class _Tied(torch.autograd.Function):
-    """This node passes on the gradients of its first so many inputs, and only has edges to the others."""
+    """A node that passes on the gradients of its first so many inputs, and only has edges to the others."""
 
     @staticmethod
     def forward(ctx: Any, count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -82,7 +75,7 @@ class _Tied(torch.autograd.Function):
 
 
 class _Absent(torch.autograd.Function):
-    """This node stands in the graph for a computation that another replica does, and adds nothing to any gradient."""
+    """A node that stands in the graph for a computation that another replica does, and adds nothing to any gradient."""
 
     @staticmethod
     def forward(ctx: Any, results: list[Tensor], *operands: Tensor) -> tuple[Tensor, ...]:

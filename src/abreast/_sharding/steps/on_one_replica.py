@@ -1,24 +1,23 @@
 """A function whose operands all lie on one replica, as single rows do, runs in that replica alone."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..._errors import tolerating
-from ..._torch.private import is_view
-from ..calls import Call, map_result, tensors_in
+from ..._torch.tensors import is_view
+from ..calls import Call, map_result, refilled, tensors_in
+from ..context import Context
 from ..dropout import uses_dropout, with_own_masks
 from ..functions import Traits
 from ..placement import Placement, in_layout, no_elements
 from ..tensor import Sharded, Spec, local_of
 from ..work import operations
-from .dry_runs import circumstances, dry_run, filled, without_computing
-
-if TYPE_CHECKING:
-    from ..tracker import Tracker
+from .dry_runs import circumstances, dry_run, without_computing
 
 _META = torch.device("meta")
+_NOTHING = torch.empty(0, device=_META)
 _LARGE = 1 << 14
 """With fewer elements, a dry run on real zeros is faster than one on the meta device."""
 
@@ -49,7 +48,7 @@ class _Prediction(NamedTuple):
 
 
 class OnOneReplica:
-    """This step runs a call in the replica that owns its operands.
+    """A step that runs a call in the replica that owns its operands.
 
     The other replicas make empty tensors that report the same shapes, which a dry run tells them.
     """
@@ -70,34 +69,34 @@ class OnOneReplica:
         """The length of a state that is passed from replica to replica, as in a loop over a sharded time axis."""
         self._predictions: dict[Any, _Prediction | None] = {}
 
-    def __call__(self, tracker: "Tracker", call: Call) -> Any:
+    def __call__(self, context: Context, call: Call) -> Any:
         if (key := circumstances(call)) not in self._predictions:
             # Autocast leaves meta tensors alone, and they would not show which of two devices the result is on.
             is_simple = not torch.is_autocast_enabled(call.device.type) and len({it.device for it in call.tensors}) == 1
             self._predictions[key] = self._predict(call, may_use_meta=self._suits_meta and is_simple)
         prediction = self._predictions[key]
         edits_replicated = self._traits.edits and type(call.tensors[0]) is not Sharded
-        if prediction is None or edits_replicated or (self._draws and not tracker.division.own_dropout):
+        if prediction is None or edits_replicated or (self._draws and not context.division.own_dropout):
             return NotImplemented
 
-        tracker.has_idle_replicas = True
+        context.has_idle_replicas = True
         parts = list(map(local_of, call.tensors))
         for index in self._remote_operands:
-            parts[index] = tracker.whole(call.tensors[index])
-        if tracker.rank == self._owner:
-            locals_ = self._compute(tracker, call, parts, prediction)
+            parts[index] = context.whole(call.tensors[index])
+        if context.rank == self._owner:
+            locals_ = self._compute(context, call, parts, prediction)
         else:
             locals_ = self._empty_results(parts, prediction)
-        tracker.work.divided += prediction.operations
+        context.work.divided += prediction.operations
         results = iter(
             call.tensors[it.source] if it.is_source and it.source is not None else Sharded.of(local, it.spec)
             for local, it in zip(locals_, prediction.results, strict=True)
         )
-        return filled(prediction.skeleton, results)
+        return refilled(prediction.skeleton, results)
 
-    def _compute(self, tracker: "Tracker", call: Call, parts: list[Tensor], prediction: _Prediction) -> list[Tensor]:
+    def _compute(self, context: Context, call: Call, parts: list[Tensor], prediction: _Prediction) -> list[Tensor]:
         args, kwargs = call.arguments(parts)
-        output = with_own_masks(tracker, call.func, *args, **kwargs) if self._draws else call.func(*args, **kwargs)
+        output = with_own_masks(context, call.func, *args, **kwargs) if self._draws else call.func(*args, **kwargs)
         results = tensors_in(output)
         pairs = list(zip(results, prediction.results, strict=True))
         assert all(local.shape == it.spec.shape for local, it in pairs), f"The rule for {self._traits.name} is wrong."
@@ -138,7 +137,9 @@ class OnOneReplica:
             results.append(_PredictedTensor(spec, result.requires_grad, source, is_source, is_view(result)))
         if not results:
             return None
-        return _Prediction(map_result(lambda _: Tensor, example), results, operations(self._traits.name, call, example))
+        return _Prediction(
+            map_result(lambda _: _NOTHING, example), results, operations(self._traits.name, call, example)
+        )
 
 
 def _is_at(tensor: Tensor, rank: int) -> bool:

@@ -1,14 +1,15 @@
 """Most functions run on each replica's own share, as far as their labels allow."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..._errors import tolerating
 from ..._torch.storage import dense_strides
-from ..calls import Call, map_result, tensors_in
+from ..calls import Call, map_result, refilled, tensors_in
+from ..context import Context
 from ..dropout import with_own_masks
 from ..functions import Traits
 from ..placement import Partition, Placement, in_layout, is_in_layout
@@ -16,10 +17,7 @@ from ..registry import Label, Labels
 from ..shortcuts import Shortcut
 from ..tensor import Sharded, Spec, local_of
 from ..work import operations
-from .dry_runs import circumstances, dry_run, filled, without_computing, zeros_for
-
-if TYPE_CHECKING:
-    from ..tracker import Tracker
+from .dry_runs import circumstances, dry_run, without_computing, zeros_for
 
 TORCHS_ERRORS = (RuntimeError, IndexError, ValueError)
 
@@ -27,17 +25,16 @@ TORCHS_ERRORS = (RuntimeError, IndexError, ValueError)
 class _Example(NamedTuple):
     """An example describes what a function returns for two rows of zeros."""
 
-    skeleton: Any
-    results: list[Tensor]
-    """The results, as meta tensors."""
+    result: Any
+    """The result, with meta tensors."""
     is_input: bool
     """Whether the function returned its first operand itself."""
     device: torch.device
-    """That of the results."""
+    """The results' device."""
 
 
 class OnShares:
-    """This step brings each operand into its chosen placement, calls the function, and wraps the results."""
+    """A step that brings each operand into its chosen placement, calls the function, and wraps the results."""
 
     def __init__(
         self,
@@ -46,7 +43,7 @@ class OnShares:
         label: Label,
         partition: Partition,
         placements: list[Placement | None],
-        tracker: "Tracker",
+        context: Context,
     ) -> None:
         self._traits = traits
         self._exchanges = labels.instead is not None
@@ -56,12 +53,12 @@ class OnShares:
         self._result_axes = labels.result_axes.get(label) if labels.result_axes and isinstance(label, int) else None
         self._partition = partition
         self.placements = placements
-        self._count = partition.count(tracker.rank)
+        self._count = partition.count(context.rank)
         self._computes = self._count > 0 or traits.edits or isinstance(label, str) or self._exchanges
         # The strides of fewer than two rows do not show where the axis of the rows lies in memory.
-        self._fewest = min(map(partition.count, range(len(tracker.shares))))
+        self._fewest = min(map(partition.count, range(len(context.shares))))
         self._strides_tell = self._fewest > 1
-        self._are_all_busy = all(map(partition.count, tracker.ranks))
+        self._are_all_busy = all(map(partition.count, context.ranks))
         self.is_local = False
         """Whether every replica that is given rows has found a shortcut, in which it does not need the others."""
         self._specs: dict[Any, Spec] = {}
@@ -71,23 +68,23 @@ class OnShares:
         self.likely_rows: int | None = None
         """If a layer's input arrives sharded on an axis that does not suit it, the size of the axis that does."""
 
-    def __call__(self, tracker: "Tracker", call: Call) -> Any:
-        tracker.has_idle_replicas |= not self._fewest
+    def __call__(self, context: Context, call: Call) -> Any:
+        context.has_idle_replicas |= not self._fewest
         parts = []
         for tensor, placement in zip(call.tensors, self.placements, strict=True):
             if placement is None:
-                parts.append(tracker.whole(tensor) if type(tensor) is Sharded else tensor)
+                parts.append(context.whole(tensor) if type(tensor) is Sharded else tensor)
             else:
-                parts.append(tracker.part(tensor, placement))
+                parts.append(context.part(tensor, placement))
         if not self._computes:
             local = self._without_rows(call, parts)
         elif self._instead is not None:
             args, kwargs = call.arguments(parts)
-            local = self._instead(tracker, call.func, *args, **kwargs)
+            local = self._instead(context, call.func, *args, **kwargs)
         else:
             local = call.on(parts)
         if isinstance(self._label, str):
-            result = tracker.communicator.all_reduce("sum", local)
+            result = context.communicator.all_reduce("sum", local)
         elif type(local) is Tensor:
             result = self._wrap(call, parts, local, 0)
         else:
@@ -96,7 +93,7 @@ class OnShares:
         if self._operations is None:
             self._operations = operations(self._traits.name, call, result)
             self.shortcut = self._shortcut_for(call, parts, local, self._operations)
-        tracker.work.divided += self._operations
+        context.work.divided += self._operations
         return result
 
     def _shortcut_for(self, call: Call, parts: list[Tensor], local: Any, operations: int) -> Shortcut | None:
@@ -138,7 +135,7 @@ class OnShares:
         shape = (*local.shape[:axis], self._partition.size, *local.shape[axis + 1 :])
         like = local.stride() if self._strides_tell else (0,) * local.ndim
         if not self._strides_tell:
-            like = example.results[position].stride() if (example := self._example(call, parts)) else like
+            like = tensors_in(example.result)[position].stride() if (example := self._example(call, parts)) else like
         return Spec.of(shape, dense_strides(shape, like), local, Placement(axis, self._partition))
 
     def _example(self, call: Call, parts: Sequence[Tensor]) -> _Example | None:
@@ -153,9 +150,8 @@ class OnShares:
             operands.append(part)
         with tolerating(*TORCHS_ERRORS):
             result = dry_run(call, operands)
-            described = [_description(it) for it in tensors_in(result)]
             device = next((it.device for it in tensors_in(result)), call.device)
-            example = _Example(map_result(lambda _: Tensor, result), described, result is operands[0], device)
+            example = _Example(map_result(_description, result), result is operands[0], device)
         self._examples[key] = example
         return example
 
@@ -163,15 +159,16 @@ class OnShares:
         """Return the results for an empty share. Some functions refuse one, and some hand it back as it is."""
         if (example := self._example(call, parts)) is None or example.is_input:
             return call.on(parts)
+        results = tensors_in(example.result)
         shapes = [
             (*it.shape[: (axis := self._axis(it, position))], 0, *it.shape[axis + 1 :])
-            for position, it in enumerate(example.results)
+            for position, it in enumerate(results)
         ]
         with tolerating(*TORCHS_ERRORS):  # The function itself is best, since it saves what it does in other replicas.
             result = call.on(parts) if self._takes_empty else None
             if result is not parts[0] and [it.shape for it in tensors_in(result)] == shapes:
                 return result
-        return filled(example.skeleton, iter(without_computing(parts, example.results, shapes, example.device)))
+        return refilled(example.result, iter(without_computing(parts, results, shapes, example.device)))
 
 
 def _description(tensor: Tensor) -> Tensor:

@@ -1,1 +1,1 @@
-"""This transport serves GPUs and clusters, through private process groups of `torch.distributed`."""
+"""The transport for GPUs and clusters, through private process groups of `torch.distributed`."""

@@ -1,4 +1,4 @@
-"""These are private process groups of gloo and NCCL. They are not registered, so the default group stays the user's.
+"""Private process groups of gloo and NCCL. They are not registered, so the default group stays the user's.
 
 Every call here waits. A gloo group's until the transfer is done, an NCCL group's only on the current stream.
 """
@@ -13,10 +13,10 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from ..._torch.private import all_gather_into, coalesced, gloo_backend, nccl_backend
+from ..._torch.distributed import all_gather_into, coalesced, gloo_backend, nccl_backend
 
 dist: Any = torch.distributed
-"""Its names are looked up late, since some builds of torch lack them."""
+"""The module's names are looked up late, since some builds of torch lack them."""
 
 Store: TypeAlias = Any
 
@@ -38,11 +38,11 @@ _NCCL_MANNERS = {
 
 
 Addressed = tuple[Tensor, int]
-"""This is a tensor, with the rank that it goes to or comes from."""
+"""A tensor, with the rank that it goes to or comes from."""
 
 
 class Group(ABC):
-    """This is a process group whose root is rank 0. It takes flat, dense and real tensors, as every back end does.
+    """A process group whose root is rank 0. It takes flat, dense and real tensors, as every back end does.
 
     Where a method has a `size`, only the first so many ranks call it.
     """
@@ -71,7 +71,7 @@ class Group(ABC):
 
 
 class GlooGroup(Group):
-    """This is a group of gloo's. It cannot send from a GPU, so tensors there go by way of the host."""
+    """A group of gloo's. It cannot send from a GPU, so tensors there go by way of the host."""
 
     def __init__(self, store: Store, rank: int, size: int, host: str, interface: str | None) -> None:
         super().__init__(gloo_backend(store, rank, size, host, interface, RENDEZVOUS_TIME))
@@ -112,7 +112,7 @@ class GlooGroup(Group):
 
 
 class NcclGroup(Group):
-    """This is a group of NCCL's, with a single communicator. Its abort, or a member's death, tells no other member.
+    """A group of NCCL's, with a single communicator. Its abort, or a member's death, tells no other member.
 
     NCCL's collectives need every rank. Among fewer, tensors go from point to point, by way of the root.
     """

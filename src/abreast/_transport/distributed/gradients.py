@@ -1,42 +1,28 @@
 """The replicas' gradients are reduced to one replica a bucket at a time, while the backward pass still runs."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from ..._torch.buckets import Bucket, plan_buckets
 from ..._torch.devices import has_streams
-from ..._torch.private import copy_each, tensors_using, without_function_modes
-from ..interface import Contribution, Endpoint, FactorRows
+from ..._torch.modes import without_function_modes
+from ..._torch.operators import copy_each
+from ..._torch.storage import bytes_of
+from ..._torch.tensors import tensors_using
+from ..interface import Contribution, FactorRows
+from .peers import DistributedPeers
+from .transfers import QueuedTransfers
 
 _ON_GPUS = 32 << 20, 16 << 20
 _ON_CPUS = 8 << 20, 1 << 20
-"""These are the most bytes in a bucket, and the size from which a gradient is a bucket of its own, and is not copied.
+"""The most bytes in a bucket, and the size from which a gradient is a bucket of its own, and is not copied.
 
 Copying costs a GPU little beside starting a transfer, and on a CPU it is the other way round.
 """
-
-
-class Reducer(Protocol):
-    """The transport, as a gradient sum needs it."""
-
-    endpoint: Endpoint
-
-    @property
-    def needs_meetings(self) -> bool:
-        """Whether a reduction may be started only once all replicas' hosts have met."""
-
-    def meeting(self, tag: str) -> AbstractContextManager[object]: ...
-
-    def reduce(self, flat: Tensor) -> None:
-        """Start to leave the replicas' sum in the tensor of the first one that has rows."""
-
-    def deliver_totals(self, flats: Sequence[Tensor]) -> None:
-        """Wait for the reductions. If the caller has no rows, fill its tensors from the first worker's."""
 
 
 class BucketedGradientSum:
@@ -44,8 +30,10 @@ class BucketedGradientSum:
 
     factorable: Collection[int] = ()
 
-    def __init__(self, reducer: Reducer, weights: Sequence[Tensor], sparse: Collection[int]) -> None:
-        self._reducer, endpoint = reducer, reducer.endpoint
+    def __init__(
+        self, peers: DistributedPeers, transfers: QueuedTransfers, weights: Sequence[Tensor], sparse: Collection[int]
+    ) -> None:
+        self._peers, self._transfers, endpoint = peers, transfers, transfers.endpoint
         self._device, self._count = endpoint.device, len(weights)
         self._has_rows = bool(endpoint.number) or endpoint.caller_has_rows
         self._keeps_totals = endpoint.number <= (not endpoint.caller_has_rows)
@@ -56,7 +44,7 @@ class BucketedGradientSum:
         self._flats: list[Tensor] = []
         self._has_streams = has_streams(self._device)
         self._streams: set[torch.Stream] = set()
-        """Those on which gradients have arrived in this pass, since `forward` may have used several."""
+        """The streams on which gradients have arrived in this pass, since `forward` may have used several."""
 
     def reserve(self) -> int:
         return 0
@@ -64,7 +52,7 @@ class BucketedGradientSum:
     @contextmanager
     def reducing(self, weights: Sequence[Tensor], buffer: int, is_uniform: bool) -> Iterator[None]:
         """Reduce each bucket as soon as it and those before it are complete."""
-        buckets, reducer = self._buckets, self._reducer
+        buckets = self._buckets
         self._present, self._flats, self._reduced, self._are_own = [False] * len(weights), [], 0, True
         self._streams.clear()
         missing = [set(bucket.indices) for bucket in buckets[:-1]]
@@ -80,7 +68,7 @@ class BucketedGradientSum:
                     weights[at].grad = None
                 self._reduce([self._pack(bucket, taken)])
 
-        overlaps = self._has_rows and (is_uniform or not reducer.needs_meetings)
+        overlaps = self._has_rows and (is_uniform or not self._transfers.replicas_use_nccl)
         hooks = [
             weights[index].register_post_accumulate_grad_hook(partial(arrived, number, index))
             for number, indices in enumerate(missing if overlaps else ())
@@ -112,19 +100,30 @@ class BucketedGradientSum:
         return Contribution(self._present, {index: it.detach() for index, it in rest.items()})
 
     def _reduce(self, flats: list[Tensor]) -> None:
-        reducer = self._reducer
-        with reducer.meeting(f"buckets from {self._reduced}") if reducer.needs_meetings else nullcontext():
+        needs_meeting = self._transfers.replicas_use_nccl
+        with self._peers.meeting(f"buckets from {self._reduced}") if needs_meeting else nullcontext():
             for flat in flats if self._has_rows else ():
-                reducer.reduce(torch.view_as_real(flat).flatten() if flat.is_complex() else flat)
+                self._start_reduction(torch.view_as_real(flat).flatten() if flat.is_complex() else flat)
         self._reduced += len(flats)
         if self._keeps_totals:
             self._flats += flats
 
+    def _start_reduction(self, flat: Tensor) -> None:
+        """Start to leave the replicas' sum in the tensor of the first one that has rows."""
+        transfers = self._transfers
+        transfers.reductions += 1
+        size = self._peers.size - (not transfers.endpoint.caller_has_rows)
+        transfers.with_replicas.submit(partial(transfers.groups.replicas.reduce, flat, size))
+
     def collect(self, buffer: int, present: Sequence[bool]) -> list[Tensor | None]:
         flats, self._flats = self._flats, []
-        self._reducer.deliver_totals(flats)
+        transfers, number = self._transfers, self._transfers.endpoint.number
+        transfers.finish()
+        if flats and not transfers.endpoint.caller_has_rows:  # The totals are with the first worker.
+            transfers.start("send" if number else "receive", [(bytes_of(it), 1 - number) for it in flats])
+            transfers.finish()
         totals: list[Tensor | None] = [None] * self._count
-        for bucket, flat in () if self._reducer.endpoint.number else zip(self._buckets, flats, strict=True):
+        for bucket, flat in () if number else zip(self._buckets, flats, strict=True):
             for index, view in zip(bucket.indices, bucket.views(flat), strict=True):
                 totals[index] = view.data if present[index] else None  # `.data` is no view to autograd.
         return totals

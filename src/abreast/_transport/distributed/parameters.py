@@ -14,8 +14,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
-from ..._torch.private import copy_each, versions
+from ..._torch.operators import copy_each
 from ..._torch.storage import DIGESTED_BYTES, aligned, as_bytes, differences, digests
+from ..._torch.tensors import versions
 
 _ALIGNMENT = 512
 """torch aligns its own allocations on a GPU so, and the choice of kernels depends on that."""
@@ -31,7 +32,7 @@ _ALONE_BYTES = 1 << 20
 
 
 class FlatLocation(NamedTuple):
-    """This says where in which of a worker's flat tensors some bytes are."""
+    """Where in which of a worker's flat tensors some bytes are."""
 
     number: int
     offset: int
@@ -47,7 +48,7 @@ class _Lease:
 
 @dataclass(eq=False)
 class _Placed:
-    """This is what the caller knows of a storage that has a location."""
+    """What the caller knows of a storage that has a location."""
 
     location: FlatLocation
     lease: _Lease
@@ -63,7 +64,7 @@ class Chunk:
     placed: list[_Placed]
     """The storages that it covers. Their leases keep the workers' memory until it has been sent."""
     digests: Tensor | None = None
-    """Those of what was sent, unless there is a record of it."""
+    """The digests of what was sent, unless there is a record of it."""
 
     @property
     def is_recorded(self) -> bool:
@@ -219,7 +220,7 @@ class ParameterCopies:
 
 
 class CopiedParameters:
-    """This is the distributed transport's `ParameterBuffer`."""
+    """The distributed transport's `ParameterBuffer`."""
 
     def __init__(
         self,

@@ -13,21 +13,16 @@ import torch
 from torch import Tensor
 
 from ..peers import DeviceCollectives, Relay
-from .backends import NcclGroup
-from .queues import CommunicationStream, failing_as_transfer
+from .queues import failing_as_transfer
+from .transfers import QueuedTransfers
 
 
 class DistributedPeers:
     """The distributed transport's `Peers`. Their hosts exchange by way of the caller."""
 
-    def __init__(self, relay: Relay, device: torch.device, are_all_on_gpus: bool) -> None:
-        self.rank, self.device = relay.rank, device
-        self.nccl: tuple[NcclGroup, CommunicationStream] | None = None
-        """It is set if every replica, the caller's included, is on a GPU of its own. Otherwise collectives go by way
-        of the hosts."""
-        self.is_meeting = False
-        """It stays set if a meeting is cut short. The others may then have started a transfer that this end has not."""
-        self._relay, self._are_all_on_gpus = relay, are_all_on_gpus
+    def __init__(self, relay: Relay, transfers: QueuedTransfers) -> None:
+        self.rank, self.device, self._relay, self._transfers = relay.rank, transfers.endpoint.device, relay, transfers
+        self._are_all_on_gpus = transfers.endpoint.has_gpus and transfers.endpoint.caller_has_rows
 
     @property
     def size(self) -> int:
@@ -43,25 +38,25 @@ class DistributedPeers:
     @contextmanager
     def meeting(self, tag: str, payload: bytes = b"") -> Iterator[list[bytes]]:
         """Exchange with the other hosts, and surround the start of the transfer that all have thereby agreed on."""
-        self.is_meeting = True
+        self._transfers.are_in_doubt = True  # It stays set if the meeting is cut short.
         with failing_as_transfer() if self.rank else nullcontext():  # The caller's error may be the user's own.
             yield self.exchange(tag, payload)
-        self.is_meeting = False
+        self._transfers.are_in_doubt = False
 
     def all_reduce(self, tag: str, tensor: Tensor) -> None:
-        if self.nccl is None:
+        if (nccl := self._transfers.nccl) is None:
             tensor.copy_(self.all_gather(tag, tensor).sum(0))
             return
         with self.meeting(f"{tag} {tensor.nbytes}"):
-            self.nccl[1].run(partial(self.nccl[0].all_reduce, tensor, self.size))
+            nccl[1].run(partial(nccl[0].all_reduce, tensor, self.size))
 
     def all_gather(self, tag: str, own: Tensor) -> Tensor:
-        if self.nccl is None:
+        if (nccl := self._transfers.nccl) is None:
             parts = self.exchange(f"{tag} {own.nbytes}", own.cpu().view(torch.uint8).numpy().tobytes())
             return torch.frombuffer(bytearray().join(parts), dtype=own.dtype).view(self.size, -1).to(own.device)
         # Kernels that are queued behind an aborted transfer still run. Zeros would give BatchNorm NaNs, on which later
         # kernels assert, and that would end this process's CUDA context.
         table = own.repeat(self.size, 1)
         with self.meeting(f"{tag} {own.nbytes}"):
-            self.nccl[1].run(partial(self.nccl[0].all_gather, table, own))
+            nccl[1].run(partial(nccl[0].all_gather, table, own))
         return table

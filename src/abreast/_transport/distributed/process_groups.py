@@ -39,16 +39,16 @@ def listen_at(host: str) -> socket.socket:
 
 
 class ProcessGroups:
-    """These are one end's groups. Only `abort` is for other threads.
+    """One end's groups. Only `abort` is for other threads.
 
     If the caller has no rows, parameters and gradients pass between it and the first worker alone, so that its traffic
     does not grow with the replicas.
     """
 
     everyone: Group
-    """It is always gloo's."""
+    """The group of all ends, which is always gloo's."""
     replicas: Group
-    """Those that have rows. It is NCCL's if that works, and a caller without rows lacks it."""
+    """The group of the ends that have rows. It is NCCL's if that works, and a caller without rows lacks it."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.complaint: str | None = None

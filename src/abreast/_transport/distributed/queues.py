@@ -113,7 +113,7 @@ class CommunicationStream:
         self._unawaited = list[Transfer]()
         self._latest: torch.Event | None = None
         self._known_finished: torch.Event | None = None
-        """This spares `is_busy` a question to the driver."""
+        """Spares `is_busy` a question to the driver."""
         self._is_issuing = False
         self._failure: TransferError | None = None
 

@@ -1,1 +1,1 @@
-"""This transport serves CPU replicas on one machine, which map the same memory and so copy little."""
+"""The transport for CPU replicas on one machine, which map the same memory and so copy little."""

@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 from torch import Tensor, UntypedStorage
 
-from ..._torch.private import has_owners, is_allocated_by_torch, tensors_using
 from ..._torch.storage import storage_of
+from ..._torch.tensors import has_owners, is_allocated_by_torch, tensors_using
 
 
 def lent_to_arrays(users: Mapping[UntypedStorage, Sequence[Tensor]]) -> set[UntypedStorage]:

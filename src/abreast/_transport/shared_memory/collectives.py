@@ -44,7 +44,7 @@ class SharedPeers:
         self.count = 0
         """The number of the latest exchange. It only ever rises, so that the table need not be cleared."""
         self.while_waiting: Callable[[], None] | None = None
-        """It is called when `wake` reaches this replica in a wait, to do work that others may be waiting for."""
+        """Called when `wake` reaches this replica in a wait, to do work that others may be waiting for."""
         self._doorbell, self._bell_pushes = doorbell, bell_pushes
         weakref.finalize(self, close_all, [doorbell, *bell_pushes])
         self._table = scratch.memory(TABLE_BYTES)[: 8 * _COLUMNS * self.size].cast("q")

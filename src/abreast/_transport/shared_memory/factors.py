@@ -26,7 +26,7 @@ _LONG_PRODUCT = 128
 
 
 class Factors(NamedTuple):
-    """This says where in the scratch segment one replica's factors of one gradient are."""
+    """Where in the scratch segment one replica's factors of one gradient are."""
 
     weight: int
     is_lookup: bool
@@ -43,7 +43,7 @@ def is_worth_factoring(shape: Sequence[int], rows: FactorRows, replicas: int) ->
 
 
 class FactorWriter:
-    """This publishes the factors of one replica's backward pass, as they appear."""
+    """Publishes the factors of one replica's backward pass, as they appear."""
 
     def __init__(self, region: Region, expected: Mapping[int, tuple[Sequence[int], torch.dtype, FactorRows]]) -> None:
         places, size = {}, 0
@@ -107,7 +107,7 @@ def add_own_slice(
 
 
 class _Scratch:
-    """This shows parts of the scratch segment as matrices."""
+    """Shows parts of the scratch segment as matrices."""
 
     def __init__(self, segment: SharedSegment, size: int) -> None:
         self._memory = segment.memory(size)

@@ -17,7 +17,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._torch.private import add_each, copy_each, without_function_modes
+from ..._torch.modes import without_function_modes
+from ..._torch.operators import add_each, copy_each
 from ..._torch.storage import aligned, strides_of_clone
 from ..interface import Contribution, FactorRows
 from . import lending
@@ -36,7 +37,7 @@ _LEAST_BUDGET = 4 << 20
 
 
 class _Entry(NamedTuple):
-    """This says where one gradient lies in the total."""
+    """Where one gradient lies in the total."""
 
     offset: int
     dtype: torch.dtype
@@ -45,7 +46,7 @@ class _Entry(NamedTuple):
 
 
 class _Piece(NamedTuple):
-    """This is a part of one gradient, which the replicas take turns to add to."""
+    """A part of one gradient, which the replicas take turns to add to."""
 
     weight: int
     first: int
@@ -58,7 +59,7 @@ class _Piece(NamedTuple):
 
 
 class SharedGradientSum:
-    """This is the shared-memory transport's `GradientSum`."""
+    """The shared-memory transport's `GradientSum`."""
 
     def __init__(
         self, totals: Sequence[SharedSegment], peers: SharedPeers, factors: Region, weights: Sequence[Tensor]

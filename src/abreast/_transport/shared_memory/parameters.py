@@ -15,8 +15,9 @@ from torch import Tensor, UntypedStorage
 
 from ..._system.interrupts import allow_interrupts, run_uninterrupted
 from ..._system.lifetimes import WeakIdentitySet, WeakMap
-from ..._torch.private import can_swap_memory, copy_each, swap_memory
+from ..._torch.operators import copy_each
 from ..._torch.storage import aligned, as_bytes
+from ..._torch.swapping import can_swap_memory, swap_memory
 from . import lending
 from .arrays import borrowed_from_arrays, lent_to_arrays
 from .segment import SharedSegment
@@ -26,7 +27,7 @@ _LEAST_SPARE_BYTES = 1 << 20
 
 
 class SharedLocation(NamedTuple):
-    """This says where in shared memory a storage's bytes are."""
+    """Where in shared memory a storage's bytes are."""
 
     segment: SharedSegment
     offset: int
@@ -41,7 +42,7 @@ class SharedLocation(NamedTuple):
 
 
 class _Moved(NamedTuple):
-    """This records where a storage has been moved to. It holds only while the storage still has that address."""
+    """Where a storage has been moved to. It holds only while the storage still has that address."""
 
     location: SharedLocation
     address: int
@@ -142,7 +143,7 @@ def _guard_forks() -> None:
 
 
 class SharedParameters:
-    """This is the shared-memory transport's `ParameterBuffer`. A tensor that has not been moved gets a copy."""
+    """The shared-memory transport's `ParameterBuffer`. A tensor that has not been moved gets a copy."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         storages, copies = list(map(Tensor.untyped_storage, tensors)), {}

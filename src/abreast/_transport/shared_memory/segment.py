@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..._errors import explaining_limits
 from ..._system.lifetimes import OnDrop
-from ..._system.memory import require_memory
+from ..._system.limits import require_memory
 from ..._torch.storage import aligned
 from ..interface import SharedFile
 
@@ -24,7 +24,7 @@ KEPT_BYTES = 64 << 20
 """Memory of up to this size is kept for the next step. Anything larger goes back to the system after its use."""
 
 _MOST_SMALL_USES = 8
-_MAP_FIXED = 0x10
+_MAP_FIXED, _MFD_CLOEXEC = 0x10, 1
 _WORTH_CHECKING = 1 << 20
 _WAY_OUT = "Use fewer replicas, a smaller batch or a smaller model."
 
@@ -44,7 +44,7 @@ def tensor_in(
 
 
 class SharedSegment(SharedFile):
-    """This is a file in memory, which reaches other processes as a descriptor. It can grow, and never shrinks."""
+    """A file in memory, which reaches other processes as a descriptor. It can grow, and never shrinks."""
 
     _open: ClassVar[weakref.WeakValueDictionary[tuple[int, int], "SharedSegment"]] = weakref.WeakValueDictionary()
 
@@ -118,7 +118,7 @@ class SharedSegment(SharedFile):
 
 
 class HighWaterMark:
-    """This follows how much of some reused memory has been filled, and says when the surplus should be given back."""
+    """Follows how much of some reused memory has been filled, and says when the surplus should be given back."""
 
     def __init__(self) -> None:
         self.used = self._small_uses = 0
@@ -158,11 +158,18 @@ def _can_remove_pages() -> bool:
     return False
 
 
+def _memory_file() -> int:
+    """conda's builds of Python lack `os.memfd_create`."""
+    if (descriptor := int(ctypes.CDLL(None, use_errno=True).memfd_create(b"abreast", _MFD_CLOEXEC))) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
+
+
 @cache
 def _has_memory_files() -> bool:
     """macOS has none, and a sandbox may forbid them."""
     try:
-        os.close(os.memfd_create("abreast"))
+        os.close(_memory_file())
     except (AttributeError, OSError) as error:
         return getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE)
     return True
@@ -171,6 +178,6 @@ def _has_memory_files() -> bool:
 @explaining_limits()
 def _anonymous_file() -> int:
     if _has_memory_files():  # Unlike /dev/shm, which containers often cap at 64 MB, they are limited only by memory.
-        return os.memfd_create("abreast")
+        return _memory_file()
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())

@@ -1,7 +1,7 @@
 """`SharedMemoryTransport` puts parameters, inputs, outputs and gradients where all processes see them."""
 
 import weakref
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from torch import Tensor, UntypedStorage
@@ -13,7 +13,7 @@ from ..peers import Peers, Relay
 from .collectives import SharedPeers, close_all, open_doorbells
 from .gradients import TOTALS, SharedGradientSum
 from .outputs import SEGMENTS, SharedOutputs
-from .parameters import SharedLocation, SharedParameters, make_private, move_to_shared_memory, share_large_buffers
+from .parameters import SharedLocation, SharedParameters
 from .scratch import TABLE_BYTES, Region
 from .segment import HighWaterMark, SharedSegment, tensor_in
 
@@ -57,15 +57,6 @@ class SharedMemoryTransport(Transport):
         """The segments go with the last tensor that lies on them."""
         self._peers.relay = self._workers = None
 
-    @staticmethod
-    def adopt_parameters(tensors: Sequence[Tensor], buffers: Sequence[Tensor] = ()) -> None:
-        move_to_shared_memory(tensors)
-        share_large_buffers(buffers)
-
-    @staticmethod
-    def release_parameters(tensors: Iterable[Tensor]) -> None:
-        make_private(tensors)
-
     def parameter_buffer(self, tensors: Sequence[Tensor]) -> SharedParameters:
         return SharedParameters(tensors)
 
@@ -88,9 +79,6 @@ class SharedMemoryTransport(Transport):
                 placement.put(whole, rank, placement.part(tensor, rank))
         self._sent, self._most_sent, self._exchanges_when_sent = end, max(self._most_sent, end), self._peers.count
         return offset, end, layout, placement
-
-    def post(self) -> None:
-        """What has been written has arrived."""
 
     def receive(self, ticket: Any) -> Tensor:
         offset, end, layout, placement = ticket
@@ -116,9 +104,6 @@ class SharedMemoryTransport(Transport):
         if self._most_sent and not self.unread_bytes:
             self._inputs.give_back(self._most_sent, self._mark.surplus_after(self._most_sent))
             self._most_sent = 0
-
-    def abort(self) -> None:
-        """Nothing is ever under way."""
 
     def _new_gradient_sum(self, weights: Sequence[Tensor], sparse: Collection[int]) -> SharedGradientSum:
         return SharedGradientSum(self._totals, self._peers, self._factors, weights)

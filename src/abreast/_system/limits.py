@@ -1,12 +1,38 @@
-"""This module reads the limits that a container puts on this process, in both versions of Linux's control groups."""
+"""The cores and the memory that this process may use, within its container's limits."""
 
+import math
+import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 _MEMBERSHIP, _MOUNT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
-# Below, a missing file is a level that is not mounted here, and "max" is no number. Neither sets a limit.
+
+def usable_cores() -> int:
+    """Return the number of cores in this process's affinity mask, capped by its container's CPU quota."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min([allowed, *map(math.ceil, cpu_quotas())])
+
+
+def available_memory() -> int:
+    """Return the number of bytes that are available both on the machine and within the container's limit."""
+    return min([psutil.virtual_memory().available, *memory_headrooms()])
+
+
+def require_memory(needed: int, purpose: str, way_out: str) -> None:
+    """Raise `MemoryError` unless `needed` bytes are available. `purpose` and `way_out` go into the message."""
+    if needed > (available := available_memory()):
+        raise MemoryError(
+            f"abreast needs {needed / 1e6:,.0f} MB more {purpose}, but only {available / 1e6:,.0f} MB are available. "
+            f"{way_out}"
+        )
+
+
+# Both versions of Linux's control groups are read below.
+# A missing file is a level that is not mounted here, and "max" is no number. Neither sets a limit.
 
 
 def cpu_quotas(membership: Path = _MEMBERSHIP, mount: Path = _MOUNT) -> Iterator[float]:

@@ -1,7 +1,7 @@
-"""A template is a process that has imported torch and run nothing, from which the caller has workers forked.
+"""A fork server is a process that has imported torch and run nothing, from which the caller has workers forked.
 
 They start in milliseconds, and share the memory of its imports. All models whose workers would be started alike share
-one template, which ends with the last lease on it. The kernel ends it with the caller, and its workers with it.
+one fork server, which ends with the last lease on it. The kernel ends it with the caller, and its workers with it.
 """
 
 import itertools
@@ -21,34 +21,34 @@ from .fork_server import ForkReport, ForkRequest
 from .process import KERNEL_SECONDS, ChildProcess, import_path, is_stopped, kill_group
 
 _IMPORT_SECONDS = 600.0
-"""A template that has not forked a worker after so long is taken to hang."""
+"""A fork server that has not forked a worker after so long is taken to hang."""
 
-_templates: dict[Hashable, "Template"] = {}
+_servers: dict[Hashable, "ForkClient"] = {}
 
 
-class TemplateLease:
-    """A lease keeps a template running until it is ended or dropped."""
+class ForkServerLease:
+    """A lease keeps a fork server running until it is ended or dropped."""
 
-    def __init__(self, template: "Template") -> None:
-        self.template = template
-        template.count_leases(+1)
-        self.end = weakref.finalize(self, template.count_leases, -1)
+    def __init__(self, server: "ForkClient") -> None:
+        self.server = server
+        server.count_leases(+1)
+        self.end = weakref.finalize(self, server.count_leases, -1)
 
     @classmethod
-    def for_environment(cls, environment: Mapping[str, str]) -> "TemplateLease":
-        """Lease a template that is like a process started now with `environment`. Start one if there is none."""
+    def for_environment(cls, environment: Mapping[str, str]) -> "ForkServerLease":
+        """Lease a fork server that is like a process started now with `environment`. Start one if there is none."""
         key = _inheritance(environment)
-        if (template := _templates.get(key)) is not None:
-            lease = cls(template)  # First, or the collector could end its last lease just after the check.
-            if template.is_usable():
+        if (server := _servers.get(key)) is not None:
+            lease = cls(server)  # First, or the collector could end its last lease just after the check.
+            if server.is_usable():
                 return lease
             lease.end()
-        _templates[key] = template = Template(key, environment)
-        return cls(template)
+        _servers[key] = server = ForkClient(key, environment)
+        return cls(server)
 
 
 def _inheritance(environment: Mapping[str, str]) -> Hashable:
-    """Return what a process takes over from the caller, and a template cannot take over later.
+    """Return what a process takes over from the caller, and a fork server cannot take over later.
 
     Any variable may have been read by an import, except the one that pytest sets anew for each test.
     """
@@ -60,8 +60,8 @@ def _inheritance(environment: Mapping[str, str]) -> Hashable:
     return os.getpid(), os.geteuid(), os.getegid(), sys.executable, variables, limits, scheduling
 
 
-class Template:
-    """This is the caller's handle on a template. Requests do not wait for it, so it imports while the caller works."""
+class ForkClient:
+    """The caller's handle on a fork server. Requests do not wait for it, so it imports while the caller works."""
 
     def __init__(self, key: Hashable, environment: Mapping[str, str]) -> None:
         self._key = key
@@ -71,16 +71,16 @@ class Template:
         self._is_closed = False
         self._tickets = itertools.count()
         self._forks: dict[int, ForkedProcess] = {}
-        """Those that have been asked for and have not ended, by their tickets."""
+        """The processes that have been asked for and have not ended, by their tickets."""
         self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)  # Whole messages, from any thread.
         self._socket.setblocking(True)
-        self.listener = threading.Thread(target=self._listen, name="abreast template's reports", daemon=True)
+        self.listener = threading.Thread(target=self._listen, name="abreast fork server's reports", daemon=True)
         try:
             with theirs:
-                self.process = ChildProcess("template", [], theirs, environment, self._hang_up)
+                self.process = ChildProcess("fork server", [], theirs, environment, self._hang_up)
             self.listener.start()
         except BaseException:
-            self._socket.close()  # Which ends a template that starts after all.
+            self._socket.close()  # Which ends a fork server that starts after all.
             raise
 
     def is_usable(self) -> bool:
@@ -110,15 +110,15 @@ class Template:
         return fork
 
     def count_leases(self, change: int) -> None:
-        if os.getpid() != self._owner:  # A forked child has copies of the leases, but the template is its parent's.
+        if os.getpid() != self._owner:  # A forked child has copies of the leases, but the fork server is its parent's.
             return
         with self._lock:
             self._leases += change
             if self._leases:
                 return
             self._is_closed = True
-        if _templates.get(self._key) is self:
-            _templates.pop(self._key, None)
+        if _servers.get(self._key) is self:
+            _servers.pop(self._key, None)
         self.process.kill()
         self.process.join()
         self._hang_up()
@@ -126,7 +126,7 @@ class Template:
             self.listener.join(KERNEL_SECONDS)
 
     def _send(self, request: ForkRequest, descriptors: Sequence[int] = ()) -> None:
-        """Send a request, unless the template has ended, which its forks are told of."""
+        """Send a request, unless the fork server has ended, which its forks are told of."""
         message, give_up = [pickle.dumps(request)], time.monotonic() + _IMPORT_SECONDS
         rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", descriptors))] if descriptors else []
         while not self._is_closed:
@@ -161,17 +161,17 @@ class Template:
                 fork.note(None, f"ended with the process that it is forked from, which {ending}")
 
     def _hang_up(self) -> None:
-        """End the listener. A forked child of the caller may be holding the template's end of the socket open."""
+        """End the listener. A forked child of the caller may be holding the fork server's end of the socket open."""
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
 
 class ForkedProcess:
-    """This `Process` is forked by a template, which reports its pid and its end. It holds a lease until joined."""
+    """A `Process` forked by a fork server, which reports its pid and its end. It holds a lease until joined."""
 
-    def __init__(self, template: Template) -> None:
-        self._template = template
-        self._lease = TemplateLease(template)
+    def __init__(self, server: ForkClient) -> None:
+        self._server = server
+        self._lease = ForkServerLease(server)
         self._due = time.monotonic() + _IMPORT_SECONDS
         self._pid: int | None = None
         self._ending: str | None = None
@@ -180,10 +180,10 @@ class ForkedProcess:
 
     @property
     def pid(self) -> int:
-        """It is the template's, for a worker that never came to be."""
+        """The worker's pid, or the fork server's for a worker that never came to be."""
         if self._pid is None and not self._is_killed:
             self._wait(self._has_started, self._due - time.monotonic())
-        return self._pid or self._template.process.pid
+        return self._pid or self._server.process.pid
 
     def is_stopped(self) -> bool:
         return self._pid is not None and is_stopped(self._pid)
@@ -210,18 +210,18 @@ class ForkedProcess:
             kill_group(self._pid)
 
     def join(self) -> None:
-        """One that is yet to be forked is not waited for. The template skips it, or it is killed when reported."""
+        """One that is yet to be forked is not waited for. The fork server skips it, or it is killed when reported."""
         if self._pid is not None:
             self._wait(self._has_ended, KERNEL_SECONDS)
         self._lease.end()
 
     def _wait(self, event: threading.Event, seconds: float) -> None:
-        """Wait for a report, and see to it that the template is not stopped meanwhile."""
-        give_up, template = time.monotonic() + seconds, self._template
-        if not template.listener.is_alive() or threading.current_thread() is template.listener:
+        """Wait for a report, and see to it that the fork server is not stopped meanwhile."""
+        give_up, server = time.monotonic() + seconds, self._server
+        if not server.listener.is_alive() or threading.current_thread() is server.listener:
             return
         while not event.is_set():
-            template.process.resume()
+            server.process.resume()
             if (left := give_up - time.monotonic()) <= 0:
                 return
             event.wait(min(left, TICK))

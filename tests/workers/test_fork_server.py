@@ -1,4 +1,4 @@
-"""Workers are forked from a template, and are what a newly started process would be."""
+"""Workers are forked from a fork server, and are what a newly started process would be."""
 
 import contextlib
 import os
@@ -21,11 +21,11 @@ pytestmark = [pytest.mark.own_workers, pytest.mark.only_on("shared")]
 
 
 @pytest.fixture(autouse=True)
-def running_template(spare_pools):
+def running_server(spare_pools):
     spare_pools.lease(os.environ | LocalLauncher.of([torch.device("cpu")] * 2)._variables(torch.device("cpu"))).end()
 
 
-def worker_and_template(model):
+def worker_and_server(model):
     worker = psutil.Process(abreast.status(model).worker_pids[0])
     return worker, worker.parent()
 
@@ -47,35 +47,36 @@ class Probe(nn.Linear):
         return [Path(self.folder, f"{pid}.found").read_text() for pid in abreast.status(self).worker_pids]
 
 
-def test_models_share_one_template_which_ends_with_the_last(monkeypatch):
+def test_models_share_one_fork_server_which_ends_with_the_last(monkeypatch):
     monkeypatch.setenv("ONLY_THIS_TEST", "1")
     descriptors = psutil.Process().num_fds()
     first, second = Twins(mlp()), Twins(mlp())
-    worker, template = worker_and_template(first.model)
-    assert worker_and_template(second.model)[1] == template
-    assert template.ppid() == os.getpid()
-    assert len({os.getpgid(it) for it in (0, worker.pid, template.pid)}) == 3
+    worker, server = worker_and_server(first.model)
+    assert worker_and_server(second.model)[1] == server
+    assert server.ppid() == os.getpid()
+    assert len({os.getpgid(it) for it in (0, worker.pid, server.pid)}) == 3
     abreast.release(first.model)
     second.step(lopsided(6, 4))
-    assert (worker.is_running(), template.num_threads()) == (False, 1)
+    assert (worker.is_running(), server.num_threads()) == (False, 1)
     abreast.release(second.model)
-    assert not template.is_running()
+    assert not server.is_running()
     del first, second
     assert psutil.Process().num_fds() <= descriptors
 
 
-def test_a_lost_worker_is_replaced_from_the_same_template():
+def test_a_lost_worker_is_replaced_from_the_same_fork_server():
     twins = Twins(mlp())
-    worker, template = worker_and_template(twins.model)
+    worker, server = worker_and_server(twins.model)
     worker.kill()
     wait_until(lambda: not worker.is_running())
     with contextlib.suppress(abreast.WorkerError):
         twins.model(lopsided(6, 4))
     twins.step(lopsided(6, 4))
-    assert worker_and_template(twins.model)[1] == template
+    assert worker_and_server(twins.model)[1] == server
 
 
-def test_a_killed_template_is_reported_and_replaced(monkeypatch):
+@pytest.mark.slow
+def test_a_killed_fork_server_is_reported_and_replaced(monkeypatch):
     monkeypatch.setenv("ONLY_THIS_TEST", "1")
     caller = os.getpid()
 
@@ -92,7 +93,7 @@ def test_a_killed_template_is_reported_and_replaced(monkeypatch):
     twins.step(lopsided(6, 4))
 
 
-def test_a_stopped_template_still_forks_and_reports():
+def test_a_stopped_fork_server_still_forks_and_reports():
     caller = os.getpid()
 
     @abreast.rowwise
@@ -103,10 +104,10 @@ def test_a_stopped_template_still_forks_and_reports():
         return x
 
     twins = Twins(Function(lambda self, x: self.net(strike(x)), net=mlp()))
-    _, template = worker_and_template(twins.model)
+    _, server = worker_and_server(twins.model)
     with pytest.raises(abreast.WorkerError, match="exited with code 7"):
         twins.model(lopsided(12, 4))
-    template.suspend()
+    server.suspend()
     twins.step(lopsided(6, 4))
 
 
@@ -128,7 +129,7 @@ def test_a_worker_has_the_callers_present_directory_path_and_streams(tmp_path, m
 def test_a_workers_children_end_with_it(tmp_path, ending):
     probe = Probe(tmp_path, lambda: subprocess.Popen(["sleep", "600"]).pid)
     (child,) = probe.findings()
-    abreast.release(probe) if ending == "release" else worker_and_template(probe)[0].kill()
+    abreast.release(probe) if ending == "release" else worker_and_server(probe)[0].kill()
     wait_until(lambda: not is_running(int(child)))
 
 
@@ -136,10 +137,11 @@ def test_where_forking_is_not_safe_workers_are_started_by_exec(monkeypatch):
     monkeypatch.setattr(LocalLauncher, "_forks", False)
     twins = Twins(mlp())
     twins.step(lopsided(6, 4))
-    assert worker_and_template(twins.model)[1].pid == os.getpid()
+    assert worker_and_server(twins.model)[1].pid == os.getpid()
 
 
-def test_a_forked_child_gets_a_template_of_its_own_and_neither_outlives_its_caller(tmp_path):
+@pytest.mark.slow
+def test_a_forked_child_gets_a_fork_server_of_its_own_and_neither_outlives_its_caller(tmp_path):
     source = """
         import os, signal, sys, psutil, torch, abreast
         torch.set_num_threads(1)

@@ -1,20 +1,21 @@
-"""Some functions take a tensor only as a template for a dtype, a device or a shape, and so need none of its rows."""
+"""Some functions take a tensor only for its dtype, device or shape, and so need none of its rows."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..calls import tensors_in
+from ..calls import operands_of
+from ..context import Context
 from ..registry import composite, handler
 from ..tensor import Sharded, local_of
 
 
 @handler("new new_empty new_zeros new_ones new_full new_tensor new_empty_strided")
-def new(tracker: Any, func: Any, template: Tensor, *args: Any, **kwargs: Any) -> Any:
-    if Sharded in map(type, tensors_in([None, *args, *kwargs.values()])):
+def new(context: Context, func: Any, other: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if Sharded in map(type, operands_of(args, kwargs)):
         return NotImplemented
-    return func(local_of(template), *args, **kwargs)
+    return func(local_of(other), *args, **kwargs)
 
 
 @composite("type_as")

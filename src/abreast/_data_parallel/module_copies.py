@@ -1,4 +1,4 @@
-"""This module makes shallow copies of a model around other tensors, cheaply enough to do so on every call."""
+"""Makes shallow copies of a model around other tensors, cheaply enough to do so on every call."""
 
 import weakref
 from collections.abc import Sequence
@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._torch.private import DATA_PARALLEL_COPY, HOOK_TABLES, MEMBER_TABLES, REPLICA_FLAG, RNN_WEIGHTS
-from .references import PLAIN_TYPES, References
+from .._batch.tree import SCALARS
+from .._torch.modules import DATA_PARALLEL_COPY, HOOK_TABLES, MEMBER_TABLES, REPLICA_FLAG, RNN_WEIGHTS
+from .references import References
 
 _EMPTY_REPLICA = nn.Module()
 _TABLES = frozenset(name for name, value in vars(_EMPTY_REPLICA).items() if isinstance(value, dict | set))
@@ -19,8 +20,8 @@ vars(_EMPTY_REPLICA)[REPLICA_FLAG] = True
 _USUAL_COPY = getattr(nn.Module, DATA_PARALLEL_COPY)
 
 
-class ModuleTemplate:
-    """A template lists a model's parts, each once, and the other attributes in the model that refer to them.
+class ModuleCopier:
+    """A copier lists a model's parts, each once, and the other attributes in the model that refer to them.
 
     The parts are its modules, parameters and buffers.
     """
@@ -64,7 +65,7 @@ class ModuleTemplate:
 
 
 class SelfReferences:
-    """This class records the attributes by which a copy refers to its own parts, without keeping the copy alive."""
+    """Records the attributes by which a copy refers to its own parts, without keeping the copy alive."""
 
     def __init__(
         self,
@@ -103,7 +104,7 @@ def _attributes(module: nn.Module) -> list[tuple[str, Any]]:
     return [
         (name, value)
         for name, value in vars(module).items()
-        if (value and name not in MEMBER_TABLES if name in _TABLES else type(value) not in PLAIN_TYPES)
+        if (value and name not in MEMBER_TABLES if name in _TABLES else type(value) not in SCALARS)
     ]
 
 
