@@ -34,6 +34,7 @@ def penalty(output, x):
     ],
 )
 @pytest.mark.parametrize("verify", [True, False])
+@pytest.mark.sampled(6)
 def test_statistics_and_running_estimates_are_the_whole_batchs(gpus, layer, shape, options, verify):
     twins = Twins(randomized(layer(shape[0], **options)).to(gpus[0]), gpus, verify=verify)
     for rows, trains in ((7, True), (7, True), (3, True), (7, False)):

@@ -54,6 +54,7 @@ CALLS = st.tuples(st.lists(st.sampled_from([*MOVES]), max_size=4).map(" ".join),
 @pytest.mark.filterwarnings("ignore:.* is not divided:abreast.NotSplitWarning")
 @settings(max_examples=5, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(CALLS, min_size=2, max_size=4))
+@pytest.mark.slow
 def test_calls_that_repeat_and_then_take_other_paths_or_leave_replicas_idle(spare_pools, calls):
     twins = Twins(Program().to(0), [0, 1, 2, 3])
     for moves, rows, repeats in calls:
@@ -63,6 +64,7 @@ def test_calls_that_repeat_and_then_take_other_paths_or_leave_replicas_idle(spar
     spare_pools.take_back()
 
 
+@pytest.mark.slow
 def test_passes_of_several_kinds_interleave():
     def step(model):
         losses = [

@@ -28,6 +28,7 @@ def making_tensors(self, x, labels):
 
 @pytest.mark.usefixtures("default_device")
 @pytest.mark.parametrize("verify", [True, False])
+@pytest.mark.sampled(1)
 def test_a_script_that_never_names_a_device_trains(gpus, verify):
     twins = Twins(Function(making_tensors, net=normalized_mlp(), seen=torch.zeros(())), gpus, verify=verify)
     for rows in (7, 7, 7, 3):

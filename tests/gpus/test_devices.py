@@ -14,6 +14,7 @@ from tests.gpus.support import normalized_mlp
 from tests.support import Function, Twins, lopsided, mlp
 
 
+@pytest.mark.sampled(1)
 def test_a_replica_stays_on_its_gpu_which_goes_by_the_models_index(gpus):
     def forward(self, x):
         used = [index for index in range(devices.gpus.device_count()) if devices.gpus.memory_reserved(index)]
@@ -109,6 +110,7 @@ def with_a_branch_on_a_side_stream(self, x):
 
 
 @pytest.mark.parametrize("gpus", [launchers.on_gpus([1, 0])])
+@pytest.mark.slow
 def test_a_bucket_may_hold_gradients_from_two_streams(gpus):
     sizes = {"wide": (1500, 1500), "left": (4, 3), "right": (1500, 3)}
     model = Function(with_a_branch_on_a_side_stream, **{name: nn.Linear(*it) for name, it in sizes.items()})

@@ -28,6 +28,7 @@ def test_the_promised_error_with_nothing_in_flight_then_the_plain_weights(tmp_pa
 @pytest.mark.parametrize(
     "gpus", [on_gpus([0, 0], pytest.mark.slow), on_gpus([1, 0]), on_gpus([0, 1, 2], pytest.mark.slow)]
 )
+@pytest.mark.slow
 def test_a_seeded_mix_of_faults_and_moments(tmp_path, gpus):
     survive(tmp_path, outside_meetings(seeded_mix(sum(gpus))), ",".join(map(str, gpus)))
 

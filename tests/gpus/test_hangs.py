@@ -33,6 +33,7 @@ def run(folder, source):
     return run_script(folder, PRELUDE + textwrap.dedent(source), seconds=60)
 
 
+@pytest.mark.slow
 def test_a_fault_in_a_workers_backward_pass_leaves_nothing_in_flight(tmp_path):
     source = """
         CALLER = os.getpid()
@@ -55,6 +56,7 @@ def test_a_fault_in_a_workers_backward_pass_leaves_nothing_in_flight(tmp_path):
     assert run(tmp_path, source) == "True 0\n"
 
 
+@pytest.mark.slow
 def test_a_wait_for_the_whole_gpu_is_not_held_up_by_a_bucket_that_a_worker_has_later(tmp_path):
     source = """
         class Expert(nn.Linear):
@@ -111,6 +113,7 @@ def test_a_death_is_noticed_during_a_wait_for_the_gpu_even_in_the_first_call(tmp
 
 
 @pytest.mark.parametrize("ending", ["abreast.release(twins.model)", "pass"])
+@pytest.mark.slow
 def test_a_process_exits_cleanly_straight_after_a_slow_abort(tmp_path, ending):
     source = f"""
         (twins := Twins(mlp().to(0), [0, 1])).step(lopsided(6, 4).to(0))

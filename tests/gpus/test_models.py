@@ -39,6 +39,7 @@ def test_a_model_may_visit_the_host_between_calls(gpus):
 
 
 @pytest.mark.parametrize("gpus", [launchers.on_gpus([1, 0])])
+@pytest.mark.slow
 def test_a_compiled_model_that_picks_a_place_in_each_row(gpus):
     """The masks of transformers' models are made in this way."""
 

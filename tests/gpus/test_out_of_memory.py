@@ -53,6 +53,7 @@ def slow(*values):
     ids=str,
 )
 @pytest.mark.parametrize("is_rebuilt", [False, slow(True)])
+@pytest.mark.slow
 def test_each_allocation_of_a_step_in_turn(gpus, rank, is_rebuilt):
     layers = {"first": nn.Linear(4, 5), "norm": nn.BatchNorm1d(5), "last": nn.Linear(5, 3)}
     twins, x, labels = Twins(Function(forward, **layers).to(0), gpus), lopsided(9, 4).to(0), torch.arange(9).to(0) % 3

@@ -31,6 +31,7 @@ def hanging(self, tensors, options, allreduce=ProcessGroupNCCL.allreduce):
     return allreduce(self, tensors, options)
 
 
+@pytest.mark.slow
 def test_all_connections_are_made_before_the_first_pass():
     twins = Twins(mlp().to(0), [0, 1, 2, 3])
     with simulator.counting() as counts:
@@ -82,6 +83,7 @@ def garbled_beyond(least, most, usual=communicator._bytes_of):
     [stale(), garbled_beyond(1 << 20, 1 << 30), garbled_beyond(1, 64)],
     ids=["stale", "wrong when large", "wrong when small"],
 )
+@pytest.mark.sampled(1)
 def test_a_link_that_delivers_wrong_data_gives_way_to_gloo(monkeypatch, link):
     monkeypatch.setattr(communicator, "_bytes_of", link)
     twins = Twins(mlp().to(0), [0, 1])
@@ -91,6 +93,7 @@ def test_a_link_that_delivers_wrong_data_gives_way_to_gloo(monkeypatch, link):
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.slow
 def test_gpus_without_peer_access_still_use_nccl(monkeypatch):
     monkeypatch.setenv(WITHOUT_PEER_ACCESS, "1")
     twins = Twins(mlp().to(0), [0, 1])

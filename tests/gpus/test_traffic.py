@@ -79,6 +79,7 @@ def products_after(counts, entry):
 
 
 @pytest.mark.parametrize("reference", [resnet, bert])
+@pytest.mark.sampled(1)
 def test_the_counts_of_a_steady_step(reference):
     model, batch = reference()
     twins, batch = Twins(model.to(0), [0, 1, 2]), [it.to(0) for it in batch]
@@ -131,6 +132,7 @@ def test_the_models_gpu_holds_no_second_copy_of_the_trainable_parameters():
     assert len(abreast.status(model).last_shares) == 2
     assert counts.peak_bytes - before < 1.25 * size  # One chunk is packed at a time.
     loss.backward()
+    before += size // 64  # The digests, which tell whether a parameter has changed.
     assert torch.accelerator.memory_allocated(0) - before < 2.01 * size
     model.zero_grad()
     assert torch.accelerator.memory_allocated(0) - before < 1.01 * size

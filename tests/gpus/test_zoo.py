@@ -10,6 +10,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:enable_
 
 @pytest.mark.mainly_on_all_gpus
 @pytest.mark.parametrize("name", ZOO)
+@pytest.mark.sampled(10)
 def test_a_first_step_and_a_repeated_one(name, gpus):
     assert_trains_like_plain(name, gpus, home=gpus[0], sizes=(7, 7))
 

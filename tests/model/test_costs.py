@@ -106,7 +106,7 @@ def test_an_attribute_that_a_later_call_reads_is_as_the_user_has_left_it(read):
         twins.step(lopsided(rows, 4))
 
 
-def test_forward_replaces_edits_or_returns_cargo():
+def test_forward_replaces_edits_or_returns_a_large_attribute():
     def forward(self, x):
         self.last, self.words["seen"] = self.net(x).detach(), len(x)
         return self.net(x), self.tokenizer
@@ -117,7 +117,7 @@ def test_forward_replaces_edits_or_returns_cargo():
 
 
 @pytest.mark.parametrize("how", ["a hook", "rowwise", "verify=False"])
-def test_cargo_that_only_the_backward_pass_reads(how):
+def test_an_attribute_that_only_the_backward_pass_reads(how):
     def hooked(self, x):
         (y := self.net(x)).register_hook(lambda gradient: gradient * self.table[5])
         return y

@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -12,8 +14,9 @@ def groups():
     def connect(size, devices=None):
         store, options = torch.distributed.HashStore(), torch.distributed.ProcessGroupNCCL.Options()
         made.extend(ranks := [torch.distributed.ProcessGroupNCCL(store, rank, size, options) for rank in range(size)])
-        for group, index in zip(ranks, devices or range(size), strict=True):
-            group.eager_connect_single_device(torch.device("sim", index))
+        places = [torch.device("sim", index) for index in devices or range(size)]
+        with ThreadPoolExecutor(size) as threads:  # Each rank blocks until all have come.
+            list(threads.map(torch.distributed.ProcessGroupNCCL.eager_connect_single_device, ranks, places))
         return ranks
 
     yield connect

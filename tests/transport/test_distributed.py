@@ -126,6 +126,7 @@ def test_a_gradient_that_autograd_made_of_other_memory_is_not_summed_in_place():
 
 
 @pytest.mark.parametrize("culprit", [0, 1, 2])
+@pytest.mark.slow
 def test_running_out_of_memory_between_two_buckets_is_an_ordinary_exception(culprit):
     def forward(self, x):
         return self.net[3:](abreast.rowwise(hooked)(self.net[:3](x), x))

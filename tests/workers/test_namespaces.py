@@ -70,6 +70,7 @@ step()
 """
 
 
+@pytest.mark.slow
 def test_a_link_that_is_cut_in_the_middle_of_a_step(tmp_path):
     if not (shutil.which("ip") and shutil.which("unshare")) or subprocess.run([*SEALED, "true"]).returncode:
         pytest.skip("This machine allows no network namespaces.")

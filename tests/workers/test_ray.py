@@ -86,6 +86,7 @@ def test_too_few_resources_name_the_need(ray, monkeypatch):
     assert all(group["state"] != "PENDING" for group in ray.util.placement_group_table().values())
 
 
+@pytest.mark.slow
 def test_a_script_connects_by_address_and_its_own_class_works(tmp_path, cluster):
     source = f"""
         import copy, warnings, torch, abreast
@@ -152,6 +153,7 @@ def test_a_caller_without_a_gpu_passes_lengths_and_a_packed_sequence_to_replicas
 
 
 @pytest.mark.own_workers
+@pytest.mark.slow
 def test_a_lost_actor_and_then_a_lost_node(cluster):
     """Only the nodes that it adds are large enough. It comes last, since Ray goes on listing the lost one."""
     nodes = [cluster.add_node(num_cpus=9, **NODE) for _ in range(3)]
