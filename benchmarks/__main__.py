@@ -50,6 +50,7 @@ def main() -> None:
     )
     parser.add_argument("--gpus", type=int, nargs="+", help="compare training on these GPUs instead, such as 0 1")
     parser.add_argument("--baseline", type=Path, help="compare speed and memory with this checkout instead")
+    parser.add_argument("--plot", type=Path, help="save a plot of the part training to this file")
     options = parser.parse_args()
     if options.baseline and not (options.baseline / "src" / "abreast").is_dir():
         parser.error("--baseline needs a checkout of abreast, such as one from `git worktree add`")

@@ -8,6 +8,7 @@ import sys
 import textwrap
 import time
 import warnings
+from multiprocessing import resource_tracker
 from pathlib import Path
 
 import numpy as np
@@ -59,7 +60,8 @@ class SparePools:
         servers |= {psutil.Process(pid).ppid() for pid in spare if is_running(pid)}
         family = psutil.Process().children()
         family += [worker for child in family if child.pid in servers for worker in child.children()]
-        return [process for process in family if process.pid not in spare | servers]
+        tracker = resource_tracker._resource_tracker._pid  # From Python 3.14, any lock of multiprocessing's starts it.
+        return [process for process in family if process.pid not in {*spare, *servers, tracker}]
 
     def close(self):
         for _, team in self._idle:

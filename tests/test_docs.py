@@ -38,8 +38,7 @@ def test_the_readmes_example_is_split_in_every_step(run):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_page_runs_without_a_call_running_whole(page, run):
-    models = [it for it in run(page).values() if isinstance(it, torch.nn.Module)]
-    assert models
+    assert isinstance(run(page)["model"], torch.nn.Module)
 
 
 @pytest.mark.parametrize("page", [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")], ids=lambda page: page.name)

@@ -5,6 +5,7 @@ from operator import sub
 from statistics import geometric_mean, median
 
 from ..measures import Ratio, Rounds, report_of, step_times
+from ..plotting import plot_speeds
 from ..tables import print_speeds, print_table, summary
 
 USUAL = ["mlp", "resnet20", "lstm", "transformer", "gru-loop"]
@@ -33,6 +34,8 @@ def training(options: Namespace) -> None:
         for peer in ("DDP", "plain")
     ]
     print_table("What the allocator settings alone gain, geometric mean", ["peer", "speed-up"], gains)
+    if options.plot:
+        plot_speeds(results, f"A training step on {options.cores} CPU cores", options.plot)
 
 
 def inference(options: Namespace) -> None:

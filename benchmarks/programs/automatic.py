@@ -34,6 +34,7 @@ def measure(name: str, rounds: int) -> dict[str, dict]:
 
 def main() -> None:
     warnings.simplefilter("error", abreast.NotSplitWarning)
+    torch.set_flush_denormal(True)  # After thousands of steps, Adam's averages would slow one model and not another.
     rounds, *names = sys.argv[1:]
     print(json.dumps({key: run for name in names for key, run in measure(name, int(rounds)).items()}))
 

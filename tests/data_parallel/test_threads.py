@@ -207,6 +207,19 @@ def test_replicas_that_wait_for_each_other_are_let_through(wrap, devices, monkey
     assert parallel(torch.ones(6)).sum() == 6
 
 
+def test_compiled_replicas_that_wait_for_each_other_are_let_through():
+    barrier = threading.Barrier(2, timeout=20)
+    module = Function(lambda self, x: self.net(x) + 0 * barrier.wait(), net=torch.compile(mlp(), backend="eager"))
+    x = lopsided(6, 4)
+    assert_same(abreast.DataParallel(module, TWO)(x), module.net(x))
+
+
+def test_replicas_that_wait_for_each_other_under_a_mode_raise_rather_than_hang():
+    barrier = threading.Barrier(2, timeout=20)
+    with FlopCounterMode(display=False), pytest.raises(RuntimeError, match="wait for each other"):
+        abreast.DataParallel(Function(lambda self, x: x + 0 * barrier.wait()), TWO)(torch.ones(6))
+
+
 def test_a_replica_that_waits_for_a_future_keeps_its_turn():
     order = []
 

@@ -10,10 +10,9 @@ from torch import Tensor, nn
 
 from .._batch.tree import flatten, is_container
 from .._torch.autograd import without_saved_tensor_hooks
-from .._torch.compilers import is_compiler_imported
 from .._torch.devices import Device, as_device, has_streams, made_current, shortest_name
 from .._torch.modes import active_transform
-from .._torch.modules import REPLICA_FLAG, is_compiled
+from .._torch.modules import REPLICA_FLAG
 from .checks import checked_device, refuse, require_callable, require_keywords, require_sized
 from .repeated_rows import ShareArguments, warn_of_repeated_rows
 from .run_queues import RunQueues
@@ -76,10 +75,19 @@ def _run_all(calls: list[Callable[[], Any]], targets: list[torch.device], module
         # would all start to recompute it at once.
         calls[1:] = map(without_saved_tensor_hooks(), calls[1:])
     with repeatable_by_a_checkpoint(targets):
-        if len(calls) < 2 or _needs_this_thread(modules[0], targets):
+        if len(calls) < 2 or torch.compiler.is_compiling():
             return [call() for call in calls]
+        kinds = {"cpu", *(target.type for target in targets)}
+        if transform := active_transform(count_hooks=len(set(targets)) == 1):  # It belongs to this thread.
+            outputs = (queues := RunQueues(calls, [range(len(calls))], kinds)).run()
+            if queues.were_broken_up:
+                raise RuntimeError(
+                    f"The replicas wait for each other, so they need threads of their own, which {transform} cannot "
+                    "reach. Call the module itself under it."
+                )
+            return outputs
         schedule = Schedule(modules[0], targets)
-        queues = RunQueues(calls, schedule.queues, {"cpu", *(target.type for target in targets)})
+        queues = RunQueues(calls, schedule.queues, kinds)
         return schedule.review(queues.run(), queues.were_broken_up)
 
 
@@ -90,16 +98,6 @@ def _device_of(module: object, args: Sequence[Any], kwargs: dict[str, Any]) -> t
     devices = [tensor.device for tensor in tensors]
     # A GPU module may well take some arguments, such as lengths, from the host.
     return min(devices, key=lambda device: device.type == "cpu") if devices else as_device(None)
-
-
-def _needs_this_thread(module: object, devices: Sequence[torch.device]) -> bool:
-    """Tell whether all replicas must run in the calling thread.
-
-    Modes, transforms and saved-tensor hooks belong to a thread, and the compiler can serve only one at a time.
-    """
-    if active_transform(count_hooks=len(set(devices)) == 1):
-        return True
-    return is_compiler_imported() and isinstance(module, nn.Module) and any(map(is_compiled, module.modules()))
 
 
 def _call(

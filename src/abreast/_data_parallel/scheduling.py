@@ -28,6 +28,8 @@ from .._torch.autograd import (
     sequence_number,
     stay_in_callers_thread,
 )
+from .._torch.compilers import is_compiler_imported
+from .._torch.modules import is_compiled
 from .._torch.rng import RngState
 from .gathering import tensors_in
 from .replicating import original_of
@@ -58,7 +60,7 @@ class Schedule:
         keys: Sequence[object] = devices
         if behaviour.waits_for_others:
             keys = range(len(devices))
-        elif behaviour.draws_on_host is not False:
+        elif behaviour.draws_on_host is not False or _has_compiled_parts(first):
             keys = [None] * len(devices)
         self.queues = [[rank for rank, key in enumerate(keys) if key == queue] for queue in dict.fromkeys(keys)]
         """The ranks in each run queue. Those in one queue run one after another."""
@@ -80,6 +82,11 @@ class Schedule:
         elif drew_on_host and self._are_on_several and torch.is_grad_enabled():
             return _differentiated_in_one_thread(outputs, self._first_node)
         return outputs
+
+
+def _has_compiled_parts(module: object) -> bool:
+    """The compiler can serve only one thread at a time."""
+    return is_compiler_imported() and isinstance(module, nn.Module) and any(map(is_compiled, module.modules()))
 
 
 def _nodes_of(outputs: list[Any]) -> Iterable[Any]:
