@@ -1,5 +1,7 @@
 """`rowwise` gives a function or module one share's plain tensors."""
 
+import time
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import abreast
 from abreast._engine import Engine
+from abreast._workers.coordinator import Coordinator
 from tests.support import Function, Twins, lopsided, loss_of, mlp, run_script
 
 
@@ -173,6 +176,26 @@ def test_what_is_written_before_an_error_stays(bad_row, how, replicas):
     twins.step(x)
     twins.compare(fail)
     twins.step(x)
+
+
+@pytest.mark.only_on("shared")
+def test_the_caller_runs_its_share_even_if_a_worker_fails_before_it_has_woken(monkeypatch):
+    def forward(self, x):
+        self.calls += 1
+        assert x.max() < 50
+        return x
+
+    def listen_late(*args, listen=Coordinator.listen):
+        time.sleep(0.1)
+        listen(*args)
+
+    model = abreast.parallelize(Function(forward, calls=0), 2, verify=False)
+    monkeypatch.setattr("abreast._transport.shared_memory.collectives.spin_seconds", lambda size: 0)
+    monkeypatch.setattr(Coordinator, "listen", listen_late)
+    for calls in (1, 2, 3):
+        with pytest.raises(AssertionError, match="replica 1"):
+            model(torch.tensor([1.0, 99.0]))
+        assert model.calls == calls
 
 
 CHANGES_TO_PARAMETERS = {

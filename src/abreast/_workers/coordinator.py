@@ -81,15 +81,16 @@ class Coordinator:
             events.register(watched, select.POLLIN)
 
         def sleep(suspect: int | None) -> None:
+            # Not as soon as it is heard of, since the worker may have ended this wait before it failed.
+            if self.failures:
+                raise Cancelled
             try:
-                if not (self.failures or any(worker.channel.has_buffered() for worker in busy)):
+                if not any(worker.channel.has_buffered() for worker in busy):
                     events.poll(TICK * 1000)
                 self.listen(stopwatch)
                 self._monitor.check_on(busy[suspect - 1] if suspect else None, stopwatch)
             except BaseException as error:
                 self.abandon(error)
-            if self.failures:
-                raise Cancelled
 
         return sleep
 
