@@ -13,7 +13,8 @@ def members_of(value):
         return None
     if type(value).__module__.partition(".")[0] in ("tensordict", "torch_geometric") and hasattr(value, "to_dict"):
         return {f"[{key!r}]": value[key] for key in sorted(value.to_dict(), key=str)}
-    is_plain = type(value).__new__ is object.__new__ and type(value) is not object and not callable(value)
+    has_attributes = hasattr(value, "__dict__") or hasattr(value, "__slots__")
+    is_plain = has_attributes and type(value).__new__ is object.__new__ and not callable(value)
     if not is_plain and not isinstance(value, tuple | list | dict | SimpleNamespace):
         return None
     items = value.items() if isinstance(value, Mapping) else enumerate(value) if isinstance(value, tuple | list) else ()

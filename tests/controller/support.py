@@ -9,6 +9,7 @@ import inspect
 import os
 import random
 import subprocess
+import sys
 import sysconfig
 import warnings
 from pathlib import Path
@@ -187,7 +188,7 @@ def extension():
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (folder / "extension.so").exists():
             options = ["-std=c++20", "-shared", "-fPIC", "-w", f"-I{sysconfig.get_path('include')}"]
-            options += [f"-I{home}/include", f"-L{home}/lib"]
+            options += [f"-I{home}/include", f"-I{sys.prefix}/include", f"-L{home}/lib"]  # The second is conda's.
             files = [source, "-lc10", "-ltorch_cpu", "-o", folder / "unfinished.so"]
             subprocess.run([os.environ.get("CXX", "c++"), *options, *files], check=True, timeout=170)
             (folder / "unfinished.so").rename(folder / "extension.so")

@@ -48,10 +48,12 @@ def cost_of_a_step(make_block, blocks, rows, frames, is_compiled=False):
         twins.model.compile(backend="eager")
     for _ in range(3):
         twins.step(x)
-    twins.model(x).sum().backward()
-    frames.clear()
-    calls = python_calls(lambda: twins.model(x).sum().backward())
-    return torch.tensor([calls, len(frames), sum(len(it) for it in frames if not it.startswith(protocol.NUMBERS))])
+    costs = []
+    for _ in range(3):  # A step may also carry what the collector has freed meanwhile.
+        frames.clear()
+        calls = python_calls(lambda: twins.model(x).sum().backward())
+        costs.append([calls, len(frames), sum(len(it) for it in frames if not it.startswith(protocol.NUMBERS))])
+    return torch.tensor(costs).amin(0)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import functools
+import sys
 from pathlib import Path
 
 import pytest
@@ -72,7 +73,8 @@ def test_nccls_methods_take_every_call_that_the_transport_makes(monkeypatch):
 
 
 def test_the_variables_that_keep_nccls_threads_from_ending_the_caller():
-    header = Path(torch.__file__).with_name("include") / "torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp"
+    homes = Path(torch.__file__).parent, Path(sys.prefix)  # The second is conda's.
+    header = next(it for home in homes for it in home.glob("include/torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp"))
     assert [name for name in backends._NCCL_MANNERS if f'"{name}"' not in header.read_text()] == []
 
 

@@ -14,7 +14,13 @@ from torch import Tensor, fx, nn
 
 from .._errors import NotSplitWarning
 from .._torch.backends import Backend
-from .._torch.compilers import Compiler, called_while_tracing, is_tracing_outermost_graph, replace_backend
+from .._torch.compilers import (
+    Compiler,
+    called_while_tracing,
+    compiled_within_a_graph,
+    is_tracing_outermost_graph,
+    replace_backend,
+)
 
 _CONSTANTS = (int, float, str, type(None), torch.dtype, torch.device)
 
@@ -50,7 +56,8 @@ class GraphPart(nn.Module):
 
     @cached_property
     def whole(self) -> Callable[..., Any]:
-        return torch.compile(self.module.forward, backend=self.backend)
+        self.module.recompile()  # Dynamo skips the code that FX has generated during a compilation.
+        return compiled_within_a_graph(self.module.forward, self.backend)
 
     def forward(self, *values: Any) -> Any:
         if self._call is None:

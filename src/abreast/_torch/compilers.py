@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from types import FunctionType
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, cast
 
 import cloudpickle
 import torch
@@ -161,6 +161,20 @@ def replace_backend(replacement: Callable[[Any, Any], Any]) -> None:
         output.compiler_fn = _ReplacedBackend(
             replacement, torch._dynamo.eval_frame.innermost_backend(output.compiler_fn)
         )
+
+
+def compiled_within_a_graph(function: Callable[..., Any], backend: Any) -> Callable[..., Any]:
+    """Compile a function that a running graph will call. Under `fullgraph=True`, torch 2.11 would skip it."""
+    compiled, frames = torch.compile(function, backend=backend), cast(Any, torch._C._dynamo.eval_frame)
+
+    def call(*args: Any) -> Any:
+        before = frames.set_eval_frame_override(frames._EvalFrameOverride.NONE)
+        try:
+            return compiled(*args)
+        finally:
+            frames.set_eval_frame_override(before)
+
+    return call if hasattr(frames, "set_eval_frame_override") else compiled
 
 
 @contextmanager
