@@ -56,7 +56,7 @@ on-torch: $(VENVS)/torch-$(VERSION)/.ready
 on-python: $(VENVS)/python-$(VERSION)/.ready
 
 on-torch on-python:
-	PYTHONPATH=$(CURDIR)/src $(<D)/bin/pytest --numprocesses 2 --dist worksteal $(CHOSEN) $(VERSIONED)
+	PYTHONPATH=$(CURDIR)/src $(<D)/bin/pytest --numprocesses 2 --dist worksteal $(VERSIONED)
 	PYTHONPATH=$(CURDIR)/src $(<D)/bin/pytest --replicas-on gloo $(CHOSEN) tests/transport/test_distributed.py
 
 # For example: make bench OPTIONS="--cores 8 --parts training"

@@ -168,7 +168,7 @@ class ReadsInAFunction(torch.autograd.Function):
         return gradient * ctx.factor
 
 
-@each("read", {"in_forward": reads_in_forward, "in_a_custom_function": ReadsInAFunction.apply})
+@each("read", {"in_forward": reads_in_forward, "in_a_custom_function": lambda h: ReadsInAFunction.apply(h)})
 @pytest.mark.sampled(1)
 def test_a_c_extension_starts_at_most_one_call_again_with_the_state_put_back(read, replicas):
     def forward(model, x):

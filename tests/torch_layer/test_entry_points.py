@@ -2,7 +2,6 @@
 
 import json
 
-import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
@@ -109,7 +108,6 @@ def test_divert_custom_functions(tmp_path):
     assert run_script(tmp_path, source) == "Double\nDouble\n4 6\n"
 
 
-@pytest.mark.slow
 def test_an_apply_that_was_looked_up_early_keeps_its_gradients(tmp_path):
     """Where `apply` is C++, one that is no global cannot be diverted, and the call runs whole."""
     (tmp_path / "early.py").write_text(

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
+from .._errors import CannotSplit, users_line
 from .._sharding.placement import Placement
 from .._system.interrupts import run_interruptibly
 from .._torch.autograd import backward_keeps_graph, context_class, has_node_hooks
@@ -76,7 +77,9 @@ def _apply_under(
 def notice_undiverted(function: type) -> None:
     """End the call if the user's code has reached torch's own `apply`, which would lose the function's gradients."""
     if (controller := current.controller) is not None and not _is_left_to_torch(function):
-        controller.escapes.note(controller)
+        name = f"{function.__name__}.apply"
+        cause = f"at {users_line()}, {name} was called by a name that was bound before the first split call"
+        controller.escapes.give_up(CannotSplit(cause, f"Write {name}(...) at the call."))
 
 
 @never_compile
