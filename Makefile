@@ -5,7 +5,8 @@ READY := .venv/.ready
 # The suites that are also run over the distributed transport, on this machine and on Ray.
 CORE := tests/autograd/test_outputs.py tests/sharding/test_rows.py tests/transport/test_distributed.py
 PORTABLE := $(CORE) tests/test_zoo.py tests/autograd/test_autograd.py tests/controller tests/batch tests/engine tests/model \
-	tests/replica tests/torch_layer/test_settings.py tests/integrations/test_libraries.py tests/sharding/test_escapes.py tests/faults/test_errors.py tests/faults/test_table.py
+	tests/replica tests/torch_layer/test_settings.py tests/integrations/test_libraries.py tests/sharding/test_escapes.py \
+	tests/sharding/test_architectures.py tests/faults/test_errors.py tests/faults/test_table.py
 CHOSEN := -m "not slow"
 ELSEWHERE := $(CORE)
 

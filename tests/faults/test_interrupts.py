@@ -11,6 +11,7 @@ import pytest
 import torch
 from torch import nn
 
+from abreast._program import tape
 from abreast._system.interrupts import run_interruptibly
 from abreast._torch.modes import function_modes
 from tests.support import Function, Twins, assert_same, lopsided, loss_of, mlp, run_script
@@ -47,6 +48,16 @@ def signalled_after(calls, number):
 
 def gradients(model, x):
     return torch.autograd.grad(loss_of(model(x)), [*model.parameters()])
+
+
+def test_gradients_that_an_alarm_has_left_on_the_tape_do_not_reach_the_next_pass(monkeypatch):
+    twins, x = Twins(mlp()), lopsided(6, 4)
+    twins.step(x)
+    with monkeypatch.context() as patch:
+        patch.setattr(tape, "_take_gradient", ring)
+        with pytest.raises(Alarm):
+            gradients(twins.model, x)
+    twins.step(x)
 
 
 @pytest.mark.timeout(400, method="thread")  # The other method needs the alarm.

@@ -48,12 +48,11 @@ def test_gpt2_with_padding_its_own_loss_and_its_cache(replicas):
 
 
 @pytest.mark.slow
-def test_the_demo_runs_split_and_ends_with_the_plain_weights():
+def test_the_demo_runs_split_and_learns_as_well_as_the_plain_model():
     output = output_of("examples/digits.py", "--epochs=2", "--replicas=2")
-    assert "2 replicas: 12 calls split, 0 whole" in output
+    assert "2 replicas: 28 calls split, 0 whole" in output
     plain, parallelized = re.findall(r"accuracy (\S+)%", output)
-    assert plain == parallelized
-    assert float(output.split()[-1]) < 1e-4
+    assert 75 < float(plain) < float(parallelized) + 5  # The two runs draw different dropout masks.
 
 
 @pytest.mark.slow

@@ -1,12 +1,14 @@
 """torch's own operator samples, run with their tensors sharded in every way.
 
-`python -m tests.sharding.operators` prints how many operators stay sharded.
+`python -m tests.sharding.operators` records in `sharded_cases.csv` how many cases of each operator stay sharded.
 """
 
+import csv
 import random
 import warnings
 from collections import Counter
 from functools import cache
+from pathlib import Path
 from unittest import mock
 
 import torch
@@ -15,6 +17,9 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from abreast._sharding.placement import Partition, Placement
 from tests.sharding.ranks import assert_alike, run_plain, run_split
 
+RECORD = Path(__file__).with_name("sharded_cases.csv")
+RECORDED_CASES = 12
+"""The record is of a seeded choice of so many cases for each operator."""
 UNINITIALIZED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 """Their results are whatever the memory held, so even two plain runs differ."""
 
@@ -116,7 +121,15 @@ def plain_outcome(program, tensors):
         return None
 
 
+def recorded():
+    """For each operator, how many of its cases stay sharded, and how many it has."""
+    rows = csv.DictReader(RECORD.read_text().splitlines())
+    return {row["operator"]: (int(row["sharded"]), int(row["cases"])) for row in rows}
+
+
 if __name__ == "__main__":
-    results = {name: check_operator(name) for name in operators()}
+    results = {name: check_operator(name, RECORDED_CASES) for name in sorted(operators())}
+    lines = [f"{name},{counts['sharded']},{counts.total()}\n" for name, counts in results.items()]
+    RECORD.write_text("".join(["operator,sharded,cases\n", *lines]))
     print(f"{len(results)} operators, {sum(results.values(), Counter())}")
     print(sum(counts["sharded"] > 0 for counts in results.values()), "stay sharded along some axis")

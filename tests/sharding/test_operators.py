@@ -5,25 +5,37 @@ import random
 import pytest
 
 from abreast._sharding.rules import elementwise, reductions
-from tests.sharding.operators import check_operator, operators
+from tests.sharding.operators import RECORDED_CASES, check_operator, operators, recorded
 
 PARTS = 8
-IN_CI, CASES_IN_CI = 200, 6
-"""How many operators `make test` runs, and how many cases of each."""
 
 
-@pytest.mark.parametrize("part", range(2))
-def test_a_seeded_choice_of_torchs_samples(part):
-    counts = [check_operator(name, CASES_IN_CI) for name in random.Random(0).sample([*operators()], IN_CI)[part::2]]
-    assert sum(count["sharded"] > 0 for count in counts) > len(counts) / 3
+def assert_exact_and_as_sharded_as_recorded(names):
+    """Gathering every case would give the plain results too. Another version of torch may have other samples."""
+    record = recorded()
+    for name in names:
+        counts, (sharded, cases) = check_operator(name, RECORDED_CASES), record.get(name, (0, 0))
+        assert counts["sharded"] >= (sharded if counts.total() == cases else min(sharded, 1)), name
+
+
+def test_a_seeded_choice_of_torchs_samples():
+    sharded_ones = [name for name, (sharded, _) in recorded().items() if sharded and name in operators()]
+    assert_exact_and_as_sharded_as_recorded(random.Random(0).sample(sharded_ones, 30))
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("part", range(PARTS))
 def test_all_of_torchs_samples(part):
-    counts = [check_operator(name) for name in list(operators())[part::PARTS]]
-    assert sum(count["sharded"] > 0 for count in counts) > len(counts) / 2
+    assert_exact_and_as_sharded_as_recorded(names := list(operators())[part::PARTS])
+    for name in names:
+        check_operator(name)
+
+
+def test_a_lost_rule_is_found(break_rule):
+    break_rule("cumsum", lambda *args, **kwargs: None, 3)
+    with pytest.raises(AssertionError, match="cumsum"):
+        assert_exact_and_as_sharded_as_recorded(["cumsum"])
 
 
 @pytest.mark.parametrize(

@@ -185,6 +185,20 @@ def test_layers_and_losses_that_only_some_shares_have_rows_for(replicas):
     assert twins.model.heads[2][0].weight.grad is None
 
 
+@pytest.mark.parametrize("is_frozen", [False, True])
+@pytest.mark.parametrize("first", [0, ROWS - 3], ids=["all rows", "none of the caller's"])
+def test_a_learnt_attention_bias_gets_its_gradient_for(first, is_frozen):
+    """Given no rows, attention leaves its mask out of the graph. On Ray, the caller never has any."""
+
+    def forward(self, x):
+        heads = self.encoder(x)[first:].view(-1, 1, 4, 4)
+        return F.scaled_dot_product_attention(heads, heads, heads, self.bias.tanh())
+
+    model = model_of(forward, bias=nn.Parameter(torch.randn(4, 4)))
+    model.encoder.requires_grad_(not is_frozen)
+    assert_divided_and_plain(model, [rows()], [rows()], least=0.5)
+
+
 def test_a_branch_that_only_a_later_batch_takes():
     later = torch.rand(ROWS, 8)
     later[-1] *= 255

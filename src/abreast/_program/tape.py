@@ -146,6 +146,11 @@ def backward(
     """Run the tape backward, and agree with the other replicas on which gradients there are."""
     leaves, create_graph, count = ends.leaves, instruction.create_graph, len(ends.leaves)
     contribution = Contribution([], {})
+    # A signal handler may have cut short the end of an earlier pass, which takes these.
+    for leaf in leaves:
+        leaf.grad = None
+    for entry in ends.entries:
+        _take_gradient(entry)
     with total.reducing(leaves, instruction.buffer, instruction.is_uniform) if total else nullcontext():
         # A GPU's own thread for backward passes may be waiting to use the model.
         with phase("compute"), torch.autograd.set_multithreading_enabled(False):

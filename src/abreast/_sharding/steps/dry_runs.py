@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
-from ..._torch.autograd import without_saved_tensor_hooks
+from ..._torch.autograd import nodes_behind, without_saved_tensor_hooks
 from ..._torch.storage import dense_strides
-from ..calls import Call
+from ..calls import Call, tensors_in
 from ..dropout import without_drawing
 from ..tensor import local_of
 
@@ -37,6 +38,20 @@ def dry_run(call: Call, operands: Sequence[Tensor]) -> Any:
     call, unseen = without_drawing(call, operands[0].device)
     with unseen, without_saved_tensor_hooks():
         return call.on(operands)
+
+
+def links_all_operands(call: Call, operands: Sequence[Tensor]) -> bool:
+    """Tell whether the function's graph leads to every operand that requires grad.
+
+    For empty operands it may take a shortcut, as attention does around its mask. The user's graph gets its edges from
+    the caller's tape, so that operand's gradient would be lost.
+    """
+    if not (torch.is_grad_enabled() and any(it.requires_grad for it in operands)):
+        return True
+    leaves = [it.detach().requires_grad_(it.requires_grad) for it in operands]
+    roots = [get_gradient_edge(it) for it in tensors_in(dry_run(call, leaves)) if it.requires_grad]
+    reached = {id(getattr(node, "variable", None)) for node in nodes_behind(roots)}
+    return all(id(it) in reached for it in leaves if it.requires_grad)
 
 
 def without_computing(

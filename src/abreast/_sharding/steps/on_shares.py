@@ -17,7 +17,7 @@ from ..registry import Label, Labels
 from ..shortcuts import Shortcut
 from ..tensor import Sharded, Spec, local_of
 from ..work import operations
-from .dry_runs import circumstances, dry_run, without_computing, zeros_for
+from .dry_runs import circumstances, dry_run, links_all_operands, without_computing, zeros_for
 
 TORCHS_ERRORS = (RuntimeError, IndexError, ValueError)
 
@@ -63,6 +63,7 @@ class OnShares:
         """Whether every replica that is given rows has found a shortcut, in which it does not need the others."""
         self._specs: dict[Any, Spec] = {}
         self._examples: dict[Any, _Example | None] = {}
+        self._links_all: dict[Any, bool] = {}
         self._operations: int | None = None
         self.shortcut: Shortcut | None = None
         self.likely_rows: int | None = None
@@ -165,7 +166,9 @@ class OnShares:
             for position, it in enumerate(results)
         ]
         with tolerating(*TORCHS_ERRORS):  # The function itself is best, since it saves what it does in other replicas.
-            result = call.on(parts) if self._takes_empty else None
+            if self._takes_empty and (key := circumstances(call)) not in self._links_all:
+                self._links_all[key] = links_all_operands(call, parts)
+            result = call.on(parts) if self._takes_empty and self._links_all[key] else None
             if result is not parts[0] and [it.shape for it in tensors_in(result)] == shapes:
                 return result
         return refilled(example.result, iter(without_computing(parts, results, shapes, example.device)))
