@@ -125,7 +125,8 @@ def wide(layers=24, width=512):
 def test_the_models_gpu_holds_no_second_copy_of_the_trainable_parameters():
     model, x, before = wide(), lopsided(4, 512).to(0), torch.accelerator.memory_allocated(0)
     size = sum(it.nbytes for it in model.to(0).parameters())
-    abreast.parallelize(model, [0, 1])
+    abreast.parallelize(model, [0, 1])(x).sum().backward()  # The probe of a new link takes memory for a moment.
+    model.zero_grad()
     with simulator.counting() as counts:
         for _ in range(2):
             loss = model(x).sum()

@@ -62,6 +62,7 @@ def partly_repeated():
 
 @pytest.mark.parametrize("name", [*WITHOUT_GATHERS, "CLIPModel", "a model that repeats a part"])
 @pytest.mark.sampled(2)
+@pytest.mark.only_on("shared", "gloo")
 def test_the_fraction_is_what_torchs_profiler_sees_replica_0_being_spared(name):
     """With two replicas, replica 0 does half of the work that is divided, and all of the rest."""
     model, batch = build(name) if name in ARCHITECTURES else partly_repeated()

@@ -30,6 +30,7 @@ def register():
     for function in _KERNELS:
         library.impl(function.__name__, guarded(function), "CPU")
     library.impl("native_dropout", _dropout, "PrivateUse1")
+    library.impl("histc", _histogram, "PrivateUse1")
     library.impl("scaled_dot_product_attention", _attention, "AutogradPrivateUse1")
     library.impl("_has_compatible_shallow_copy_type", _can_take_data_of, "PrivateUse1")
     for name in ("_to_sparse", "_to_sparse.sparse_dim"):
@@ -46,6 +47,12 @@ def _to_sparse(x, *args, **kwargs):
     """As in CUDA, the host waits to learn how many elements are not zero."""
     with torch._C.DisableTorchFunction():
         return x.cpu().to_sparse(*args, **kwargs).to(x.device)
+
+
+def _histogram(x, *args):
+    """Unlike the CPU's kernel, CUDA's takes integers."""
+    with torch._C.DisableTorchFunction():
+        return x.cpu().double().histc(*args).to(x)
 
 
 def _dropout(x, p, train):

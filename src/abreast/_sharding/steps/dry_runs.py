@@ -46,8 +46,6 @@ def links_all_operands(call: Call, operands: Sequence[Tensor]) -> bool:
     For empty operands it may take a shortcut, as attention does around its mask. The user's graph gets its edges from
     the caller's tape, so that operand's gradient would be lost.
     """
-    if not (torch.is_grad_enabled() and any(it.requires_grad for it in operands)):
-        return True
     leaves = [it.detach().requires_grad_(it.requires_grad) for it in operands]
     roots = [get_gradient_edge(it) for it in tensors_in(dry_run(call, leaves)) if it.requires_grad]
     reached = {id(getattr(node, "variable", None)) for node in nodes_behind(roots)}

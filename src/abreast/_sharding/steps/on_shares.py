@@ -63,7 +63,7 @@ class OnShares:
         """Whether every replica that is given rows has found a shortcut, in which it does not need the others."""
         self._specs: dict[Any, Spec] = {}
         self._examples: dict[Any, _Example | None] = {}
-        self._links_all: dict[Any, bool] = {}
+        self._can_be_empty: dict[Any, bool] = {}
         self._operations: int | None = None
         self.shortcut: Shortcut | None = None
         self.likely_rows: int | None = None
@@ -166,9 +166,10 @@ class OnShares:
             for position, it in enumerate(results)
         ]
         with tolerating(*TORCHS_ERRORS):  # The function itself is best, since it saves what it does in other replicas.
-            if self._takes_empty and (key := circumstances(call)) not in self._links_all:
-                self._links_all[key] = links_all_operands(call, parts)
-            result = call.on(parts) if self._takes_empty and self._links_all[key] else None
+            if (key := circumstances(call)) not in self._can_be_empty:
+                has_graph = any(it.requires_grad for it in results)
+                self._can_be_empty[key] = self._takes_empty and (not has_graph or links_all_operands(call, parts))
+            result = call.on(parts) if self._can_be_empty[key] else None
             if result is not parts[0] and [it.shape for it in tensors_in(result)] == shapes:
                 return result
         return refilled(example.result, iter(without_computing(parts, results, shapes, example.device)))
