@@ -1,6 +1,7 @@
 """Walks nested values for the oracle, which must not share a fault with abreast's own flattening."""
 
 import copy
+import weakref
 from collections.abc import Mapping
 from types import SimpleNamespace
 
@@ -11,7 +12,8 @@ def members_of(value):
     """The items and attributes of a container or a plain object, by name, or `None` for any other value."""
     if torch.is_tensor(value) or isinstance(value, type):
         return None
-    if type(value).__module__.partition(".")[0] in ("tensordict", "torch_geometric") and hasattr(value, "to_dict"):
+    packages = {cls.__module__.partition(".")[0] for cls in type(value).__mro__}  # A `Batch`'s own class is in `abc`.
+    if packages & {"tensordict", "torch_geometric"} and hasattr(value, "to_dict"):
         return {f"[{key!r}]": value[key] for key in sorted(value.to_dict(), key=str)}
     has_attributes = hasattr(value, "__dict__") or hasattr(value, "__slots__")
     is_plain = has_attributes and type(value).__new__ is object.__new__ and not callable(value)
@@ -20,7 +22,8 @@ def members_of(value):
     items = value.items() if isinstance(value, Mapping) else enumerate(value) if isinstance(value, tuple | list) else ()
     slots = [name for cls in type(value).__mro__ for name in vars(cls).get("__slots__", ()) if name[:2] != "__"]
     attributes = getattr(value, "__dict__", {}) | {name: getattr(value, name) for name in slots if hasattr(value, name)}
-    return {f"[{key!r}]": item for key, item in items} | {f".{name}": item for name, item in attributes.items()}
+    owned = {f".{name}": item for name, item in attributes.items() if not isinstance(item, weakref.ref)}
+    return {f"[{key!r}]": item for key, item in items} | owned
 
 
 def take_apart(value):
