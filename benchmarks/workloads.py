@@ -141,7 +141,7 @@ def narrow_llama(has_checkpoints: bool = False) -> nn.Module:
 
     model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=16, num_key_value_heads=1, use_cache=False, **NARROW))
     if has_checkpoints:
-        model.gradient_checkpointing_enable()
+        model.activation_checkpointing_enable()
     return model
 
 

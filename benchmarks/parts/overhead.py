@@ -24,7 +24,9 @@ def outside_kernels(options: Namespace) -> None:
     names, rows = ["abreast", "abreast, backend eager", "DDP", "plain"], []
     for workload in options.workloads or NARROW:
         with started(names, workload, options.cores) as contestants:
-            times = times_of(contestants, max(2, options.rounds // 2), workload, _FEW_STEPS)
+            for contestant in contestants.values() if workload == "eight-lengths" else ():
+                contestant.time(24)  # Until each length has been compiled.
+            times = times_of(contestants, options.rounds, workload, _FEW_STEPS)
         speeds = [str(Ratio.of(times["DDP"], times[it])) for it in names[:2]]
         rows.append([workload, *(f"{median(times[it]) * 1e3:.0f}" for it in ("plain", "DDP", "abreast")), *speeds])
     header = ["workload", "plain, ms", "DDP, ms", "abreast, ms", "speed against DDP", "the same, compiled"]

@@ -5,7 +5,7 @@ autograd in the caller has to know about a tensor from it, and the next one begi
 still alive a node in the user's graph, with edges to just those inputs and outputs that it was computed from.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -60,8 +60,13 @@ class Ticket(NamedTuple):
     """The means of getting back the tensors that one call under a checkpoint has saved."""
 
     stash: Register
-    redeem: Callable[[], Register]
-    """Has the checkpoint run its function again, if it has not yet, and returns the same call's new stash."""
+    unpack: Callable[[Any], Any]
+    packed: Any
+
+    def redeem(self) -> Register:
+        """Have the checkpoint run its function again, if it has not yet, and return the same call's new stash."""
+        stash: Register = self.unpack(self.packed).stash
+        return stash
 
 
 @dataclass(eq=False)
@@ -119,16 +124,19 @@ def trace(segment: Segment, roots: Sequence[GradientEdge | None], are_views: Seq
             flows[root.node] |= 1 << index
 
     nodes: dict[Any, Any] = {}
+    waiting = dict.fromkeys(flows, 0)  # For each node, the edges to it that have not been followed.
     unvisited, everything = list(flows), sum(flows.values())
     while unvisited:
-        if (node := unvisited.pop()) is None or node in nodes:
-            continue
-        nodes[node] = edges = node.next_functions if sequence_number(node) >= earliest else ()
+        node = unvisited.pop()
+        nodes[node] = edges = () if earliest and sequence_number(node) < earliest else node.next_functions
         for edge in edges:
             if edge in inputs:
                 of_inputs[edge] = everything
-            else:
-                unvisited.append(edge[0])
+            elif (child := edge[0]) in waiting:
+                waiting[child] += 1
+            elif child is not None:
+                waiting[child] = 1
+                unvisited.append(child)
         if not edges and (leaf := getattr(node, "variable", None)) is not None:
             if id(leaf) in inputs:
                 of_inputs[id(leaf)] = everything
@@ -141,8 +149,7 @@ def trace(segment: Segment, roots: Sequence[GradientEdge | None], are_views: Seq
     if len(roots) > 1:
         of_inputs.clear()
         outputs = {(root.node, root.output_nr): index for index, root in enumerate(roots) if root is not None}
-        waiting = Counter(edge[0] for edges in nodes.values() for edge in edges if edge not in inputs)
-        ready = [node for node in nodes if not waiting[node]]
+        ready = [node for node in flows if not waiting[node]]
         while ready:
             flow = flows[node := ready.pop()]
             if not nodes[node] and id(leaf := getattr(node, "variable", None)) in inputs:

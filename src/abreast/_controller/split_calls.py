@@ -381,4 +381,4 @@ class SplitCalls(WholeCalls):
             (pack, unpack), ticket = saved_tensor_hooks(), torch.empty(0, device="cpu")
             vars(ticket)["stash"] = stash
             if (packed := pack(ticket)) is not ticket:
-                self.segment.tickets.append(Ticket(stash, lambda: unpack(packed).stash))
+                self.segment.tickets.append(Ticket(stash, unpack, packed))

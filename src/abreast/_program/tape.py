@@ -84,7 +84,8 @@ class Stash:
 
     def __init__(self, keeps: bool) -> None:
         self.tensors: list[Tensor] | None = [] if keeps else None
-        self.layouts: list[tuple[torch.Size, torch.dtype]] = []
+        self.layouts: list[int] = []
+        """A hash of each one's shape and dtype. Thousands of tuples a step would keep the garbage collector busy."""
         self.filled_by: object = None
         """If a compiled function has saved them, that one. Another would not know what they mean."""
 
@@ -97,7 +98,7 @@ class Stash:
     def _pack(self, tensor: Tensor) -> int:
         if self.tensors is not None:
             self.tensors.append(tensor.detach())
-        self.layouts.append((tensor.shape, tensor.dtype))
+        self.layouts.append(hash((tensor.shape, tensor.dtype)))
         return len(self.layouts) - 1
 
     def _unpack(self, index: int) -> Tensor:
