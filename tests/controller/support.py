@@ -3,6 +3,7 @@
 import collections
 import fcntl
 import functools
+import gc
 import hashlib
 import importlib.util
 import inspect
@@ -20,6 +21,7 @@ import torch
 from torch import nn
 
 import abreast
+from abreast._program.replica import Replica
 from tests.support import ROOT, Function, lopsided, loss_of
 
 ROWS, WIDTH = 13, 16
@@ -54,6 +56,14 @@ def step(model, *args, **kwargs):
 
 def steps(model, count=3):
     return [step(model, batch()) for _ in range(count)]
+
+
+def holdings(x):
+    """Return, for each row, how many registers its replica has, and how many tensors that have memory."""
+    gc.collect()
+    objects = gc.get_objects()
+    registers = sum(len(it.registers) for it in objects if type(it) is Replica)
+    return torch.tensor([[registers, sum(type(it) is torch.Tensor and not it.is_meta for it in objects)]] * len(x))
 
 
 def raised_by(action, *args):

@@ -140,7 +140,7 @@ def shifted(self, x):
     return self.b(padded[:, 2:] + padded[:, :-2])
 
 
-def test_a_profiler_that_records_shapes_does_not_change_how_a_call_runs():
+def test_a_profiler_that_records_shapes_does_not_change_how_a_call_runs(replicas_on):
     twins = Twins(net(shifted))
     twins.step(batch())
     usual = abreast._engine.Engine.of(twins.model).last_report
@@ -148,4 +148,5 @@ def test_a_profiler_that_records_shapes_does_not_change_how_a_call_runs():
         twins.step(batch())
     assert abreast._engine.Engine.of(twins.model).last_report == usual
     assert not usual.exchanged
-    assert [ROWS // 2, WIDTH] in [it.input_shapes[0] for it in profiler.events() if it.name == "aten::linear"]
+    share = 0 if replicas_on == "ray" else ROWS // 2
+    assert [share, WIDTH] in [it.input_shapes[0] for it in profiler.events() if it.name == "aten::linear"]

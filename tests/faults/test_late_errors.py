@@ -18,8 +18,8 @@ from torch.utils.checkpoint import checkpoint
 
 import abreast
 from abreast._engine import Engine
-from abreast._program.replica import Replica
 from abreast._transport.shared_memory.gradients import SharedGradientSum
+from tests.controller.support import holdings
 from tests.support import Function, Twins, assert_same, lopsided, loss_of, mlp, state_of
 
 ROWS, WORDS = 6, 10
@@ -230,14 +230,6 @@ def test_the_users_exception_is_not_replaced_by_a_workers_death():
         twins.model(lopsided(ROWS, 4), error)
     assert caught.value is error
     twins.step(lopsided(ROWS, 4))
-
-
-def holdings(x):
-    """Return, for each row, how many registers its replica has, and how many tensors that have memory."""
-    gc.collect()
-    objects = gc.get_objects()
-    registers = sum(len(it.registers) for it in objects if type(it) is Replica)
-    return torch.tensor([[registers, sum(type(it) is torch.Tensor and not it.is_meta for it in objects)]] * len(x))
 
 
 @pytest.mark.filterwarnings("ignore::abreast.NotSplitWarning")

@@ -176,19 +176,21 @@ class SplitCalls(WholeCalls):
             self.work.divided += route.operations
             if route.has_idle_replicas:
                 self.segment.has_idle_replicas = True
+            result: Any = tensors[0]
+            if type(spec := template.spec) is Spec:
+                result = self.proxy_for(handle := Handle(self, number, local, spec, has_grad and local.requires_grad))
+                if route.is_view:
+                    handle.descend_from(HANDLES[id(tensors[0])], route.view_call(False), 0, route.is_detached)
+            elif spec is not None:
+                result = self._views(route, HANDLES[id(result)], number, local)
+            else:
+                team.stream.append(number)  # A worker that has found no shortcut has put the target there.
+                self.after_edit(HANDLES[id(result)], linked)
             if self.saving is not None:
                 self.hand_in_stash(number, route.has_idle_replicas)
-            if type(spec := template.spec) is not Spec:
-                if spec is not None:
-                    return self._views(route, HANDLES[id(tensors[0])], number, local)
-                self.after_edit(HANDLES[id(tensors[0])], linked)
-                return tensors[0]
-            proxy = self.proxy_for(handle := Handle(self, number, local, spec, has_grad and local.requires_grad))
-            if route.is_view:
-                handle.descend_from(HANDLES[id(tensors[0])], route.view_call(False), 0, route.is_detached)
-            elif loaded and self.segment.held_bytes > _MOST_HELD_BYTES:
+            if loaded and self.segment.held_bytes > _MOST_HELD_BYTES and not route.is_view and spec is not None:
                 self.seal()
-            return proxy
+            return result
         return self._after_failure(route, Call(func, args, kwargs, tensors), failure)
 
     def _views(self, route: Route, parent: Handle, first: int, locals_: Sequence[Tensor]) -> tuple[Tensor, ...]:
@@ -282,9 +284,10 @@ class SplitCalls(WholeCalls):
                 raise
             return error
         self.work.divided += operations
-        self.hand_in_stash(first, self.division.first_rank > 0)
         results = enumerate(zip(locals_, program.value.spec, strict=True), first)
-        return [self.proxy_for(Handle(self, at, local, spec, local.requires_grad)) for at, (local, spec) in results]
+        proxies = [self.proxy_for(Handle(self, at, local, spec, local.requires_grad)) for at, (local, spec) in results]
+        self.hand_in_stash(first, self.division.first_rank > 0)
+        return proxies
 
     def _may_be_ours(self, error: Exception) -> bool:
         """Tell whether a call that has failed on shares could do otherwise on the whole batch."""
@@ -373,6 +376,7 @@ class SplitCalls(WholeCalls):
         """Give a running checkpoint a ticket for what an instruction has saved, as if that were one tensor.
 
         So the checkpoint's second run stops where the plain model's does. The ticket is redeemed for that run's stash.
+        That run stops by raising here, so the instruction's results must have been claimed, or workers would keep them.
         """
         if first + STASH not in self.team.replica.registers:
             return

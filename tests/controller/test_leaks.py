@@ -1,0 +1,36 @@
+"""Workers free all that a step has made, however its calls have ended."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import abreast
+from tests.controller.support import WIDTH, assert_split, batch, holdings, net, through_both
+from tests.controller.test_buffers import TiledSquares
+from tests.support import loss_of
+
+
+def checkpointed(function):
+    return lambda model, x: checkpoint(function, model, x, use_reentrant=False)
+
+
+FORWARDS = {
+    "a checkpoint": checkpointed(through_both),
+    "a checkpoint around compiled code": checkpointed(torch.compile(through_both, backend="eager")),
+    "a buffer that is filled tile by tile": lambda model, x: TiledSquares.apply(model.a(x), model.words, 6),
+}
+
+
+@pytest.mark.parametrize("name", FORWARDS)
+def test_a_worker_holds_no_more_after_further_steps(name):
+    def forward(model, x, counts=False):
+        return abreast.rowwise(holdings)(x) if counts else FORWARDS[name](model, x)
+
+    model, counts = abreast.parallelize(net(forward, words=nn.Parameter(torch.randn(50, WIDTH))), 2), []
+    for _ in range(3):
+        for _ in range(2):
+            loss_of(model(batch())).backward()
+            assert_split(model)
+        counts.append(model(batch(), counts=True)[-1].tolist())
+    assert counts[1] == counts[2]
