@@ -80,7 +80,7 @@ def test_the_operations_are_within_a_tenth_of_torchs_count(build, batch, monkeyp
         ("resnet20", (1, 8), (1, 8)),
         ("lstm", (2, 16), (1, 8)),
         ("transformer", (2, 16), (1, 8)),
-        ("gru-loop", (2, 16), (1, 16)),
+        ("gru-loop", (1, 16), (1, 16)),
     ],
 )
 def test_the_workloads_choices_on_2_and_16_cores(name, training, inference):

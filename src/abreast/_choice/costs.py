@@ -28,7 +28,7 @@ SERIAL_PART = 0.1
 """The part of a kernel that does not get faster with more threads."""
 RECURRENT_SERIAL_PART = 0.25
 """A recurrent layer is many small kernels in one call. Without gradients, threads divide it as well as any other."""
-CELL_KERNELS = 12
+CELL_KERNELS = 8
 """Besides its products, a recurrent cell runs about so many elementwise kernels of its output's size."""
 
 # What replicas pay.

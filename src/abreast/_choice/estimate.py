@@ -204,7 +204,7 @@ class _Walk:
         self._places, self._width = self._rows, layer.options["hidden_size"]
         each = self.elements * costs.ELEMENT
         dense, gates = self._product_seconds(self._rows * weights), each * costs.CELL_KERNELS
-        serial = dense * costs.RECURRENT_SERIAL_PART + gates * (1 if each < costs.GRAIN else costs.SERIAL_PART)
+        serial = dense * costs.SERIAL_PART + gates * (1 if each < costs.GRAIN else costs.SERIAL_PART)
         self._add(dense + gates, serial / (dense + gates), weights, steps)
 
     def _multihead_attention(self, layer: Layer) -> None:
