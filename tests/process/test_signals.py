@@ -11,11 +11,13 @@ import sys
 import threading
 from functools import partial
 
+import psutil
 import pytest
 import torch
 from torch import nn
 
 import abreast
+from abreast._workers.launcher import Worker
 from tests.support import Function, Twins, assert_same, lopsided, mlp, run_script, start_script
 
 
@@ -198,3 +200,20 @@ def test_another_threads_writes_stay_and_its_draws_never_repeat(replicas):
         sys.setprofile(None)
     in_a_thread()
     assert [len({*it}) for it in zip(*model.log, strict=True)] == [next(calls) + 1] * 2
+
+
+@pytest.mark.own_workers
+@pytest.mark.only_on("shared")
+def test_ctrl_c_is_not_lost_while_a_dropped_models_workers_are_stopped(monkeypatch):
+    def drop_and_wait():
+        models.clear()
+        gc.collect()
+        threading.Event().wait(5)
+
+    models, kill = [abreast.parallelize(mlp(), 2)], Worker.kill
+    models[0](lopsided(6, 4))
+    (pid,) = abreast.status(models[0]).worker_pids
+    monkeypatch.setattr(Worker, "kill", lambda worker: (signal.raise_signal(signal.SIGINT), kill(worker)))
+    with pytest.raises(KeyboardInterrupt):
+        drop_and_wait()
+    assert not psutil.pid_exists(pid)

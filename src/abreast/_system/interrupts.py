@@ -93,6 +93,17 @@ def run_uninterrupted(action: Callable[..., Result], *args: Any) -> Result:
         _handle(theirs, pending)
 
 
+def run_in_finalizer(action: Callable[[], object]) -> None:
+    """Call `action`. Python drops what a finalizer raises, so a signal that comes meanwhile is sent again later."""
+
+    def then_postpone() -> None:
+        action()
+        while _held and threading.current_thread() is threading.main_thread() and (pending := _held[0][1]):
+            _thread.start_new_thread(_send_again, ([pending.pop()], _DELAY))
+
+    run_uninterrupted(then_postpone)
+
+
 def allow_interrupts() -> None:
     """Handle the signals that `run_uninterrupted` has held back so far."""
     if _held and threading.current_thread() is threading.main_thread():

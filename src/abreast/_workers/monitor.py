@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 from .._errors import TransferError, WorkerError, is_out_of_memory
+from .._system.interrupts import run_in_finalizer
 from .._system.waiting import Stopwatch, spin_seconds
 from .._transport.interface import Transport
 from . import failures, log_forwarding
@@ -45,7 +46,8 @@ class WorkerMonitor:
         """There is one as soon as the transport can block."""
         self.helpers: list[Any] = []
         """The threads that are to be stopped with the workers."""
-        self.close = weakref.finalize(self, _stop, self.workers, self.helpers, transport.close, os.getpid())
+        stop, alive = partial(_stop, self.workers, self.helpers, transport.close, os.getpid()), weakref.ref(self)
+        self.close = weakref.finalize(self, lambda: stop() if alive() else run_in_finalizer(stop))
         self.busy: list[Worker] = []
         """The workers that are being sent instructions."""
         self.is_loading = False
