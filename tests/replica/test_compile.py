@@ -430,6 +430,21 @@ def test_a_compiled_part_under_a_checkpoint(log):
     assert log.counts("ran") == [4, 4]
 
 
+def test_a_graph_may_be_kept_after_one_has_been_freed(log):
+    def passes(model):
+        model = torch.compile(model, backend=log.backend()) if model is twins.model else model
+        loss_of(model(x)).backward()
+        (loss := loss_of(model(x))).backward(retain_graph=True)
+        loss.backward()
+
+    twins, x = (
+        Twins(Function(lambda self, x: self.b(self.a(x).tanh()), a=nn.Linear(4, 8), b=nn.Linear(8, 2))),
+        lopsided(6, 4),
+    )
+    twins.compare(passes)
+    assert log.counts("ran") == [2, 2]
+
+
 def test_an_error_in_compiled_code_is_the_plain_models(log):
     twins = Twins(nn.Sequential(nn.Embedding(5, 4), nn.Tanh(), nn.Linear(4, 2)))
     twins.model.compile(backend=log.backend())

@@ -51,12 +51,26 @@ def compile_graph(
         fakes.append(node.meta.setdefault("example_value", fake))
     # A backward pass may have to go through the replicas' tapes in several parts.
     with tracing(TracingContext(mode)), config.patch(donated_buffer=False), _as_in_dynamo():
-        function = backend(fx.GraphModule(torch.nn.Module(), graph), examples)
+        function = partial(_call_for_many_passes, backend(fx.GraphModule(torch.nn.Module(), graph), examples))
     if not dynamic:
         layouts = layouts_of(inputs)
         return Compiled(function, lambda others: layouts_of(others) == layouts)
     guards: Any = compile(shapes.produce_guards_expression(fakes, ignore_static=False) or "True", __file__, "eval")
     return Compiled(function, partial(shapes.evaluate_guards_expression, guards))
+
+
+def _call_for_many_passes(function: Callable[..., Any], *inputs: Any) -> Any:
+    """Call a function that was compiled without donated buffers, and let its graph be retained.
+
+    AOTAutograd records that there are none as `None`, but refuses to retain a graph unless it finds an empty list.
+    """
+    results = function(*inputs)
+    for result in results:
+        node = (result if result._base is None else result._base).grad_fn
+        metadata: Any = getattr(getattr(node, "_forward_cls", None), "metadata", None)
+        if getattr(metadata, "bw_donated_idxs", ()) is None:
+            metadata.bw_donated_idxs = []
+    return results
 
 
 def layouts_of(tensors: Sequence[Tensor]) -> list[Any]:
