@@ -51,6 +51,18 @@ def test_a_block_runs_once_in_each_pass_on_the_whole_batch(parallelize, checkpoi
     yield two_steps(parallelize(net(forward))), runs
 
 
+@like_plain()
+def test_a_block_may_make_calls_that_only_return_their_operand(parallelize):
+    def forward(model, x):
+        def block(h):
+            h = nn.functional.dropout(model.b(h), 0.0).contiguous().to(h.dtype).double()
+            return h[:, 1:].reshape(len(h), -1).type_as(h).tanh()
+
+        return non_reentrant(block, model.a(x))
+
+    yield two_steps(parallelize(net(forward)))
+
+
 @like_plain(also_on_three=True)
 def test_batch_norm_in_a_block_uses_and_updates_the_whole_batchs_statistics(parallelize, checkpoint):
     block = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH), nn.Tanh(), nn.BatchNorm1d(WIDTH))

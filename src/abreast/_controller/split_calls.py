@@ -240,9 +240,9 @@ class SplitCalls(WholeCalls):
         else:
             route.has_idle_replicas |= team.replica.tracker.has_idle_replicas
             self.segment.has_idle_replicas |= route.has_idle_replicas
-            if self.saving is not None:
-                is_view = traits.rule is not None and traits.rule.kind == "view"
-                self.hand_in_stash(first, route.has_idle_replicas and not is_view)
+            if self.saving is not None:  # There must be a ticket just if there is one when the call comes again.
+                is_view = (traits.rule is not None and traits.rule.kind == "view") or not template.value.may_save
+                self.hand_in_stash(first, route.has_idle_replicas and not (is_view or _is_identity(call, outcome)))
             route.note_operations(self.work.divided - divided)
             if outcome.result is NotImplemented:
                 return NotImplemented
@@ -350,8 +350,7 @@ class SplitCalls(WholeCalls):
             return False
         route.is_view = bool(views)
         route.is_detached = traits_of(call.func).name in ("detach", "data")
-        is_first = outcome.result is outcome.operands[0] and len(operands) == 1
-        route.is_identity = is_first and not (traits_of(call.func).edits or call.kwargs.get("requires_grad"))
+        route.is_identity = _is_identity(call, outcome)
         return True
 
     def take_results(self, registers: Sequence[Register], conforms: bool = True) -> list[Tensor]:
@@ -386,3 +385,9 @@ class SplitCalls(WholeCalls):
             vars(ticket)["stash"] = stash
             if (packed := pack(ticket)) is not ticket:
                 self.segment.tickets.append(Ticket(stash, unpack, packed))
+
+
+def _is_identity(call: Call, outcome: Outcome) -> bool:
+    """Tell whether a call has only returned its operand, as dropout does in evaluation."""
+    is_operand = len(outcome.operands) == 1 and outcome.result is outcome.operands[0]
+    return is_operand and not (traits_of(call.func).edits or call.kwargs.get("requires_grad"))
