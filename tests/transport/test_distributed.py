@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import abreast
 from abreast._transport.distributed.gradients import BucketedGradientSum
 from abreast._transport.distributed.parameters import Chunk
+from abreast._workers.pool import WorkerPool
 from tests.support import Function, Twins, assert_same, lopsided, loss_of, mlp
 
 pytestmark = pytest.mark.only_on("gloo", "ray")
@@ -164,3 +165,19 @@ def test_the_default_group_is_the_users_and_nothing_listens_beyond_loopback():
     for pid in (os.getpid(), *twins.status.worker_pids):
         listening = {it.laddr.ip for it in psutil.Process(pid).net_connections() if it.status == psutil.CONN_LISTEN}
         assert {address.removeprefix("::ffff:") for address in listening} == {"127.0.0.1"}
+
+
+def test_a_worker_that_waits_in_an_exchange_may_be_sent_frees_before_it_is_cancelled(monkeypatch):
+    def cancel_after_a_free(pool, serial):
+        pool.send([-1])
+        return cancel(pool, serial)
+
+    twins, cancel = Twins(nn.Embedding(5, 4), 3), WorkerPool.cancel
+    for _ in range(2):
+        twins.step(torch.arange(6) % 5)
+    pids = twins.status.worker_pids
+    monkeypatch.setattr(WorkerPool, "cancel", cancel_after_a_free)
+    with pytest.raises(IndexError):
+        twins.model(torch.arange(6))
+    twins.step(torch.arange(6) % 5)
+    assert twins.status.worker_pids == pids

@@ -56,14 +56,16 @@ class _WorkersRelay:
         self.spin = 0.0
         """How long to poll for the caller's next frame before sleeping."""
         self.unhandled: list[bytes] = []
-        """The cancellation that has come in the place of an answer."""
+        """The frames that have come before an answer, or in its place."""
         self._channel, self._heartbeat = channel, heartbeat
 
     def exchange(self, tag: str, payload: bytes) -> list[bytes]:
         self._channel.send(protocol.offer_header(tag) + payload)
         self._heartbeat.is_in_exchange = True
         with phase("waiting"):
-            answer = self._channel.receive(spin=self.spin)
+            # Before it cancels, the caller sends what it has held back.
+            while not (answer := self._channel.receive(spin=self.spin)).startswith((ANSWER, CANCEL)):
+                self.unhandled.append(answer)
         self._heartbeat.is_in_exchange = False
         if answer.startswith(CANCEL):
             self.unhandled.append(answer)
@@ -119,7 +121,7 @@ class _Server:
         relay = self._relay
         try:
             while True:
-                frame = relay.unhandled.pop() if relay.unhandled else self._channel.receive(spin=relay.spin)
+                frame = relay.unhandled.pop(0) if relay.unhandled else self._channel.receive(spin=relay.spin)
                 self._heartbeat.is_at_work = True
                 if not frame.startswith(ANSWER):  # This worker has failed after its offer.
                     self._handle(frame[:1], decode(frame))
