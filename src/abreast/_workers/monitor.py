@@ -150,9 +150,12 @@ class WorkerMonitor:
         """Return the busy workers that do not say that they are waiting for others, if the transport needs them to."""
         if not self._transport.transfers.hold_up_workers:
             return []
-        busy = [it for it in self.busy if all(frame.startswith((LOG, OFFER)) for frame in self._unread(it))]
+        earlier = [(it, self._unread(it)) for it in self.busy]
         time.sleep(4 * HEARTBEAT_SECONDS)
-        return [worker for worker in busy if HELD_UP not in self._unread(worker)]
+        busy = [(it, frames) for it, frames in earlier if all(frame.startswith((LOG, OFFER)) for frame in frames)]
+        silent = [(it, frames) for it, frames in busy if HELD_UP not in self._unread(it)]
+        # After an abort the caller may have sent more, which silences the others for a while. So earlier beats count.
+        return [it for it, frames in silent if HELD_UP not in frames] or [it for it, _ in silent]
 
     def _unread(self, worker: Worker) -> list[bytes]:
         """Take the frames that a worker has sent so far, which leaves its channel fit only to be closed."""

@@ -101,7 +101,8 @@ class Heartbeat:
         with suppress(ConnectionError):
             while True:
                 time.sleep(HEARTBEAT_SECONDS)
-                if started != (started := self._transfers.started()) or not self.is_at_work:
+                is_idle = not (self.is_at_work or self._transfers.are_unfinished())
+                if started != (started := self._transfers.started()) or is_idle:
                     since = time.monotonic()
                 elif time.monotonic() - since > _QUIET_SECONDS and (
                     self.is_in_exchange or self._transfers.are_unfinished()
