@@ -60,7 +60,6 @@ _LEAST_SPLIT_FRACTION = 0.5
 _LEAST_WATCHED_WEIGHTS = 250_000
 """With `devices=None`, nothing is lost by bypassing a smaller model, and watching its layers would slow it down."""
 _AFTER_A_MOVE = "Keep all of the model on one device, and call parallelize() again after moving it."
-_RAN_TWICE = "The call was started again, so the code before that line ran twice"
 
 _log = logging.getLogger("abreast")
 
@@ -333,11 +332,10 @@ class Engine:
                 controller.divide(division)
             except Misfit as misfit:
                 assert controller.journal is not None
-                controller.journal.undo()
-                method.is_tracked = True
+                effects, method.is_tracked = _undo(controller.journal), True
                 cause = str(misfit) or "with verify=False, the replicas' parts of the output did not fit together"
                 way_out = "Leave out verify=False." if misfit.args else "Give out_dims, or leave out verify=False."
-                raise _RunWhole(CannotSplit(cause, f"{_RAN_TWICE}. {way_out}")) from None
+                raise _RunWhole(CannotSplit(cause, f"{effects}. {way_out}")) from None
         output = self._method(name, compiler)(*args, **kwargs)
         stated_gathers(method.out_dims, output, ())  # It is not needed, but must fit.
         return output
@@ -350,9 +348,9 @@ class Engine:
                 f"This call of {self._name} could not be finished: {obstacle.cause}. It cannot be started again, "
                 "since it has already changed gradients or large tensors. Later calls are prepared for that code."
             ) from error
-        journal.undo()
+        effects = _undo(journal)
         later = "run whole" if escapes.obstacle else "are split, and give that code whole tensors"
-        raise _RunWhole(CannotSplit(obstacle.cause, f"{_RAN_TWICE}. Later calls {later}. {obstacle.way_out}")) from None
+        raise _RunWhole(CannotSplit(obstacle.cause, f"{effects}. Later calls {later}. {obstacle.way_out}")) from None
 
     def _note_split_call(self, controller: Controller, arguments: Arguments) -> None:
         self.last_report = report = controller.work.report()
@@ -401,6 +399,12 @@ class Engine:
 
 
 _partition = lru_cache(maxsize=256)(Partition.of_shares)
+
+
+def _undo(journal: Journal) -> str:
+    """Prepare for starting a call again, and return what the user has to know of that."""
+    draws = "" if journal.undo() else ", and drew new random numbers, since another thread was running"
+    return f"The call was started again, so the code before that line ran twice{draws}"
 
 
 def _can_be_cut(batch: Batch) -> bool:

@@ -1,9 +1,12 @@
 """Unusual things that code does with an activation between two layers."""
 
+import contextlib
 import copy
+import cProfile
 import io
 import multiprocessing.pool
 import queue
+import sys
 import threading
 import weakref
 
@@ -16,7 +19,8 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge, register_multi
 from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.flop_counter import FlopCounterMode
 
-from tests.controller.support import WIDTH, assert_alike, batch, each, like_plain, net, observe, steps
+import abreast
+from tests.controller.support import WIDTH, assert_alike, assert_split, batch, each, like_plain, net, observe, steps
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::UserWarning")
 
@@ -175,20 +179,45 @@ def test_between_two_layers(parallelize, idiom):
 UNANNOUNCED = {
     "the old DLPack": lambda h: h * torch.from_dlpack(torch.utils.dlpack.to_dlpack(h.detach())),
     "the old constructor": lambda h: h * torch.Tensor(h.detach()),
-    "a vectorized Jacobian": lambda h: (
-        h * torch.autograd.functional.jacobian(lambda it: it.sin().sum(0), h, vectorize=True).sum(0)
-    ),
+    "a typed constructor": lambda h: torch.DoubleTensor(h.sin()) * torch.LongTensor(h.long()),
 }
 
 
-@each("idiom", UNANNOUNCED)
-def test_the_first_call_is_started_again_for(idiom):
+def started_again(idiom, around=contextlib.nullcontext):
     def program(parallelize):
-        yield steps(parallelize(net(lambda model, x: model.b(idiom(model.a(x))))))
+        model = parallelize(net(lambda model, x: model.b(idiom(model.a(x)))))
+        with around():
+            yield steps(model)
 
-    (expected, _, _), (found, _, said) = observe(program), observe(program, 2)
+    (expected, _, _), (found, (model,), (said,)) = observe(program), observe(program, 2)
     assert_alike(found, expected)
-    assert "ran twice" in said[0]
+    assert "ran twice" in said
+    return model
+
+
+@each("idiom", UNANNOUNCED)
+@pytest.mark.parametrize("around", [contextlib.nullcontext, cProfile.Profile])
+def test_only_the_first_call_is_started_again_for(idiom, around):
+    assert_split(started_again(idiom, around), whole_calls=1)
+
+
+def test_only_the_first_call_is_started_again_under_a_debugger():
+    @contextlib.contextmanager
+    def debugged():
+        sys.settrace(lambda *_: None)
+        try:
+            yield
+        finally:
+            sys.settrace(None)
+
+    assert_split(started_again(UNANNOUNCED["the old DLPack"], debugged), whole_calls=1)
+
+
+def test_calls_that_make_a_vectorized_backward_pass_run_whole():
+    def idiom(h):
+        return h * torch.autograd.functional.jacobian(lambda it: it.sin().sum(0), h, vectorize=True).sum(0)
+
+    assert abreast.status(started_again(idiom)).split_calls == 0
 
 
 @like_plain

@@ -6,24 +6,23 @@ Its place is remembered, and in later calls the proxies are made whole just befo
 
 import sys
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
-from types import CodeType, FrameType
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from types import FrameType
 from typing import Any, NoReturn
 
 import torch
 
 from .._errors import CannotSplit
 from .._sharding.calls import Call, describe
+from .._system.breakpoints import Place, breaking_at, can_break
+from .._torch.compilers import never_compile
 from .._torch.modes import without_function_modes
 from .._torch.operators import may_alias_or_write
 from . import outputs
 from .proxies import HANDLES
 from .tensors import current
 from .whole_calls import WholeCalls
-
-Place = tuple[CodeType, int]
-"""A line of a function."""
 
 _REFUSALS = (
     "Cannot access data pointer of Tensor",
@@ -84,6 +83,8 @@ class Escapes:
         self.latest = self.latest or ((frame.f_code, frame.f_lineno), is_own_thread)
         if is_own_thread:
             raise Escaped(f"{self._cause((frame.f_code, frame.f_lineno))}. {_WAY_OUT}")
+        if controller.journal is not None:
+            controller.journal.rewind.other_threads.leave_out_current()
 
     def give_up(self, obstacle: CannotSplit) -> NoReturn:
         """End the call, so that it and all later ones run whole."""
@@ -120,33 +121,27 @@ class Escapes:
     def require_splittable(self) -> None:
         if self.obstacle is not None:
             raise self.obstacle.without_traceback()
-        if self._places and sys.getprofile() is not None:
+        if self._places and not can_break():
             raise CannotSplit(
-                "a Python profiler is on, so abreast cannot notice the model's C extension in time",
-                "Profile with torch.profiler, or call abreast.rowwise() on the extension's function.",
+                "a debugger and a Python profiler are both on, so the model's C extension cannot be noticed in time",
+                "Use one at a time, or call abreast.rowwise() on the extension's function.",
             )
 
-    @contextmanager
-    def watching(self, controller: WholeCalls) -> Iterator[None]:
-        """Make all proxies whole before each call of C code at one of the known places."""
-        if not self._places or sys.getprofile() is not None:
-            yield
-            return
+    def watching(self, controller: WholeCalls) -> AbstractContextManager[None]:
+        """Return a context in which all proxies are made whole before any C code runs at one of the known places."""
+        if not self._places:
+            return nullcontext()
+        serial = None
 
-        def notice(frame: FrameType, event: str, _: object) -> None:
-            if (
-                event == "c_call"
-                and (frame.f_code, frame.f_lineno) in self._places
-                and current.controller is controller
-            ):
+        @partial(never_compile, nor_its_callees=True)
+        def make_whole() -> None:
+            nonlocal serial
+            if current.controller is controller and controller.team.serial != serial:
                 with controller.paused():
                     controller.make_all_whole_for("a C extension")
+                serial = controller.team.serial
 
-        sys.setprofile(notice)
-        try:
-            yield
-        finally:
-            sys.setprofile(None)
+        return breaking_at(self._places, make_whole)
 
 
 def _is_ours(frame: FrameType) -> bool:

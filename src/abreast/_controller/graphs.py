@@ -161,9 +161,10 @@ def _adapted(module: fx.GraphModule, backend: UsersBackend | None) -> fx.GraphMo
 @contextmanager
 def _undone(controller: SplitCalls) -> Iterator[None]:
     """Leave no trace of the calls within this context, unless one of them raises."""
-    outer = controller.journal, controller.work, controller.temporaries
+    outer = controller.journal, controller.work, controller.temporaries, controller.is_rehearsing
     journal = Journal(controller.team.launcher.model_device, saves_all=True)
     controller.journal, controller.work, controller.temporaries = journal, WorkCounter(), Temporaries()
+    controller.is_rehearsing = True
     try:
         with torch.set_grad_enabled(torch.is_grad_enabled()), without_saved_tensor_hooks():
             yield
@@ -175,4 +176,4 @@ def _undone(controller: SplitCalls) -> Iterator[None]:
             outer[0].note_irreversible()
         raise
     finally:
-        controller.journal, controller.work, controller.temporaries = outer
+        controller.journal, controller.work, controller.temporaries, controller.is_rehearsing = outer

@@ -8,7 +8,7 @@ from torch import Tensor, UntypedStorage
 
 from .._batch.tree import flatten
 from .._model.layers import Layers
-from .._torch.rng import RngState
+from .._torch.rng import Rewind
 from .proxies import Lost
 
 _MOST_SAVED_BYTES = 1 << 20
@@ -24,7 +24,7 @@ class Journal:
         tables, containers = (layers.tables, layers.containers) if layers else ([], [])
         self._tables = tables, list(map(_entries, tables))
         self._containers = [(it, copy.copy(it) if len(it) <= _MOST_COPIED_ITEMS else len(it)) for it in containers]
-        self._generators, self._device, self._saves_all = RngState.capture(device), device, saves_all
+        self.rewind, self._saves_all = Rewind(device), saves_all
         self._contents: dict[UntypedStorage, UntypedStorage] = {}
         self._data: list[tuple[Tensor, Tensor]] = []
 
@@ -46,8 +46,8 @@ class Journal:
     def note_irreversible(self) -> None:
         self.is_complete = False
 
-    def undo(self) -> None:
-        """Put everything back."""
+    def undo(self) -> bool:
+        """Put everything back. Return whether that includes the generators, which other threads may forbid."""
         for tensor, data in reversed(self._data):
             tensor.data = data
         for storage, contents in self._contents.items():
@@ -57,7 +57,7 @@ class Journal:
             _put_back(container, before)
         for table, before in zip(*self._tables, strict=True):
             _put_back(table, before)
-        self._generators.restore(self._device)
+        return self.rewind()
 
     def replace_lost(self) -> None:
         """Put back the attributes that hold tensors whose rows are lost, so that the next call works."""

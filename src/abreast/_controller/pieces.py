@@ -191,7 +191,8 @@ class Piece:
         with controller.paused():
             controller.configure(fully=True)
             is_foreseen = controller.division.digest == self._context and key_of(controller, values) == self._key
-            if is_foreseen and not (controller.is_intercepted or controller.has_dispatch_mode):
+            is_watched = controller.is_intercepted or controller.has_dispatch_mode
+            if is_foreseen and not is_watched and not (self._draws and controller.is_rehearsing):
                 results = controller.run_program(
                     self._program, tensors, self._placements, self._draws, self._operations
                 )

@@ -222,13 +222,12 @@ class SplitCalls(WholeCalls):
         if (linked := self._before_edit(tensors[0]) if route.edits else ()) is None:
             return NotImplemented
 
-        operands, seed, divided = self.operands(tensors, route.placements), 0, self.work.divided
-        if route.draws:
-            seed, self.has_drawn = next_seed(), True
+        operands, divided = self.operands(tensors, route.placements), self.work.divided
         self.work.function, team.replica.tracker.has_idle_replicas = traits.name, False
+        self.has_drawn |= route.draws
         try:
-            instruction = template.number, [it.number for it in operands], seed
-            with phase("compute"):
+            with phase("compute"), self.drawing() if route.draws else nullcontext():
+                instruction = template.number, [it.number for it in operands], next_seed() if route.draws else 0
                 first, outcome = team.call_by_plan(instruction, route.work)
             registers = [team.claim(first + position) for position in range(len(outcome.results))]
             if route.raises_at_once:
@@ -272,12 +271,11 @@ class SplitCalls(WholeCalls):
 
         Return its results, or else its error if the plain model might have another, or none.
         """
-        team, operands, seed = self.team, self.operands(tensors, placements), 0
-        if draws:
-            seed, self.has_drawn = next_seed(), True
+        team, operands = self.team, self.operands(tensors, placements)
+        self.has_drawn |= draws
         team.note_place()
-        instruction = program.number, [it.number for it in operands], seed
         try:
+            instruction = program.number, [it.number for it in operands], next_seed() if draws else 0
             first, locals_ = team.call(instruction, math.inf, program.value, [it.local for it in operands])
         except Exception as error:
             if not self._may_be_ours(error):

@@ -1,6 +1,7 @@
 """A call that involves no rows, or that no rule covers, runs in the caller alone, on ordinary tensors."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from .._sharding.functions import Traits, edited_by, traits_of
 from .._sharding.work import operations
 from .._torch.autograd import with_saved_tensor_hooks_allowed
 from .._torch.modes import active_functorch_transform, without_function_modes
+from .._torch.rng import private_draws
 from .._torch.storage import storage_of
 from .._torch.swapping import hidden_from_shape_profiler
 from .journal import Journal
@@ -38,6 +40,12 @@ class WholeCalls(ShardedTensors):
         self.journal: Journal | None = None
         """While the call could still be started again, what that would have to undo."""
         self.temporaries = Temporaries()
+        self.is_rehearsing = False
+        """Whether the calls are about to be undone."""
+
+    def drawing(self) -> AbstractContextManager[Any]:
+        """Return the context for a call that may draw random numbers. A rehearsal must not use up the user's."""
+        return private_draws() if self.is_rehearsing else nullcontext()
 
     def run_whole(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Run a call in the caller alone, on ordinary tensors."""
@@ -57,7 +65,7 @@ class WholeCalls(ShardedTensors):
             self.make_whole(own)
         for tensor in edited:
             self.before_whole_edit(tensor)
-        with hidden_from_shape_profiler(traits.name):
+        with hidden_from_shape_profiler(traits.name), self.drawing():
             result = func(*args, **kwargs)
         self._note_whole(traits, call, result)
         for tensor in edited:
@@ -67,7 +75,7 @@ class WholeCalls(ShardedTensors):
     def _on_copies(self, traits: Traits, call: Call) -> Any:
         describe([*call.args, *call.kwargs.values()], [], tensors := list[Tensor]())
         copies = self.copies(tensors)
-        with hidden_from_shape_profiler(traits.name):
+        with hidden_from_shape_profiler(traits.name), self.drawing():
             result = call.on(copies)
         gathered = [copy.untyped_storage() for copy, it in zip(copies, tensors, strict=True) if copy is not it]
         if any(storage_of(it) is storage for it in tensors_in(result) for storage in gathered):

@@ -13,7 +13,7 @@ from torch import nn
 from .._batch.tree import map_tensors
 from .._torch.devices import Device, accelerator, as_device, as_devices, shortest_name
 from .._torch.modules import MEMBER_TABLES
-from .._torch.rng import RngState
+from .._torch.rng import Rewind
 from . import checks
 from .applying import apply_to_shares, share_arguments
 from .gathering import gather
@@ -197,10 +197,10 @@ def _run(
 
 def _saved_state(module: nn.Module, device: torch.device) -> Callable[[], None]:
     """Return a function that undoes what a call does to the module's buffers and to the generators."""
-    buffers, generators = [(it, it.detach().clone()) for it in module.buffers()], RngState.capture(device)
+    buffers, rewind = [(it, it.detach().clone()) for it in module.buffers()], Rewind(device)
 
     def put_back() -> None:
-        generators.restore(device)
+        rewind()
         for buffer, before in buffers:
             buffer.data.copy_(before)
 

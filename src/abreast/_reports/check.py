@@ -15,7 +15,7 @@ from .._engine import Engine
 from .._errors import CannotSplit, NotSplitWarning, nothing_to_split
 from .._options import Options
 from .._sharding.work import WorkReport
-from .._torch.rng import RngState, preserved
+from .._torch.rng import Rewind, restart_cudnn_dropout
 from .._workers.local_launcher import LocalLauncher
 from .comparing import is_rounding, relative_errors
 from .copying import private_copy
@@ -23,6 +23,14 @@ from .tables import Report
 
 _LARGEST_GRADIENTS = 3
 _MOST_LINES = 8
+_BROKEN_PROMISE = (
+    "If the model uses abreast.rowwise, make sure that the function treats each row by itself, and draws no random "
+    "numbers."
+)
+_OTHER_DRAWS = (
+    "Another thread was running, so the random generators could not be set back between the two runs. Check again "
+    "while that thread waits, or after model.eval()."
+)
 
 
 class Finding(NamedTuple):
@@ -99,24 +107,27 @@ def check(model: nn.Module, /, *args: Any, **kwargs: Any) -> Check:
     received: list[Any] = []
     try:
         plain, split = private_copy(model), private_copy(model)
-        plain.register_forward_pre_hook(lambda _, *given: received.append(given), with_kwargs=True)
-        expected = _step(plain, args, kwargs, model_device)
     except CannotSplit as obstacle:
         return Check(name, str(obstacle))
+    plain.register_forward_pre_hook(lambda _, *given: received.append(given), with_kwargs=True)
+    with (rewind := Rewind(model_device)):
+        expected = _step(plain, args, kwargs, model_device)
 
     with Engine(split, LocalLauncher.of([model_device, model_device]), options) as engine, warnings.catch_warnings():
         warnings.simplefilter("ignore", NotSplitWarning)
         engine.own_dropout = False  # With the plain model's masks, the results can be compared.
-        found = _step(split, args, kwargs, model_device)
+        with Rewind(model_device):
+            found = _step(split, args, kwargs, model_device)
         if (reason := engine.status().last_reason) is not None:
             is_one_row = reason == str(nothing_to_split())
             return Check(name, "the batch has only one row. Pass two or more." if is_one_row else reason)
         engine.own_dropout = True
-        _step(split, args, kwargs, model_device)
+        with Rewind(model_device):
+            _step(split, args, kwargs, model_device)
     # The model's own hooks may have changed the arguments, so those are named as `forward` got them.
     batch = engine.batch_of(*received[0])
     arguments = tuple(Finding(path, _split(axis)) for path, axis in zip(batch.names(), batch.axes, strict=True))
-    return _compared(name, arguments, found, expected, engine.last_report)
+    return _compared(name, arguments, found, expected, engine.last_report, rewind.has_succeeded)
 
 
 class _StepResults(NamedTuple):
@@ -130,13 +141,12 @@ def _step(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], model
     leaves = map_tensors(lambda x: x.detach().requires_grad_(x.requires_grad), (args, kwargs))
     own_args, own_kwargs = map_tensors(Tensor.clone, leaves)
     before = {path: buffer.clone() for path, buffer in model.named_buffers() if not nn.parameter.is_lazy(buffer)}
-    with preserved(model_device):
-        RngState.capture(model_device).restore(model_device)  # Which makes cuDNN start its dropout anew.
-        outputs, tree_spec = flatten(model(*own_args, **own_kwargs))
-        roots = [leaf for leaf in outputs if isinstance(leaf, Tensor) and leaf.requires_grad]
-        generator = torch.Generator().manual_seed(0)
-        gradients_of_roots = [torch.randn(it.shape, generator=generator, device="cpu").to(it) for it in roots]
-        torch.autograd.backward(roots, gradients_of_roots)
+    restart_cudnn_dropout(model_device)
+    outputs, tree_spec = flatten(model(*own_args, **own_kwargs))
+    roots = [leaf for leaf in outputs if isinstance(leaf, Tensor) and leaf.requires_grad]
+    generator = torch.Generator().manual_seed(0)
+    gradients_of_roots = [torch.randn(it.shape, generator=generator, device="cpu").to(it) for it in roots]
+    torch.autograd.backward(roots, gradients_of_roots)
 
     results = dict(zip(leaf_paths(tree_spec, "output"), outputs, strict=True))
     results |= {
@@ -152,7 +162,12 @@ def _step(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], model
 
 
 def _compared(
-    name: str, arguments: tuple[Finding, ...], found: _StepResults, expected: _StepResults, work: WorkReport | None
+    name: str,
+    arguments: tuple[Finding, ...],
+    found: _StepResults,
+    expected: _StepResults,
+    work: WorkReport | None,
+    have_drawn_alike: bool,
 ) -> Check:
     errors = relative_errors(found.results, expected.results), relative_errors(found.gradients, expected.gradients)
     results = tuple(Finding(key, _kind(found.results.get(key)), error) for key, error in errors[0].items())
@@ -161,10 +176,8 @@ def _compared(
     )
     values = [*expected.results.values(), *expected.gradients.values()]
     wrong = next((it.name for it in (*results, *gradients) if not is_rounding(it.error or 0, values)), None)
-    reason = wrong and (
-        f"{wrong} differs from the plain model's by more than rounding. If the model uses abreast.rowwise, make sure "
-        "that the function treats each row by itself, and draws no random numbers."
-    )
+    advice = _BROKEN_PROMISE if have_drawn_alike else _OTHER_DRAWS
+    reason = wrong and f"{wrong} differs from the plain model's by more than rounding. {advice}"
     assert work is not None
     lines = [
         tuple(Line(*key, amount) for key, amount in Counter(it).most_common()) for it in (work.exchanged, work.repeated)

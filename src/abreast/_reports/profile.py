@@ -21,7 +21,7 @@ from .._options import Options
 from .._system.allocator import keep_freed_memory
 from .._torch.devices import gpus, resolve
 from .._torch.phases import recorded
-from .._torch.rng import preserved
+from .._torch.rng import Rewind
 from .._workers.local_launcher import LocalLauncher
 from . import plotting
 from .copying import private_copy
@@ -107,7 +107,7 @@ def profile(model: nn.Module, /, *args: Any, **kwargs: Any) -> Profile:
     keep_freed_memory()  # For the plain model too, so that the speed-up is that of the split alone.
     step = _stepper(args, kwargs, model_device)
     try:
-        with preserved(model_device):
+        with Rewind(model_device):
             step(plain := private_copy(model))
     except CannotSplit as obstacle:
         raise TypeError(f"profile() works on a copy of {name}, but {obstacle}") from None
@@ -118,7 +118,7 @@ def profile(model: nn.Module, /, *args: Any, **kwargs: Any) -> Profile:
     powers = [2**power for power in range(1, len(devices).bit_length())]
     counts, distortions = sorted({*powers, len(devices), choice.replicas} - {1}), list[str]()
     progress = tqdm(desc=f"Timing {name}", total=1 + len(counts), unit="set-up", leave=False)
-    with preserved(model_device), progress, warnings.catch_warnings():
+    with Rewind(model_device), progress, warnings.catch_warnings():
         warnings.simplefilter("ignore", NotSplitWarning)
         plain_seconds, plain_memory, timings, reason = [step(plain)], _memory(model_device, ()), [], None
         for count in counts:

@@ -1,12 +1,12 @@
 """Each replica draws the dropout masks for its own rows, from one seed that the caller has drawn for the call."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 
-from .._torch.rng import gpu_generator_preserved, seed_torch
+from .._torch.devices import GPU
+from .._torch.rng import seed_torch
 from .calls import Call, operands_of
 from .context import Context
 from .functions import traits_of
@@ -35,21 +35,19 @@ def seed_masks(rank: int, seed: int, device: torch.device) -> None:
         seed_torch(seed + rank, device)
 
 
-def without_drawing(call: Call, device: torch.device) -> tuple[Call, AbstractContextManager[None]]:
-    """Return the call and the context for a dry run, which happens only once for each plan and must not show in draws.
+def without_drawing(call: Call, device: torch.device) -> Call:
+    """Return a call that draws nothing, and whose results are laid out like this one's.
 
-    Setting the CPU's generator back would make another thread's draws repeat. So there it drops every element.
+    It drops every element where a probability of zero would return the operand, or choose another kernel.
     """
     if not uses_dropout(name := traits_of(call.func).name, call):
-        return call, nullcontext()
-    if name in RECURRENT_LAYERS:  # Their dropout would use up cuDNN's own state.
-        return call._replace(args=[0.0 if type(value) is float else value for value in call.args]), nullcontext()
-    if device.type not in ("cpu", "meta"):
-        return call, gpu_generator_preserved(device)
-    position, keyword = (1, "p") if "dropout" in name else (4, "dropout_p")
+        return call
+    if name in RECURRENT_LAYERS:
+        return call._replace(args=[0.0 if type(value) is float else value for value in call.args])
+    position, keyword, p = (1, "p", 1.0) if "dropout" in name else (4, "dropout_p", float(device.type != GPU))
     if keyword in call.kwargs:
-        return call._replace(kwargs=call.kwargs | {keyword: 1.0}), nullcontext()
-    return call._replace(args=[*call.args[:position], 1.0, *call.args[position + 1 :]]), nullcontext()
+        return call._replace(kwargs=call.kwargs | {keyword: p})
+    return call._replace(args=[*call.args[:position], p, *call.args[position + 1 :]])
 
 
 def uses_dropout(name: str, call: Call) -> bool:

@@ -3,14 +3,15 @@
 The compiler is imported only when a function is called.
 """
 
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, fx
+
+from .rng import Rewind
 
 Backend: TypeAlias = Callable[[fx.GraphModule, list[Any]], Callable[..., Any]]
 
@@ -31,6 +32,7 @@ def compile_graph(
 ) -> Compiled:
     """Compile a graph for inputs like these, which are tensors and integers. The `dynamic` sizes may change later."""
     from torch._dynamo.source import LocalSource
+    from torch._dynamo.utils import get_metrics_context
     from torch._functorch import config
     from torch._guards import TracingContext, tracing
     from torch._subclasses import FakeTensorMode
@@ -49,8 +51,9 @@ def compile_graph(
             fake = shapes.create_symintnode(shapes.create_symbol(value, source, DimDynamic.DUCK), hint=value)
         examples.append(fake if dynamic else value)
         fakes.append(node.meta.setdefault("example_value", fake))
-    # A backward pass may have to go through the replicas' tapes in several parts.
-    with tracing(TracingContext(mode)), config.patch(donated_buffer=False), _as_in_dynamo():
+    device = next((it.device for it in inputs if isinstance(it, Tensor) and not it.is_cpu), torch.device("cpu"))
+    # A backward pass may have to go through the replicas' tapes in several parts. A backend may try the graph out.
+    with tracing(TracingContext(mode)), config.patch(donated_buffer=False), Rewind(device), get_metrics_context():
         function = partial(_call_for_many_passes, backend(fx.GraphModule(torch.nn.Module(), graph), examples))
     if not dynamic:
         layouts = layouts_of(inputs)
@@ -76,15 +79,6 @@ def _call_for_many_passes(function: Callable[..., Any], *inputs: Any) -> Any:
 def layouts_of(tensors: Sequence[Tensor]) -> list[Any]:
     """Return what a function that has been compiled for some tensors takes for granted, besides their dtypes."""
     return [*map(Tensor.size, tensors), *map(Tensor.stride, tensors), *map(attrgetter("requires_grad"), tensors)]
-
-
-@contextmanager
-def _as_in_dynamo() -> Iterator[None]:
-    """Keep the generators' states, and give the backend the context in which it records its metrics."""
-    from torch._dynamo.utils import get_metrics_context, preserve_rng_state
-
-    with preserve_rng_state(), get_metrics_context():
-        yield
 
 
 def example_of(node: fx.Node) -> Any:

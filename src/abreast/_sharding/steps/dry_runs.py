@@ -35,9 +35,8 @@ def zeros_for(tensor: Tensor, shape: Sequence[int], device: torch.device) -> Ten
 
 def dry_run(call: Call, operands: Sequence[Tensor]) -> Any:
     """Call the function in a way that neither activation checkpointing nor the generators notice."""
-    call, unseen = without_drawing(call, operands[0].device)
-    with unseen, without_saved_tensor_hooks():
-        return call.on(operands)
+    with without_saved_tensor_hooks():
+        return without_drawing(call, operands[0].device).on(operands)
 
 
 def links_all_operands(call: Call, operands: Sequence[Tensor]) -> bool:
