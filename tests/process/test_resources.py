@@ -3,7 +3,8 @@
 import gc
 import os
 import sys
-from contextlib import suppress
+import warnings
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import numpy as np
@@ -72,14 +73,38 @@ def test_added_layers_and_replaced_data_take_no_descriptors():
     assert (descriptors_after(30) <= before + 2).all()
 
 
+@contextmanager
+def forked_child(check=lambda: True):
+    """Keep a child alive within this context. It then has to find that `check` holds."""
+    reader, writer = os.pipe()
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        child = os.fork()
+    if not child:
+        os.closerange(3, reader)  # As a daemon does.
+        os.closerange(writer, 1024)
+        os.read(reader, 1)
+        os._exit(not check())
+    try:
+        yield
+    finally:
+        os.close(reader)
+        os.close(writer)
+        assert os.waitpid(child, 0)[1] == 0
+
+
 @pytest.mark.own_workers
 @pytest.mark.parametrize("is_released", [False, True])
+@pytest.mark.parametrize("has_forked", [False, True])
 @pytest.mark.parametrize("kept", ["parameter", "gradient"])
-def test_one_small_tensor_does_not_keep_a_models_memory(kept, is_released):
-    before, model = shared_bytes(), abreast.parallelize(nn.Sequential(nn.Linear(1024, 1024), nn.Linear(1024, 2)), 2)
+@pytest.mark.parametrize("name", ["weight", "bias"])
+@pytest.mark.sampled(2)
+def test_one_small_tensor_does_not_keep_a_models_memory(name, kept, has_forked, is_released):
+    before, model = shared_bytes(), abreast.parallelize(nn.Sequential(nn.Linear(1024, 1024), nn.Linear(1024, 8)), 2)
     model(lopsided(8, 1024)).sum().backward()
-    small = model[1].bias.detach() if kept == "parameter" else model[1].bias.grad
+    small = getattr(model[1], name).detach() if kept == "parameter" else getattr(model[1], name).grad.detach()
     values = small.clone()
+    with forked_child() if has_forked else nullcontext():
+        pass
     if is_released:
         abreast.release(model)
     del model
@@ -101,18 +126,23 @@ def test_a_graph_keeps_the_memory_of_a_weight_that_has_been_dropped():
     Twins(nn.Sequential(nn.Linear(64, 64).requires_grad_(False))).compare(train)
 
 
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_forked_child_keeps_the_weights_that_its_parent_releases():
-    model, (reader, writer) = abreast.parallelize(nn.Linear(64, 64), 2), os.pipe()
-    expected = model.weight.tolist()
-    if not (child := os.fork()):
-        os.read(reader, 1)
-        os._exit(model.weight.tolist() != expected)
-    abreast.release(model)
-    os.write(writer, b"!")
-    assert os.waitpid(child, 0)[1] == 0
-    os.close(reader)
-    os.close(writer)
+@pytest.mark.own_workers
+def test_a_forked_child_keeps_its_tensors_while_its_parent_goes_on_and_releases_them():
+    def values():
+        return [it.tolist() for it in (twins.model.weight, twins.model.weight.grad)]
+
+    def train(model):
+        model.zero_grad()
+        loss_of(model(batch)).backward()
+
+    twins, batch = Twins(nn.Linear(64, 64)), lopsided(6, 64)
+    twins.compare(train)
+    expected = values()
+    with forked_child(lambda: values() == expected):
+        for batch in [lopsided(6, 64) for _ in range(3)]:  # noqa: B007
+            twins.compare(train)
+        twins.model.zero_grad()
+        abreast.release(twins.model)
 
 
 def test_an_idle_worker_frees_a_dropped_graph():

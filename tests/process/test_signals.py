@@ -10,6 +10,7 @@ import signal
 import sys
 import threading
 from functools import partial
+from types import MethodType
 
 import psutil
 import pytest
@@ -117,6 +118,12 @@ def test_a_weight_that_is_no_leaf_is_no_obstacle():
     assert_same(abreast.parallelize(model, 2)(x), expected)
 
 
+def drop_after(number, held):
+    """Have a signal come during C code that then frees some objects, as autograd does when it accumulates."""
+    list(map(operator.call, [partial(getattr(ctypes.CDLL(None), "raise"), int(number)), held.clear, gc.collect]))
+    threading.Event().wait(5)
+
+
 def test_dropping_gradients_outputs_and_graphs_runs_no_python_code_in_which_ctrl_c_would_be_lost():
     def forward(self, x, scale):
         self.kept = torch.zeros(512)
@@ -130,11 +137,41 @@ def test_dropping_gradients_outputs_and_graphs_runs_no_python_code_in_which_ctrl
         model.zero_grad()
         del scale, outputs, model.kept
         gc.collect()
-        # The signal comes during C code that then frees them, as autograd does when it accumulates.
-        steps = [partial(getattr(ctypes.CDLL(None), "raise"), int(signal.SIGINT)), held.clear]
-        with pytest.raises(KeyboardInterrupt):  # noqa: PT012
-            list(map(operator.call, steps))
-            threading.Event().wait(1)
+        with pytest.raises(KeyboardInterrupt):
+            drop_after(signal.SIGINT, held)
+
+
+def trained(model):
+    (output := model(lopsided(6, 4))).sum().backward()
+    return [output, model]
+
+
+def referring_to_itself():
+    model = Function(lambda self, x: self.method(x), net=mlp())
+    model.method = MethodType(lambda self, x: self.net(x), model)
+    return model
+
+
+DROPPED = {
+    "a model with its workers": lambda: trained(abreast.parallelize(mlp(), 2)),
+    "the graph of the drop-in's replicas": lambda: trained(abreast.DataParallel(referring_to_itself(), ["cpu"] * 2)),
+    "a parcel": lambda: [abreast.share(mlp())],
+}
+
+
+@pytest.mark.own_workers
+@pytest.mark.parametrize("name", DROPPED)
+@pytest.mark.parametrize(("number", "kind"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGALRM, TimeoutError)])
+def test_a_signal_that_is_pending_when_something_is_dropped_is_raised(name, number, kind):
+    def deadline(*_):
+        raise TimeoutError
+
+    held, earlier = DROPPED[name](), signal.signal(signal.SIGALRM, deadline)
+    try:
+        with pytest.raises(kind):
+            drop_after(number, held)
+    finally:
+        signal.signal(signal.SIGALRM, earlier)
 
 
 @pytest.mark.parametrize("place", ["forward", "backward"])

@@ -1,6 +1,5 @@
 """A piece is a run of a compiled graph's nodes that the replicas execute as one program, with one instruction."""
 
-import weakref
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ from .._program.instructions import DefineProgram, Layout, ProgramCall, ProgramR
 from .._sharding.calls import describe, map_result, operands_of, tensors_in
 from .._sharding.placement import Placement
 from .._sharding.tensor import Spec
+from .._system.lifetimes import WeakMap
 from .._torch.backends import Backend
 from .proxies import HANDLES, Handle
 from .routes import Recorded, Route
@@ -82,7 +82,7 @@ class Draft:
         """The nodes from outside whose values it uses, each with its key."""
         self.calls: list[_DraftedCall] = []
         self.with_history: set[_Result] = set()
-        self._slots = weakref.WeakKeyDictionary[Handle, _Result]()
+        self._slots = WeakMap[Handle, _Result]()
 
     def add(
         self, node: fx.Node, inputs: dict[fx.Node, tuple[Any, list[Any]]], calls: list[Recorded], value: Any
@@ -118,7 +118,8 @@ class Draft:
         if (route.edits or takes_view) and type(operands[0]) is _Operand:
             return False
         handles = [] if route.edits else [HANDLES[id(it)] for it in tensors_in(result)]
-        self._slots.update({it: _Result(len(self.calls), at) for at, it in enumerate(handles)})
+        for position, handle in enumerate(handles):
+            self._slots[handle] = _Result(len(self.calls), position)
         self.calls.append(_DraftedCall(route, operands, [it.spec for it in handles], type(result) is tuple, operations))
         changed = HANDLES[id(tensors[0])].relatives() if route.edits else handles
         self.with_history |= {self._slots[it] for it in changed if it.has_history and it in self._slots}

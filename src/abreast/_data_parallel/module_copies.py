@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .._batch.tree import SCALARS
+from .._system.lifetimes import WeakValueMap
 from .._torch.modules import DATA_PARALLEL_COPY, HOOK_TABLES, MEMBER_TABLES, REPLICA_FLAG, RNN_WEIGHTS
 from .references import References
 
@@ -78,7 +79,9 @@ class SelfReferences:
         self.model = model
         self._references = references
         self._attributes = [(weakref.ref(modules[index]), name, value) for index, name, value in referring]
-        self._copies = weakref.WeakValueDictionary(copies) if referring else {}
+        self._copies = WeakValueMap[int, Any]()
+        for key, copy in copies.items() if referring else ():
+            self._copies[key] = copy
 
     def __bool__(self) -> bool:
         return bool(self._attributes)
@@ -89,7 +92,7 @@ class SelfReferences:
         The garbage collector would get to it dozens of steps later, with a set of parameters from each.
         """
         self._assign_all(None)
-        self._assign_all(dict(self._copies))  # Whatever has survived that is in use, and gets its references back.
+        self._assign_all(self._copies.copy())  # Whatever has survived that is in use, and gets its references back.
 
     def _assign_all(self, copies: dict[int, Any] | None) -> None:
         for reference, name, value in self._attributes:

@@ -1,13 +1,14 @@
 """`replicate` makes a copy of a module on each device, whose gradients flow to the original."""
 
-import weakref
 from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import chain
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
 
+from .._system.lifetimes import WeakMap, finalize
 from .._torch.devices import Device
 from .broadcasting import broadcast
 from .checks import checked_devices, require_module
@@ -17,7 +18,7 @@ from .module_copies import ModuleCopier, SelfReferences
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_self_references: weakref.WeakKeyDictionary[nn.Module, SelfReferences] = weakref.WeakKeyDictionary()
+_self_references = WeakMap[nn.Module, SelfReferences]()
 
 
 def replicate(network: Model, devices: Iterable[Device], detach: bool = False) -> list[Model]:
@@ -63,6 +64,8 @@ class Lease:
 
     def __init__(self, replicas: Sequence[nn.Module]) -> None:
         self._self_references = [references for replica in replicas if (references := _self_references.get(replica))]
+        if self._self_references:
+            finalize(self, partial(_free_if_unused, self._self_references)).atexit = False
 
     def extend_to_graph_of(self, output: object) -> None:
         """Keep the lease alive as long as the graph of `output`, since checkpointing calls the replicas in backward."""
@@ -71,6 +74,7 @@ class Lease:
                 if leaf.grad_fn is not None:
                     cast(dict[Any, Any], leaf.grad_fn.metadata)[self] = None
 
-    def __del__(self) -> None:
-        for references in self._self_references:
-            references.free_if_unused()
+
+def _free_if_unused(self_references: Sequence[SelfReferences]) -> None:
+    for references in self_references:
+        references.free_if_unused()

@@ -7,7 +7,6 @@ those on different devices share the host's is learned from the first call, whic
 """
 
 import warnings
-import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -20,6 +19,7 @@ from torch.autograd.graph import get_gradient_edge
 from .._batch.tree import flatten, is_container, unflatten
 from .._errors import users_stack_level
 from .._system.caches import BoundedCache
+from .._system.lifetimes import WeakMap
 from .._torch.autograd import (
     is_checkpointed,
     is_in_backward,
@@ -45,7 +45,7 @@ class _Behaviour:
     """True if its replicas wait for each other, as in a synchronized BatchNorm, and would deadlock in one queue."""
 
 
-_behaviours: weakref.WeakKeyDictionary[nn.Module, dict[bool, _Behaviour]] = weakref.WeakKeyDictionary()
+_behaviours = WeakMap[nn.Module, dict[bool, _Behaviour]]()
 
 
 class Schedule:

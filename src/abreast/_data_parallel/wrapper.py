@@ -5,12 +5,12 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
 from numbers import Integral
 from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
 
 from .._batch.tree import map_tensors
+from .._system.lifetimes import WeakMap
 from .._torch.devices import Device, accelerator, as_device, as_devices, shortest_name
 from .._torch.modules import MEMBER_TABLES
 from .._torch.rng import Rewind
@@ -25,7 +25,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 _PREFIX = "module."
 
-_known_batches = WeakKeyDictionary[nn.Module, set[tuple[str, type]]]()
+_known_batches = WeakMap[nn.Module, set[tuple[str, type]]]()
 """For each module, the place and type of the arguments that have turned out to be batches which cannot be cut."""
 
 
@@ -171,7 +171,7 @@ def _run(
         if len(devices) == 1:
             require_on(as_device(devices[0]), module)
             return module(*shares[0], **share_kwargs[0])
-        calls, known = share_arguments(shares, share_kwargs or None), _known_batches.get(module, ())
+        calls, known = share_arguments(shares, share_kwargs or None), _known_batches.get(module) or ()
         uncut = uncut_batches(calls, dim)
         if not any(it.is_certain or (it.path, it.kind) in known for it in uncut):
             put_back = _saved_state(module, as_device(devices[0])) if uncut else None

@@ -23,13 +23,14 @@ from torch.nn.utils.rnn import PackedSequence
 
 from .._batch.leaves import is_running_script
 from .._batch.tree import SCALARS, flatten
+from .._system.lifetimes import WeakValueMap
 from .._torch.compilers import compiler_of, is_compiler, reduce_compiler, uncompiled
 from .._torch.operators import is_operator
 from .layers import MODULE_ATTRIBUTES
 from .overrides import plain_function
 from .reference import LooseMethod
 
-_sent = weakref.WeakValueDictionary[tuple[str, str], type]()
+_sent = WeakValueMap[tuple[str, str], type]()
 """The classes that have been sent by value. They come back by name, since loading one would rewrite the original."""
 
 

@@ -6,7 +6,6 @@ which has the very same `__dict__`. When the model goes, the alias takes its pla
 """
 
 import copy
-import sys
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -15,6 +14,7 @@ from typing import Any
 
 from torch import nn
 
+from .._system.lifetimes import keeping_signals
 from .._torch.compilers import never_compile
 
 
@@ -37,8 +37,7 @@ class ModelReference:
         if not hasattr(type(model), "__del__") and not any(vars(it).get("__slots__") for it in type(model).__mro__):
             self.alias = object.__new__(type(model))
             object.__setattr__(self.alias, "__dict__", vars(model))
-            is_exiting = sys.is_finalizing  # By then, the globals that `on_drop` needs may be gone.
-            self._weak = weakref.ref(model, lambda _: None if is_exiting() else on_drop())
+            self._weak = weakref.ref(model, keeping_signals(on_drop))
 
     def tighten(self) -> None:
         """Become an ordinary reference again."""

@@ -12,12 +12,12 @@ import socket
 import subprocess
 import sys
 import tempfile
-import weakref
 from contextlib import suppress
 from multiprocessing import reduction
 from multiprocessing.context import get_spawning_popen
 from typing import Any
 
+from .._system.lifetimes import WeakMap, WeakValueMap
 from .._transport.shared_memory.segment import SharedSegment
 from . import keeper
 
@@ -54,14 +54,14 @@ class PicklableSegment:
     def __reduce__(self) -> tuple[Any, ...]:
         if self._segment is None:
             return PicklableSegment, (None, self._failure)
-        if (starter := get_spawning_popen()) is not None and _inherited.get(starter, 0) < _MOST_INHERITED:
-            _inherited[starter] = _inherited.get(starter, 0) + 1
+        if (starter := get_spawning_popen()) is not None and _inherited.setdefault(starter, 0) < _MOST_INHERITED:
+            _inherited[starter] += 1
             return _inherit, (reduction.DupFd(self._segment.descriptor),)
         return _claim, _deposit(self._segment.descriptor)
 
 
-_by_segment: weakref.WeakValueDictionary[int, PicklableSegment] = weakref.WeakValueDictionary()
-_inherited: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+_by_segment = WeakValueMap[int, PicklableSegment]()
+_inherited = WeakMap[Any, int]()
 """How many descriptors each process that is being started has been handed so far."""
 _keeper_address: str | None = None
 

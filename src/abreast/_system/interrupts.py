@@ -24,7 +24,7 @@ _NAMES = ("SIGINT", "SIGALRM", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGVT
 _SIGNALS = [int(it) for it in signal.Signals if it.name in _NAMES]
 """The signals whose handlers may raise, so that the program can catch that and go on."""
 _DELICATE = frozenset(["__enter__", "__exit__", "enter_context", "__del__"])
-_WITH_FINALIZERS = ("weakref", "_weakrefset")  # In which the interrupt would be lost.
+_WITH_FINALIZERS = ("weakref", "_weakrefset", "abreast._system.lifetimes")  # In which the interrupt would be lost.
 _DELAY, _MOST_DELAYS = 0.002, 50
 
 Handler = Callable[[int, FrameType | None], object]
@@ -93,15 +93,28 @@ def run_uninterrupted(action: Callable[..., Result], *args: Any) -> Result:
         _handle(theirs, pending)
 
 
-def run_in_finalizer(action: Callable[[], object]) -> None:
-    """Call `action`. Python drops what a finalizer raises, so a signal that comes meanwhile is sent again later."""
+def run_in_finalizer(action: Callable[[], object], raised: BaseException | None = None) -> None:
+    """Call `action`. Python drops what a finalizer raises, so a signal that comes meanwhile is sent again later.
+
+    So is the one whose handler has `raised` an error already.
+    """
+    numbers, is_outermost = [] if raised is None else [_signal_behind(raised)], not _held
 
     def then_postpone() -> None:
         action()
-        while _held and threading.current_thread() is threading.main_thread() and (pending := _held[0][1]):
-            _thread.start_new_thread(_send_again, ([pending.pop()], _DELAY))
+        while is_outermost and threading.current_thread() is threading.main_thread() and (pending := _held[0][1]):
+            numbers.append(pending.pop())
+        for number in numbers:
+            _thread.start_new_thread(_send_again, ([number], _DELAY))
 
     run_uninterrupted(then_postpone)
+
+
+def _signal_behind(error: BaseException) -> int:
+    """Return the signal whose handler is in an error's traceback. Python's own for Ctrl-C has no frame."""
+    codes = {frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)}
+    found = (number for number, it in _python_handlers().items() if getattr(it, "__code__", None) in codes)
+    return next(found, signal.SIGINT)
 
 
 def allow_interrupts() -> None:

@@ -5,9 +5,11 @@ import math
 import os
 import signal
 import threading
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
+
+from .lifetimes import WeakValueMap, finalize
 
 
 class _SignalPipe:
@@ -17,15 +19,7 @@ class _SignalPipe:
         self.reader, self.writer = ends = _left_open.pop(os.getpid(), None) or os.pipe()
         for end in ends:
             os.set_blocking(end, False)
-
-    def __del__(self) -> None:
-        if threading.current_thread() is not threading.main_thread():  # It cannot be unset, so the next one reuses it.
-            _left_open[os.getpid()] = self.reader, self.writer
-            return
-        if (current := signal.set_wakeup_fd(-1)) != self.writer:
-            signal.set_wakeup_fd(current, warn_on_full_buffer=False)
-        os.close(self.reader)
-        os.close(self.writer)
+        finalize(self, partial(_close, *ends)).atexit = False
 
     def read(self) -> bytes:
         with suppress(OSError):
@@ -33,8 +27,18 @@ class _SignalPipe:
         return b""
 
 
+def _close(reader: int, writer: int) -> None:
+    if threading.current_thread() is not threading.main_thread():  # It cannot be unset, so the next pipe reuses it.
+        _left_open[os.getpid()] = reader, writer
+        return
+    if (current := signal.set_wakeup_fd(-1)) != writer:
+        signal.set_wakeup_fd(current, warn_on_full_buffer=False)
+    os.close(reader)
+    os.close(writer)
+
+
 _left_open: dict[int, tuple[int, int]] = {}
-_pipes = weakref.WeakValueDictionary[int, _SignalPipe]()
+_pipes = WeakValueMap[int, _SignalPipe]()
 
 
 class InterruptListener:

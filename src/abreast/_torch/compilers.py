@@ -7,7 +7,6 @@ import inspect
 import sys
 import threading
 import traceback
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
@@ -17,6 +16,7 @@ from typing import Any, TypeAlias, TypeVar, cast
 import cloudpickle
 import torch
 
+from .._system.lifetimes import WeakMap
 from .lookup import look_up
 
 Compiler: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -26,7 +26,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _frames: Any = look_up("torch:_C._dynamo.eval_frame")
 _WRAPPER = "compile_wrapper"
-_pickled = weakref.WeakKeyDictionary[Any, bytes]()
+_pickled = WeakMap[Any, bytes]()
 _loaded: dict[tuple[bytes, bool, bool | None], Compiler] = {}
 _failures: list[str] = []
 _stance_lock = threading.RLock()

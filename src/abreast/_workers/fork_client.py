@@ -11,11 +11,12 @@ import socket
 import sys
 import threading
 import time
-import weakref
 from array import array
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 
+from .._system.lifetimes import finalize
 from .._system.waiting import TICK
 from .fork_server import ForkReport, ForkRequest
 from .process import KERNEL_SECONDS, ChildProcess, import_path, is_stopped, kill_group
@@ -32,7 +33,7 @@ class ForkServerLease:
     def __init__(self, server: "ForkClient") -> None:
         self.server = server
         server.count_leases(+1)
-        self.end = weakref.finalize(self, server.count_leases, -1)
+        self.end = finalize(self, partial(server.count_leases, -1))
 
     @classmethod
     def for_environment(cls, environment: Mapping[str, str]) -> "ForkServerLease":

@@ -4,14 +4,13 @@ import logging
 import math
 import os
 import time
-import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
 from .._errors import TransferError, WorkerError, is_out_of_memory
-from .._system.interrupts import run_in_finalizer
+from .._system.lifetimes import finalize
 from .._system.waiting import Stopwatch, spin_seconds
 from .._transport.interface import Transport
 from . import failures, log_forwarding
@@ -46,8 +45,7 @@ class WorkerMonitor:
         """There is one as soon as the transport can block."""
         self.helpers: list[Any] = []
         """The threads that are to be stopped with the workers."""
-        stop, alive = partial(_stop, self.workers, self.helpers, transport.close, os.getpid()), weakref.ref(self)
-        self.close = weakref.finalize(self, lambda: stop() if alive() else run_in_finalizer(stop))
+        self.close = finalize(self, partial(_stop, self.workers, self.helpers, transport.close, os.getpid()))
         self.busy: list[Worker] = []
         """The workers that are being sent instructions."""
         self.is_loading = False

@@ -6,14 +6,15 @@ the trainable parameters, which change on every training step anyway. Of those i
 """
 
 import itertools
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
 
+from ..._system.lifetimes import OnDrop, WeakMap, WeakValueMap
 from ..._torch.operators import copy_each
 from ..._torch.storage import DIGESTED_BYTES, aligned, as_bytes, differences, digests
 from ..._torch.tensors import versions
@@ -42,16 +43,13 @@ class FlatLocation(NamedTuple):
         return flat[self.number][self.offset : self.offset + self.size]
 
 
-class _Lease:
-    """All who use a flat tensor hold its lease. The workers free the tensor once that is dropped."""
-
-
 @dataclass(eq=False)
 class _Placed:
     """What the caller knows of a storage that has a location."""
 
     location: FlatLocation
-    lease: _Lease
+    lease: OnDrop
+    """All who use a flat tensor hold its lease. The workers free the tensor once that is dropped."""
     record: Tensor | None = None
 
 
@@ -95,8 +93,8 @@ class ParameterCopies:
         """Whether there has been a backward pass since the trainable parameters were last sent."""
         self._device = device
         self._numbers = itertools.count()
-        self._placed = weakref.WeakKeyDictionary[UntypedStorage, _Placed]()
-        self._storages = weakref.WeakValueDictionary[FlatLocation, UntypedStorage]()
+        self._placed = WeakMap[UntypedStorage, _Placed]()
+        self._storages = WeakValueMap[FlatLocation, UntypedStorage]()
         self._unsent: dict[_Placed, Tensor] = {}
         self._unrecorded: list[Chunk] = []
         """The chunks without a record that were sent last."""
@@ -113,8 +111,8 @@ class ParameterCopies:
         ordered = sorted(tensors, key=lambda tensor: not tensor.requires_grad)
         storages, placed = list(dict.fromkeys(map(Tensor.untyped_storage, ordered))), self._placed
         if new := [it for it in storages if it not in placed or placed[it].location.size != it.nbytes()]:
-            number, lease, offset = next(self._numbers), _Lease(), 0
-            weakref.finalize(lease, self._freed.append, number).atexit = False
+            number, offset = next(self._numbers), 0
+            lease = OnDrop(partial(self._freed.append, number))
             allocate(number, sum(aligned(storage.nbytes(), _ALIGNMENT) for storage in new))
             for storage in new:
                 placed[storage] = _Placed(location := FlatLocation(number, offset, storage.nbytes()), lease)

@@ -7,12 +7,13 @@ waited for a while sleeps on a pipe, its *doorbell*, which is rung only if the t
 import os
 import threading
 import time
-import weakref
 from array import array
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 
 from ..._errors import disagreement
+from ..._system.lifetimes import OnDrop
 from ..._system.waiting import spin_seconds
 from ..._torch.phases import phase
 from ..peers import Relay
@@ -46,7 +47,7 @@ class SharedPeers:
         self.while_waiting: Callable[[], None] | None = None
         """Called when `wake` reaches this replica in a wait, to do work that others may be waiting for."""
         self._doorbell, self._bell_pushes = doorbell, bell_pushes
-        weakref.finalize(self, close_all, [doorbell, *bell_pushes])
+        self._closer = closing([doorbell, *bell_pushes])
         self._table = scratch.memory(TABLE_BYTES)[: 8 * _COLUMNS * self.size].cast("q")
         # A replica that has gone on writes its next payload while a slower one still reads its last.
         self._regions = [Region(scratch, rank, self.size, use) for use in range(2)]
@@ -145,13 +146,14 @@ def open_doorbells(count: int) -> tuple[list[int], list[int]]:
         for _ in range(count):
             ends += os.pipe()
     except OSError:
-        close_all(ends)
+        for end in ends:
+            os.close(end)
         raise
     for end in ends:
         os.set_blocking(end, False)
     return ends[::2], ends[1::2]
 
 
-def close_all(descriptors: Sequence[int]) -> None:
-    for descriptor in descriptors:
-        os.close(descriptor)
+def closing(descriptors: Sequence[int]) -> OnDrop:
+    """Return an object that closes some descriptors when it is dropped."""
+    return OnDrop(*[partial(os.close, it) for it in descriptors])

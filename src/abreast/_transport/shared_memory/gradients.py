@@ -7,7 +7,6 @@ has had its turn at every piece of it. Large layers with few rows make no gradie
 """
 
 import marshal
-import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -20,7 +19,7 @@ from torch import Tensor
 from ..._torch.modes import without_function_modes
 from ..._torch.operators import add_each, copy_each
 from ..._torch.storage import aligned, strides_of_clone
-from ..interface import Contribution, FactorRows
+from ..interface import Contribution, FactorRows, WorkerEnds
 from . import lending
 from .collectives import SharedPeers, fence
 from .factors import SMALLEST_FACTORED_BYTES, Factors, FactorWriter, add_own_slice, is_worth_factoring
@@ -62,9 +61,14 @@ class SharedGradientSum:
     """The shared-memory transport's `GradientSum`."""
 
     def __init__(
-        self, totals: Sequence[SharedSegment], peers: SharedPeers, factors: Region, weights: Sequence[Tensor]
+        self,
+        totals: Sequence[SharedSegment],
+        peers: SharedPeers,
+        factors: Region,
+        weights: Sequence[Tensor],
+        workers: WorkerEnds | None,
     ) -> None:
-        replicas = peers.size
+        replicas, self._workers = peers.size, workers
         self._totals, self._peers, self._region, self._replicas = totals, peers, factors, replicas
         self._entries: list[_Entry] = []
         self._sizes = [weight.nbytes for weight in weights]
@@ -106,6 +110,8 @@ class SharedGradientSum:
 
     def reserve(self) -> int:
         buffer = lending.first_free(self._totals) or 0
+        if self._workers is not None and lending.is_inherited(self._totals[buffer]):
+            self._workers.call_everywhere("replace_segment", "totals", buffer, SharedSegment())
         self._totals[buffer].grow(self._size + 8 * len(self._pieces))
         self._turns_in(buffer)[:] = 0
         return buffer
@@ -232,10 +238,11 @@ class SharedGradientSum:
     def collect(self, buffer: int, present: Sequence[bool]) -> list[Tensor | None]:
         if self._peers.rank:
             return []
-        # A small gradient is copied, so that keeping it does not keep the whole total.
-        segment, smallest = self._totals[buffer], _SMALLEST_LENT_BYTES if buffer < TOTALS - 1 else math.inf
-        memory = lending.lend(segment, self._size)
-        return [
-            None if not is_there else tensor_in(memory, *entry) if size >= smallest else whole.clone()
-            for entry, whole, size, is_there in zip(self._entries, self._wholes, self._sizes, present, strict=True)
-        ]
+        return [self._for_user(buffer, index) if is_there else None for index, is_there in enumerate(present)]
+
+    def _for_user(self, buffer: int, index: int) -> Tensor:
+        """A small gradient is copied, so that keeping it does not keep the total from being used again."""
+        if (size := self._sizes[index]) < _SMALLEST_LENT_BYTES or buffer == TOTALS - 1:
+            return self._wholes[index].clone()
+        offset, *layout = self._entries[index]
+        return tensor_in(lending.lend(self._totals[buffer], offset, size), 0, *layout)  # type: ignore[arg-type]

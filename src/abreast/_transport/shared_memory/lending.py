@@ -6,28 +6,38 @@ A stretch of a segment is on loan for as long as any tensor on it lives, and is 
 import os
 import weakref
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache, partial
-from typing import NamedTuple
 
 from torch import Tensor
 
-from ..._system.lifetimes import OnDrop, WeakIdentitySet
+from ..._system.lifetimes import OnDrop, WeakMap, WeakValueMap, keeping_signals
 from .segment import SharedSegment, address_of
 
 
-class _Loan(NamedTuple):
+class _Lender:
+    """An object that all loans of one segment hold, and nothing else."""
+
+
+@dataclass(slots=True)
+class _Loan:
     """A stretch of a segment that tensors lie on."""
 
     memory: weakref.ref[memoryview]
-    giving_back: OnDrop
+    size: int
+    lender: _Lender
     is_for_weights: bool
+    giving_back: OnDrop | None = None
 
 
 _loans: dict[tuple[SharedSegment, int], _Loan] = {}
 """By their segment and offset. An entry goes with the last tensor on it."""
+_lenders = WeakValueMap[SharedSegment, _Lender]()
 
-_inherited = WeakIdentitySet[SharedSegment]()
-"""The segments that were on loan at a fork. The child may read them for as long as it lives."""
+_inherited = WeakMap[SharedSegment, bool]()
+"""The segments that were on loan at a fork, each with whether its lock tells when all those children have ended."""
+_for_next_child: list[object] = []
+_from_parent: list[object] = []
 
 
 def first_free(segments: Sequence[SharedSegment]) -> int | None:
@@ -36,24 +46,27 @@ def first_free(segments: Sequence[SharedSegment]) -> int | None:
 
 
 def is_lent(segment: SharedSegment) -> bool:
-    return (segment, 0) in _loans
+    return _lenders.get(segment) is not None
 
 
 def is_inherited(segment: SharedSegment) -> bool:
-    """Tell whether a forked child has tensors on a segment, so that it must be replaced and never written again."""
-    return segment in _inherited
+    """Tell whether a forked child may have tensors on a segment, so that it must be replaced and not written again."""
+    return segment in _inherited and (not _inherited.get(segment) or segment.is_locked())
 
 
-def lend(segment: SharedSegment, size: int, gives_back: bool = False, weights_offset: int | None = None) -> memoryview:
+def lend(
+    segment: SharedSegment, offset: int, size: int, gives_back: bool = False, is_for_weights: bool = False
+) -> memoryview:
     """Return memory to make the user's tensors on. With `gives_back`, the system gets it when they are gone.
 
-    It is the start of the segment, unless it is for a weight. A forked child shares those with its parent.
+    A forked child shares the weights with its parent, and keeps its writes to anything else to itself.
     """
     _guard_forks()
-    key = segment, (offset := weights_offset or 0)
-    memory = segment.memory(offset + size)[offset : offset + size]
-    giving_back = OnDrop(segment.giving_back(offset, size * gives_back))
-    _loans[key] = _Loan(weakref.ref(memory, partial(_loans.pop, key)), giving_back, weights_offset is not None)
+    key, memory = (segment, offset), segment.memory(offset + size)[offset : offset + size]
+    lender = _lenders.setdefault(segment, _Lender())
+    _loans[key] = loan = _Loan(weakref.ref(memory, partial(_loans.pop, key)), size, lender, is_for_weights)
+    if gives_back:
+        _give_back_at_the_end(segment, offset, loan)
     return memory
 
 
@@ -62,10 +75,35 @@ def lent_at(segment: SharedSegment, offset: int) -> memoryview | None:
     return None if (loan := _loans.get((segment, offset))) is None else loan.memory()
 
 
+def retire(segment: SharedSegment) -> None:
+    """Have a segment that will not be written again take only the memory of its loans, for as long as each lasts."""
+    loans = sorted((offset, loan) for (it, offset), loan in _loans.copy().items() if it is segment)
+    starts = [0, *(offset + loan.size for offset, loan in loans)]
+    ends = [*(offset for offset, _ in loans), len(segment.memory(0))]
+    for start, end in zip(starts, ends, strict=True) if loans else ():
+        _give_back(segment, start, end - start)
+    for offset, loan in loans:
+        _give_back_at_the_end(segment, offset, loan)
+
+
 def never_give_back(segment: SharedSegment, offset: int) -> None:
     """Leave a loan's memory as it is when it ends, since another process has it too."""
-    if (loan := _loans.get((segment, offset))) is not None:
+    if (loan := _loans.get((segment, offset))) is not None and loan.giving_back is not None:
         loan.giving_back.cancel()
+        loan.giving_back = None
+
+
+def _give_back_at_the_end(segment: SharedSegment, offset: int, loan: _Loan) -> None:
+    never_give_back(segment, offset)
+    if segment in _inherited:
+        loan.giving_back = OnDrop(partial(keeping_signals(partial(_give_back, segment, offset, loan.size)), None))
+    else:
+        loan.giving_back = OnDrop(segment.giving_back(offset, loan.size))
+
+
+def _give_back(segment: SharedSegment, offset: int, size: int) -> None:
+    if not is_inherited(segment):
+        segment.give_back(offset, size)
 
 
 def _results() -> list[tuple[SharedSegment, memoryview]]:
@@ -79,17 +117,22 @@ def is_on_loan(tensor: Tensor) -> bool:
 
 
 def _before_fork() -> None:
-    for segment, offset in _loans.copy():
-        _inherited.add(segment)
-        never_give_back(segment, offset)
+    loans = _loans.copy()
+    for segment in {segment for segment, _ in loans}:
+        _for_next_child.append(lock := segment.lock())
+        _inherited[segment] = lock is not None and _inherited.get(segment) is not False
+    for (segment, offset), loan in loans.items():
+        if loan.giving_back is not None:
+            _give_back_at_the_end(segment, offset, loan)
 
 
-def _keep_writes_from_parent() -> None:
+def _in_child() -> None:
     """A forked child's writes to its tensors must stay its own, as they would in ordinary memory."""
-    for segment, memory in _results():
-        segment.copy_on_write(memory)
+    _from_parent.extend(_for_next_child)
+    for segment, mapping in {(segment, memory.obj) for segment, memory in _results()}:
+        segment.copy_on_write(memoryview(mapping))
 
 
 @cache
 def _guard_forks() -> None:
-    os.register_at_fork(before=_before_fork, after_in_child=_keep_writes_from_parent)
+    os.register_at_fork(before=_before_fork, after_in_parent=_for_next_child.clear, after_in_child=_in_child)

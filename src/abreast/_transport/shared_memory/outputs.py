@@ -28,7 +28,7 @@ class SharedOutputs:
         """In the caller, return the number of the segment into which the next tensors are to be gathered."""
         buffer = (lending.first_free(self.segments) or 0) if may_lend else SEGMENTS - 1
         if lending.is_inherited(self.segments[buffer]):
-            workers.call_everywhere("replace_output_segment", buffer, SharedSegment())
+            workers.call_everywhere("replace_segment", "outputs", buffer, SharedSegment())
             self._marks[buffer] = HighWaterMark()
         return buffer
 
@@ -46,7 +46,8 @@ class SharedOutputs:
             if not (lending.is_lent(other) or lending.is_inherited(other)):
                 other.give_back(used := size if other is segment else 0, mark.surplus_after(used))
         # For the third segment too, so that its memory is given back once the copies have been made.
-        memory = segment.memory(size) if size < _SMALLEST_LENT_BYTES else lending.lend(segment, size, size > KEPT_BYTES)
+        is_small = size < _SMALLEST_LENT_BYTES
+        memory = segment.memory(size) if is_small else lending.lend(segment, 0, size, size > KEPT_BYTES)
         outputs = [tensor_in(memory, offset, *layout) for offset, layout in zip(offsets, layouts, strict=True)]
         # A small output is copied, so that keeping it does not keep a large one's memory.
         smallest = max(_SMALLEST_LENT_BYTES, size // (4 * len(layouts) or 1)) if buffer < SEGMENTS - 1 else math.inf

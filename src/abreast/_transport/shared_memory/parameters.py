@@ -110,7 +110,7 @@ def _move_all(unmoved: dict[UntypedStorage, list[Tensor]], arena: _Arena) -> Non
     while unmoved:  # One at a time, so that each one's old memory is freed before the next is copied.
         storage = next(iter(unmoved))
         location = SharedLocation(segment, offset, storage.nbytes())
-        loan = location.size and lending.lend(segment, location.size, gives_back=True, weights_offset=offset)
+        loan = location.size and lending.lend(*location, gives_back=True, is_for_weights=True)
         offset += aligned(location.size)
         storage = _move(unmoved.pop(storage), location.storage())
         _moved[storage] = _Moved(location, storage.data_ptr())

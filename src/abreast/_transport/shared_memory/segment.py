@@ -5,7 +5,6 @@ import errno
 import mmap
 import os
 import tempfile
-import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
@@ -15,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..._errors import explaining_limits
-from ..._system.lifetimes import OnDrop
+from ..._system.lifetimes import OnDrop, WeakValueMap
 from ..._system.limits import require_memory
 from ..._torch.storage import aligned
 from ..interface import SharedFile
@@ -46,7 +45,7 @@ def tensor_in(
 class SharedSegment(SharedFile):
     """A file in memory, which reaches other processes as a descriptor. It can grow, and never shrinks."""
 
-    _open: ClassVar[weakref.WeakValueDictionary[tuple[int, int], "SharedSegment"]] = weakref.WeakValueDictionary()
+    _open: ClassVar[WeakValueMap[tuple[int, int], "SharedSegment"]] = WeakValueMap()
 
     def __init__(self, descriptor: int | None = None) -> None:
         self.descriptor = _anonymous_file() if descriptor is None else descriptor
@@ -108,6 +107,27 @@ class SharedSegment(SharedFile):
             except OSError as error:
                 raise _over_a_limit(size, error) from None
         return self._memory
+
+    def lock(self) -> object | None:
+        """Return an object that keeps it locked in every process which inherits that, or `None` if there is none.
+
+        The lock belongs to a mapping, so it outlasts a child's closing of all its descriptors.
+        """
+        import fcntl  # Windows lacks it.
+
+        with suppress(OSError), open(f"/proc/self/fd/{self.descriptor}", "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH)
+            return mmap.mmap(file.fileno(), 1, access=mmap.ACCESS_READ)
+        return None
+
+    def is_locked(self) -> bool:
+        import fcntl
+
+        with suppress(OSError):
+            fcntl.flock(self.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(self.descriptor, fcntl.LOCK_UN)
+            return False
+        return True
 
     def copy_on_write(self, memory: memoryview) -> None:
         """From now on, keep this process's writes to what `memory()` returned from reaching the file."""

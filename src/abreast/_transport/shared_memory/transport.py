@@ -1,6 +1,5 @@
 """`SharedMemoryTransport` puts parameters, inputs, outputs and gradients where all processes see them."""
 
-import weakref
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -10,7 +9,8 @@ from ..._system.waiting import WaitCheck
 from ..._torch.storage import aligned, dense_copy
 from ..interface import Endpoint, Part, Placing, Transport, WorkerEnds
 from ..peers import Peers, Relay
-from .collectives import SharedPeers, close_all, open_doorbells
+from . import lending
+from .collectives import SharedPeers, closing, open_doorbells
 from .gradients import TOTALS, SharedGradientSum
 from .outputs import SEGMENTS, SharedOutputs
 from .parameters import SharedLocation, SharedParameters
@@ -33,7 +33,7 @@ class SharedMemoryTransport(Transport):
             self._segments = [SharedSegment() for _ in range(common)]
             self._segments[1].grow(TABLE_BYTES)
             (doorbell, *self._doorbells), self._bell_pushes = open_doorbells(replicas)
-            weakref.finalize(self, close_all, self._doorbells)
+            self._closer = closing(self._doorbells)
         self._inputs, scratch, *others = self._segments
         self._totals, self._outputs = others[:TOTALS], SharedOutputs(others[TOTALS:])
         self._peers = SharedPeers(endpoint.number, scratch, doorbell, self._bell_pushes)
@@ -56,6 +56,8 @@ class SharedMemoryTransport(Transport):
     def close(self) -> None:
         """The segments go with the last tensor that lies on them."""
         self._peers.relay = self._workers = None
+        for total in self._totals:
+            lending.retire(total)
 
     def parameter_buffer(self, tensors: Sequence[Tensor]) -> SharedParameters:
         return SharedParameters(tensors)
@@ -96,8 +98,8 @@ class SharedMemoryTransport(Transport):
         self._peers.exchange("gathered", b"")
         return [] if rank else self._outputs.collect(ticket, layouts)
 
-    def replace_output_segment(self, buffer: int, segment: SharedSegment) -> None:
-        self._outputs.segments[buffer], self._segments = segment, []
+    def replace_segment(self, use: str, buffer: int, segment: SharedSegment) -> None:
+        (self._totals if use == "totals" else self._outputs.segments)[buffer], self._segments = segment, []
 
     def wait(self, check: WaitCheck = None) -> None:
         """Nothing needs waiting for. But this is a good moment to give back what the inputs no longer need."""
@@ -106,4 +108,4 @@ class SharedMemoryTransport(Transport):
             self._most_sent = 0
 
     def _new_gradient_sum(self, weights: Sequence[Tensor], sparse: Collection[int]) -> SharedGradientSum:
-        return SharedGradientSum(self._totals, self._peers, self._factors, weights)
+        return SharedGradientSum(self._totals, self._peers, self._factors, weights, self._workers)
