@@ -1,6 +1,7 @@
 """`rowwise` gives a function or module one share's plain tensors."""
 
 import time
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -52,6 +53,64 @@ def test_it_gives_the_plain_results_with(use, replicas):
     twins = Twins(of(USES[use]), replicas)
     for rows in (7, 3, 2):  # With 3 rows, the bias is as long as the batch.
         twins.step(lopsided(rows, 4))
+
+
+def under_a_checkpoint(reentrant):
+    return Function(
+        lambda self, x: checkpoint(self.net, x * self.scale, use_reentrant=reentrant), net=mlp(), scale=ones()
+    )
+
+
+def ones():
+    return nn.Parameter(torch.ones(4))
+
+
+def with_a_computed_weight(self, x):
+    scale = self.scale.exp()
+    return abreast.rowwise(lambda x: self.net(x * scale))(x)
+
+
+PROMISED = {
+    "a marked module": lambda: Twins.built_by(lambda: nn.Sequential(abreast.rowwise(mlp()))),
+    "verify=False": lambda: Twins(mlp(), verify=False),
+    "a checkpoint": lambda: Twins(under_a_checkpoint(False), verify=False),
+    "a reentrant checkpoint": lambda: Twins(under_a_checkpoint(True), verify=False),
+    "a computed weight": lambda: Twins(Function(with_a_computed_weight, net=mlp(), scale=ones())),
+}
+
+
+@pytest.mark.parametrize("name", PROMISED)
+@pytest.mark.parametrize("profiled", ["all", "forward", "backward", "an earlier step"])
+def test_a_profiler_that_records_shapes_changes_nothing(name, profiled):
+    def profiler(*parts):
+        profilers.append(torch.profiler.profile(record_shapes=True) if profiled in parts else nullcontext())
+        return profilers[-1]
+
+    def train(model):
+        hooks, optimizer = [], torch.optim.SGD(model.parameters(), 0.01)
+        for parameter in model.parameters():
+            parameter.register_hook(lambda gradient: hooks.append(gradient.sum().item()))
+        with profiler("an earlier step"):
+            [it.sum() for it in model.parameters()]
+        with profiler("all"):
+            for _ in range(2):
+                optimizer.zero_grad()
+                with profiler("forward"):
+                    loss = loss_of(model(x))
+                with profiler("backward"):
+                    if name != "a reentrant checkpoint":
+                        slopes = torch.autograd.grad(loss, [*model.parameters()], create_graph=True)
+                        loss = loss + sum(it.square().sum() for it in slopes)
+                    loss.backward()
+                optimizer.step()
+        return loss, sorted(hooks), [it.is_leaf for it in model.parameters()]
+
+    twins, x, profilers = PROMISED[name](), lopsided(7, 4), []
+    seen = []
+    twins.model.register_forward_hook(lambda *_: seen.append(twins.status.last_split_fraction))
+    twins.compare(train)
+    assert min(seen) > 0.9
+    assert name in ("a marked module", "a computed weight") or seen == [1, 1]
 
 
 def test_as_a_decorator_of_a_method():

@@ -24,11 +24,11 @@ from .._sharding.collectives import current_communicator
 from .._sharding.placement import Partition, Placement
 from .._torch.modules import BUFFER_TABLE
 from .._torch.rng import RngState, advance
-from .._torch.swapping import are_operands_held, can_swap
-from .borrowing import swapped
+from .borrowing import as_aliases, needing_history
 from .controller import Controller
 from .joining import Builder, Joiner, Misfit
 from .proxies import HANDLES
+from .segments import Borrowed
 
 _PICKLABLE = (
     "Keep locks, files and the like out of what it reaches, and make sure that a worker can import its modules."
@@ -100,13 +100,13 @@ class CallOnShares:
         controller, team = self._controller, self._controller.team
         pickled, self._modules, self._borrowed = self._pickle()
         controller.make_whole(self._borrowed)
-        if torch.is_grad_enabled() and (trained := [it for it in self._borrowed if it.requires_grad]):
-            torch.clear_autocast_cache()
-            if are_operands_held() or not all(map(can_swap, trained)):
-                raise CannotSplit(
-                    "a profiler that records shapes, or retain_grad(), holds on to the weights that it reaches",
-                    "Profile without record_shapes, or pass such a tensor as an argument with rows.",
-                )
+        trained = [it for it in self._borrowed if it.requires_grad] if torch.is_grad_enabled() else []
+        if (with_history := needing_history(trained)) is None:
+            raise CannotSplit(
+                "retain_grad(), or a profiler that records shapes, holds on to a computed weight that it reaches",
+                "Give it a clone() of that weight, made inside forward.",
+            )
+        self._with_history = with_history
         placements = [Placement(self._axes[id(it)], self._rows) for it in self._cut]  # type: ignore[arg-type]
         misplaced = [
             it
@@ -126,7 +126,11 @@ class CallOnShares:
         if torch.is_grad_enabled():
             controller.segment.has_users_code = True
             pairs = zip(self._borrowed, operands[len(self._cut) :], strict=True)
-            controller.segment.borrowed += [pair for pair in pairs if pair[0].requires_grad and pair[0].is_leaf]
+            controller.segment.borrowed += [
+                Borrowed(it, register, id(it) in with_history)
+                for it, register in pairs
+                if it.requires_grad and it.is_leaf
+            ]
 
         team.send_imports()
         seeds = RngState.capture(team.transport.device).digests()
@@ -226,7 +230,7 @@ class CallOnShares:
             if operand.requires_grad:
                 operand.register_hook(_refuse_stray_gradient)
         operands[count:] = self._borrowed
-        with swapped(pairs):
+        with as_aliases(pairs, self._with_history):
             yield OwnCall(
                 self._function, *self._arguments(operands[:count], lambda rows: rows.of(self._rows, 0)), self._modules
             )

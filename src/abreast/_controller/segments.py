@@ -56,6 +56,16 @@ class Input:
         return twin
 
 
+class Borrowed(NamedTuple):
+    """A leaf of the user's that a `rowwise` function has reached."""
+
+    tensor: Tensor
+    register: Register
+    """That of the tape's leaf which stands for it."""
+    had_history: bool
+    """Whether it was given a history that leads there, and not swapped."""
+
+
 class Ticket(NamedTuple):
     """The means of getting back the tensors that one call under a checkpoint has saved."""
 
@@ -84,8 +94,7 @@ class Segment:
     tickets: list[Ticket] = field(default_factory=list)
     sparse: set[int] = field(default_factory=set)
     """The ids of the weights that promise sparse gradients."""
-    borrowed: list[tuple[Tensor, Register]] = field(default_factory=list)
-    """The tensors that `rowwise` functions have reached, with the leaves that stand for them."""
+    borrowed: list[Borrowed] = field(default_factory=list)
     has_users_code: bool = False
     is_of_gradients: bool = False
     """Whether the tape holds a backward pass with `create_graph`, and so leads through an earlier segment's."""
