@@ -107,10 +107,10 @@ def test_a_profiler_that_records_shapes_changes_nothing(name, profiled):
 
     twins, x, profilers = PROMISED[name](), lopsided(7, 4), []
     seen = []
-    twins.model.register_forward_hook(lambda *_: seen.append(twins.status.last_split_fraction))
+    layer = next(it for it in twins.model.modules() if type(it) is nn.Tanh)
+    layer.register_forward_pre_hook(lambda _, args: seen.append(len(args[0])))
     twins.compare(train)
-    assert min(seen) > 0.9
-    assert name in ("a marked module", "a computed weight") or seen == [1, 1]
+    assert {*seen} == {3}  # The caller's share.
 
 
 def test_as_a_decorator_of_a_method():
