@@ -187,6 +187,8 @@ class Engine:
 
     def __call__(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], compiler: Compiler | None) -> Any:
         if current.controller is not None or current_communicator() is not None or self._thread.runs_whole:
+            if self._bypass is not None:
+                self._bypass.expect_gradients()
             return self._method(name, compiler)(*args, **kwargs)
         model, call = self._overrides.model, _ModelCall(name, args, kwargs, compiler)
         path, weight = next(model.named_parameters("self"), ("", None))

@@ -2,6 +2,7 @@
 
 import io
 import warnings
+from functools import reduce
 
 import pytest
 import torch
@@ -25,6 +26,31 @@ class Adversaries(nn.Module):
         return self.critic(x)
 
 
+class Factorization(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.basis = nn.Parameter(torch.randn(4, 8))
+
+    def encode(self, x):
+        return x @ self.basis
+
+    def norm(self):
+        return self.basis.norm()
+
+
+def holding(build):
+    return lambda: Function(lambda self, x: self.inner(x), inner=build())
+
+
+def tower():
+    layers = nn.ModuleList([nn.Linear(4, 4) for _ in range(12)])
+    return Function(lambda self, x: through(self.layers, x), layers=layers)
+
+
+def through(layers, x):
+    return reduce(lambda h, layer: layer(h), layers, x)
+
+
 def warnings_of(step, times=8):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -39,12 +65,36 @@ STEPS = {
     "two children": (Adversaries, lambda model, x: model.critic(model.generator(x))),
     "names that are no attributes": (Adversaries, lambda model, x: sum(head(x) for head in model.heads.values())),
     "a numbered child": (lambda: nn.Sequential(mlp(), nn.Linear(3, 3)), lambda model, x: model[0](x)),
+    "a grandchild": (holding(Adversaries), lambda model, x: model.inner.critic(x) + model.inner.critic(-x)),
+    "a child's method": (holding(Adversaries), lambda model, x: model.inner.judge(x) + model.inner.judge(-x)),
+    "a child's forward": (holding(mlp), lambda model, x: model.inner.forward(x)),
+    "many small layers deep down": (holding(holding(tower)), lambda model, x: through(model.inner.inner.layers, x)),
 }
 
 
 @pytest.mark.parametrize("is_training", [True, False])
 @each("case", STEPS)
 def test_the_advice_is_followed_for(case, is_training):
+    follow_the_advice(case, is_training)
+
+
+def test_the_advice_is_followed_for_a_method_that_calls_no_module():
+    assert follow_the_advice((Factorization, lambda model, x: model.encode(x)), True).endswith("methods=('encode',))")
+
+
+def test_weights_that_only_functions_outside_the_model_use():
+    model = abreast.parallelize(mlp(), 2)
+    (warning,) = warnings_of(lambda: (lopsided(6, 4) @ model[0].weight.T).sum().backward())
+    assert "into a method of the model" in warning
+    assert abreast.status(model).bypassed_fraction == 1
+
+
+def test_a_layer_that_is_called_within_another_parallelized_model_is_not_bypassed():
+    model = abreast.parallelize(nn.Sequential(abreast.parallelize(nn.Linear(4, 4), 2)), 2)
+    assert warnings_of(lambda: model(lopsided(6, 4)).sum().backward()) == []
+
+
+def follow_the_advice(case, is_training):
     def step():
         with torch.set_grad_enabled(is_training):
             output = case[1](model, lopsided(6, 4))
@@ -64,6 +114,7 @@ def test_the_advice_is_followed_for(case, is_training):
     assert warnings_of(step, 20) == []
     assert all(abreast.status(it).split_calls >= 20 for it in parts)
     assert abreast.status(model).bypassed_fraction < 0.1 or not abreast.status(model).split_calls
+    return warning
 
 
 def test_the_status_recovers_when_the_model_is_called_again():

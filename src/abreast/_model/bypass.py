@@ -3,13 +3,14 @@
 import inspect
 import keyword
 import sys
+import threading
 import traceback
 import warnings
 import weakref
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -22,42 +23,60 @@ from .._torch.modules import CALL_IMPLEMENTATION
 from .hidden import hidden_value, hide, remove_hidden
 from .overrides import Overrides
 
+_MODEL = "model"
 _TELLING_CALLS = 3
 _MEMORY = 0.75
 """With each call of the model, all earlier work counts so much less."""
+_LEAST_OPENED = 1 / 8
+"""The children of a part with so much of the weights are watched too. Watching every layer would slow each call."""
+
+
+class _Remedy(NamedTuple):
+    """What to parallelize, so that some work is split: a part of the model by its expression, and a method of that."""
+
+    path: str
+    method: str | None = None
+
+
+class _Running(threading.local):
+    """Each thread's own record of whether it is within a part that has been called without the model."""
+
+    is_in_part = False
 
 
 class Bypass:
-    """A watch on a model's children, which warns once if most work is done by calling them without the model.
+    """A watch on a model's larger parts, which warns once if most work is done by using them without the model.
 
     The work of a call is taken to be its rows times the weights that it uses.
     """
 
     def __init__(self, model: nn.Module, methods: Sequence[str]) -> None:
         """`methods` are those that the user has named."""
-        self._model = weakref.ref(model)  # A graph may hold the children, and must not hold the model.
+        self._model = weakref.ref(model)  # A graph may hold the parts, and must not hold the model.
         self._name, self._named_methods, self._size = type(model).__name__, methods, count_weights(model)
-        children = {path: it for path, it in _callable_children(model, "model") if not Overrides.of(it)}
-        self._sizes = {path: size for path, child in children.items() if (size := count_weights(child))}
-        self._children = {path: children[path] for path in self._sizes}
+        parts = [*_larger_parts(model, _MODEL, self._size * _LEAST_OPENED, set())]
+        self._parts, self._sizes = {path: it for path, it, _ in parts}, {path: size for path, _, size in parts}
+        self._children = {path for path, _ in _callable_children(model, _MODEL)} & self._parts.keys()
         self.is_in_split_call = False
         self.reason: str | None = None
         """What has been observed, for as long as most of the work bypasses the model."""
         self._work_inside = 0.0
         self._work_outside: dict[str, float] = {}
         self._called_inside: set[str] = set()
-        self._calls = Counter[str]()
-        self._methods: dict[str, str | None] = {}
-        """For each child that has been called without the model, the model's method which did that, if any."""
+        self._calls, self._remedies, self._thread = Counter[str](), dict[str, _Remedy](), _Running()
         self._trained: set[str] = set()
+        """The names of the watched weights that the running backward pass has reached."""
         self._has_warned = False
-        self._watchers = {path: self._watcher(path) for path in self._children}
-        self._hooks = []
-        for path, child in self._children.items():
-            hide(child, CALL_IMPLEMENTATION, self._watchers[path])
-            if weights := [it for it in child.parameters() if _gets_gradient(it)]:
-                hook = partial(self._note_gradient, path)
-                self._hooks.append(max(weights, key=Tensor.numel).register_post_accumulate_grad_hook(hook))
+        self._watchers = {path: self._watcher(path) for path in self._parts}
+        for path, part in self._parts.items():
+            hide(part, CALL_IMPLEMENTATION, self._watchers[path])
+        names = {id(it): name for name, it in model.named_parameters() if _gets_gradient(it)}
+        groups = [model.parameters(recurse=False), *(it.parameters() for it in self._parts.values())]
+        largest = (max((it for it in group if id(it) in names), key=Tensor.numel, default=None) for group in groups)
+        self._hooks = [
+            it.register_post_accumulate_grad_hook(partial(self._note_gradient, names[key]))
+            for key, it in {id(it): it for it in largest if it is not None}.items()
+        ]
 
     @property
     def fraction(self) -> float:
@@ -66,85 +85,106 @@ class Bypass:
         return outside / (outside + self._work_inside) if outside else 0.0
 
     def stop(self) -> None:
-        self._remove_hooks()
+        self.expect_gradients()
         while self._watchers:
             path, watcher = self._watchers.popitem()
-            if hidden_value(self._children[path], CALL_IMPLEMENTATION) is watcher:
-                remove_hidden(self._children[path], CALL_IMPLEMENTATION)
+            if hidden_value(self._parts[path], CALL_IMPLEMENTATION) is watcher:
+                remove_hidden(self._parts[path], CALL_IMPLEMENTATION)
 
-    def _remove_hooks(self) -> None:
+    def expect_gradients(self) -> None:
+        """From now on, take no gradient for a sign of a bypass."""
         while self._hooks:
             self._hooks.pop().remove()
 
     def note_model_call(self, rows: int, is_training: bool) -> None:
         """Count a call of the model itself, once it has returned."""
-        if is_training:  # From now on, a gradient is no sign of a bypass.
-            self._remove_hooks()
+        if is_training:
+            self.expect_gradients()
         # A model that is compiled, or uses its children's weights directly, is not seen to call any.
-        unused = self._sizes.keys() - self._called_inside if self._called_inside else self._work_outside.keys()
+        unused = self._children - self._called_inside if self._called_inside else self._work_outside.keys()
         if self.fraction <= 0.5:
             self.reason = None
             self._calls.clear()
-        self._work_inside = self._work_inside * _MEMORY + rows * max(
-            self._size - sum(map(self._sizes.__getitem__, unused)), 1
-        )
+        used = self._size - sum(self._sizes.get(it, 0) for it in unused)
+        self._work_inside = self._work_inside * _MEMORY + rows * max(used, 1)
         self._work_outside = {path: work * _MEMORY for path, work in self._work_outside.items()}
         self._called_inside.clear()
 
     def _watcher(self, path: str) -> Any:
-        child = self._children[path]
-        call = getattr(type(child), CALL_IMPLEMENTATION)
+        part = self._parts[path]
+        call = getattr(type(part), CALL_IMPLEMENTATION)
 
         @never_compile
         def watched(*args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling():
-                pass
-            elif self.is_in_split_call:
+                return call(part, *args, **kwargs)
+            if self.is_in_split_call:
                 self._called_inside.add(path)
-            else:
-                outside_of_compiler(self._note_child_call, path, [*args, *kwargs.values()])
-            return call(child, *args, **kwargs)
+            elif not self._thread.is_in_part:
+                outside_of_compiler(self._note_call, path, [*args, *kwargs.values()])
+                try:
+                    self._thread.is_in_part = True
+                    return call(part, *args, **kwargs)
+                finally:
+                    self._thread.is_in_part = False
+            return call(part, *args, **kwargs)
 
         return watched
 
-    def _note_child_call(self, path: str, arguments: list[Any], _: object) -> None:
+    def _note_call(self, path: str, arguments: list[Any], _: object) -> None:
         if is_tracing() or is_in_backward():  # Under a trace, comparing sizes would warn.
             return
         rows = next((it.size(0) for it in arguments if isinstance(it, Tensor) and it.ndim), 2)
-        if (model := self._model()) is None or rows < 2 or _is_inside_a_model_call():
+        is_split_by_itself = any(map(Overrides.of, self._parts[path].modules()))
+        if (model := self._model()) is None or rows < 2 or is_split_by_itself or _is_inside_a_model_call():
+            self.expect_gradients()
             return
-        if any(map(Overrides.of, self._children[path].modules())):  # It is split by itself.
-            return
-        self._methods[path] = None if self._has_warned else _calling_method(model)
+        if path not in self._remedies:
+            self._remedies[path] = _calling_method({_MODEL: model, **self._parts}) or _Remedy(path)
         self._work_outside[path] = self._work_outside.get(path, 0.0) + rows * self._sizes[path]
         self._calls[path] += 1
         is_much = sum(self._work_outside.values()) >= rows * self._size
         if self._calls[path] >= _TELLING_CALLS and is_much and self.fraction > 0.5:
-            self._warn("{child} keeps being called without {model}")
+            self._warn("{part} keeps being called without {model}")
 
-    def _note_gradient(self, path: str, _: Tensor) -> None:
-        if path in self._methods:
-            if not self._trained:  # By the end of the pass it is known which is the largest of those in use.
-                after_backward(partial(self._warn, "{child} is being trained, but {model} itself has not been called"))
-            self._trained.add(path)
+    def _note_gradient(self, name: str, _: Tensor) -> None:
+        if not self._trained:  # By the end of the pass it is known which is the largest of those in use.
+            after_backward(self._after_training)
+        self._trained.add(name)
 
-    def _warn(self, observation: str) -> None:
-        self._remove_hooks()
+    def _after_training(self) -> None:
+        trained, self._trained, model = self._trained, set(), self._model()
+        if model is None or any(Overrides.of(it) for it in model.modules() if it is not model):
+            self.expect_gradients()
+            return
+        if not self._remedies:  # No part has been called, so the weights are being given to torch's functions.
+            self._calls[_MODEL] += 1
+            if self._calls[_MODEL] < _TELLING_CALLS:
+                return
+            self._work_outside[_MODEL], self._work_inside = self._size, 0.0
+        observation = "{part} is being trained, but {model} itself has not been called"
+        self._warn(observation, _methods_that_use(model, {name.partition(".")[0] for name in trained}))
+
+    def _warn(self, observation: str, for_weights: Sequence[_Remedy] = ()) -> None:
+        self.expect_gradients()
         paths = sorted(self._work_outside, key=self._work_outside.__getitem__, reverse=True)
         paths = [it for it in paths if self._work_outside[it] >= self._work_outside[paths[0]] / 16]
-        title = self._name + paths[0].removeprefix("model")
-        self.reason = f"{observation.format(child=title, model=self._name)}, so that work is not split"
-        if self._has_warned:
-            return
-        self._has_warned = True
-        if all(methods := [self._methods[it] for it in paths]):
-            names = tuple(dict.fromkeys([*self._named_methods, *methods]))
-            advice = f"Name the methods that do it, as in: abreast.parallelize(model, methods={names!r})"
-        else:
-            advice = "Parallelize what your step calls, as in: " + "; ".join(
-                f"abreast.parallelize({it})" for it in paths
-            )
-        warnings.warn(f"{self.reason}. {advice}", NotSplitWarning, stacklevel=users_stack_level())
+        title = f"A weight of {self._name}" if paths[0] == _MODEL else self._name + paths[0].removeprefix(_MODEL)
+        self.reason = f"{observation.format(part=title, model=self._name)}, so that work is not split"
+        if not self._has_warned:
+            self._has_warned = True
+            remedies = [it for path in paths for it in (for_weights if path == _MODEL else [self._remedies[path]])]
+            warnings.warn(f"{self.reason}. {self._advice(remedies)}", NotSplitWarning, stacklevel=users_stack_level())
+
+    def _advice(self, remedies: Sequence[_Remedy]) -> str:
+        if not remedies:
+            return "Move the code that uses the weights into a method of the model, and name that in methods=."
+        methods = defaultdict[str, list[str]](list)
+        for path, method in remedies:
+            methods[path] += [*(self._named_methods if path == _MODEL else ()), *filter(None, [method])]
+        options = {path: f", methods={(*dict.fromkeys(it),)!r}" if it else "" for path, it in methods.items()}
+        lines = "; ".join(f"abreast.parallelize({path}{it})" for path, it in options.items())
+        return f"Parallelize what your step calls, as in: {lines}"
 
 
 def _gets_gradient(weight: Tensor) -> bool:
@@ -156,15 +196,27 @@ def _is_inside_a_model_call() -> bool:
     return any(frame.f_code.co_name == "diverted" for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
-def _calling_method(model: nn.Module) -> str | None:
-    """Return the innermost public method of the model that is running, or else the innermost private one."""
+def _calling_method(modules: dict[str, nn.Module]) -> _Remedy | None:
+    """Return the innermost public method that is running, or else private one, of the outermost of these modules."""
     running = []
     for frame, _ in traceback.walk_stack(sys._getframe()):
-        code = frame.f_code
-        is_method = code.co_argcount and callable(getattr(type(model), code.co_name, None))
-        if is_method and not hasattr(nn.Module, code.co_name) and frame.f_locals.get(code.co_varnames[0]) is model:
-            running.append(code.co_name)
-    return min(running, key=lambda name: name.startswith("_"), default=None)
+        name = (code := frame.f_code).co_name
+        if code.co_argcount and (name == "forward" or not hasattr(nn.Module, name)):
+            for path in (it for it in modules if callable(getattr(type(modules[it]), name, None))):
+                if frame.f_locals.get(code.co_varnames[0]) is modules[path] and (path, name) != (_MODEL, "forward"):
+                    running.append(_Remedy(path, None if name == "forward" else name))
+    return min(running, key=lambda it: (len(it.path), (it.method or "").startswith("_")), default=None)
+
+
+def _methods_that_use(model: nn.Module, attributes: set[str]) -> list[_Remedy]:
+    """Return the public methods of the model's own whose code names one of its attributes, and that take arguments."""
+    return [
+        _Remedy(_MODEL, name)
+        for name, it in inspect.getmembers_static(type(model), inspect.isfunction)
+        if not (name.startswith("_") or hasattr(nn.Module, name))
+        and it.__code__.co_argcount > 1
+        and attributes.intersection(it.__code__.co_names)
+    ]
 
 
 def count_weights(module: nn.Module) -> int:
@@ -172,6 +224,17 @@ def count_weights(module: nn.Module) -> int:
     tables = {id(it.weight) for it in module.modules() if isinstance(it, nn.Embedding | nn.EmbeddingBag)}
     weights = module.parameters()
     return sum(1 if nn.parameter.is_lazy(it) else it.shape[-1] if id(it) in tables else it.numel() for it in weights)
+
+
+def _larger_parts(module: nn.Module, path: str, least: float, met: set[int]) -> Iterator[tuple[str, nn.Module, int]]:
+    """Yield the children that have weights, and theirs if they have at least so many: expression, module and count."""
+    for own, child in _callable_children(module, path):
+        is_watched = id(child) in met or Overrides.of(child) or hidden_value(child, CALL_IMPLEMENTATION) is not None
+        met.add(id(child))
+        if not is_watched and (size := count_weights(child)):
+            yield own, child, size
+            if size >= least and not isinstance(child, torch.jit.ScriptModule):
+                yield from _larger_parts(child, own, least, met)
 
 
 def _callable_children(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
