@@ -2,6 +2,7 @@
 
 import ast
 import os
+import re
 import shutil
 import sys
 import sysconfig
@@ -77,6 +78,20 @@ def test_every_new_tensor_names_its_device_since_the_user_may_have_set_a_default
         and "device" not in {keyword.arg for keyword in node.keywords}
     ]
     assert lacking == []
+
+
+def test_no_private_name_of_torchs_is_read_on_import():
+    def on_import(node):
+        for child in ast.iter_child_nodes(node):
+            is_body = isinstance(node, ast.FunctionDef) and child in node.body
+            if not (is_body or isinstance(child, ast.Lambda)):
+                yield from [child, *on_import(child)]
+
+    nodes = [it for file in (ROOT / "src").rglob("*.py") for it in on_import(ast.parse(file.read_text()))]
+    lines = [ast.unparse(it) for it in nodes if isinstance(it, ast.Attribute | ast.Import | ast.ImportFrom)]
+    of_torch = [it for it in lines if re.match(r"(from |import )?(torch|nn|Tensor|F)\b", it)]
+    assert len(of_torch) > 500
+    assert [it for it in of_torch if re.search(r"[ .]_(?!_\w+__)", it)] == []
 
 
 def as_a_wheel(source):

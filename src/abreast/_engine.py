@@ -32,7 +32,7 @@ from ._controller.joining import Misfit
 from ._controller.journal import Journal
 from ._controller.on_shares import CallOnShares
 from ._controller.replicas import Replicas
-from ._controller.tensors import current, saving_under
+from ._controller.sessions import current, saving_under
 from ._errors import CannotSplit, NotSplitWarning, nothing_to_split, users_stack_level
 from ._integrations.lightning import step_methods
 from ._integrations.transformers import generating_methods
@@ -186,9 +186,9 @@ class Engine:
         return method.guessers[is_training].guess(Arguments(call.args, call.kwargs, method.parameters))
 
     def __call__(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], compiler: Compiler | None) -> Any:
+        if self._bypass is not None and torch.is_grad_enabled():
+            self._bypass.expect_gradients()
         if current.controller is not None or current_communicator() is not None or self._thread.runs_whole:
-            if self._bypass is not None:
-                self._bypass.expect_gradients()
             return self._method(name, compiler)(*args, **kwargs)
         model, call = self._overrides.model, _ModelCall(name, args, kwargs, compiler)
         path, weight = next(model.named_parameters("self"), ("", None))
@@ -359,7 +359,7 @@ class Engine:
         fraction = 1.0 if controller.division.is_rowwise else report.split_fraction
         shares, before = tuple(filter(None, controller.division.shares)), self._status
         if self._bypass is not None:
-            self._bypass.note_model_call(sum(shares), torch.is_grad_enabled())
+            self._bypass.note_model_call(sum(shares))
         if len(shares) < 2:  # A layer has shown that the batch has one row, on another axis than was guessed.
             reason = str(nothing_to_split())
             self._status = Status(before.devices, (), before.split_calls, before.whole_calls + 1, shares, reason)
@@ -386,7 +386,7 @@ class Engine:
                 shares = (self._guess(call).batch.rows,)
         self._status = Status(before.devices, (), before.split_calls, before.whole_calls + 1, shares, str(obstacle))
         if self._bypass is not None:
-            self._bypass.note_model_call(max(shares, default=1), torch.is_grad_enabled())
+            self._bypass.note_model_call(max(shares, default=1))
         may_have_one_row = not is_traced and Arguments(call.args, call.kwargs).may_have_one_row()
         output = self._run_plain(call)  # First: if the plain model fails too, its error is all that the user needs.
         if obstacle.way_out and self.has_workers and not may_have_one_row:

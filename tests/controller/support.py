@@ -214,3 +214,33 @@ class SavesItsInput(torch.autograd.Function):
     @staticmethod
     def backward(ctx, gradient):
         return 3 * ctx.saved_tensors[0] ** 2 * gradient
+
+
+class TiledSquares(torch.autograd.Function):
+    """The sum of each row's squared logits. One buffer serves for every stretch of the rows and of the words."""
+
+    @staticmethod
+    def tiles(hidden, words, chunk):
+        buffer = torch.empty(min(len(hidden), chunk), 100)
+        for rows in (slice(start, start + chunk) for start in range(0, len(hidden), chunk)):
+            for columns in (slice(start, start + 100) for start in range(0, len(words), 100)):
+                tile = buffer[: len(hidden[rows]), : len(words[columns])]
+                yield rows, columns, torch.mm(hidden[rows], words[columns].T, out=tile)
+
+    @staticmethod
+    def forward(ctx, hidden, words, chunk):
+        ctx.save_for_backward(hidden, words)
+        ctx.chunk, total = chunk, torch.zeros(len(hidden))
+        for rows, _, tile in TiledSquares.tiles(hidden, words, chunk):
+            total[rows].add_(tile.square().sum(1))
+        return total
+
+    @staticmethod
+    def backward(ctx, gradient):
+        hidden, words = ctx.saved_tensors
+        of_hidden, of_words = torch.zeros(hidden.shape), torch.zeros(words.shape)
+        for rows, columns, tile in TiledSquares.tiles(hidden, words, ctx.chunk):
+            tile.mul_(2 * gradient[rows, None])
+            of_hidden[rows].addmm_(tile, words[columns])
+            of_words[columns].addmm_(tile.T, hidden[rows])
+        return of_hidden, of_words, None

@@ -6,9 +6,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import abreast
-from tests.controller.support import WIDTH, assert_split, batch, holdings, net, through_both
-from tests.controller.test_buffers import TiledSquares
-from tests.support import loss_of
+from tests.controller.support import WIDTH, TiledSquares, assert_split, batch, holdings, net, through_both
+from tests.support import Twins
 
 
 def checkpointed(function):
@@ -18,6 +17,7 @@ def checkpointed(function):
 FORWARDS = {
     "a checkpoint": checkpointed(through_both),
     "a checkpoint around compiled code": checkpointed(torch.compile(through_both, backend="eager")),
+    "edits": lambda model, x: model.b(model.a(x).mul_(2).add_(x).relu_()),
     "a buffer that is filled tile by tile": lambda model, x: TiledSquares.apply(model.a(x), model.words, 6),
 }
 
@@ -27,10 +27,10 @@ def test_a_worker_holds_no_more_after_further_steps(name):
     def forward(model, x, counts=False):
         return abreast.rowwise(holdings)(x) if counts else FORWARDS[name](model, x)
 
-    model, counts = abreast.parallelize(net(forward, words=nn.Parameter(torch.randn(50, WIDTH))), 2), []
+    twins, counts = Twins(net(forward, words=nn.Parameter(torch.randn(50, WIDTH) / 50))), []
     for _ in range(3):
         for _ in range(2):
-            loss_of(model(batch())).backward()
-            assert_split(model)
-        counts.append(model(batch(), counts=True)[-1].tolist())
+            twins.step(batch())
+            assert_split(twins.model)
+        counts.append(twins.model(batch(), counts=True)[-1].tolist())
     assert counts[1] == counts[2]

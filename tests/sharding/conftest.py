@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import abreast
-from abreast._controller.tensors import current
+from abreast._controller.sessions import current
 from abreast._sharding import functions, registry, tracker
 from tests.sharding.ranks import runner
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 import abreast
-from abreast._controller.tensors import current
+from abreast._controller.sessions import current
 from tests.nested import leaves_of
 from tests.support import Function
 

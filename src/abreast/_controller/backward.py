@@ -27,7 +27,7 @@ from .weights import Weights
 
 
 class Tensors(Protocol):
-    """The sharded tensors of the call that a segment belongs to. `tensors.py` explains the members."""
+    """The sharded tensors of the call that a segment belongs to. `tensors.py` and `sessions.py` explain the members."""
 
     team: Team
     weights: Weights

@@ -19,7 +19,7 @@ from .._torch.tensors import version_of
 from .controller import Controller
 from .nodes import blank
 from .proxies import HANDLES
-from .tensors import current
+from .sessions import current
 
 
 class _Kept(NamedTuple):

@@ -29,8 +29,8 @@ from . import buffers, special
 from .escapes import Escapes
 from .graphs import split_graph
 from .proxies import show_histories
+from .sessions import current
 from .split_calls import SplitCalls
-from .tensors import current
 from .weights import Weights
 
 _QUERIES: set[Any] = set()

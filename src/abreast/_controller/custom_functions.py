@@ -29,7 +29,7 @@ from .escapes import is_escape
 from .nodes import blank, named, passing_on
 from .ports import Port, running_pass
 from .proxies import HANDLES
-from .tensors import current
+from .sessions import current
 
 _ON_WHOLE_TENSORS = ("BackwardHookFunction",)
 """A module's backward hooks hang on this function's node, and must see whole gradients."""

@@ -21,7 +21,7 @@ from .._torch.modes import without_function_modes
 from .._torch.operators import may_alias_or_write
 from . import outputs
 from .proxies import HANDLES
-from .tensors import current
+from .sessions import current
 from .whole_calls import WholeCalls
 
 _REFUSALS = (

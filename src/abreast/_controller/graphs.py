@@ -36,9 +36,9 @@ from .journal import Journal
 from .pieces import UsersBackend, key_of
 from .proxies import HANDLES
 from .rehearsal import Plan, Rehearsal, named
+from .sessions import current
 from .split_calls import SplitCalls
 from .temporaries import Temporaries
-from .tensors import current
 from .whole_calls import enter_transform
 
 _MOST_PLANS = 64

@@ -16,7 +16,7 @@ from .._torch.modes import function_modes
 from . import checkpoints, custom_functions, large_outputs
 from .controller import Controller
 from .proxies import HANDLES, dispatch
-from .tensors import current
+from .sessions import current
 from .whole_calls import enter_transform
 
 _lock = threading.RLock()

@@ -15,9 +15,9 @@ from .._system.lifetimes import WeakMap
 from .._torch.backends import Backend
 from .proxies import HANDLES, Handle
 from .routes import Recorded, Route
+from .sessions import current
 from .split_calls import SplitCalls
 from .team import Register
-from .tensors import current
 
 _PLAIN_CLASSES = (Tensor, torch.nn.Parameter)
 

@@ -26,7 +26,7 @@ from .controller import Controller
 from .fused_layers import fused_axes
 from .joining import Misfit
 from .on_shares import CallOnShares
-from .tensors import current
+from .sessions import current
 
 Target = TypeVar("Target", bound=Callable[..., Any])
 

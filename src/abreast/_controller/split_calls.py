@@ -184,12 +184,11 @@ class SplitCalls(WholeCalls):
             elif spec is not None:
                 result = self._views(route, HANDLES[id(result)], number, local)
             else:
-                team.stream.append(number)  # A worker that has found no shortcut has put the target there.
                 self.after_edit(HANDLES[id(result)], linked)
             if self.saving is not None:
                 self.hand_in_stash(number, route.has_idle_replicas)
-            if loaded and self.segment.held_bytes > _MOST_HELD_BYTES and not route.is_view and spec is not None:
-                self.seal()
+            if loaded and not route.edits:
+                self._seal_if_it_holds_much()
             return result
         return self._after_failure(route, Call(func, args, kwargs, tensors), failure)
 
@@ -365,9 +364,15 @@ class SplitCalls(WholeCalls):
             tensors.append(local.detach() if local.requires_grad or is_view(local) else local)
             if local.requires_grad:
                 replicated.append((register, tensors[-1]))
-        if replicated or self.segment.held_bytes > _MOST_HELD_BYTES:
+        if replicated:
             self.seal(replicated)
+        self._seal_if_it_holds_much()
         return tensors
+
+    def _seal_if_it_holds_much(self) -> None:
+        """An open segment keeps its inputs alive, and a long loop may make a new one in each turn."""
+        if self.segment.held_bytes > _MOST_HELD_BYTES:
+            self.seal()
 
     def hand_in_stash(self, first: int, may_be_filled_elsewhere: bool) -> None:
         """Give a running checkpoint a ticket for what an instruction has saved, as if that were one tensor.

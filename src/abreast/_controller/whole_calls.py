@@ -18,8 +18,8 @@ from .._torch.storage import storage_of
 from .._torch.swapping import hidden_from_shape_profiler
 from .journal import Journal
 from .proxies import HANDLES
+from .sessions import Sessions, current
 from .temporaries import Temporaries
-from .tensors import ShardedTensors, current
 from .weights import Weights
 
 _ONLY_READ = names_in(
@@ -32,7 +32,7 @@ _ONLY_READ = names_in(
 _WRITE_UNANNOUNCED = ("batch_norm", "instance_norm", "moving_avg", "rrelu_with_noise")
 
 
-class WholeCalls(ShardedTensors):
+class WholeCalls(Sessions):
     """The calls that the caller runs by itself, and what the replicas have to know of them."""
 
     def __init__(self, weights: Weights, division: Division) -> None:

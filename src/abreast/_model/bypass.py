@@ -38,7 +38,7 @@ class _Remedy(NamedTuple):
     method: str | None = None
 
 
-class _Running(threading.local):
+class _InsidePart(threading.local):
     """Each thread's own record of whether it is within a part that has been called without the model."""
 
     is_in_part = False
@@ -63,7 +63,7 @@ class Bypass:
         self._work_inside = 0.0
         self._work_outside: dict[str, float] = {}
         self._called_inside: set[str] = set()
-        self._calls, self._remedies, self._thread = Counter[str](), dict[str, _Remedy](), _Running()
+        self._calls, self._remedies, self._thread = Counter[str](), dict[str, _Remedy](), _InsidePart()
         self._trained: set[str] = set()
         """The names of the watched weights that the running backward pass has reached."""
         self._has_warned = False
@@ -96,10 +96,8 @@ class Bypass:
         while self._hooks:
             self._hooks.pop().remove()
 
-    def note_model_call(self, rows: int, is_training: bool) -> None:
+    def note_model_call(self, rows: int) -> None:
         """Count a call of the model itself, once it has returned."""
-        if is_training:
-            self.expect_gradients()
         # A model that is compiled, or uses its children's weights directly, is not seen to call any.
         unused = self._children - self._called_inside if self._called_inside else self._work_outside.keys()
         if self.fraction <= 0.5:
@@ -154,7 +152,7 @@ class Bypass:
 
     def _after_training(self) -> None:
         trained, self._trained, model = self._trained, set(), self._model()
-        if model is None or any(Overrides.of(it) for it in model.modules() if it is not model):
+        if model is None or self.is_in_split_call or any(Overrides.of(it) for it in model.modules() if it is not model):
             self.expect_gradients()
             return
         if not self._remedies:  # No part has been called, so the weights are being given to torch's functions.

@@ -10,6 +10,7 @@ from torch.autograd.graph import increment_version, save_on_cpu
 
 from .._sharding.calls import tensors_in
 from .._sharding.collectives import Communicator
+from .._sharding.functions import traits_of
 from .._sharding.placement import in_layout
 from .._sharding.tensor import Sharded, Spec
 from .._sharding.tracker import Tracker
@@ -135,7 +136,8 @@ class Replica:
         if not template.copies_target and (shortcut := getattr(step, "shortcut", None)) is not None:
             template.adopt(shortcut, [spec for _, spec in values])
         results = [] if result is NotImplemented else operands[: template.copies_target] + tensors_in(result)
-        self._store(first, results)
+        if template.copies_target or not traits_of(template.func).edits:  # An edit's target has its register already.
+            self._store(first, results)
         return Outcome(result, operands, results, getattr(step, "is_local", False) and not template.copies_target)
 
     def free_results_of(self, serial: int) -> None:
