@@ -1,5 +1,7 @@
 """Workers free all that a step has made, however its calls have ended."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -7,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import abreast
 from tests.controller.support import WIDTH, TiledSquares, assert_split, batch, holdings, net, through_both
-from tests.support import Twins
+from tests.support import Twins, loss_of
 
 
 def checkpointed(function):
@@ -22,6 +24,11 @@ FORWARDS = {
 }
 
 
+def gradients_for(x, model):
+    model.zero_grad()
+    loss_of(model(x)).backward()
+
+
 @pytest.mark.parametrize("name", FORWARDS)
 def test_a_worker_holds_no_more_after_further_steps(name):
     def forward(model, x, counts=False):
@@ -30,7 +37,7 @@ def test_a_worker_holds_no_more_after_further_steps(name):
     twins, counts = Twins(net(forward, words=nn.Parameter(torch.randn(50, WIDTH) / 50))), []
     for _ in range(3):
         for _ in range(2):
-            twins.step(batch())
+            twins.compare(partial(gradients_for, batch()))
             assert_split(twins.model)
         counts.append(twins.model(batch(), counts=True)[-1].tolist())
     assert counts[1] == counts[2]

@@ -167,6 +167,8 @@ def test_a_signal_that_is_pending_when_something_is_dropped_is_raised(name, numb
         raise TimeoutError
 
     held, earlier = DROPPED[name](), signal.signal(signal.SIGALRM, deadline)
+    torch.compiler.reset()  # Once it has been used, the compiler has a finalizer of its own for every module.
+    gc.collect()
     try:
         with pytest.raises(kind):
             drop_after(number, held)
