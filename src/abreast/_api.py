@@ -12,6 +12,7 @@ from ._batch.dims import AUTO, Dims, check_dims
 from ._engine import Engine
 from ._options import TIMEOUT, Options
 from ._status import Status
+from ._system.interrupts import run_interruptibly
 from ._system.support import require_support
 from ._torch.devices import GPU, Devices, resolve
 from ._workers.launcher import Launcher
@@ -51,15 +52,19 @@ def parallelize(
             hooks on inner layers run in every replica. BatchNorm and torch's losses are still the whole batch's.
         timeout: The seconds to wait for a worker before raising `WorkerError`. Start-up does not count.
     """
+    run_interruptibly(_parallelize, model, devices, Options(in_dims, out_dims, verify, methods), timeout)
+    return model
+
+
+def _parallelize(model: nn.Module, devices: Devices | RayCluster, options: Options, timeout: float) -> None:
     launcher = launcher_for(devices, device_of(model, "parallelize"))
     if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
         raise ValueError(f"timeout={timeout!r} is not a number of seconds. Pass one that is positive and finite.")
-    if not isinstance(verify, bool):
-        raise TypeError(f"verify={verify!r} is neither True nor False.")
-    check_dims(model.forward, in_dims, out_dims)
-    _check_methods(model, methods)
-    _start(model, launcher, Options(in_dims, out_dims, verify, tuple(methods)), float(timeout), devices is None)
-    return model
+    if not isinstance(options.verify, bool):
+        raise TypeError(f"verify={options.verify!r} is neither True nor False.")
+    check_dims(model.forward, options.in_dims, options.out_dims)
+    _check_methods(model, options.methods)
+    _start(model, launcher, options._replace(methods=tuple(options.methods)), float(timeout), devices is None)
 
 
 def _start(model: nn.Module, launcher: Launcher, options: Options, timeout: float, chooses: bool) -> Engine:
@@ -93,7 +98,7 @@ def _check_methods(model: nn.Module, methods: Sequence[str]) -> None:
 def release(model: nn.Module) -> None:
     """Stop the workers and leave the plain model, with its parameters in ordinary memory. Safe on a plain model."""
     if engine := Engine.of(model):
-        engine.release()
+        run_interruptibly(engine.release)
 
 
 def status(model: nn.Module) -> Status:

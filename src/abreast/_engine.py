@@ -34,7 +34,7 @@ from ._controller.on_shares import CallOnShares
 from ._controller.replicas import Replicas
 from ._controller.sessions import current, saving_under
 from ._errors import CannotSplit, NotSplitWarning, nothing_to_split, users_stack_level
-from ._integrations.lightning import step_methods
+from ._integrations.lightning import is_summarizing, step_methods
 from ._integrations.transformers import generating_methods
 from ._model.bypass import Bypass, count_weights
 from ._model.overrides import Overrides
@@ -225,9 +225,8 @@ class Engine:
         if is_tracing() and torch.onnx.is_in_onnx_export():
             raise CannotSplit("it was being exported", "")
         if transform := active_transform(count_hooks=saving_under(saved_tensor_hooks()) is None):
-            raise CannotSplit(
-                f"it was called under {transform}, which cannot reach a worker", "Call abreast.release(model) first."
-            )
+            way_out = "" if is_summarizing() else "Call abreast.release(model) first."
+            raise CannotSplit(f"it was called under {transform}, which cannot reach a worker", way_out)
         if not self.has_workers:
             raise nothing_to_split()
         if os.getpid() != self._pid:

@@ -1,5 +1,6 @@
 """The options are what the user has said about splitting, for the model and for each of its methods."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import nn
@@ -16,7 +17,7 @@ class Options(NamedTuple):
     in_dims: Dims = AUTO
     out_dims: Dims = AUTO
     verify: bool = True
-    methods: tuple[str, ...] = ()
+    methods: Sequence[str] = ()
     """The methods to split besides `forward`."""
 
 

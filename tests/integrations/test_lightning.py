@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchmetrics
+from lightning.pytorch.utilities.model_summary import ModelSummary
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -105,6 +106,13 @@ def test_the_other_stages(stage, loader, tmp_path):
     twins = Twins(Classifier())
     twins.compare(lambda model: getattr(trainer_in(tmp_path), stage)(model, loader, **options))
     assert (twins.status.split_calls, twins.status.last_split_fraction > 0.9) == (3, True)
+
+
+def test_the_summary_of_a_module_with_an_example_input_gives_no_warning():
+    (module := Fetching()).example_input_array = lopsided(4, 64)
+    summaries = [str(ModelSummary(it)) for it in Twins(module)]
+    assert summaries[0] == summaries[1]
+    assert "[4, 3]" in summaries[0]
 
 
 @pytest.mark.parametrize("part", ["the module", "its child"])

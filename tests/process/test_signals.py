@@ -9,6 +9,7 @@ import random
 import signal
 import sys
 import threading
+from contextlib import suppress
 from functools import partial
 from types import MethodType
 
@@ -60,6 +61,48 @@ def test_what_a_handler_raises_is_raised(number, kind):
     finally:
         signal.signal(number, earlier)
     twins.step(lopsided(6, 4))
+
+
+class Table:
+    def __init__(self):
+        self.values = [[1, 2], [3, 4]]
+
+
+def calling(model, *others):
+    return lambda: model(lopsided(6, 4), *others)
+
+
+ACTIONS = {
+    "parallelize": lambda: partial(abreast.parallelize, mlp()),
+    "choosing": lambda: calling(abreast.parallelize(mlp())),
+    "rowwise": lambda: calling(abreast.parallelize(nn.Sequential(abreast.rowwise(mlp())), 2)),
+    "the drop-in": lambda: calling(abreast.DataParallel(Function(lambda self, x, table: x), ["cpu"] * 2), Table()),
+    "share": lambda: partial(abreast.share, mlp()),
+}
+
+
+@pytest.mark.only_on("shared")
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+@pytest.mark.parametrize("name", ACTIONS)
+def test_no_error_of_a_handlers_is_taken_for_one_that_abreast_expects_in(name, spare_pools):
+    class Deadline(TimeoutError, ValueError):
+        pass
+
+    def deadline(*_):
+        raise Deadline
+
+    ACTIONS[name]()()  # torch swallows any error in some of its first imports.
+    earlier = signal.signal(signal.SIGALRM, deadline)
+    try:
+        for moment in itertools.count(1, 97 if name == "rowwise" else 7):
+            spare_pools.take_back()
+            action = ACTIONS[name]()
+            with suppress(Deadline):
+                assert not at_call(moment, partial(signal.raise_signal, signal.SIGALRM), action), "It was lost."
+                break
+    finally:
+        signal.signal(signal.SIGALRM, earlier)
+    assert moment > 100
 
 
 def test_forward_may_catch_what_a_handler_raises():

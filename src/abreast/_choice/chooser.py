@@ -14,6 +14,7 @@ from .._batch.row_axes import RowAxisGuesser
 from .._errors import CannotSplit
 from .._options import Method
 from .._status import Status
+from .._system.interrupts import run_interruptibly
 from .._torch.modes import active_transform
 from . import costs
 from .estimate import estimate
@@ -70,7 +71,7 @@ class Chooser:
         elif batch.rows < 2 or arguments.may_have_one_row():
             choice = _ONE_ROW
         elif (choice := choices.get(key := (method, sizes := self._sizes(batch, method, outline), settings))) is None:
-            work = estimate(outline, model.training, sizes, options.is_tracked)
+            work = run_interruptibly(estimate, outline, model.training, sizes, options.is_tracked)
             remember(choices, key, choice := self._for_cores(work) if self._is_on_cpu else self._for_gpus(work))
             _log.debug("%s: for a call of new sizes, %s", type(model).__name__, choice.reason)
         return Verdict(choice, (batch.rows,), outline, None if choice in (_SMALL, _ONE_ROW, _ONE_DEVICE) else settings)

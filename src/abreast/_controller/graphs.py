@@ -21,6 +21,7 @@ from torch.utils.checkpoint import checkpoint
 from .._errors import summarize
 from .._integrations.transformers import OPERATORS
 from .._sharding.work import WorkCounter
+from .._system.interrupts import is_from_a_handler
 from .._torch.autograd import without_saved_tensor_hooks
 from .._torch.backends import (
     Backend,
@@ -50,6 +51,8 @@ def split_graph(backend: Backend, module: fx.GraphModule) -> "SplitGraph":
     try:
         return SplitGraph(module, UsersBackend(backend, cloudpickle.dumps(backend)))
     except Exception as error:
+        if is_from_a_handler(error):
+            raise
         warnings.warn(
             f"The replicas run their rows without torch.compile's backend, since it cannot be pickled "
             f"({summarize(error)}). Define it at the top level of a module.",

@@ -22,6 +22,7 @@ from .._program.rowwise import Caller, OwnCall, Rows, ShareReport, Unloadable, W
 from .._program.whole_batch_layers import NeedsTracking
 from .._sharding.collectives import current_communicator
 from .._sharding.placement import Partition, Placement
+from .._system.interrupts import is_from_a_handler
 from .._torch.modules import BUFFER_TABLE
 from .._torch.rng import RngState, advance
 from .borrowing import as_aliases, needing_history
@@ -215,7 +216,7 @@ class CallOnShares:
             }
             pickler.dump(([*modules], attributes))
         except Exception as error:
-            if is_out_of_memory(error):
+            if is_out_of_memory(error) or is_from_a_handler(error):
                 raise
             raise CannotSplit("it cannot be pickled for the workers", _PICKLABLE, summarize(error)) from None
         return pickler.file.getvalue(), modules, pickler.tensors[len(markers) :]

@@ -194,4 +194,5 @@ def _call_taken_over(
 ) -> Any:
     module = reference()
     assert module is not None
-    return call_module(module, own or type(module).forward.__get__(module), *args, **kwargs)
+    bind = partial if torch.compiler.is_dynamo_compiling() else MethodType  # Not every compiler can make a method.
+    return call_module(module, own or bind(type(module).forward, module), *args, **kwargs)

@@ -20,6 +20,7 @@ from .._batch.tree import flatten, is_container, leaf_paths, open_branch
 from .._errors import users_stack_level
 from .._integrations.tensordict import is_tensordict
 from .._integrations.torch_geometric import is_graph_batch
+from .._system.interrupts import run_interruptibly
 from .gathering import tensors_in
 
 _SEARCHED = 256
@@ -56,7 +57,7 @@ def uncut_batches(calls: Sequence[ShareArguments], dim: int) -> list[UncutBatch]
         return []
     batches, rows = [], sum(max(share, default=0) for share in _rows_of_shares(calls, dim))
     for path, value in unsplit:
-        sizes = _sizes_in(value, dim)
+        sizes = run_interruptibly(_sizes_in, value, dim)
         if isinstance(value, tuple | list) and rows:  # Short lists are common, so it must be the batch's length.
             sizes &= {rows}
         if sizes:

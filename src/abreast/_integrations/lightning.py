@@ -1,7 +1,8 @@
-"""Finds the methods in which a Lightning module does its work."""
+"""Finds the methods in which a Lightning module does its work, and the call in which it does none."""
 
 import inspect
 import sys
+import traceback
 from typing import Any
 
 _STEPS = ("training_step", "validation_step", "test_step", "predict_step")
@@ -15,3 +16,9 @@ def step_methods(model: Any) -> list[str]:
             steps = {name: step for name in own if callable(step := getattr(model, name))}
             return [name for name, it in steps.items() if "dataloader_iter" not in inspect.signature(it).parameters]
     return []
+
+
+def is_summarizing() -> bool:
+    """Tell whether Lightning is calling the model on its example input, to count its layers' operations."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(it.endswith(".utilities.model_summary.model_summary") for it in modules)

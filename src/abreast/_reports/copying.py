@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from .._batch.tree import SCALARS
 from .._errors import CannotSplit, is_out_of_memory, summarize, tolerating
 from .._model.pickling import is_found_by_name, itself
+from .._system.interrupts import is_from_a_handler, run_interruptibly
 from .._torch.compilers import compiler_of, is_compiler, uncompiled
 from .._torch.operators import is_operator
 
@@ -39,10 +40,10 @@ def private_copy(model: nn.Module) -> nn.Module:
     file = io.BytesIO()
     try:
         with torch.inference_mode(False):
-            (copier := _Copier(file, model)).dump(model)
-            duplicate: nn.Module = _Rebuilder(file.getvalue(), copier.shared).load()
+            run_interruptibly((copier := _Copier(file, model)).dump, model)
+            duplicate: nn.Module = run_interruptibly(_Rebuilder(file.getvalue(), copier.shared).load)
     except Exception as error:
-        if is_out_of_memory(error):
+        if is_out_of_memory(error) or is_from_a_handler(error):
             raise
         raise CannotSplit("it cannot be copied", "Keep what raises outside the model.", summarize(error)) from error
     return duplicate

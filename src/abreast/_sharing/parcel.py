@@ -15,6 +15,7 @@ from .._batch.leaves import describe
 from .._batch.tree import flatten, is_branch, leaf_paths
 from .._errors import is_out_of_memory, summarize
 from .._model.pickling import WorkerPickler, is_found_by_name
+from .._system.interrupts import run_interruptibly
 from .._system.support import require_support
 from .._torch.modules import MEMBER_TABLES
 from .._torch.storage import is_plain
@@ -42,7 +43,7 @@ def share(obj: Contents) -> "Parcel[Contents]":
                 f"{leaf_paths(tree_spec, 'obj')[index]} is a non-leaf tensor that requires grad, and a graph cannot "
                 "reach another process. Share its detach()."
             )
-    return Parcel(obj)
+    return run_interruptibly(Parcel, obj)
 
 
 class Parcel(Generic[Contents]):

@@ -25,6 +25,7 @@ _SIGNALS = [int(it) for it in signal.Signals if it.name in _NAMES]
 """The signals whose handlers may raise, so that the program can catch that and go on."""
 _DELICATE = frozenset(["__enter__", "__exit__", "enter_context", "__del__"])
 _WITH_FINALIZERS = ("weakref", "_weakrefset", "abreast._system.lifetimes")  # In which the interrupt would be lost.
+_HANDLER = "run_interruptibly.<locals>.ours"
 _DELAY, _MOST_DELAYS = 0.002, 50
 
 Handler = Callable[[int, FrameType | None], object]
@@ -36,7 +37,8 @@ _held: list[tuple[dict[int, Handler], list[int]]] = []
 def run_interruptibly(action: Callable[..., Result], *args: Any) -> Result:
     """Call `action`. A signal that falls into the entering or leaving of a context is sent again a moment later.
 
-    If abreast's own code catches what a handler has raised, that is raised again at the end.
+    If abreast's own code catches what a handler has raised, that is raised again at the end. So any code of ours that
+    catches errors has to run below this function.
     """
     if threading.current_thread() is not threading.main_thread():
         return action(*args)
@@ -159,9 +161,19 @@ _Action = ctypes.c_int64 * 32
 
 
 def _was_caught_by_us(error: BaseException) -> bool:
-    """A traceback starts at the frame that has caught the error."""
-    module = error.__traceback__.tb_frame.f_globals.get("__name__", "") if error.__traceback__ else "abreast."
-    return bool(module.startswith("abreast.") or module in _WITH_FINALIZERS)
+    """A traceback starts at the frame that has caught the error. Python's library and torch act for their callers."""
+    for frame, _ in traceback.walk_stack(error.__traceback__.tb_frame) if error.__traceback__ else ():
+        module = frame.f_globals.get("__name__", "")
+        if module in _WITH_FINALIZERS or (package := module.partition(".")[0]) == "abreast":
+            break
+        if package != "torch" and package not in sys.stdlib_module_names:
+            return False
+    return True
+
+
+def is_from_a_handler(error: BaseException) -> bool:
+    """Tell whether a signal handler has raised an error below `run_interruptibly`. It says nothing about the call."""
+    return any(frame.f_code.co_qualname == _HANDLER for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 def _is_delicate(frame: FrameType | None) -> bool:
