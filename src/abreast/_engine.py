@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -47,6 +47,7 @@ from ._sharding.placement import Partition, share_sizes
 from ._sharding.work import WorkReport
 from ._status import Status
 from ._system.allocator import return_freed_memory
+from ._system.caches import remembering
 from ._system.interrupts import run_interruptibly, run_uninterrupted
 from ._torch.autograd import saved_tensor_hooks
 from ._torch.compilers import Compiler
@@ -399,7 +400,7 @@ class Engine:
             self._warned.add(cause)  # Not reached if the user has made the warning an error.
 
 
-_partition = lru_cache(maxsize=256)(Partition.of_shares)
+_partition = remembering(256)(Partition.of_shares)
 
 
 def _undo(journal: Journal) -> str:

@@ -4,6 +4,7 @@ import gc
 import os
 import sys
 import warnings
+import weakref
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
@@ -12,9 +13,11 @@ import psutil
 import pytest
 import torch
 from torch import nn
+from torch.overrides import handle_torch_function, has_torch_function
 
 import abreast
 from abreast._sharding import tracker
+from abreast._system import caches
 from tests.support import Function, Twins, assert_same, lopsided, loss_of, mlp, run_script, wait_until
 
 pytestmark = pytest.mark.only_on("shared")
@@ -57,6 +60,22 @@ def test_lists_that_are_given_to_torch_functions_take_bounded_memory(name, monke
     abreast.release(model)
     assert not routes
     assert not tracker.plans
+    assert {it.cache_info().currsize for it in caches._remembering} == {0}
+
+
+def test_a_function_that_forward_makes_for_torch_function_is_not_kept():
+    def forward(self, x):
+        def scaled(h):
+            return handle_torch_function(scaled, (h,), h) if has_torch_function((h,)) else h * scale
+
+        made.add(scaled)
+        scale = x.new_full((), 2)
+        return scaled(self.net(x))
+
+    twins, made = Twins(Function(forward, net=mlp())), weakref.WeakSet()
+    twins.step(lopsided(6, 4))
+    gc.collect()
+    assert not made
 
 
 def test_added_layers_and_replaced_data_take_no_descriptors():

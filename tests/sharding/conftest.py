@@ -15,7 +15,7 @@ def own_runners(workers):
 
 def replace_rule(rows, name, rule):
     registry.RULES[name] = registry.RULES[name]._replace(function=rule)
-    functions.traits_of.cache_clear()
+    functions.traits_of.__self__.clear()
     tracker.plans.clear()
     return rows
 

@@ -10,6 +10,7 @@ from .._errors import WorkerError, explaining_limits
 from .._model.layers import Layers
 from .._sharding.tracker import plans
 from .._system.allocator import stop_keeping_freed_memory
+from .._system.caches import forget_results
 from .._system.interrupts import run_uninterrupted
 from .._system.lifetimes import WeakIdentitySet
 from .._workers.launcher import Launcher
@@ -118,6 +119,7 @@ class Replicas:
             team.pool.close()
             team.routes.clear()
         plans.clear()
+        forget_results()
         interceptions.uninstall_if(are_all_stopped)
         if are_all_stopped():
             stop_keeping_freed_memory()

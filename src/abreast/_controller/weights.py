@@ -1,13 +1,13 @@
 """The model's weights stay with the replicas from call to call, so that using one sends nothing."""
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import lru_cache
 from operator import attrgetter
 from typing import Any
 
 from torch import Tensor, UntypedStorage, nn
 
 from .._program.instructions import Layout, MakeLeaf, MapWeights, NoteEdits, ViewWeight, first_register
+from .._system.caches import remembering
 from .._system.lifetimes import WeakIdentitySet
 from .._torch.tensors import versions
 from .segments import Input
@@ -17,7 +17,7 @@ _MOST_VIEWS = 2048
 _LAYOUT = attrgetter("dtype"), Tensor.size, Tensor.stride, Tensor.storage_offset, Tensor.untyped_storage
 
 
-@lru_cache(maxsize=4096)
+@remembering(4096)
 def _signature(*_: object) -> object:
     """Return an object that is the same for equal arguments, and quicker to compare."""
     return object()

@@ -6,7 +6,7 @@ To the rest of a replica it is a template like any other, with a shortcut.
 import operator
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from itertools import count
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -21,6 +21,7 @@ from .._sharding.placement import in_layout
 from .._sharding.steps.dry_runs import tied_to, without_computing
 from .._sharding.tensor import Spec
 from .._sharding.tracker import Tracker
+from .._system.caches import remembering
 from .._torch.backends import Backend, Compiled, InputAxis, compile_graph, layouts_of
 from .._torch.settings import Settings
 from .._torch.tensors import is_view
@@ -202,6 +203,6 @@ def _changes(
     }
 
 
-@lru_cache(maxsize=16)
+@remembering(16)
 def _unpickled(backend: bytes) -> Backend:
     return cloudpickle.loads(backend)  # type: ignore[no-any-return]

@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from itertools import repeat
 from typing import Any
 
@@ -13,6 +13,7 @@ from .._sharding.calls import Call, Form
 from .._sharding.shortcuts import Shortcut
 from .._sharding.tensor import Sharded, Spec
 from .._sharding.tracker import Tracker
+from .._system.caches import remembering
 from .._torch.modes import with_function_subclasses
 from .instructions import Define
 
@@ -26,7 +27,7 @@ def definition_of(call: Call, copies_target: bool) -> Define | None:
     return None if name is None else Define(name, *call.arguments(repeat(Tensor)), copies_target)
 
 
-@lru_cache(maxsize=4096)
+@remembering(4096)
 def _portable(func: Callable[..., Any]) -> Any:
     if getattr(func, "__name__", None) == "__get__":  # That of a property, such as `T`.
         return func.__self__.__name__  # type: ignore[attr-defined]
@@ -114,7 +115,7 @@ def _binder(args: Sequence[Any], kwargs: dict[str, Any]) -> Binder:
     given = [_source(it, tensors, constants) for it in args]
     given += [f"**{{{name!r}: {_source(it, tensors, constants)}}}" for name, it in kwargs.items()]
     text = f"lambda {', '.join([*constants, 'func'])}: lambda {', '.join(tensors)}: func({', '.join(given)})"
-    return partial((_compiled if len(text) < _LONGEST_CACHED else _compiled.__wrapped__)(text), *constants.values())
+    return partial((_compile_once if len(text) < _LONGEST_CACHED else _compile)(text), *constants.values())
 
 
 def _source(value: Any, tensors: list[str], constants: dict[str, Any]) -> str:
@@ -128,9 +129,11 @@ def _source(value: Any, tensors: list[str], constants: dict[str, Any]) -> str:
     return name
 
 
-@lru_cache(maxsize=1024)
-def _compiled(text: str) -> Any:
+def _compile(text: str) -> Any:
     return eval(compile(text, __file__, "eval"))
+
+
+_compile_once = remembering(1024)(_compile)
 
 
 def _items(value: Any) -> Sequence[Any]:

@@ -5,7 +5,6 @@ This code runs between large kernels, on cold caches, where every small operatio
 written to have few of them.
 """
 
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .._errors import too_few_values
+from .._system.caches import remembering
 from .._torch.modes import without_function_modes
 from .._torch.operators import batch_norm_backward
 from . import gpu_batch_norm
@@ -195,7 +195,7 @@ def _products_and_sums(dy: Tensor, x: Tensor, mean: Tensor, scale: Tensor) -> tu
     return products, sums
 
 
-@lru_cache(maxsize=256)
+@remembering(256)
 def _zeros_and_ones(channels: int, of_input: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
     dtype = torch.promote_types(of_input, torch.float32)
     return torch.zeros(channels, dtype=dtype, device=device), torch.ones(channels, dtype=dtype, device=device)

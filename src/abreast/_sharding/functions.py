@@ -1,11 +1,10 @@
 """Works out what the tracker needs to know of a torch function, whatever its arguments."""
 
 from collections.abc import Callable
-from functools import lru_cache
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._torch.operators import is_operator, written_arguments
 from .calls import Call, names_in, tensors_in
@@ -26,6 +25,7 @@ _EDITING_OPERATORS = names_in(
     """
 )
 _KEEPING_VALUES = names_in("requires_grad_ detach_ share_memory_")
+_MOST_KNOWN = 8192
 _HOOK_CHECKS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
 
 
@@ -44,8 +44,22 @@ class Traits(NamedTuple):
     """Whether the function edits an argument in place, even without `out=`."""
 
 
-@lru_cache(maxsize=4096)
-def traits_of(func: Callable[..., Any]) -> Traits:
+class _Known(dict[Any, Traits]):
+    """The traits of the functions met so far, except those that a program may make anew for each call."""
+
+    def __missing__(self, func: Callable[..., Any]) -> Traits:
+        traits, name = _work_out(func), getattr(func, "__qualname__", "<locals>")
+        is_torchs = (getattr(func, "__module__", None) or "").partition(".")[0] == "torch" or is_operator(func)
+        is_lasting = (is_torchs or "<locals>" not in name) and not isinstance(func, MethodType | nn.Module)
+        if is_lasting and len(self) < _MOST_KNOWN:
+            self[func] = traits
+        return traits
+
+
+traits_of: Callable[[Callable[..., Any]], Traits] = _Known().__getitem__
+
+
+def _work_out(func: Callable[..., Any]) -> Traits:
     name = getattr(func, "__name__", type(func).__name__)
     if name in ("__get__", "__set__"):  # A property.
         name = func.__self__.__name__ + ("" if name == "__get__" else "=")  # type: ignore[attr-defined]
@@ -60,7 +74,6 @@ def traits_of(func: Callable[..., Any]) -> Traits:
     return Traits(name, full_name, rule, asks, body, has_underscore or name in _EDITING_OPERATORS)
 
 
-@lru_cache(maxsize=4096)
 def unhooked(func: FunctionType) -> Callable[..., Any] | None:
     """Return a copy of `func` that does not start by handing its call to `__torch_function__`."""
     if not set(_HOOK_CHECKS).intersection(func.__code__.co_names):

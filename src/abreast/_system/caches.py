@@ -1,9 +1,29 @@
-"""A cache whose entries differ in size is bounded in bytes."""
+"""Caches are bounded: by their bytes if their entries differ in size, and else by their count."""
 
-from typing import TypeVar
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, TypeVar, cast
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_remembering: list[Any] = []
+
+
+def remembering(count: int) -> Callable[[Function], Function]:
+    """Return a decorator that caches a function's latest results, which must be small, until `forget_results`."""
+
+    def decorate(function: Function) -> Function:
+        _remembering.append(cached := lru_cache(count)(function))
+        return cast(Function, cached)
+
+    return decorate
+
+
+def forget_results() -> None:
+    for function in _remembering:
+        function.cache_clear()
 
 
 class BoundedCache(dict[Key, Value]):

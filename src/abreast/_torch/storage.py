@@ -3,11 +3,13 @@
 import ctypes
 import random
 from collections.abc import Sequence
-from functools import cache, lru_cache
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
+
+from .._system.caches import remembering
 
 CACHE_LINE = 64
 """torch aligns its own allocations on the CPU to this many bytes."""
@@ -30,7 +32,7 @@ def dense_strides(shape: Sequence[int], like: Sequence[int]) -> tuple[int, ...]:
     return _dense_strides(tuple(shape), tuple(like))
 
 
-@lru_cache(maxsize=4096)
+@remembering(4096)
 def _dense_strides(shape: tuple[int, ...], like: tuple[int, ...]) -> tuple[int, ...]:
     order = list(range(len(shape)))
     # A broadcast axis says nothing about the order, so it keeps its place.
