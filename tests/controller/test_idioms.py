@@ -201,16 +201,18 @@ def test_only_the_first_call_is_started_again_for(idiom, around):
     assert_split(started_again(idiom, around), whole_calls=1)
 
 
-def test_only_the_first_call_is_started_again_under_a_debugger():
-    @contextlib.contextmanager
-    def debugged():
+@pytest.mark.parametrize("is_started_in_forward", [False, True])
+def test_only_the_first_call_is_started_again_under_a_debugger(is_started_in_forward):
+    def idiom(h):
         sys.settrace(lambda *_: None)
-        try:
-            yield
-        finally:
-            sys.settrace(None)
+        h = UNANNOUNCED["the old DLPack"](h)
+        sys.settrace(None if is_started_in_forward else sys.gettrace())
+        return h
 
-    assert_split(started_again(UNANNOUNCED["the old DLPack"], debugged), whole_calls=1)
+    try:
+        assert_split(started_again(idiom), whole_calls=1)
+    finally:
+        sys.settrace(None)
 
 
 def test_calls_that_make_a_vectorized_backward_pass_run_whole():

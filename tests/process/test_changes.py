@@ -66,6 +66,9 @@ SNAPSHOTS = """
         abreast.release(it)
     seen["at the end"] = changes()
     seen["again"] = abreast.status(step(abreast.parallelize(first, 2))).split_calls
+    del first, it
+    gc.collect()
+    seen["dropped"] = changes()
     print(json.dumps(seen))
 """
 
@@ -75,7 +78,7 @@ def test_the_process_before_and_after(tmp_path):
     assert seen["without a worker"] == ["descriptors"]  # The parameters are in shared memory.
     assert {"allocator", "processes", "queue.Queue.put"} <= {*seen["with workers"]}
     assert [it for it in seen["with workers"] if it.rpartition(".")[2] not in page] == []
-    assert (seen["at the end"], seen["again"]) == ([], 1)
+    assert (seen["at the end"], seen["again"], seen["dropped"]) == ([], 1, [])
 
 
 @pytest.mark.slow

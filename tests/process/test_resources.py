@@ -18,6 +18,7 @@ from torch.overrides import handle_torch_function, has_torch_function
 import abreast
 from abreast._sharding import tracker
 from abreast._system import caches
+from abreast._transport.shared_memory import parameters
 from tests.support import Function, Twins, assert_same, lopsided, loss_of, mlp, run_script, wait_until
 
 pytestmark = pytest.mark.only_on("shared")
@@ -200,12 +201,13 @@ def test_running_out_of_descriptors_names_the_limit_and_the_way_out(tmp_path):
 
 
 @pytest.mark.parametrize("made", ["from the weight", "before the weight", "from the shared weight"])
-def test_a_numpy_array_goes_on_sharing_a_weights_memory(made):
+@pytest.mark.parametrize("export", [torch.Tensor.numpy, np.from_dlpack])
+def test_a_numpy_array_goes_on_sharing_a_weights_memory(made, export):
     def array_of(model):
         if made == "before the weight":
             model[0].weight = nn.Parameter(torch.from_numpy(array := np.ones((8, 4))))
             return array
-        return model[0].weight.detach().numpy()
+        return export(model[0].weight.detach())
 
     model, plain = mlp(), mlp()
     plain.load_state_dict(model.state_dict())
@@ -221,6 +223,22 @@ def test_a_numpy_array_goes_on_sharing_a_weights_memory(made):
     abreast.release(model)
     arrays[0].fill(3)
     assert model[0].weight.eq(3).all()
+
+
+def test_an_array_goes_on_sharing_a_gradients_memory_after_release():
+    (model := abreast.parallelize(nn.Linear(64, 64), 2))(lopsided(6, 64)).sum().backward()
+    array = model.weight.grad.numpy()
+    abreast.release(model)
+    model.weight.grad.fill_(3)
+    assert (array == 3).all()
+
+
+def test_neither_views_nor_a_graph_keep_a_weight_out_of_shared_memory():
+    model = mlp()
+    model[0].requires_grad_(False)
+    held = model(lopsided(6, 4).requires_grad_()), [it.detach()[1:] for it in model.parameters()]
+    abreast.parallelize(model, 2)
+    assert all(map(parameters._location_of, map(torch.Tensor.untyped_storage, model.parameters()))), held
 
 
 def test_aliases_that_are_no_arrays_leave_shared_memory_with_their_weights():

@@ -12,7 +12,7 @@ from .._sharding.tracker import plans
 from .._system.allocator import stop_keeping_freed_memory
 from .._system.caches import forget_results
 from .._system.interrupts import run_uninterrupted
-from .._system.lifetimes import WeakIdentitySet
+from .._system.lifetimes import WeakIdentitySet, finalize
 from .._workers.launcher import Launcher
 from . import interceptions, large_outputs, rowwise
 from .proxies import HANDLES
@@ -52,6 +52,7 @@ class Replicas:
 
     def _start_team(self) -> None:
         self._team = Team(self.launcher, self._timeout)
+        finalize(self._team, _leave_the_process_if_idle).atexit = False
 
     def grow(self, launcher: Launcher) -> None:
         """Use a launcher with more replicas from now on. The old workers stop with the last graph that needs them."""
@@ -63,19 +64,19 @@ class Replicas:
 
     def adopt_parameters(self, model: nn.Module) -> None:
         """Move the parameters to where the transport wants them, whatever memory they are in. That needs no workers."""
-        self._adopt(model, [it for it in model.parameters() if self._suits(it)], [])
+        self._adopt(model, [it for it in model.parameters() if self._suits(it)], [], is_first=True)
 
     def _suits(self, tensor: Tensor) -> bool:
         return is_ordinary(tensor) and tensor.device == self.launcher.model_device and id(tensor) not in HANDLES
 
     @explaining_limits()
-    def _adopt(self, model: nn.Module, parameters: list[Tensor], buffers: list[Tensor]) -> None:
+    def _adopt(self, model: nn.Module, parameters: list[Tensor], buffers: list[Tensor], is_first: bool = False) -> None:
         # With torch 2.11, only the tensors that are named move along with their memory.
         storages = {it.untyped_storage() for it in parameters}
         aliases = [it for it in model.buffers() if self._suits(it) and it.untyped_storage() in storages]
         for tensor in (*parameters, *aliases, *buffers):
             self._adopted.add(tensor)
-        self.launcher.adopt_parameters(parameters + aliases, buffers)
+        self.launcher.adopt_parameters(parameters + aliases, buffers, is_first)
 
     def prepare(self, model: nn.Module) -> tuple[Weights, Layers]:
         """Return the weights and the layers for a call. The team's lock must be held."""
@@ -120,9 +121,7 @@ class Replicas:
             team.routes.clear()
         plans.clear()
         forget_results()
-        interceptions.uninstall_if(are_all_stopped)
-        if are_all_stopped():
-            stop_keeping_freed_memory()
+        _leave_the_process_if_idle()
         self.launcher.release()
         for module in self._layers.modules if self._layers else ():
             if not rowwise.is_marked(module):
@@ -133,3 +132,10 @@ class Replicas:
 
     def forget_model(self) -> None:
         self._layers = self._weights = None
+
+
+def _leave_the_process_if_idle() -> None:
+    """Undo what has been changed for the whole process, unless some model still has workers."""
+    interceptions.uninstall_if(are_all_stopped)
+    if are_all_stopped():
+        stop_keeping_freed_memory()

@@ -1,4 +1,4 @@
-"""Calls a function just before some lines call C code, by whichever of Python's hooks is free in this thread."""
+"""Calls a function just before some lines call C code, by whichever of Python's hooks are free in this thread."""
 
 import sys
 from collections.abc import Callable, Collection, Iterator
@@ -34,14 +34,13 @@ def breaking_at(places: Collection[Place], action: Callable[[], None]) -> Iterat
             action()
 
     hooks: list[Any] = [(sys.gettrace, sys.settrace, trace), (sys.getprofile, sys.setprofile, profile)]
-    for get_hook, set_hook, ours in hooks:
-        if get_hook() is None:
-            sys._getframe().f_trace_opcodes = True  # Or Python 3.12 reports none of them.
-            set_hook(ours)
-            try:
-                yield
-            finally:
-                if get_hook() is ours:  # A debugger may have been started since.
-                    set_hook(None)
-            return
-    yield
+    sys._getframe().f_trace_opcodes = True  # Or Python 3.12 reports none of them.
+    try:
+        for get_hook, set_hook, ours in hooks:  # Both, since a debugger may be started meanwhile.
+            if get_hook() is None:
+                set_hook(ours)
+        yield
+    finally:
+        for get_hook, set_hook, ours in hooks:
+            if get_hook() is ours:
+                set_hook(None)

@@ -75,7 +75,7 @@ class Launcher(ABC):
     def release(self) -> None:  # noqa: B027
         """Let go of whatever `start` keeps in order to replace lost workers at once."""
 
-    def adopt_parameters(self, tensors: Sequence[Tensor], buffers: Sequence[Tensor]) -> None:  # noqa: B027
+    def adopt_parameters(self, tensors: Sequence[Tensor], buffers: Sequence[Tensor], is_first: bool) -> None:  # noqa: B027
         """Move the model's tensors to where the workers can read them, if there is such a place."""
 
     def release_parameters(self, tensors: Iterable[Tensor]) -> None:  # noqa: B027

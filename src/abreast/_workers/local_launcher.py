@@ -14,7 +14,12 @@ from .._system.limits import require_memory, usable_cores
 from .._torch.devices import gpus
 from .._transport.distributed.transport import DistributedTransport
 from .._transport.interface import Endpoint, Transport
-from .._transport.shared_memory.parameters import make_private, move_to_shared_memory, share_large_buffers
+from .._transport.shared_memory.parameters import (
+    look_for_exports,
+    make_private,
+    move_to_shared_memory,
+    share_large_buffers,
+)
 from .._transport.shared_memory.transport import SharedMemoryTransport
 from .fork_client import ForkServerLease
 from .launcher import Launcher, Worker
@@ -65,8 +70,10 @@ class LocalLauncher(Launcher):
         """Each GPU's worker needs an environment of its own, and macOS's libraries do not survive a fork."""
         return sys.platform == "linux" and self.model_device.type == "cpu"
 
-    def adopt_parameters(self, tensors: Sequence[Tensor], buffers: Sequence[Tensor]) -> None:
+    def adopt_parameters(self, tensors: Sequence[Tensor], buffers: Sequence[Tensor], is_first: bool) -> None:
         if self.transport is SharedMemoryTransport:
+            if is_first:  # It is too slow for a program that replaces its weights in every step.
+                look_for_exports(tensors)
             move_to_shared_memory(tensors)
             share_large_buffers(buffers)
 

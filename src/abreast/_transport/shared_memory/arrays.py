@@ -1,4 +1,4 @@
-"""A NumPy array holds the address of its memory, so a storage that shares memory with one must not be moved."""
+"""An array holds the address of its memory, so a storage that shares memory with one must not be moved."""
 
 import gc
 import sys
@@ -10,21 +10,20 @@ from pathlib import Path
 import torch
 from torch import Tensor, UntypedStorage
 
-from ..._torch.storage import storage_of
-from ..._torch.tensors import has_owners, is_allocated_by_torch, tensors_using
+from ..._torch.storage import as_bytes, storage_of
+from ..._torch.tensors import base_of, has_owners, is_allocated_by_torch, tensors_using
 
 
 def lent_to_arrays(users: Mapping[UntypedStorage, Sequence[Tensor]]) -> set[UntypedStorage]:
-    """Return those of some storages, each with its known tensors, of which `.numpy()` may have made a living array.
+    """Return those of some storages, each with its known tensors, whose memory a living array may have.
 
-    That marks the storage as not resizable. The array holds a tensor of its own, by a reference that the collector
-    cannot see. A running function's variable looks the same, and its storage then stays where it is too.
+    `.numpy()` marks the storage as not resizable. The array holds a tensor of its own, by a reference that the
+    collector cannot see. A running function's variable looks the same, and its storage then stays where it is too.
     """
-    others = {it: tensors_using(it) - len(known) for it, known in users.items() if not it.resizable()}
-    if not (others := {storage: count for storage, count in others.items() if count}):
+    others, tensors = _other_users({it: known for it, known in users.items() if not it.resizable()})
+    if not others:
         return set()
-    known = {id(it) for tensors in users.values() for it in tensors}
-    tensors = [it for it in gc.get_objects() if type(it) is Tensor and id(it) not in known and storage_of(it) in others]
+    exported = _exported(tensors)
     tensors.append(torch.empty(0, device="cpu"))  # It shows what the counts are without any other reference.
     counts = [*map(sys.getrefcount, tensors)]
     seen = Counter(map(id, gc.get_referents(*gc.get_referrers(*tensors))))
@@ -32,7 +31,26 @@ def lent_to_arrays(users: Mapping[UntypedStorage, Sequence[Tensor]]) -> set[Unty
     found = Counter(map(Tensor.untyped_storage, tensors))
     frozen = {it for it, count in others.items() if gc.get_freeze_count() and found[it] < count}
     pairs = zip(tensors, unseen, strict=True)
-    return frozen | {it.untyped_storage() for it, count in pairs if count > unseen[-1] and has_owners(it, 1)}
+    return frozen | exported | {it.untyped_storage() for it, count in pairs if count > unseen[-1] and has_owners(it, 1)}
+
+
+def mark_exported(users: Mapping[UntypedStorage, Sequence[Tensor]]) -> None:
+    """Mark those storages that an array shares through DLPack as `.numpy()` would have. Finding them is slow."""
+    for storage in _exported(_other_users({it: known for it, known in users.items() if it.resizable()})[1]):
+        as_bytes(storage).numpy()
+
+
+def _other_users(users: Mapping[UntypedStorage, Sequence[Tensor]]) -> tuple[dict[UntypedStorage, int], list[Tensor]]:
+    """Return the number of further tensors on each storage that has any, and those of them that Python has seen."""
+    counts = {storage: count for storage, known in users.items() if (count := tensors_using(storage) - len(known))}
+    known, objects = {id(it) for tensors in users.values() for it in tensors}, gc.get_objects() if counts else ()
+    return counts, [it for it in objects if type(it) is Tensor and id(it) not in known and storage_of(it) in counts]
+
+
+def _exported(tensors: Sequence[Tensor]) -> set[UntypedStorage]:
+    """Return the storages of those tensors that C++ holds, other than for their views. A DLPack capsule does so."""
+    views = Counter(id(base_of(it)) for it in tensors)
+    return {it.untyped_storage() for it in tensors if not (it.requires_grad or has_owners(it, 1 + views[id(it)]))}
 
 
 def borrowed_from_arrays(storages: Sequence[UntypedStorage]) -> set[UntypedStorage]:

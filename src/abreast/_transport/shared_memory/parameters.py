@@ -18,8 +18,9 @@ from ..._system.lifetimes import WeakIdentitySet, WeakMap
 from ..._torch.operators import copy_each
 from ..._torch.storage import aligned, as_bytes
 from ..._torch.swapping import can_swap_memory, swap_memory
+from ..._torch.tensors import tensors_using
 from . import lending
-from .arrays import borrowed_from_arrays, lent_to_arrays
+from .arrays import borrowed_from_arrays, lent_to_arrays, mark_exported
 from .segment import SharedSegment
 
 _LARGE_BYTES = 4 << 20
@@ -118,6 +119,11 @@ def _move_all(unmoved: dict[UntypedStorage, list[Tensor]], arena: _Arena) -> Non
         allow_interrupts()
 
 
+def look_for_exports(tensors: Sequence[Tensor]) -> None:
+    """Have `move_to_shared_memory` leave out those tensors too that an array shares through DLPack."""
+    mark_exported(_unmoved(tensors))
+
+
 def share_large_buffers(buffers: Sequence[Tensor]) -> None:
     """Move into shared memory the buffers that are too large to be copied for each call."""
     # Memory that cannot be resized may be written to through a NumPy array or a file, so it stays.
@@ -126,6 +132,7 @@ def share_large_buffers(buffers: Sequence[Tensor]) -> None:
         _guard_forks()
         for buffer in large:
             _buffers.add(storages[buffer])
+        look_for_exports(large)
         move_to_shared_memory(large, _for_buffers)
 
 
@@ -177,7 +184,7 @@ def _freed_by_moving(storages: Iterable[UntypedStorage]) -> int:
 
 def share_for_good(tensors: Sequence[Tensor]) -> list[SharedLocation]:
     """Move tensors into shared memory that `make_private` leaves them in."""
-    unmoved = _unmoved(tensors)
+    mark_exported(unmoved := _unmoved(tensors))
     for storage in lent_to_arrays(unmoved):  # The array keeps its memory, and the tensors get a copy.
         users, copy = unmoved.pop(storage), storage.clone()
         _point_to(users, copy)
@@ -204,12 +211,17 @@ def make_private(tensors: Iterable[Tensor]) -> None:
     with_arrays = lent_to_arrays(ours)
     for storage, users in storages.items():
         for tensor in users:
-            if tensor.is_leaf and tensor.grad is not None and lending.is_on_loan(tensor.grad):
+            if tensor.is_leaf and tensor.grad is not None and _is_alone_on_a_loan(tensor.grad):
                 tensor.grad.data = tensor.grad.detach().clone()
         if storage in ours and storage not in with_arrays:
             _move(users, UntypedStorage(storage.nbytes()))
             _moved.discard(storage)
         allow_interrupts()
+
+
+def _is_alone_on_a_loan(gradient: Tensor) -> bool:
+    """A gradient that shares its memory with another tensor, or with an array, has to stay there."""
+    return lending.is_on_loan(gradient) and tensors_using(gradient.untyped_storage()) == 1
 
 
 def _by_storage(tensors: Iterable[Tensor]) -> dict[UntypedStorage, list[Tensor]]:
