@@ -92,16 +92,16 @@ def test_no_error_of_a_handlers_is_taken_for_one_that_abreast_expects_in(name, s
         raise Deadline
 
     ACTIONS[name]()()  # torch swallows any error in some of its first imports.
-    earlier = signal.signal(signal.SIGALRM, deadline)
+    earlier = signal.signal(signal.SIGUSR1, deadline)
     try:
-        for moment in itertools.count(1, 97 if name == "rowwise" else 7):
+        for moment in itertools.count(1, {"rowwise": 97, "the drop-in": 1}.get(name, 7)):
             spare_pools.take_back()
             action = ACTIONS[name]()
             with suppress(Deadline):
-                assert not at_call(moment, partial(signal.raise_signal, signal.SIGALRM), action), "It was lost."
+                assert not at_call(moment, partial(signal.raise_signal, signal.SIGUSR1), action), "It was lost."
                 break
     finally:
-        signal.signal(signal.SIGALRM, earlier)
+        signal.signal(signal.SIGUSR1, earlier)
     assert moment > 100
 
 

@@ -56,7 +56,8 @@ class Communicator:
         self._woken, self._wake = os.pipe()
         native().sim_note_communicator(self.stream.stream_id)
         arguments = store, name, ranks, str(torch.sim.get_device_properties(device).uuid)
-        self._thread = threading.Thread(target=self._work, args=arguments, name="simulated NCCL", daemon=True)
+        # NCCL's own threads are not Python's, so abreast must not take this one for the user's.
+        self._thread = threading.Thread(target=self._work, args=arguments, name="abreast's simulated NCCL", daemon=True)
         self._thread.start()
 
     def wait_until_connected(self):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .._batch.tree import flatten, is_container
+from .._system.interrupts import run_interruptibly
 from .._torch.autograd import without_saved_tensor_hooks
 from .._torch.devices import Device, as_device, has_streams, made_current, shortest_name
 from .._torch.modes import active_transform
@@ -79,7 +80,7 @@ def _run_all(calls: list[Callable[[], Any]], targets: list[torch.device], module
             return [call() for call in calls]
         kinds = {"cpu", *(target.type for target in targets)}
         if transform := active_transform(count_hooks=len(set(targets)) == 1):  # It belongs to this thread.
-            outputs = (queues := RunQueues(calls, [range(len(calls))], kinds)).run()
+            outputs = run_interruptibly((queues := RunQueues(calls, [range(len(calls))], kinds)).run)
             if queues.were_broken_up:
                 raise RuntimeError(
                     f"The replicas wait for each other, so they need threads of their own, which {transform} cannot "
@@ -88,7 +89,7 @@ def _run_all(calls: list[Callable[[], Any]], targets: list[torch.device], module
             return outputs
         schedule = Schedule(modules[0], targets)
         queues = RunQueues(calls, schedule.queues, kinds)
-        return schedule.review(queues.run(), queues.were_broken_up)
+        return schedule.review(run_interruptibly(queues.run), queues.were_broken_up)
 
 
 def _device_of(module: object, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.device:

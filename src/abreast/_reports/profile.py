@@ -18,7 +18,6 @@ from .._batch.tree import flatten, map_tensors
 from .._engine import Engine
 from .._errors import CannotSplit, NotSplitWarning
 from .._options import Options
-from .._system.allocator import keep_freed_memory
 from .._torch.devices import gpus, resolve
 from .._torch.phases import recorded
 from .._torch.rng import Rewind
@@ -104,7 +103,6 @@ def profile(model: nn.Module, /, *args: Any, **kwargs: Any) -> Profile:
     model_device, name, parallelized = device_of(model, "profile"), type(model).__name__, Engine.of(model)
     devices = resolve(None, model_device)
     options = parallelized.options if parallelized else Options()
-    keep_freed_memory()  # For the plain model too, so that the speed-up is that of the split alone.
     step = _stepper(args, kwargs, model_device)
     try:
         with Rewind(model_device):

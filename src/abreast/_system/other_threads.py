@@ -6,9 +6,15 @@ import time
 from contextlib import suppress
 
 _BYSTANDERS = (
-    *("multiprocessing.queues", "torch.utils.data", "torch._inductor", "ray._private", "logging."),
+    *(
+        "multiprocessing.queues",
+        "multiprocessing.resource_sharer",
+        "torch.utils.data",
+        "torch._inductor",
+        "ray._private",
+    ),
     *("IPython.", "ipykernel.", "google.colab.", "debugpy.", "pydevd", "_pydev"),
-    *("tqdm.", "rich.", "tensorboard", "wandb.", "mlflow."),
+    *("tqdm.", "rich.", "tensorboard", "wandb.", "mlflow.", "logging."),
 )
 """The modules whose threads only carry messages, show progress or log."""
 
