@@ -187,8 +187,11 @@ class Engine:
         return method.guessers[is_training].guess(Arguments(call.args, call.kwargs, method.parameters))
 
     def __call__(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], compiler: Compiler | None) -> Any:
-        if self._bypass is not None and torch.is_grad_enabled():
-            self._bypass.expect_gradients()
+        bypass = self._bypass
+        with bypass.in_model_call() if bypass is not None and bypass.watches_gradients else nullcontext():
+            return self._dispatch(name, args, kwargs, compiler)
+
+    def _dispatch(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], compiler: Compiler | None) -> Any:
         if current.controller is not None or current_communicator() is not None or self._thread.runs_whole:
             return self._method(name, compiler)(*args, **kwargs)
         model, call = self._overrides.model, _ModelCall(name, args, kwargs, compiler)
@@ -359,7 +362,7 @@ class Engine:
         fraction = 1.0 if controller.division.is_rowwise else report.split_fraction
         shares, before = tuple(filter(None, controller.division.shares)), self._status
         if self._bypass is not None:
-            self._bypass.note_model_call(sum(shares))
+            self._bypass.note_model_call(sum(shares), report.divided + sum(report.repeated.values()))
         if len(shares) < 2:  # A layer has shown that the batch has one row, on another axis than was guessed.
             reason = str(nothing_to_split())
             self._status = Status(before.devices, (), before.split_calls, before.whole_calls + 1, shares, reason)

@@ -5,9 +5,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import abreast
 from abreast._transport.distributed.transport import DistributedTransport
 from tests.gpus.support import counting_everywhere
-from tests.support import Twins
+from tests.support import Function, Twins, lopsided
 
 WORDS = 4096
 
@@ -47,3 +48,14 @@ def test_with_devices_none_the_replicas_follow_a_model_that_a_trainer_moves(monk
         model.to(0)
     twins.compare(lambda model: train(model, tokens))
     assert twins.status.devices[0] == tokens.device
+
+
+@pytest.mark.mainly_on_all_gpus
+def test_a_large_head_outside_the_model_gets_a_warning(gpus):
+    def step():
+        (model(lopsided(6, 4).to(gpus[0])) @ model.head.weight.T).sum().backward()
+
+    model = Function(lambda self, x: self.body(x), body=nn.Linear(4, 4), head=nn.Linear(4, 64))
+    abreast.parallelize(model.to(gpus[0]), gpus)
+    with pytest.warns(abreast.NotSplitWarning, match="head.weight keeps being used"):
+        [step() for _ in range(3)]

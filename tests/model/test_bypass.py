@@ -6,6 +6,7 @@ from functools import reduce
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import abreast
@@ -85,8 +86,48 @@ def test_the_advice_is_followed_for_a_method_that_calls_no_module():
 def test_weights_that_only_functions_outside_the_model_use():
     model = abreast.parallelize(mlp(), 2)
     (warning,) = warnings_of(lambda: (lopsided(6, 4) @ model[0].weight.T).sum().backward())
-    assert "into a method of the model" in warning
+    assert warning.startswith("Sequential.0.weight keeps being used")
     assert abreast.status(model).bypassed_fraction == 1
+
+
+def with_a_head(words, forward=lambda self, x: self.body(x)):
+    return abreast.parallelize(Function(forward, body=nn.Linear(4, 4), words=nn.Parameter(torch.randn(words, 4))), 2)
+
+
+HEADS = {
+    "a product": lambda h, words: h @ words.T,
+    "linear": lambda h, words: F.linear(h, words.float().double()),
+    "einsum": lambda h, words: torch.einsum("wd,btd->btw", words, h),
+    "a convolution": lambda h, words: F.conv1d(h.mT, words[..., None]),
+}
+
+
+@each("head", HEADS)
+def test_the_advice_is_followed_for_a_large_head_outside_the_model_as(head):
+    model, x = with_a_head(36), lopsided(6, 5, 4)
+    (warning,) = warnings_of(lambda: head(model(x), model.words).sum().backward(), 20)
+    assert "Function.words" in warning
+    assert "into forward" in warning
+    assert abreast.status(model).bypassed_fraction == pytest.approx(0.9, abs=0.03)
+
+    model = with_a_head(36, lambda self, x: head(self.body(x), self.words))
+    assert warnings_of(lambda: model(x).sum().backward()) == []
+    assert abreast.status(model).last_split_fraction > 0.9
+
+
+LITTLE = {
+    "a head on one token": lambda model, x: model(x)[:, 0] @ model.words.T,
+    "a penalty": lambda model, x: model(x[:, :2]).sum() + (model.words @ model.words.T).sum() + model.words.norm(),
+    "a lookup": lambda model, x: model(x) @ model.words[torch.arange(4)],
+}
+
+
+@each("step", LITTLE)
+def test_no_warning_is_given_for_a_use_of_the_weights_that_is(step):
+    model, x = with_a_head(36), lopsided(6, 50, 4)
+    assert warnings_of(lambda: step(model, x).sum().backward(), 20) == []
+    assert abreast.status(model).bypassed_fraction < 0.25
+    assert not model.words._post_accumulate_grad_hooks
 
 
 def test_a_layer_that_is_called_within_another_parallelized_model_is_not_bypassed():

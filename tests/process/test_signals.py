@@ -93,6 +93,7 @@ def test_no_error_of_a_handlers_is_taken_for_one_that_abreast_expects_in(name, s
 
     ACTIONS[name]()()  # torch swallows any error in some of its first imports.
     earlier = signal.signal(signal.SIGUSR1, deadline)
+    gc.disable()  # The garbage of other tests has finalizers.
     try:
         for moment in itertools.count(1, {"rowwise": 97, "the drop-in": 1}.get(name, 7)):
             spare_pools.take_back()
@@ -101,6 +102,7 @@ def test_no_error_of_a_handlers_is_taken_for_one_that_abreast_expects_in(name, s
                 assert not at_call(moment, partial(signal.raise_signal, signal.SIGUSR1), action), "It was lost."
                 break
     finally:
+        gc.enable()
         signal.signal(signal.SIGUSR1, earlier)
     assert moment > 100
 

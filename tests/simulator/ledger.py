@@ -135,9 +135,11 @@ def fail_allocation(number, pid=None):
 
 def take_violations():
     """Return and forget the races, early frees and mismatched NCCL operations of all processes, dead ones included."""
-    path = Path(os.environ[LEDGERS], "violations")
-    try:
-        taken = path.rename(path.with_suffix(".taken"))
-    except FileNotFoundError:
-        return []
-    return taken.read_text().splitlines()
+    # The file only grows, since a process may have opened it already, and be about to write.
+    (path := Path(os.environ[LEDGERS], "violations")).touch()
+    new = path.read_text().split("\n")[len(_taken) : -1]
+    _taken.extend(new)
+    return new
+
+
+_taken = []

@@ -22,7 +22,9 @@ from abreast._torch.autograd import (
     has_node_hooks,
     is_complete_pass,
     is_in_backward,
+    is_nested_output,
     is_saved_plainly,
+    nodes_of_running_pass,
     output_shape,
     run_backward,
     saved,
@@ -183,6 +185,13 @@ def test_differentiated_nodes():
     torch.autograd.grad(y, x, retain_graph=True)
     y.backward()
     assert seen == [[x.grad_fn], []]
+
+
+def test_nodes_of_running_pass():
+    x, seen = torch.ones((), requires_grad=True), []
+    x.register_hook(lambda _: seen.extend(it.name() for it in nodes_of_running_pass()))
+    x.sin().cos().backward()
+    assert seen == ["CosBackward0", "SinBackward0", "torch::autograd::AccumulateGrad"]
 
 
 def test_is_vmapped():
@@ -458,7 +467,7 @@ def test_what_a_node_has_saved_and_its_hooks():
     node = (x @ weight).grad_fn
     assert saved(node, "self").equal(x)
     assert is_saved_plainly(node, "self")
-    assert list(output_shape(node)) == [3, 4]
+    assert (list(output_shape(node)), is_nested_output(node)) == ([3, 4], False)
     for register in (node.register_hook, node.register_prehook):
         assert not has_node_hooks(node)
         with register(print):

@@ -7,24 +7,26 @@ import threading
 import traceback
 import warnings
 import weakref
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
-from functools import partial
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from .._errors import NotSplitWarning, users_stack_level
-from .._torch.autograd import after_backward, is_in_backward
+from .._torch.autograd import after_backward, backward_task, is_in_backward, next_sequence_number
 from .._torch.compilers import never_compile, outside_of_compiler
 from .._torch.modes import is_tracing
 from .._torch.modules import CALL_IMPLEMENTATION
+from .direct_use import operations_by_weight
 from .hidden import hidden_value, hide, remove_hidden
 from .overrides import Overrides
 
 _MODEL = "model"
 _TELLING_CALLS = 3
+_MOST_PENDING_CALLS = 256
 _MEMORY = 0.75
 """With each call of the model, all earlier work counts so much less."""
 _LEAST_OPENED = 1 / 8
@@ -47,7 +49,8 @@ class _InsidePart(threading.local):
 class Bypass:
     """A watch on a model's larger parts, which warns once if most work is done by using them without the model.
 
-    The work of a call is taken to be its rows times the weights that it uses.
+    The work of a call is taken to be its rows times the weights that it uses. Torch's functions may be given a weight
+    without any call, which shows in the graph. So the first backward passes are looked into, and more if it does.
     """
 
     def __init__(self, model: nn.Module, methods: Sequence[str]) -> None:
@@ -64,19 +67,18 @@ class Bypass:
         self._work_outside: dict[str, float] = {}
         self._called_inside: set[str] = set()
         self._calls, self._remedies, self._thread = Counter[str](), dict[str, _Remedy](), _InsidePart()
-        self._trained: set[str] = set()
-        """The names of the watched weights that the running backward pass has reached."""
+        self._weights = {id(it): name for name, it in model.named_parameters() if _gets_gradient(it)}
+        self._used_directly: set[str] = set()
+        self._calls_nodes = deque[range](maxlen=_MOST_PENDING_CALLS)
+        """The sequence numbers of the nodes that each recent call of the model has put into the user's graph."""
+        self._operations_per_work, self._pass, self._quiet_passes = 2.0, -1, 0
         self._has_warned = False
         self._watchers = {path: self._watcher(path) for path in self._parts}
         for path, part in self._parts.items():
             hide(part, CALL_IMPLEMENTATION, self._watchers[path])
-        names = {id(it): name for name, it in model.named_parameters() if _gets_gradient(it)}
         groups = [model.parameters(recurse=False), *(it.parameters() for it in self._parts.values())]
-        largest = (max((it for it in group if id(it) in names), key=Tensor.numel, default=None) for group in groups)
-        self._hooks = [
-            it.register_post_accumulate_grad_hook(partial(self._note_gradient, names[key]))
-            for key, it in {id(it): it for it in largest if it is not None}.items()
-        ]
+        largest = {max(filter(_gets_gradient, it), key=Tensor.numel, default=None) for it in groups} - {None}
+        self._hooks = [it.register_post_accumulate_grad_hook(self._note_gradient) for it in largest]  # type: ignore[union-attr]
 
     @property
     def fraction(self) -> float:
@@ -84,27 +86,41 @@ class Bypass:
         outside = sum(self._work_outside.values())
         return outside / (outside + self._work_inside) if outside else 0.0
 
+    @property
+    def watches_gradients(self) -> bool:
+        return bool(self._hooks)
+
     def stop(self) -> None:
-        self.expect_gradients()
+        self.stop_watching_gradients()
         while self._watchers:
             path, watcher = self._watchers.popitem()
             if hidden_value(self._parts[path], CALL_IMPLEMENTATION) is watcher:
                 remove_hidden(self._parts[path], CALL_IMPLEMENTATION)
 
-    def expect_gradients(self) -> None:
-        """From now on, take no gradient for a sign of a bypass."""
+    def stop_watching_gradients(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
 
-    def note_model_call(self, rows: int) -> None:
-        """Count a call of the model itself, once it has returned."""
+    @contextmanager
+    def in_model_call(self) -> Iterator[None]:
+        """Surround a call of the model. The products that it leaves in the user's graph have not bypassed it."""
+        first = next_sequence_number()
+        try:
+            yield
+        finally:
+            if torch.is_grad_enabled():
+                self._calls_nodes.append(range(first, next_sequence_number()))
+
+    def note_model_call(self, rows: int, operations: int = 0) -> None:
+        """Count a call of the model itself, once it has returned, with its arithmetic if that is known."""
         # A model that is compiled, or uses its children's weights directly, is not seen to call any.
         unused = self._children - self._called_inside if self._called_inside else self._work_outside.keys()
         if self.fraction <= 0.5:
             self.reason = None
             self._calls.clear()
         used = self._size - sum(self._sizes.get(it, 0) for it in unused)
-        self._work_inside = self._work_inside * _MEMORY + rows * max(used, 1)
+        self._work_inside = self._work_inside * _MEMORY + (work := max(rows * used, 1))
+        self._operations_per_work = operations / work or self._operations_per_work
         self._work_outside = {path: work * _MEMORY for path, work in self._work_outside.items()}
         self._called_inside.clear()
 
@@ -135,7 +151,7 @@ class Bypass:
         rows = next((it.size(0) for it in arguments if isinstance(it, Tensor) and it.ndim), 2)
         is_split_by_itself = any(map(Overrides.of, self._parts[path].modules()))
         if (model := self._model()) is None or rows < 2 or is_split_by_itself or _is_inside_a_model_call():
-            self.expect_gradients()
+            self.stop_watching_gradients()  # This call's products would pass for a direct use of the weights.
             return
         if path not in self._remedies:
             self._remedies[path] = _calling_method({_MODEL: model, **self._parts}) or _Remedy(path)
@@ -145,38 +161,45 @@ class Bypass:
         if self._calls[path] >= _TELLING_CALLS and is_much and self.fraction > 0.5:
             self._warn("{part} keeps being called without {model}")
 
-    def _note_gradient(self, name: str, _: Tensor) -> None:
-        if not self._trained:  # By the end of the pass it is known which is the largest of those in use.
+    def _note_gradient(self, _: Tensor) -> None:
+        if self._pass != (task := backward_task()) and not (self.is_in_split_call or _is_inside_a_model_call()):
+            self._pass = task
             after_backward(self._after_training)
-        self._trained.add(name)
 
     def _after_training(self) -> None:
-        trained, self._trained, model = self._trained, set(), self._model()
-        if model is None or self.is_in_split_call or any(Overrides.of(it) for it in model.modules() if it is not model):
-            self.expect_gradients()
+        """Count the products that have used the weights directly. A part that was called has been counted already."""
+        if (model := self._model()) is None:
             return
-        if not self._remedies:  # No part has been called, so the weights are being given to torch's functions.
-            self._calls[_MODEL] += 1
-            if self._calls[_MODEL] < _TELLING_CALLS:
-                return
-            self._work_outside[_MODEL], self._work_inside = self._size, 0.0
-        observation = "{part} is being trained, but {model} itself has not been called"
-        self._warn(observation, _methods_that_use(model, {name.partition(".")[0] for name in trained}))
+        operations = operations_by_weight(self._weights, self._calls_nodes)
+        others = [self._parts[it] for it in self._remedies] + [it for it in model.modules() if Overrides.of(it)][1:]
+        for key in (id(it) for part in others for it in part.parameters()):
+            del operations[key]
+        self._used_directly = {self._weights[it] for it in operations}
+        work = operations.total() / self._operations_per_work
+        self._work_outside[_MODEL] = self._work_outside.get(_MODEL, 0.0) + work
+        self._calls[_MODEL] += work > 0
+        self._quiet_passes = 0 if work and self.fraction > 0.25 else self._quiet_passes + 1
+        if self._remedies and not self._calls_nodes:
+            self._warn("{part} is being trained, but {model} itself has not been called")
+        elif work and self._calls[_MODEL] >= _TELLING_CALLS and self.fraction > 0.5:
+            self._warn("{part} keeps being used without {model}")
+        if self._quiet_passes >= _TELLING_CALLS:
+            self.stop_watching_gradients()
 
-    def _warn(self, observation: str, for_weights: Sequence[_Remedy] = ()) -> None:
-        self.expect_gradients()
+    def _warn(self, observation: str) -> None:
         paths = sorted(self._work_outside, key=self._work_outside.__getitem__, reverse=True)
         paths = [it for it in paths if self._work_outside[it] >= self._work_outside[paths[0]] / 16]
-        title = f"A weight of {self._name}" if paths[0] == _MODEL else self._name + paths[0].removeprefix(_MODEL)
-        self.reason = f"{observation.format(part=title, model=self._name)}, so that work is not split"
+        part = f".{min(self._used_directly, default='')}" if paths[0] == _MODEL else paths[0].removeprefix(_MODEL)
+        self.reason = f"{observation.format(part=self._name + part, model=self._name)}, so that work is not split"
         if not self._has_warned:
             self._has_warned = True
-            remedies = [it for path in paths for it in (for_weights if path == _MODEL else [self._remedies[path]])]
+            direct = _methods_that_use(self._model(), {it.partition(".")[0] for it in self._used_directly})
+            remedies = [it for path in paths for it in (direct if path == _MODEL else [self._remedies[path]])]
             warnings.warn(f"{self.reason}. {self._advice(remedies)}", NotSplitWarning, stacklevel=users_stack_level())
 
     def _advice(self, remedies: Sequence[_Remedy]) -> str:
         if not remedies:
-            return "Move the code that uses the weights into a method of the model, and name that in methods=."
+            return "Move the code that uses it into forward, or into another method that you name in methods=."
         methods = defaultdict[str, list[str]](list)
         for path, method in remedies:
             methods[path] += [*(self._named_methods if path == _MODEL else ()), *filter(None, [method])]
@@ -206,7 +229,7 @@ def _calling_method(modules: dict[str, nn.Module]) -> _Remedy | None:
     return min(running, key=lambda it: (len(it.path), (it.method or "").startswith("_")), default=None)
 
 
-def _methods_that_use(model: nn.Module, attributes: set[str]) -> list[_Remedy]:
+def _methods_that_use(model: nn.Module | None, attributes: set[str]) -> list[_Remedy]:
     """Return the public methods of the model's own whose code names one of its attributes, and that take arguments."""
     return [
         _Remedy(_MODEL, name)

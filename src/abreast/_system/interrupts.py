@@ -73,6 +73,7 @@ def run_interruptibly(action: Callable[..., Result], *args: Any) -> Result:
                 raise raised[0] from None
         finally:
             raised.clear()
+            ours = None  # type: ignore[assignment]  # It refers to itself, and would be left to the collector.
 
 
 def run_uninterrupted(action: Callable[..., Result], *args: Any) -> Result:
@@ -131,6 +132,8 @@ def _handle(handlers: dict[int, Handler], pending: list[int]) -> None:
 
 
 def _python_handlers() -> dict[int, Handler]:
+    if sys.platform == "win32":  # It has no `sigaction`.
+        return {}
     # `signal` tries to make an enum of each handler, which is slow.
     return {number: it for number in _SIGNALS if callable(it := _signal.getsignal(number))}
 
@@ -192,4 +195,7 @@ def _send_again(delayed: list[int], seconds: float) -> None:
     time.sleep(seconds)
     if numbers := delayed[:1]:
         del delayed[:1]
-        signal.pthread_kill(threading.main_thread().ident or 0, *numbers)
+        if sys.platform == "win32":
+            signal.raise_signal(*numbers)
+        else:
+            signal.pthread_kill(threading.main_thread().ident or 0, *numbers)

@@ -6,14 +6,8 @@ import time
 from contextlib import suppress
 
 _BYSTANDERS = (
-    *(
-        "multiprocessing.queues",
-        "multiprocessing.resource_sharer",
-        "torch.utils.data",
-        "torch._inductor",
-        "ray._private",
-    ),
-    *("IPython.", "ipykernel.", "google.colab.", "debugpy.", "pydevd", "_pydev"),
+    *("multiprocessing.queues", "multiprocessing.resource_sharer", "torch.utils.data", "torch._inductor"),
+    *("IPython.", "ipykernel.", "google.colab.", "debugpy.", "pydevd", "_pydev", "ray._private"),
     *("tqdm.", "rich.", "tensorboard", "wandb.", "mlflow.", "logging."),
 )
 """The modules whose threads only carry messages, show progress or log."""

@@ -1,15 +1,16 @@
 """torch's private names for backward passes, their nodes and their hooks."""
 
 import sys
+import threading
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial, update_wrapper
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from .lookup import look_up
 
@@ -87,6 +88,16 @@ def nodes_behind(roots: Sequence[GradientEdge]) -> dict[Any, Any]:
     return nodes
 
 
+def nodes_of_running_pass() -> Iterable[Any]:
+    """Return the nodes of the running backward pass. In a GPU's own thread, it is taken to be the main thread's."""
+    for thread in (threading.get_ident(), threading.main_thread().ident or 0):
+        for frame, _ in traceback.walk_stack(sys._current_frames().get(thread)):
+            if frame.f_code is _engine_run_backward.__code__:
+                roots = frame.f_locals["t_outputs"]
+                return nodes_behind([get_gradient_edge(it) if isinstance(it, Tensor) else it for it in roots])
+    return ()
+
+
 def stay_in_callers_thread(_: object) -> None:
     """As a node's pre-hook, have the nodes that follow it run in the thread that has started the backward pass."""
     torch._C._set_multithreading_enabled(False)  # Autograd puts that back when it has queued them.
@@ -125,6 +136,10 @@ def is_saved_plainly(node: Any, name: str) -> bool:
 def output_shape(node: Any) -> Sequence[int]:
     shape: Sequence[int] = node._input_metadata[0].shape
     return shape
+
+
+def is_nested_output(node: Any) -> bool:
+    return bool(node._input_metadata[0].is_nested_tensor)
 
 
 def sparse_bag_gradient(node: Any, gradient: Tensor) -> Tensor:
