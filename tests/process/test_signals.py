@@ -9,6 +9,7 @@ import random
 import signal
 import sys
 import threading
+import traceback
 from contextlib import suppress
 from functools import partial
 from types import MethodType
@@ -91,6 +92,12 @@ def test_no_error_of_a_handlers_is_taken_for_one_that_abreast_expects_in(name, s
     def deadline(*_):
         raise Deadline
 
+    def send():
+        places.append([frame.f_code.co_qualname for frame, _ in traceback.walk_stack(sys._getframe(2))][:8])
+        signal.raise_signal(signal.SIGUSR1)
+
+    places, waiting = [], threading.Timer(180, tuple)
+    waiting.start()  # So that there is another thread to look at.
     ACTIONS[name]()()  # torch swallows any error in some of its first imports.
     earlier = signal.signal(signal.SIGUSR1, deadline)
     gc.disable()  # The garbage of other tests has finalizers.
@@ -99,10 +106,11 @@ def test_no_error_of_a_handlers_is_taken_for_one_that_abreast_expects_in(name, s
             spare_pools.take_back()
             action = ACTIONS[name]()
             with suppress(Deadline):
-                assert not at_call(moment, partial(signal.raise_signal, signal.SIGUSR1), action), "It was lost."
+                assert not at_call(moment, send, action), f"It was lost in {places[-1]}"
                 break
     finally:
         gc.enable()
+        waiting.cancel()
         signal.signal(signal.SIGUSR1, earlier)
     assert moment > 100
 

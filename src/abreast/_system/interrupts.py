@@ -14,7 +14,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -192,10 +192,8 @@ def _is_delicate(frame: FrameType | None) -> bool:
 
 
 def _send_again(delayed: list[int], seconds: float) -> None:
+    """Take a signal off the list, if it has one, and send it, with no bytecode between at which threads could switch."""
+    main = threading.main_thread().ident or 0
+    send = signal.raise_signal if sys.platform == "win32" else partial(signal.pthread_kill, main)
     time.sleep(seconds)
-    if numbers := delayed[:1]:
-        del delayed[:1]
-        if sys.platform == "win32":
-            signal.raise_signal(*numbers)
-        else:
-            signal.pthread_kill(threading.main_thread().ident or 0, *numbers)
+    list(map(send, map(list.pop, filter(None, [delayed]))))

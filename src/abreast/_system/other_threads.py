@@ -1,9 +1,9 @@
 """Tells whether the user's other threads have run, and so may have drawn random numbers."""
 
+import errno
 import sys
 import threading
 import time
-from contextlib import suppress
 
 _BYSTANDERS = (
     *("multiprocessing.queues", "multiprocessing.resource_sharer", "torch.utils.data", "torch._inductor"),
@@ -42,8 +42,11 @@ def _is_bystander(thread: threading.Thread) -> bool:
 
 
 def _run_time(thread: threading.Thread) -> int | None:
-    if sys.platform == "linux" and thread.native_id is not None:
-        # This is the clock that `pthread_getcpuclockid` names. But that may crash if the thread has just ended.
-        with suppress(OSError):
-            return time.clock_gettime_ns(~thread.native_id << 3 | 6)
-    return None
+    if sys.platform != "linux" or thread.native_id is None:
+        return None
+    try:  # This is the clock that `pthread_getcpuclockid` names. But that may crash if the thread has just ended.
+        return time.clock_gettime_ns(~thread.native_id << 3 | 6)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # Such as a signal handler's `TimeoutError`.
+            raise
+        return None
