@@ -111,6 +111,7 @@ def test_no_error_of_a_handlers_is_taken_for_one_that_abreast_expects_in(name, s
     finally:
         gc.enable()
         waiting.cancel()
+        waiting.join()
         signal.signal(signal.SIGUSR1, earlier)
     assert moment > 100
 

@@ -2,6 +2,7 @@
 
 import random
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,6 +15,7 @@ from tqdm import tqdm
 
 import abreast
 from abreast._controller.rehearsal import Rehearsal
+from abreast._system.other_threads import OtherThreads
 from tests.controller.support import WIDTH, assert_split, batch, each, net, next_draws, seed, through_both
 from tests.support import Function, assert_same, wait_until
 
@@ -52,7 +54,14 @@ class Loader:
 
 @pytest.fixture
 def loader():
-    yield (loader := Loader())
+    def are_all_waiting():
+        others = OtherThreads()
+        time.sleep(0.1)
+        return not others.have_run()
+
+    loader = Loader()
+    wait_until(are_all_waiting)
+    yield loader
     loader.stop()
 
 

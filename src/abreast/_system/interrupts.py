@@ -192,7 +192,7 @@ def _is_delicate(frame: FrameType | None) -> bool:
 
 
 def _send_again(delayed: list[int], seconds: float) -> None:
-    """Take a signal off the list, if it has one, and send it, with no bytecode between at which threads could switch."""
+    """Take a signal off the list, if it has one, and send it, with no bytecode between for threads to switch at."""
     main = threading.main_thread().ident or 0
     send = signal.raise_signal if sys.platform == "win32" else partial(signal.pthread_kill, main)
     time.sleep(seconds)
