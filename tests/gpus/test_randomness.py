@@ -113,3 +113,15 @@ def test_only_the_models_gpu_draws_since_another_kind_would_draw_other_numbers(d
     overloads = [getattr(it, name) for it in filter(None, operators) for name in it.overloads()]
     assert overloads
     assert not [it for it in overloads if torch.Tag.nondeterministic_seeded in it.tags]
+
+
+@pytest.mark.parametrize("name", ["dropout", "attention"])
+def test_the_rehearsal_of_a_compiled_graph_leaves_the_generators_alone(gpus, name, monkeypatch):
+    monkeypatch.setattr("abreast._system.other_threads.OtherThreads.have_run", lambda _: True)
+    torch.compiler.reset()
+    twins, x = masking(name, gpus)
+    twins.model[0].register_forward_hook(lambda _, __, h: h + torch.rand_like(h))
+    compiled = torch.compile(twins.model, backend="eager")
+    first, second = ((torch.manual_seed(1), compiled(x), torch.rand(3, device=gpus[0]))[1:] for _ in range(2))
+    assert_same(first, second)
+    assert twins.status.split_calls == 2

@@ -6,7 +6,6 @@ a profiler that records shapes forbids that, a leaf is given a history that lead
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +13,7 @@ from torch import Tensor
 from .._torch.modes import without_function_modes
 from .._torch.swapping import are_operands_held, can_swap, hidden_from_shape_profiler, profiled, swap_contents
 from .._torch.tensors import is_view
+from .nodes import passing_on
 from .segments import Borrowed
 
 
@@ -34,16 +34,16 @@ def needing_history(tensors: Sequence[Tensor]) -> set[int] | None:
 def as_aliases(pairs: Sequence[tuple[Tensor, Tensor]], with_history: set[int]) -> Iterator[None]:
     """Let the gradient of the first tensor in each pair go to the second."""
     with ExitStack() as stack:
-        if len(with_history) < len(pairs) and are_operands_held():  # Or they could not be swapped back.
-            stack.enter_context(profiled(False))
         for tensor, alias in pairs:
             if id(tensor) in with_history:
                 stack.callback(_make_leaf, tensor)
                 with without_function_modes(), torch.enable_grad():
-                    _LeadingTo.apply(alias, [tensor.requires_grad_(False)])  # type: ignore[no-untyped-call]
+                    passing_on(alias, tensor.requires_grad_(False))
             else:
                 swap_contents(tensor, alias)
                 stack.callback(swap_contents, tensor, alias)
+        if len(with_history) < len(pairs) and are_operands_held():  # Or they could not be swapped back.
+            stack.enter_context(profiled(False))
         yield
 
 
@@ -61,19 +61,6 @@ def borrowing(borrowed: Sequence[Borrowed]) -> Iterator[None]:
         pairs = [(it.tensor, (leaf := it.register.value[0]).view_as(leaf)) for it in distinct]
     with as_aliases(pairs, with_history):
         yield
-
-
-class _LeadingTo(torch.autograd.Function):
-    """A node that becomes a tensor's history, and passes its gradient on to an alias."""
-
-    @staticmethod
-    def forward(ctx: Any, _: Tensor, tensor: list[Tensor]) -> Tensor:
-        ctx.set_materialize_grads(False)
-        return tensor[0]
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
-        return gradient, None
 
 
 def _make_leaf(tensor: Tensor) -> None:

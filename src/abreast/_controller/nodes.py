@@ -206,12 +206,12 @@ class _Inputs(Function):
 def passing_on(token: Tensor, tensor: Tensor) -> Tensor:
     """Give a tensor without history a node that passes its gradient on to a token."""
     with profiled(False):
-        _Gathered.apply(token, [tensor])  # type: ignore[no-untyped-call]
+        _PassingOn.apply(token, [tensor])  # type: ignore[no-untyped-call]
     return tensor
 
 
-class _Gathered(Function):
-    """The node of a whole copy of a sharded tensor."""
+class _PassingOn(Function):
+    """The node of a tensor that stands for another, such as a whole copy of a sharded one."""
 
     @staticmethod
     def forward(ctx: Any, token: Tensor, whole: list[Tensor]) -> Tensor:

@@ -7,10 +7,10 @@ import threading
 import traceback
 import warnings
 import weakref
-from collections import Counter, defaultdict, deque
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,21 +23,14 @@ from .._torch.modules import CALL_IMPLEMENTATION
 from .direct_use import operations_by_weight
 from .hidden import hidden_value, hide, remove_hidden
 from .overrides import Overrides
+from .remedies import MODEL, Remedy, advice_for, calling_method, methods_that_use
 
-_MODEL = "model"
 _TELLING_CALLS = 3
 _MOST_PENDING_CALLS = 256
 _MEMORY = 0.75
 """With each call of the model, all earlier work counts so much less."""
 _LEAST_OPENED = 1 / 8
 """The children of a part with so much of the weights are watched too. Watching every layer would slow each call."""
-
-
-class _Remedy(NamedTuple):
-    """What to parallelize, so that some work is split: a part of the model by its expression, and a method of that."""
-
-    path: str
-    method: str | None = None
 
 
 class _InsidePart(threading.local):
@@ -57,16 +50,16 @@ class Bypass:
         """`methods` are those that the user has named."""
         self._model = weakref.ref(model)  # A graph may hold the parts, and must not hold the model.
         self._name, self._named_methods, self._size = type(model).__name__, methods, count_weights(model)
-        parts = [*_larger_parts(model, _MODEL, self._size * _LEAST_OPENED, set())]
+        parts = [*_larger_parts(model, MODEL, self._size * _LEAST_OPENED, set())]
         self._parts, self._sizes = {path: it for path, it, _ in parts}, {path: size for path, _, size in parts}
-        self._children = {path for path, _ in _callable_children(model, _MODEL)} & self._parts.keys()
+        self._children = {path for path, _ in _callable_children(model, MODEL)} & self._parts.keys()
         self.is_in_split_call = False
         self.reason: str | None = None
         """What has been observed, for as long as most of the work bypasses the model."""
         self._work_inside = 0.0
         self._work_outside: dict[str, float] = {}
         self._called_inside: set[str] = set()
-        self._calls, self._remedies, self._thread = Counter[str](), dict[str, _Remedy](), _InsidePart()
+        self._calls, self._remedies, self._thread = Counter[str](), dict[str, Remedy](), _InsidePart()
         self._weights = {id(it): name for name, it in model.named_parameters() if _gets_gradient(it)}
         self._used_directly: set[str] = set()
         self._calls_nodes = deque[range](maxlen=_MOST_PENDING_CALLS)
@@ -154,7 +147,7 @@ class Bypass:
             self.stop_watching_gradients()  # This call's products would pass for a direct use of the weights.
             return
         if path not in self._remedies:
-            self._remedies[path] = _calling_method({_MODEL: model, **self._parts}) or _Remedy(path)
+            self._remedies[path] = calling_method({MODEL: model, **self._parts}) or Remedy(path)
         self._work_outside[path] = self._work_outside.get(path, 0.0) + rows * self._sizes[path]
         self._calls[path] += 1
         is_much = sum(self._work_outside.values()) >= rows * self._size
@@ -176,12 +169,12 @@ class Bypass:
             del operations[key]
         self._used_directly = {self._weights[it] for it in operations}
         work = operations.total() / self._operations_per_work
-        self._work_outside[_MODEL] = self._work_outside.get(_MODEL, 0.0) + work
-        self._calls[_MODEL] += work > 0
+        self._work_outside[MODEL] = self._work_outside.get(MODEL, 0.0) + work
+        self._calls[MODEL] += work > 0
         self._quiet_passes = 0 if work and self.fraction > 0.25 else self._quiet_passes + 1
         if self._remedies and not self._calls_nodes:
             self._warn("{part} is being trained, but {model} itself has not been called")
-        elif work and self._calls[_MODEL] >= _TELLING_CALLS and self.fraction > 0.5:
+        elif work and self._calls[MODEL] >= _TELLING_CALLS and self.fraction > 0.5:
             self._warn("{part} keeps being used without {model}")
         if self._quiet_passes >= _TELLING_CALLS:
             self.stop_watching_gradients()
@@ -189,23 +182,14 @@ class Bypass:
     def _warn(self, observation: str) -> None:
         paths = sorted(self._work_outside, key=self._work_outside.__getitem__, reverse=True)
         paths = [it for it in paths if self._work_outside[it] >= self._work_outside[paths[0]] / 16]
-        part = f".{min(self._used_directly, default='')}" if paths[0] == _MODEL else paths[0].removeprefix(_MODEL)
+        part = f".{min(self._used_directly, default='')}" if paths[0] == MODEL else paths[0].removeprefix(MODEL)
         self.reason = f"{observation.format(part=self._name + part, model=self._name)}, so that work is not split"
         if not self._has_warned:
             self._has_warned = True
-            direct = _methods_that_use(self._model(), {it.partition(".")[0] for it in self._used_directly})
-            remedies = [it for path in paths for it in (direct if path == _MODEL else [self._remedies[path]])]
-            warnings.warn(f"{self.reason}. {self._advice(remedies)}", NotSplitWarning, stacklevel=users_stack_level())
-
-    def _advice(self, remedies: Sequence[_Remedy]) -> str:
-        if not remedies:
-            return "Move the code that uses it into forward, or into another method that you name in methods=."
-        methods = defaultdict[str, list[str]](list)
-        for path, method in remedies:
-            methods[path] += [*(self._named_methods if path == _MODEL else ()), *filter(None, [method])]
-        options = {path: f", methods={(*dict.fromkeys(it),)!r}" if it else "" for path, it in methods.items()}
-        lines = "; ".join(f"abreast.parallelize({path}{it})" for path, it in options.items())
-        return f"Parallelize what your step calls, as in: {lines}"
+            direct = methods_that_use(self._model(), {it.partition(".")[0] for it in self._used_directly})
+            remedies = [it for path in paths for it in (direct if path == MODEL else [self._remedies[path]])]
+            advice = advice_for(remedies, self._named_methods)
+            warnings.warn(f"{self.reason}. {advice}", NotSplitWarning, stacklevel=users_stack_level())
 
 
 def _gets_gradient(weight: Tensor) -> bool:
@@ -215,29 +199,6 @@ def _gets_gradient(weight: Tensor) -> bool:
 def _is_inside_a_model_call() -> bool:
     """Tell whether a parallelized model is being run whole, for which there is another warning."""
     return any(frame.f_code.co_name == "diverted" for frame, _ in traceback.walk_stack(sys._getframe()))
-
-
-def _calling_method(modules: dict[str, nn.Module]) -> _Remedy | None:
-    """Return the innermost public method that is running, or else private one, of the outermost of these modules."""
-    running = []
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        name = (code := frame.f_code).co_name
-        if code.co_argcount and (name == "forward" or not hasattr(nn.Module, name)):
-            for path in (it for it in modules if callable(getattr(type(modules[it]), name, None))):
-                if frame.f_locals.get(code.co_varnames[0]) is modules[path] and (path, name) != (_MODEL, "forward"):
-                    running.append(_Remedy(path, None if name == "forward" else name))
-    return min(running, key=lambda it: (len(it.path), (it.method or "").startswith("_")), default=None)
-
-
-def _methods_that_use(model: nn.Module | None, attributes: set[str]) -> list[_Remedy]:
-    """Return the public methods of the model's own whose code names one of its attributes, and that take arguments."""
-    return [
-        _Remedy(_MODEL, name)
-        for name, it in inspect.getmembers_static(type(model), inspect.isfunction)
-        if not (name.startswith("_") or hasattr(nn.Module, name))
-        and it.__code__.co_argcount > 1
-        and attributes.intersection(it.__code__.co_names)
-    ]
 
 
 def count_weights(module: nn.Module) -> int:
