@@ -337,9 +337,10 @@ class Engine:
                 controller.divide(division)
             except Misfit as misfit:
                 assert controller.journal is not None
-                effects, method.is_tracked = _undo(controller.journal), True
+                method.is_tracked = True
                 cause = str(misfit) or "with verify=False, the replicas' parts of the output did not fit together"
                 way_out = "Leave out verify=False." if misfit.args else "Give out_dims, or leave out verify=False."
+                effects = self._undo(controller.journal, CannotSplit(cause, way_out), None)
                 raise _RunWhole(CannotSplit(cause, f"{effects}. {way_out}")) from None
         output = self._method(name, compiler)(*args, **kwargs)
         stated_gathers(method.out_dims, output, ())  # It is not needed, but must fit.
@@ -348,14 +349,19 @@ class Engine:
     def _start_again_if_escaped(self, escapes: Escapes, journal: Journal, error: Exception | None) -> None:
         if (obstacle := escapes.learn(error)) is None:
             return
-        if not journal.is_complete:
-            raise RuntimeError(
-                f"This call of {self._name} could not be finished: {obstacle.cause}. It cannot be started again, "
-                "since it has already changed gradients or large tensors. Later calls are prepared for that code."
-            ) from error
-        effects = _undo(journal)
+        effects = self._undo(journal, obstacle, error)
         later = "run whole" if escapes.obstacle else "are split, and give that code whole tensors"
         raise _RunWhole(CannotSplit(obstacle.cause, f"{effects}. Later calls {later}. {obstacle.way_out}")) from None
+
+    def _undo(self, journal: Journal, obstacle: CannotSplit, error: Exception | None) -> str:
+        """Prepare for starting a call again, and return what the user has to know of that."""
+        if (reason := journal.obstacle()) is not None:
+            raise RuntimeError(
+                f"This call of {self._name} could not be finished: {obstacle.cause}. It cannot be started again, "
+                f"since {reason}. Later calls are prepared for that code. {obstacle.way_out}"
+            ) from error
+        draws = "" if journal.undo() else ", and drew new random numbers, since another thread was running"
+        return f"The call was started again, so the code before that line ran twice{draws}"
 
     def _note_split_call(self, controller: Controller, arguments: Arguments) -> None:
         self.last_report = report = controller.work.report()
@@ -404,12 +410,6 @@ class Engine:
 
 
 _partition = remembering(256)(Partition.of_shares)
-
-
-def _undo(journal: Journal) -> str:
-    """Prepare for starting a call again, and return what the user has to know of that."""
-    draws = "" if journal.undo() else ", and drew new random numbers, since another thread was running"
-    return f"The call was started again, so the code before that line ran twice{draws}"
 
 
 def _can_be_cut(batch: Batch) -> bool:

@@ -169,6 +169,28 @@ def test_the_drop_in_running_a_call_again_while_another_thread_draws(loader):
     loader.assert_nothing_comes_again()
 
 
+WRITES = {
+    "an attribute": lambda model: setattr(model.b, "note", "loader"),
+    "a list": lambda model: model.log.append("loader"),
+    "a long list": lambda model: model.long.append("loader"),
+    "a dict": lambda model: model.table.update(writer="loader"),
+    "a set": lambda model: model.names.add("loader"),
+}
+
+
+@each("write", WRITES)
+def test_a_call_is_not_started_again_if_that_could_undo_another_threads_write_to(write, loader):
+    model = escaping(loader.run_once)
+    vars(model).update(log=[], long=[0] * 1000, table={"writer": None}, names=set())
+    loader.task = lambda: write(model)
+    abreast.parallelize(model, 2)
+    with pytest.raises(RuntimeError, match=r"another thread was running.*data_ptr"):
+        model(batch())
+    assert "loader" in [getattr(model.b, "note", None), *model.log, *model.long, *model.table.values(), *model.names]
+    model(batch())
+    assert_split(model, fraction=0.4)
+
+
 def test_another_threads_writes_to_the_model_stay(loader):
     def forward(model, x):
         model.log.append("forward")

@@ -113,6 +113,27 @@ def test_a_profiler_that_records_shapes_changes_nothing(name, profiled):
     assert {*seen} == {3}  # The caller's share.
 
 
+@pytest.mark.only_on("shared")
+@pytest.mark.parametrize("is_edited", [False, True])
+def test_a_later_call_without_verifying_is_started_again_unless_it_has_edited_a_large_buffer(is_edited):
+    def forward(self, x, clips=False):
+        if is_edited:
+            self.table += 1
+        if clips:
+            with torch.no_grad():
+                self.net[0].weight.clamp_(-0.1, 0.1)
+        return self.net(x) + self.table[0]
+
+    twins = Twins(Function(forward, net=mlp(), table=nn.Buffer(torch.zeros(1 << 18))), verify=False)
+    twins.step(lopsided(6, 4))
+    if is_edited:
+        with pytest.raises(RuntimeError, match="cannot be started again"):
+            twins.model(lopsided(6, 4), clips=True)
+    else:
+        with pytest.warns(abreast.NotSplitWarning, match="ran twice"):
+            twins.step(lopsided(6, 4), clips=True, split=False)
+
+
 def test_as_a_decorator_of_a_method():
     class Net(nn.Linear):
         @abreast.rowwise

@@ -1,6 +1,7 @@
 """A journal records what a call changes of the model, in case the call has to be started again or its rows are lost."""
 
 import copy
+import operator
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, UntypedStorage
 from .._batch.tree import flatten
 from .._model.layers import Layers
 from .._torch.rng import Rewind
+from .._torch.tensors import version_of
 from .proxies import Lost
 
 _MOST_SAVED_BYTES = 1 << 20
@@ -27,6 +29,7 @@ class Journal:
         self.rewind, self._saves_all = Rewind(device), saves_all
         self._contents: dict[UntypedStorage, UntypedStorage] = {}
         self._data: list[tuple[Tensor, Tensor]] = []
+        self._watched: dict[int, tuple[Tensor, int]] = {}
 
     @property
     def edited(self) -> list[UntypedStorage]:
@@ -40,11 +43,25 @@ class Journal:
             elif is_certain:
                 self.is_complete = False
 
+    def watch(self, tensor: Tensor) -> None:
+        """Take note of a tensor that may be edited. If it was too large to be saved, such an edit cannot be undone."""
+        if tensor.untyped_storage() not in self._contents:
+            self._watched.setdefault(id(tensor), (tensor, version_of(tensor)))
+
     def note_new_data(self, tensor: Tensor) -> None:
         self._data.append((tensor, tensor.data))
 
     def note_irreversible(self) -> None:
         self.is_complete = False
+
+    def obstacle(self) -> str | None:
+        """Return why the call cannot be undone, if it cannot."""
+        if not self.is_complete or any(version_of(it) != version for it, version in self._watched.values()):
+            return "it has already changed gradients or large tensors"
+        pairs = [*self._containers, *zip(*self._tables, strict=True)]
+        if self.rewind.other_threads.have_run() and any(_has_changed(*it) for it in pairs):
+            return "the model's attributes have changed while another thread was running, whose writes must stay"
+        return None
 
     def undo(self) -> bool:
         """Put everything back. Return whether that includes the generators, which other threads may forbid."""
@@ -84,6 +101,16 @@ def _entries(table: dict[Any, Any]) -> dict[Any, Any]:
 
 def _holds_lost(value: Any) -> bool:
     return any(type(leaf) is Lost for leaf in flatten(value)[0])
+
+
+def _has_changed(container: Any, before: Any) -> bool:
+    if type(before) is int:
+        return len(container) != before
+    if isinstance(container, dict):
+        container, before = ([*_entries(it), *_entries(it).values()] for it in (container, before))
+    elif isinstance(container, set):
+        return bool(container != before)
+    return len(container) != len(before) or not all(map(operator.is_, container, before))
 
 
 def _put_back(container: Any, before: Any) -> None:

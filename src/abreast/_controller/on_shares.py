@@ -117,7 +117,7 @@ class CallOnShares:
         copies = dict(zip(map(id, misplaced), controller.copies(misplaced), strict=True))
         written = list(filter(_may_be_written, self._borrowed))
         for tensor in written:  # Each replica needs its own copy of what the function may write, such as a buffer.
-            controller.before_whole_edit(tensor)
+            controller.before_whole_edit(tensor, is_certain=False)
         controller.configure(fully=True)
         operands = controller.operands([copies.get(id(it), it) for it in self._cut], placements)
         private = {id(it): it.clone() for it in written if controller.weights.is_in_common(it.untyped_storage())}

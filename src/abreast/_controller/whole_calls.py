@@ -89,7 +89,7 @@ class WholeCalls(Sessions):
                 self.work.repeat(operations(traits.name, call, result), call.tensors, result)
                 self.temporaries.note_result(traits, call, result)
 
-    def before_whole_edit(self, tensor: Tensor, is_exposed: bool = False) -> None:
+    def before_whole_edit(self, tensor: Tensor, is_exposed: bool = False, is_certain: bool = True) -> None:
         """Prepare for a change to an ordinary tensor's values or history. An exposed one may change at any time."""
         self.note_not_local(has_edits=True)
         with without_function_modes():
@@ -100,7 +100,9 @@ class WholeCalls(Sessions):
             self.inputs.before_edit(storage, is_exposed)
             self.temporaries.note_edit(storage, is_exposed)
             if self.journal is not None and storage not in self.temporaries:
-                self.journal.note_edit(storage, is_certain=not is_exposed)
+                self.journal.note_edit(storage, is_certain and not is_exposed)
+                if not is_certain:
+                    self.journal.watch(tensor)
 
     def make_all_whole_for(self, title: str) -> None:
         """Prepare for code that may reach any of the call's tensors unseen. `title` is what reports are to call it."""
