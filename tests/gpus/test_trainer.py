@@ -1,16 +1,15 @@
 """transformers' `Trainer` on a machine with several GPUs needs only the one line."""
 
+import accelerate
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import abreast
 from abreast._torch import devices
 from tests.gpus.support import counting_everywhere
 from tests.support import Twins, assert_same
-
-transformers = pytest.importorskip("transformers")
-accelerate = pytest.importorskip("accelerate")
 
 pytestmark = pytest.mark.simulated
 

@@ -19,6 +19,8 @@ from .segments import Borrowed
 
 def needing_history(tensors: Sequence[Tensor]) -> set[int] | None:
     """Return the `id` of each tensor that is not to be swapped, or `None` if one can be borrowed in neither way."""
+    if not tensors:
+        return set()
     torch.clear_autocast_cache()  # It holds weak references, which forbid a swap.
     is_profiled, chosen = are_operands_held(), set[int]()
     for tensor in tensors:

@@ -107,7 +107,7 @@ def _has_changed(container: Any, before: Any) -> bool:
     if type(before) is int:
         return len(container) != before
     if isinstance(container, dict):
-        container, before = ([*_entries(it), *_entries(it).values()] for it in (container, before))
+        container, before = ([*it, *it.values()] for it in (_entries(container), _entries(before)))
     elif isinstance(container, set):
         return bool(container != before)
     return len(container) != len(before) or not all(map(operator.is_, container, before))
